@@ -1,0 +1,38 @@
+# Needs Python 3.11 or later, and nothing else. Choose one with `make PYTHON=python3.12 …`.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: up install test test-engines lint
+
+up: install
+	@exec $(BIN)/ace-fleet up $(ARGS)
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Against real servers: `make test-engines VLLM=path/to/vllm LLAMA_SERVER=path/to/llama-server`.
+test-engines: .venv/installed-dev
+	@test -n "$(VLLM)$(LLAMA_SERVER)" || { echo "Set VLLM or LLAMA_SERVER to an executable." >&2; exit 1; }
+	$(BIN)/pytest tests/real_engines $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "ACE Fleet needs Python 3.11 or later on PATH." >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[engine]'
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[engine,dev]'
+	@touch .venv/installed $@
