@@ -1,0 +1,56 @@
+"""The one prefix tree: for engines' KV slots, the gateway's index and the simulator."""
+
+from radix_cache.audit import AuditError
+from radix_cache.calls import (
+    Copy,
+    Evict,
+    Evicted,
+    Freed,
+    Insert,
+    Inserted,
+    Lease,
+    Match,
+    PinRefused,
+    Transfer,
+)
+from radix_cache.components import FULL, STATE, WINDOW, Component, Full, Segments, State, Window
+from radix_cache.events import Event, EventKind, NodeRow
+from radix_cache.keys import Prefix
+from radix_cache.node import Node, Retention, Slots, Tier
+from radix_cache.policies import POLICIES, next_uses
+from radix_cache.restart import StoredNode
+from radix_cache.tree import RadixTree
+
+__all__ = [
+    "FULL",
+    "POLICIES",
+    "STATE",
+    "WINDOW",
+    "AuditError",
+    "Component",
+    "Copy",
+    "Event",
+    "EventKind",
+    "Evict",
+    "Evicted",
+    "Freed",
+    "Full",
+    "Insert",
+    "Inserted",
+    "Lease",
+    "Match",
+    "Node",
+    "NodeRow",
+    "PinRefused",
+    "Prefix",
+    "RadixTree",
+    "Retention",
+    "Segments",
+    "Slots",
+    "State",
+    "StoredNode",
+    "Tier",
+    "Transfer",
+    "Window",
+    "next_uses",
+]

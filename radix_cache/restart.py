@@ -1,0 +1,99 @@
+"""The disk tier across a restart: list what lies there, and rebuild a tree from that list."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from radix_cache.events import EventKind
+from radix_cache.keys import WIDTH
+from radix_cache.node import Node, Slots, Tier
+from radix_cache.pool import concatenate
+from radix_cache.trie import Trie
+
+
+@dataclass(slots=True)
+class StoredNode:
+    parent: int | None  # its position in the list, always an earlier one
+    namespace: str
+    key: bytes
+    slots: dict[str, Slots]  # on disk, by component; empty for a node that only leads to others
+    last_accessed: float
+
+
+def stored(trie: Trie) -> list[StoredNode]:
+    disks = {store.name: disk for store in trie.stores if (disk := store.pool(Tier.DISK))}
+    nodes = trie.root.subtree()[1:]
+    wanted: set[Node] = set()
+    for node in reversed(nodes):
+        if node in wanted or any(node.entries[disk.index] for disk in disks.values()):
+            wanted.update((node, node.parent))
+    positions = {node: at for at, node in enumerate(filter(wanted.__contains__, nodes))}
+    return [
+        StoredNode(
+            positions.get(node.parent),
+            node.namespace,
+            node.edge,
+            {name: e.slots for name, disk in disks.items() if (e := node.entries[disk.index])},
+            node.last_accessed,
+        )
+        for node in positions
+    ]
+
+
+def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> None:
+    if trie.node_count:
+        raise ValueError("only an empty tree can be restored")
+    _check_nodes(trie, records)
+    taken = {store.name: _slots_taken(trie, store.name, records) for store in trie.stores}
+
+    nodes: list[Node] = []
+    for record in records:
+        parent = trie.root if record.parent is None else nodes[record.parent]
+        nodes.append(trie.add(parent, record.namespace, record.key, now))
+    # The old clock means nothing now, but its order does: oldest first, children before parents.
+    for at in sorted(range(len(nodes)), key=lambda at: (records[at].last_accessed, -at)):
+        for name, slots in records[at].slots.items():
+            store = trie.by_name[name]
+            store.attach(store.pools[-1], nodes[at], np.array(slots, np.int64))
+    for store in trie.stores:
+        if disk := store.pool(Tier.DISK):
+            disk.vacant.reset(taken[store.name])
+    for node in nodes:
+        trie.announce(EventKind.INSERT, node)
+
+
+def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:
+    layout = trie.layout
+    parents = {record.parent for record in records}
+    labels = set()
+    for at, record in enumerate(records):
+        length = len(record.key) // WIDTH - layout.overlap
+        label = (record.parent, record.namespace, layout.cut(record.key, 0, layout.page_size))
+        sound = (
+            len(record.key) % WIDTH == 0
+            and 0 < length == layout.floor(length)
+            and label not in labels
+            and (record.slots or at in parents)
+            and (
+                record.parent is None
+                or (
+                    0 <= record.parent < at and records[record.parent].namespace == record.namespace
+                )
+            )
+            and all(
+                len(slots) == (length if trie.store(name).component.per_element else 1)
+                for name, slots in record.slots.items()
+            )
+        )
+        if not sound:
+            raise ValueError(f"stored node {at} does not fit this tree: discard the list")
+        labels.add(label)
+
+
+def _slots_taken(trie: Trie, name: str, records: Sequence[StoredNode]) -> Slots:
+    slots = concatenate([record.slots[name] for record in records if name in record.slots])
+    capacity = trie.store(name).component.disk
+    if len(np.unique(slots[(slots >= 0) & (slots < capacity)])) < len(slots):
+        raise ValueError(f"stored {name} slots repeat or lie outside the disk: discard the list")
+    return slots

@@ -1,0 +1,155 @@
+"""All that the tree holds of one component: its pools, and the claims that rank their entries."""
+
+from __future__ import annotations
+
+from radix_cache.calls import Freed
+from radix_cache.components import Component
+from radix_cache.keys import Layout
+from radix_cache.node import Node, Slots, Tier
+from radix_cache.policies import Policy
+from radix_cache.pool import (
+    LOCKED,
+    NORMAL,
+    PINNED,
+    PROTECTED,
+    RANKS,
+    SESSION,
+    SPARE,
+    Entry,
+    Pool,
+    concatenate,
+)
+
+
+class Store:
+    def __init__(self, component: Component, layout: Layout, first_index: int) -> None:
+        self.component = component
+        self.name = component.name
+        self.layout = layout
+        self.device = Pool(first_index, Tier.DEVICE, component.capacity)
+        self.pools = [self.device]  # fastest first
+        for tier, capacity in ((Tier.HOST, component.host), (Tier.DISK, component.disk)):
+            if capacity:
+                self.pools.append(Pool(first_index + len(self.pools), tier, capacity))
+        self.claims: dict[Node, list[int]] = {}  # how many, by rank; only for claimed nodes
+        self.policy: Policy | None = None
+
+    def pool(self, tier: Tier) -> Pool | None:
+        return next((pool for pool in self.pools if pool.tier is tier), None)
+
+    def start(self, length: int) -> int:
+        """The first element that a prefix of `length` needs, counting in whole pages."""
+        start = self.component.start(length)
+        return self.layout.floor(start) if self.component.per_element else start
+
+    def fastest(self, node: Node) -> Entry | None:
+        for pool in self.pools:
+            if entry := node.entries[pool.index]:
+                return entry
+        return None
+
+    def gap(self, node: Node, length: int, tier: Tier) -> Node | None:
+        """The last node of a prefix that lacks needed slots in `tier` and all faster ones."""
+        if length < node.depth and not self.component.per_element:
+            return node
+        start, device = self.start(length), self.device.index
+        while node.depth > start:
+            if node.entries[device] is None:
+                entry = self.fastest(node)
+                if entry is None or tier not in (entry.pool.tier, Tier.DISK):
+                    return node
+            node = node.parent
+        return None
+
+    def attach(self, pool: Pool, node: Node, slots: Slots) -> None:
+        pool.add(Entry(pool, node, slots, self.component.size(slots)))
+        if self.policy or len(self.pools) > 1 or node in self.claims:
+            self.refresh(node)  # otherwise it is queued rightly already
+
+    def discard(self, entry: Entry, freed: Freed) -> None:
+        """Take an entry out, and give its slots back to whoever hands them out."""
+        entry.pool.remove(entry)
+        if entry.pool is self.device:
+            freed.add(self.name, entry.slots)
+            if self.policy:
+                self.policy.withdraw(entry.node)
+                self._review(self.policy, entry.node.parent)
+        else:
+            entry.pool.vacant.give(entry.slots)
+
+    def claim(self, node: Node, rank: int, change: int) -> None:
+        counts = self.claims.get(node) or self.claims.setdefault(node, [0] * len(RANKS))
+        counts[rank] += change
+        if not any(counts):
+            del self.claims[node]
+        self.refresh(node)
+
+    def retention(self, node: Node) -> int:
+        if counts := self.claims.get(node):
+            for rank in (PINNED, PROTECTED, SESSION):
+                if counts[rank]:
+                    return rank
+        return NORMAL
+
+    def refresh(self, node: Node) -> None:
+        """Requeue a node as just used. Its claims hold its fastest copy; others are spares."""
+        rank = retention = NORMAL
+        if counts := self.claims.get(node):
+            retention = self.retention(node)
+            rank = LOCKED if counts[LOCKED] else retention
+        for pool in self.pools:
+            if entry := node.entries[pool.index]:
+                pool.requeue(entry, rank, retention)
+                rank = retention = SPARE
+        if self.policy:
+            self._review(self.policy, node)
+
+    def victim(self, pool: Pool, now: float) -> Entry | None:
+        leaf = self.policy.victim(now) if self.policy and pool is self.device else None
+        return leaf.entries[pool.index] if leaf else pool.oldest()
+
+    def _review(self, policy: Policy, node: Node) -> None:
+        policy.withdraw(node)
+        device = self.device.index
+        if (entry := node.entries[device]) is None or entry.rank != NORMAL:
+            return
+        # The newest children come first, as the likeliest to be on the device still.
+        if not any(child.entries[device] for child in reversed(node.children.values())):
+            policy.offer(node)
+
+    def split(self, head: Node, tail: Node) -> None:
+        """Give a new upper half its part of the slots, the same claims and the same age."""
+        if not self.component.per_element:
+            return
+        if tail in self.claims:
+            self.claims[head] = self.claims[tail].copy()
+        for pool in self.pools:
+            if entry := tail.entries[pool.index]:
+                # Copies, because a view would keep the other half's memory alive.
+                slots = entry.slots[: head.length].copy()
+                upper = Entry(pool, head, slots, self.component.size(slots))
+                upper.rank, upper.retention = entry.rank, entry.retention
+                pool.refill(entry, entry.slots[head.length :].copy(), entry.size - upper.size)
+                pool.add(upper, after=entry)
+
+    def can_merge(self, head: Node, tail: Node) -> bool:
+        """Whether one node can stand for both, and lose neither a slot nor a claim's bounds."""
+        if head in self.claims or tail in self.claims:
+            return False
+        if not self.component.per_element:
+            return self.fastest(head) is None
+        if head.depth <= self.start(tail.depth) and self.fastest(head):
+            return False  # its slots are past their use, and must stay free to leave first
+        return all(
+            (head.entries[pool.index] is None) == (tail.entries[pool.index] is None)
+            for pool in self.pools
+        )
+
+    def merge(self, heads: list[Node], tail: Node) -> None:
+        for pool in self.pools:
+            uppers = [upper for head in heads if (upper := head.entries[pool.index])]
+            if uppers and (entry := tail.entries[pool.index]):
+                for upper in uppers:
+                    pool.remove(upper)
+                slots = concatenate([part.slots for part in (*uppers, entry)])
+                pool.refill(entry, slots, self.component.size(slots))

@@ -1,0 +1,16 @@
+"""The manual's examples run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+MANUAL = Path(__file__).parents[2] / "docs" / "tree.md"
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_example_leaves_a_sound_tree(number, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[number])
+    runpy.run_path(str(script))["tree"].audit()
