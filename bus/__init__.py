@@ -1,0 +1,1 @@
+"""Typed, signed messages between processes, and where they live in Redis."""

@@ -1,0 +1,130 @@
+"""Facts about who holds what: for the gateways' index, and for the live view of each tree."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Tier = Literal["device", "host", "disk"]
+Retention = Literal["normal", "session", "protected", "pinned"]
+EventKind = Literal["insert", "hit", "split", "merge", "evict", "demote", "promote", "pin", "unpin"]
+
+
+class Chain(Struct, frozen=True, array_like=True):
+    """A prompt as the index sees it. Both arrays are little-endian int64, one item a segment."""
+
+    tenant: str
+    hashes: bytes
+    tokens: bytes
+
+
+class Dispatched(Struct, frozen=True, kw_only=True, tag=True):
+    """A gateway sent a request to an endpoint."""
+
+    request_id: str
+    gateway: str
+    endpoint: str
+    chain: Chain  # as much of the prompt as the key's skills cover
+    at: float
+    estimated_tokens: int = 0  # of the whole prompt, in the chain's measure; 0: the chain is all
+    capacity_tokens: int | None = None  # as configured, or as the engine states it
+
+
+class Answered(Struct, frozen=True, kw_only=True, tag=True):
+    """That request ended. A count that the engine did not report is None."""
+
+    request_id: str
+    gateway: str
+    endpoint: str
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    at: float
+    served: bool = True  # False: it was refused or never arrived, so nothing was cached
+
+
+class Restarted(Struct, frozen=True, kw_only=True, tag=True):
+    """An outside engine came back with an empty cache."""
+
+    endpoint: str
+    at: float  # what it held before this is gone
+
+
+class Load(Struct, frozen=True, kw_only=True, tag=True):
+    """What one gateway has running, for the others. It replaces that gateway's last."""
+
+    gateway: str
+    endpoints: dict[str, tuple[int, int]]  # requests in flight, and tokens still to prefill
+    running: dict[int, int]  # requests in flight, by dev key
+    spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by dev key
+    at: float
+
+
+class EngineReport(Struct, frozen=True, kw_only=True):
+    """Each kind of report is numbered from 0 at boot, so that a reader sees a gap."""
+
+    endpoint: str
+    boot_id: str
+    sequence: int
+    whole: bool = False  # a snapshot: it replaces all that came before
+    at: float
+
+
+class MarksReport(EngineReport, frozen=True, kw_only=True, tag=True):
+    """Which marks an ACE engine holds. Apply `dropped`, then `held`."""
+
+    dropped: tuple[Chain, ...] = ()  # each one's last mark is gone, with all that follow it
+    held: tuple[Chain, ...] = ()
+
+
+IndexFact = Dispatched | Answered | Restarted | MarksReport | Load
+
+
+class Node(Struct, frozen=True, kw_only=True, gc=False):
+    node_id: int
+    parent: int | None  # None at the top of a namespace
+    tokens: int
+    ref_count: int
+    last_accessed: float
+    hits: int
+    tier: Tier = "device"
+    retention: Retention = "normal"
+    tenant: str
+
+
+class NodeEvent(Struct, frozen=True, kw_only=True, gc=False):
+    kind: EventKind
+    node_id: int
+    tokens: int  # those inserted, hit, split off or evicted
+    tenant: str
+    at: float
+    reason: str = ""
+    age: float = 0.0  # seconds since the node was last used
+    hits: int = 0
+    parent: int | None = None
+
+
+class TreeReport(EngineReport, frozen=True, kw_only=True):
+    """An ACE engine's tree. `nodes` and `removed` keep a mirror exact; `events` say why."""
+
+    capacity_tokens: int
+    nodes: tuple[Node, ...] = ()  # new or changed, as they are now
+    removed: tuple[int, ...] = ()
+    events: tuple[NodeEvent, ...] = ()
+    requests: tuple[tuple[str, int], ...] = ()  # each one's id, and the node that it ended on
+    prompt_tokens: int = 0  # both since boot
+    cached_tokens: int = 0
+
+
+class SendSnapshot(Struct, frozen=True, kw_only=True, tag=True):
+    """Asks an ACE engine for whole reports, after a gap or on first sight."""
+
+    endpoint: str
+
+
+class Flush(Struct, frozen=True, kw_only=True, tag=True):
+    """Asks ACE engines to drop what is neither locked nor pinned. None is all."""
+
+    destination: str | None = None
+    tenant: str | None = None
+
+
+EngineCommand = SendSnapshot | Flush

@@ -1,0 +1,94 @@
+"""The whole configuration, as control publishes it to gateways and workers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+Quantization = Literal["none"]
+
+
+class Skills(Struct, frozen=True):
+    prefix_kv_cache: bool = True
+    radix_cache_attention: bool = True
+
+
+class DevKey(Struct, frozen=True, kw_only=True):
+    """A key that has not been revoked. A limit of None is no limit."""
+
+    id: int
+    name: str
+    digest: str
+    tenant: str
+    skills: Skills = Skills()
+    models: tuple[str, ...] = ()  # empty: every alias
+    rpm: int | None = None
+    tpm: int | None = None
+    max_concurrent: int | None = None
+    expires_at: float | None = None
+
+
+class Destination(Struct, frozen=True, kw_only=True):
+    """A group of endpoints that serve the same model."""
+
+    name: str
+    endpoints: tuple[str, ...] = ()
+    hosted: bool = False  # its endpoints are the engines of the deployment of the same name
+    engine: str = "auto"
+    encrypted_api_key: str = ""
+    kv_capacity_tokens: int | None = None
+    allowed_fields: tuple[str, ...] = ()  # engine-steering fields that clients may send
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    id: int
+    model_alias: str
+    destination: str
+    upstream_model: str = ""
+    weight: int = 1
+    priority: int = 0
+    tenant: str | None = None
+    dev_key: int | None = None
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    kv_tokens: int | None = None  # None: sized from free memory
+    dtype: DType = "auto"
+    quantization: Quantization = "none"
+
+
+class ProgramOptions(Struct, frozen=True, kw_only=True):
+    """For an engine other than ACE. None leaves the choice to the program."""
+
+    kv_tokens: int | None = None
+    dtype: DType = "auto"
+    max_model_len: int | None = None
+    max_running: int | None = None
+    memory_fraction: float | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    eager: bool = False
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """One engine that one worker should run."""
+
+    name: str
+    deployment: str
+    worker: str
+    model: str
+    options: EngineOptions = EngineOptions()
+    runtime: str = "ace"
+    program_options: ProgramOptions = ProgramOptions()
+
+
+class Catalog(Struct, frozen=True, kw_only=True):
+    """Readers swap it in whole, and take whichever came last: a restore may go back in time."""
+
+    version: str = ""
+    keys: tuple[DevKey, ...] = ()
+    aliases: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    destinations: tuple[Destination, ...] = ()
+    draining: tuple[str, ...] = ()  # endpoint URLs
+    placements: tuple[Placement, ...] = ()

@@ -1,0 +1,143 @@
+"""A process's connection to the bus: streams and heartbeats over Redis."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from types import TracebackType
+from typing import Self, TypeVar
+
+from redis.exceptions import RedisError
+
+from bus.codec import Codec
+from bus.connection import connect
+from bus.secret import Secret
+from bus.topics import Notes, Roster, Stream
+
+T = TypeVar("T")
+
+BusError = RedisError
+
+_FIELD = b"m"
+_START = b"0-0"
+_BLOCK_MS = 2_000
+_RETRY_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    """Every call but `follow` raises BusError while Redis is away, and works once it is back."""
+
+    def __init__(self, redis_url: str, secret: Secret) -> None:
+        self.redis = connect(redis_url)
+        self.codec = Codec(secret)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self.redis.aclose()
+
+    async def publish(self, stream: Stream[T], messages: Sequence[T]) -> bytes:
+        """Appends the messages as one entry, and returns its id."""
+        entry = {_FIELD: self.codec.encode(stream.key, messages)}
+        entry_id: bytes = await self.redis.xadd(
+            stream.key,
+            entry,  # type: ignore[arg-type]
+            maxlen=stream.max_entries,
+            approximate=False,
+        )
+        return entry_id
+
+    async def publish_each(self, stream: Stream[T], batches: Sequence[Sequence[T]]) -> None:
+        """Appends one entry for each batch, in one round trip."""
+        async with self.redis.pipeline(transaction=False) as pipeline:
+            for messages in batches:
+                entry = {_FIELD: self.codec.encode(stream.key, messages)}
+                pipeline.xadd(stream.key, entry, maxlen=stream.max_entries)  # type: ignore[arg-type]
+            await pipeline.execute()
+
+    async def latest(self, stream: Stream[T]) -> T | None:
+        entries = await self.redis.xrevrange(stream.key, count=1)
+        messages = self._open(stream, entries[0][1]) if entries else []
+        return messages[-1] if messages else None
+
+    async def oldest(self, stream: Stream[T], count: int) -> list[tuple[bytes, list[T]]]:
+        """The first entries with their ids, for a consumer that deletes what it has stored."""
+        entries = await self.redis.xrange(stream.key, count=count)
+        return [(entry_id, self._open(stream, fields)) for entry_id, fields in entries]
+
+    async def delete(self, stream: Stream[T], entry_ids: Sequence[bytes]) -> None:
+        await self.redis.xdel(stream.key, *entry_ids)
+
+    async def follow(self, stream: Stream[T], *, replay: bool) -> AsyncIterator[list[T]]:
+        """Yields messages for ever, through outages. With `replay`, those still kept come first."""
+        cursor = _START if replay else None
+        connected = True
+        while True:
+            try:
+                if cursor is None:
+                    cursor = await self._last_id(stream)
+                found = await self.redis.xread({stream.key: cursor}, count=100, block=_BLOCK_MS)
+                if not found and _order(await self._last_id(stream)) < _order(cursor):
+                    cursor = _START  # the stream began anew, perhaps on a clock that is behind
+            except BusError as error:
+                if connected:
+                    log.warning("Lost Redis while reading %s; retrying: %s", stream.key, error)
+                connected = False
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            connected = True
+            for entry_id, fields in found[0][1] if found else ():
+                cursor = entry_id
+                if messages := self._open(stream, fields):
+                    yield messages
+
+    async def announce(self, roster: Roster[T], name: str, heartbeat: T) -> None:
+        raw = self.codec.encode(roster.key, heartbeat)
+        async with self.redis.pipeline() as pipeline:
+            pipeline.set(f"{roster.key}:{name}", raw, px=int(roster.lifetime_seconds * 1000))
+            pipeline.zadd(roster.key, {name: 0})
+            await pipeline.execute()
+
+    async def withdraw(self, roster: Roster[T], name: str) -> None:
+        await self.redis.delete(f"{roster.key}:{name}")
+
+    async def present(self, roster: Roster[T]) -> list[T]:
+        """The heartbeats that have not expired, in order of name."""
+        names: list[bytes] = await self.redis.zrange(roster.key, 0, -1)
+        if not names:
+            return []
+        raws = await self.redis.mget([roster.key.encode() + b":" + name for name in names])
+        if gone := [name for name, raw in zip(names, raws, strict=True) if raw is None]:
+            await self.redis.zrem(roster.key, *gone)
+        beats: list[T | None] = [
+            self.codec.decode(roster.key, raw, roster.schema) for raw in raws if raw
+        ]
+        return [beat for beat in beats if beat is not None]
+
+    async def write_note(self, notes: Notes[T], name: str, note: T) -> None:
+        key = f"{notes.key}:{name}"
+        await self.redis.set(key, self.codec.encode(key, note), ex=int(notes.lifetime_seconds))
+
+    async def read_note(self, notes: Notes[T], name: str) -> T | None:
+        key = f"{notes.key}:{name}"
+        raw = await self.redis.get(key)
+        return self.codec.decode(key, raw, notes.schema) if raw else None
+
+    async def _last_id(self, stream: Stream[T]) -> bytes:
+        entries = await self.redis.xrevrange(stream.key, count=1)
+        return entries[0][0] if entries else _START
+
+    def _open(self, stream: Stream[T], fields: dict[bytes, bytes]) -> list[T]:
+        schema = list[stream.schema]  # type: ignore[name-defined]
+        return self.codec.decode(stream.key, fields.get(_FIELD, b""), schema) or []
+
+
+def _order(entry_id: bytes) -> tuple[int, ...]:
+    return tuple(map(int, entry_id.split(b"-")))

@@ -1,0 +1,69 @@
+"""Heartbeats: what each worker and gateway says of itself while it lives."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
+
+
+class EngineStatus(Struct, frozen=True, kw_only=True):
+    """An engine writes one to its worker, as a line of JSON, whenever it changes."""
+
+    state: EngineState = "starting"
+    detail: str = ""  # one line for a person; when failed, the cause and the way out
+    progress: float | None = None  # 0 to 1, while downloading or loading
+    url: str = ""  # names the endpoint everywhere
+    grpc_url: str = ""
+    boot_id: str = ""
+    capacity_tokens: int = 0
+    max_model_len: int = 0
+
+
+class HostedEngine(Struct, frozen=True, kw_only=True):
+    name: str
+    deployment: str
+    model: str
+    device: str
+    status: EngineStatus
+    runtime: str = "ace"
+    threads: int = 0  # its share of the cores when it started
+
+
+class EngineLog(Struct, frozen=True):
+    """The last lines that an engine printed, through its restarts."""
+
+    lines: tuple[str, ...] = ()
+
+
+class WorkerHeartbeat(Struct, frozen=True, kw_only=True):
+    name: str
+    host: str
+    devices: tuple[str, ...] = ()
+    engines: tuple[HostedEngine, ...] = ()
+    runtimes: tuple[str, ...] = ("ace",)  # those that its own settings allow
+    cores: int = 0
+    memory_bytes: int = 0
+
+
+class EndpointStatus(Struct, frozen=True, kw_only=True):
+    """One gateway's view of one endpoint."""
+
+    url: str
+    destination: str
+    healthy: bool
+    detail: str = ""  # why it is not
+    engine: str = ""  # as configured or detected
+    in_flight: int = 0
+    configured_url: str = ""  # the destination's entry; a host name may stand for several `url`s
+    draining: bool = False
+    models: tuple[str, ...] = ()
+    max_model_len: int | None = None
+    advice: str = ""  # what the operator should change, such as a missing flag
+    estimate_error: float | None = None  # recent |expected - reported| reuse ÷ prompt tokens
+
+
+class GatewayHeartbeat(Struct, frozen=True, kw_only=True):
+    name: str
+    catalog_version: str = ""
+    endpoints: tuple[EndpointStatus, ...] = ()

@@ -1,0 +1,30 @@
+"""The programs that a worker can run as an engine, and the options that each one takes."""
+
+import re
+from typing import NamedTuple
+
+from bus.catalog import EngineOptions
+
+ACE = "ace"
+
+# Neither can begin with a dash, so neither can be taken for a flag.
+MODEL_SOURCE = re.compile(r"~?/.+|\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?", re.ASCII)
+PARSER_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
+
+
+class Runtime(NamedTuple):
+    title: str
+    executable: str  # its usual name on PATH
+    options: tuple[str, ...]  # fields of ProgramOptions, or for ACE of EngineOptions
+
+
+_SIZES = ("kv_tokens", "max_running")
+_TORCH = ("dtype", "max_model_len", "memory_fraction", "tool_parser", "reasoning_parser")
+
+# A name is also that of the runtime's dialect, and of its file in workers/runtimes/.
+RUNTIMES = {
+    ACE: Runtime("ACE", "", EngineOptions.__struct_fields__),
+    "vllm": Runtime("vLLM", "vllm", (*_SIZES, *_TORCH, "eager")),
+    "sglang": Runtime("SGLang", "sglang", (*_SIZES, *_TORCH)),
+    "llamacpp": Runtime("llama.cpp", "llama-server", _SIZES),
+}

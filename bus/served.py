@@ -1,0 +1,103 @@
+"""What a gateway tells the observer of a served prompt, and the verdict that comes of it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from bus.cache import Chain
+
+Reason = Literal[
+    "skill_off",
+    "unknown",
+    "engine_restarted",
+    "evicted",
+    "rerouted",
+    "engine_mismatch",
+    "prompt_changed",
+    "first_seen",
+]
+Standing = Literal["chosen", "weighed", "failed", "down", "draining", "standby"]
+ChangeKind = Literal["time_or_id", "tools_reordered", "tools_changed", "history_trimmed", "edited"]
+SpanState = Literal["reused", "unreported", "lost", "changed", "repeated", "new"]
+
+
+class Considered(Struct, array_like=True, gc=False):
+    """An endpoint of the alias, as routing saw it. One that was not weighed has no figures."""
+
+    url: str
+    standing: Standing
+    held_tokens: int | None = None
+    in_flight: int | None = None
+    queued_tokens: int | None = None
+    cost: int | None = None
+
+
+class Line(Struct, array_like=True, gc=False):
+    """A line of a message, a piece of a long line, or one tool's schema. Never its text."""
+
+    hash: int  # keyed, and of this line alone: it is the same wherever the line stands
+    message: int  # or TOOLS
+    start: int  # in characters; for a tool, its place in the list
+    length: int
+    size: int  # in bytes, by which tokens are estimated
+    volatile: bool  # it seems to hold a time or an id
+
+
+class Served(Struct, array_like=True, gc=False):
+    """A request that an engine began to answer. Tokens are estimates, but for the two counts."""
+
+    request_id: str
+    at: float
+    ended_at: float
+    endpoint: str
+    chain: Chain  # the whole prompt, whatever the key's skills
+    mark_mask: int  # XOR turns the chain's hashes into the marks that the engine was sent
+    places: list[tuple[int, int | None]]  # where each segment ends, as in a Mark
+    covered: int  # segments that the key's skills let an engine reuse
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    completion_tokens: int | None
+    capacity_tokens: int | None
+    refused_at: float | None  # nothing listened there then, and no Restarted says so yet
+    considered: list[Considered]
+    lines: list[Line] | None = None  # of the unmatched tail; None if there was no time for it
+    arguments: int = 0  # a keyed hash of the template arguments, which stand before every line
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """Where a prompt leaves what was sent before, though more of that follows."""
+
+    kind: ChangeKind
+    message: int  # or TOOLS
+    start: int  # as in a Line
+    end: int
+    repeated_tokens: int
+
+
+class Span(Struct, frozen=True, array_like=True, gc=False):
+    """A stretch of the prompt. `lost` was sent before; `repeated` was too, behind a change."""
+
+    state: SpanState
+    message: int  # the first and the last that it touches
+    last_message: int
+    tokens: int
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Stored with the request, as JSON: add to it, but rename nothing."""
+
+    spans: list[Span]
+    considered: list[Considered]
+    holder: str = ""  # the endpoint that lost the prefix, or holds it still
+    idle_seconds: float | None = None  # since the prefix was last sent there
+    change: Change | None = None
+    lines_compared: bool = True
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    request_id: str
+    at: float  # when it was reached
+    reason: Reason | None
+    cause: str  # the reason, or a finer one
+    lost_tokens: int
+    diagnosis: Diagnosis

@@ -1,0 +1,79 @@
+"""What both Celery apps share: Redis as the broker, and signed messages only."""
+
+import logging
+import warnings
+from typing import Any
+
+from celery import Celery
+from celery.exceptions import SecurityWarning
+from kombu.exceptions import DecodeError
+from kombu.serialization import register
+
+from bus.codec import Codec
+from bus.secret import Secret
+
+_SERIALIZER = "ace-signed"
+_TOPIC = "tasks"
+
+
+def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
+    """Registers the signing serializer, and returns the settings that make Celery demand it."""
+    codec = Codec(secret)
+
+    def encode(body: object) -> Any:
+        return codec.encode(_TOPIC, body)
+
+    def decode(raw: Any) -> Any:
+        body = codec.decode(_TOPIC, bytes(raw), Any)
+        if body is None:
+            raise DecodeError("The task was not signed with this ACE_SECRET_KEY.")
+        return body
+
+    register(
+        _SERIALIZER,
+        encode,
+        decode,
+        content_type="application/x-ace-signed",
+        content_encoding="binary",
+    )
+    return {
+        "broker_url": _broker_url(redis_url),
+        "broker_connection_retry_on_startup": True,
+        "broker_connection_max_retries": None,
+        "task_serializer": _SERIALIZER,
+        "accept_content": [_SERIALIZER],
+        # Protocol 1 keeps the task's name in the body, where the signature covers it.
+        "task_protocol": 1,
+        "task_ignore_result": True,
+        "worker_cancel_long_running_tasks_on_connection_loss": True,  # Celery 6's default
+        "worker_enable_remote_control": False,
+        "worker_hijack_root_logger": False,
+        "worker_redirect_stdouts": False,
+        "worker_pool": "threads",
+        "worker_prefetch_multiplier": 64,  # the thread pool stalls on a small one
+    }
+
+
+def run_worker(app: Celery, queue: str) -> int:
+    """Takes tasks from one queue until SIGINT or SIGTERM, and returns the exit status."""
+    warnings.simplefilter("ignore", SecurityWarning)  # about root and pickle; we accept no pickle
+    # It reconnects by itself, so the traceback that it logs at each outage is noise.
+    logging.getLogger("celery.worker.consumer").setLevel(logging.ERROR)
+    worker = app.Worker(
+        queues=[queue],
+        concurrency=4,
+        loglevel="WARNING",
+        quiet=True,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+    )
+    worker.start()
+    return worker.exitcode or 0
+
+
+def _broker_url(redis_url: str) -> str:
+    """Kombu spells a unix socket, and the database on it, its own way."""
+    if redis_url.startswith("unix://"):
+        return "redis+socket" + redis_url.removeprefix("unix").replace("?db=", "?virtual_host=")
+    return redis_url

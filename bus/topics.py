@@ -1,0 +1,60 @@
+"""Every Redis key and Celery name that two processes must agree on."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from bus.cache import EngineCommand, IndexFact, TreeReport
+from bus.catalog import Catalog
+from bus.presence import EngineLog, GatewayHeartbeat, WorkerHeartbeat
+from bus.served import Served, Verdict
+from bus.usage import UsageRecord
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Stream(Generic[T]):
+    """A capped Redis stream. Each entry is a batch of messages."""
+
+    key: str
+    schema: Any
+    max_entries: int
+
+
+@dataclass(frozen=True)
+class Roster(Generic[T]):
+    """One expiring heartbeat for each living process of a kind."""
+
+    key: str
+    schema: type[T]
+    lifetime_seconds: float
+
+
+@dataclass(frozen=True)
+class Notes(Generic[T]):
+    """Expiring values, each read by its name."""
+
+    key: str
+    schema: type[T]
+    lifetime_seconds: float
+
+
+CATALOG: Stream[Catalog] = Stream("ace:catalog", Catalog, max_entries=1)
+INDEX: Stream[IndexFact] = Stream("ace:index", IndexFact, max_entries=10_000)
+TREES: Stream[TreeReport] = Stream("ace:trees", TreeReport, max_entries=2_000)
+COMMANDS: Stream[EngineCommand] = Stream("ace:commands", EngineCommand, max_entries=1_000)
+SERVED: Stream[Served] = Stream("ace:served", Served, max_entries=500)
+VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)
+USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_000)
+
+WORKERS = Roster("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
+GATEWAYS = Roster("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
+
+LOGS = Notes("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
+
+CONTROL_QUEUE = "ace.control"
+RESTART_ENGINES_TASK = "workers.restart_engines"  # takes a deployment, and the workers after
+
+
+def worker_queue(worker: str) -> str:
+    return f"ace.worker.{worker}"

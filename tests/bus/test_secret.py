@@ -1,0 +1,25 @@
+import pytest
+
+from bus.secret import Secret, SecretError
+
+
+def test_only_the_same_secret_decrypts(secret):
+    token = secret.encrypt("sk-upstream")
+    assert "sk-upstream" not in token
+    assert secret.decrypt(token) == "sk-upstream"
+    with pytest.raises(SecretError, match="another ACE_SECRET_KEY"):
+        Secret("another secret altogether").decrypt(token)
+
+
+def test_a_secret_pasted_with_a_line_end_is_the_same_secret():
+    assert Secret("0123456789abcdef\r\n").engine_token == Secret("0123456789abcdef").engine_token
+
+
+def test_a_short_secret_is_refused():
+    with pytest.raises(SecretError, match="at least 16"):
+        Secret("short")
+
+
+def test_no_tenant_name_yields_another_salt_or_the_engine_token(secret):
+    derived = {secret.tenant_salt(name) for name in ("a", "b", "engine", "")}
+    assert len(derived | {secret.engine_token}) == 5
