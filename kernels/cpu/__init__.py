@@ -1,0 +1,1 @@
+"""The tuned CPU back end: C++ that is compiled at first use for the CPU at hand."""

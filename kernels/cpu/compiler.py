@@ -1,0 +1,99 @@
+"""Compile the C++ kernels for this CPU, once, into the user's cache."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from kernels.cpu.forms import FORMS, Form
+
+SOURCES = Path(__file__).parent / "native"
+TIME_LIMIT_S = 300
+
+# Without contraction, a sum rounds alike wherever the compiler inlines it.
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+
+
+class BuildError(Exception):
+    """The native kernels cannot be had on this machine, for the reason in the message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Compiler:
+    command: tuple[str, ...]
+    definitions: str  # Its predefined macros, which name its version and the CPU's features.
+
+    def forms(self) -> list[Form]:
+        """The forms that this CPU can run, fastest first."""
+        defined = set(self.definitions.split())
+        return [form for form in FORMS if form.macros <= defined]
+
+    def build(self, form: Form, *, fixed_point: bool) -> Path:
+        flags = [*FLAGS, *LIBRARY_FLAGS, *form.flags, f"-DFIXED_POINT={int(fixed_point)}"]
+        key = hashlib.sha256(repr((self, flags)).encode())
+        for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+            key.update(source.read_bytes())
+        try:
+            library = _cache_folder() / f"{form.name}-{key.hexdigest()[:20]}.so"
+            if not library.exists():
+                # Engines that start together each build their own, and the rename is atomic.
+                with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                    built = Path(scratch) / library.name
+                    _run(*self.command, *flags, str(SOURCES / "machine.cpp"), "-o", str(built))
+                    built.replace(library)
+        except OSError as error:
+            raise BuildError(f"the compiled kernels cannot be saved ({error})") from error
+        return library
+
+
+def find_compiler() -> Compiler:
+    """The compiler that CXX names, or else the first of the usual ones."""
+    named = os.environ.get("CXX", "").strip()
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), None)
+    if not (command := named or found):
+        raise BuildError("no C++ compiler was found; install g++ or clang++")
+    return _probe(tuple(shlex.split(command)))
+
+
+@functools.cache
+def _probe(command: tuple[str, ...]) -> Compiler:
+    # Every 64-bit Arm has NEON, and some compilers for it refuse -march=native.
+    native = ["-march=native"] if platform.machine() == "x86_64" else []
+    return Compiler(command, _run(*command, *native, "-dM", "-E", "-x", "c++", os.devnull))
+
+
+def _cache_folder() -> Path:
+    folder = platformdirs.user_cache_path("ace-fleet") / "kernels"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else Path(_private_folder().name)
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    """With a read-only home, each process compiles for itself."""
+    return tempfile.TemporaryDirectory(prefix="ace-fleet-kernels-")
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TIME_LIMIT_S
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"the C++ compiler did not run ({error})") from error
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise BuildError(f"{command[0]} failed ({cause})")
+    return done.stdout

@@ -1,0 +1,41 @@
+"""The table of instruction sets that the C++ kernels are compiled for, fastest first."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    name: str
+    section: str  # Its part of native/isa.h.
+    lanes: int  # Floats in a vector.
+    tile_rows: int  # The sums of a tile, rows x vectors, must leave a few registers free.
+    tile_vectors: int
+    x86_features: tuple[str, ...] = ()
+    other_macros: tuple[str, ...] = ()
+
+    @property
+    def macros(self) -> set[str]:
+        """What a compiler defines when the CPU can run this form."""
+        return {f"__{feature.upper()}__" for feature in self.x86_features} | {*self.other_macros}
+
+    @property
+    def flags(self) -> list[str]:
+        return [
+            f"-DFORM_{self.section}",
+            f"-DLANES={self.lanes}",
+            f"-DTILE_ROWS={self.tile_rows}",
+            f"-DTILE_VECTORS={self.tile_vectors}",
+            *(f"-m{feature}" for feature in self.x86_features),
+        ]
+
+
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+FORMS = (
+    Form("avx512-vnni", "AVX512", 16, 12, 2, (*_AVX512, "avx512vnni")),
+    Form("avx512", "AVX512", 16, 12, 2, _AVX512),
+    Form("avx2", "AVX2", 8, 6, 2, _AVX2),
+    Form("neon", "NEON", 4, 4, 4, other_macros=("__aarch64__",)),
+    Form("portable", "PORTABLE", 4, 2, 4),
+)

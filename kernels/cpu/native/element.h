@@ -1,0 +1,79 @@
+// The number format of weights, KV and a multiply's inputs: float32, or 16-bit fixed point.
+//
+// In fixed point, a row is int16 values and one float scale. Two rows whose L2 norms are at most
+// 46,340 have a dot product that fits int32, as does each partial sum (Cauchy-Schwarz). So sums
+// are exact and their only error is the rounding of the inputs.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "vector.h"
+
+constexpr bool kFixedPoint = FIXED_POINT;
+
+using Element = std::conditional_t<kFixedPoint, int16_t, float>;
+using Sums = std::conditional_t<kFixedPoint, Ints, Floats>;
+
+// Multiplies move 32-bit words: a float, or two int16 that are neighbours along the sum.
+constexpr int kWordElements = 4 / sizeof(Element);
+
+constexpr float kLargestElement = 32700;
+constexpr float kLargestNorm = 46000;  // Leaves room for rounding, in rows of up to 400,000.
+constexpr float kSmallestScale = 1e-30f;
+
+ALWAYS_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
+  return multiply_add(a, b, sums);
+}
+ALWAYS_INLINE Ints add_products(Ints sums, Ints a, Ints b) { return add_pair_products(sums, a, b); }
+
+ALWAYS_INLINE Floats splat_word(const float* word) { return splat(*word); }
+ALWAYS_INLINE Ints splat_word(const int16_t* word) { return Ints{} + load<int32_t>(word); }
+
+// The scale that fits a row's elements within `largest` and its L2 norm within kLargestNorm.
+inline float scale_for(const float* row, int width, float largest = kLargestElement) {
+  if (!kFixedPoint) return 1;
+  Floats squares = {}, peak = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats value = load_within(row, i, width);
+    squares += value * value;
+    peak = maximum(peak, maximum(value, -value));
+  }
+  // A NaN comes first, so that it survives std::max and shows in the result.
+  const float by_norm = std::sqrt(sum_of(squares)) / kLargestNorm;
+  return std::max({by_norm, maximum_of(peak) / largest, kSmallestScale});
+}
+
+// Sums run in groups of this many terms, and rows are padded with zeros to whole groups.
+constexpr int kGroup = 16;
+
+// Multiplies one group of floats by `factor`, and stores it as elements.
+ALWAYS_INLINE void store_group(Element* to, const float* from, float factor) {
+#if FIXED_POINT
+  typedef int32_t GroupInts __attribute__((vector_size(4 * kGroup)));
+  typedef int16_t GroupShorts __attribute__((vector_size(2 * kGroup)));
+  Floats rounded[kGroup / kLanes];
+#pragma GCC unroll 4
+  for (int i = 0; i < kGroup / kLanes; i++)
+    rounded[i] = multiply_add(load(from + i * kLanes), splat(factor), splat(kRounder));
+  GroupInts words;
+  std::memcpy(&words, rounded, sizeof words);
+  store(to, __builtin_convertvector(words, GroupShorts));
+#else
+  for (int i = 0; i < kGroup; i += kLanes) store(to + i, load(from + i) * factor);
+#endif
+}
+
+// Converts a row to elements, with `group_stride` from group to group, and returns its scale.
+inline float encode_row(const float* row, int width, Element* to, int group_stride,
+                        float largest = kLargestElement) {
+  const float scale = scale_for(row, width, largest), inverse = 1 / scale;
+  const int whole = width / kGroup * kGroup;
+  for (int i = 0; i < whole; i += kGroup, to += group_stride) store_group(to, row + i, inverse);
+  if (whole < width) {
+    float padded[kGroup] = {};
+    std::copy(row + whole, row + width, padded);
+    store_group(to, padded, inverse);
+  }
+  return scale;
+}

@@ -1,0 +1,1 @@
+"""The GPU back end: Triton kernels, with plain matrix multiplies left to cuBLAS."""

@@ -1,0 +1,117 @@
+"""Choosing a back end: the fastest that works, and a note whenever that is a fallback."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from kernels import PAGE_TOKENS, AttentionShape, kv_bytes_per_token, select_backend, selection
+from kernels.cpu.backend import NativeBackend
+from kernels.cpu.compiler import Compiler, find_compiler
+from kernels.cpu.forms import FORMS
+
+SHAPE = AttentionShape(layers=30, heads=9, kv_heads=3, head_dim=64)
+
+
+@pytest.fixture(autouse=True)
+def keep_torch_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [("auto", "16-bit fixed point"), ("bfloat16", "16-bit fixed point"), ("float32", "float32")],
+)
+def test_the_fastest_form_is_the_default(dtype, numbers):
+    fastest = find_compiler().forms()[0]
+    backend = select_backend(dtype, 2, "cpu")
+    assert backend.description == f"native {fastest.name}, {numbers}, 2 threads"
+
+
+def test_a_form_that_computes_wrongly_is_passed_over(monkeypatch):
+    class Faulty(NativeBackend):
+        def pack(self, weight, bias=None, *, gated=False):
+            wrong = fastest.name in self.description
+            return super().pack(weight, None if wrong else bias, gated=gated)
+
+    fastest, following, *_ = find_compiler().forms()
+    monkeypatch.setattr(selection, "NativeBackend", Faulty)
+    description = select_backend("auto", 1, "cpu").description
+    assert description.startswith(f"native {following.name},")
+    assert f"the {fastest.name} kernels disagree with the reference" in description
+
+
+def test_without_a_compiler_torch_runs_and_says_why(monkeypatch, tmp_path):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    backend = select_backend("auto", 1, "cpu")
+    assert backend.description.startswith("plain torch on cpu, float32")
+    assert "install g++" in backend.description
+    page = backend.new_pool(SHAPE, 1).storage
+    assert page.nbytes == PAGE_TOKENS * kv_bytes_per_token(SHAPE, "auto", "cpu")
+
+
+def test_a_compiler_that_fails_is_quoted(monkeypatch):
+    monkeypatch.setenv("CXX", f"{find_compiler().command[0]} -include no-such-header.h")
+    assert "no-such-header.h" in select_backend("auto", 1, "cpu").description
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(("int4", 1, "cpu"), "float32"), (("auto", 0, "cpu"), "thread"), (("auto", 1, "xpu"), "xpu")],
+)
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        select_backend(*arguments)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_a_pool_has_the_foretold_size_and_is_committed_lazily(dtype):
+    backend, process = select_backend(dtype, 1, "cpu"), psutil.Process()
+    before = process.memory_info().rss
+    pool = backend.new_pool(SHAPE, 2000)
+    assert pool.storage.nbytes == 2000 * PAGE_TOKENS * kv_bytes_per_token(SHAPE, dtype, "cpu")
+    assert process.memory_info().rss - before < pool.storage.nbytes / 10
+
+
+def test_two_builds_at_once_leave_one_library_that_is_reused(monkeypatch, tmp_path):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    compiler, form = find_compiler(), FORMS[-1]
+    with ThreadPoolExecutor(2) as builders:
+        [library] = set(builders.map(lambda _: compiler.build(form, fixed_point=False), range(2)))
+    assert list(library.parent.iterdir()) == [library]
+    built = library.stat().st_ino
+    NativeBackend(compiler, form, fixed_point=False, threads=1)
+    assert library.stat().st_ino == built
+
+
+def test_forms_follow_the_features_that_the_compiler_reports():
+    def names(*features):
+        macros = "".join(f"#define __{feature}__ 1\n" for feature in features)
+        return [form.name for form in Compiler(("c++",), macros).forms()]
+
+    skylake = ("AVX2", "FMA", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL")
+    assert names(*skylake, "AVX512VNNI") == ["avx512-vnni", "avx512", "avx2", "portable"]
+    assert names(*skylake) == ["avx512", "avx2", "portable"]
+    assert names("AVX2") == ["portable"]
+    assert names("aarch64") == ["neon", "portable"]
+
+
+def test_every_form_for_this_architecture_compiles():
+    compiler = find_compiler()
+    x86 = "__x86_64__" in compiler.definitions
+    for form in FORMS if x86 else compiler.forms():
+        if form.name != "neon" or not x86:
+            assert compiler.build(form, fixed_point=True).exists()
+
+
+def test_the_cpu_path_imports_neither_triton_nor_msgspec():
+    script = "import sys, kernels; kernels.select_backend('auto', 1, 'cpu'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "kernels.cpu.backend" in modules
+    assert not {"triton", "msgspec"} & set(modules)
