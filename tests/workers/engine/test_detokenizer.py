@@ -1,0 +1,47 @@
+"""No half of a character or of a stop string is ever shown."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+
+from workers.engine.text.detokenizer import Detokenizer
+
+
+def pieces(tokenizer, tokens, stop=()):
+    detokenizer, shown = Detokenizer(tokenizer, stop), []
+    for token in tokens:
+        shown.append(detokenizer.add(token))
+        if detokenizer.stopped:
+            break
+    return [*shown, detokenizer.finish()]
+
+
+def test_characters_that_span_tokens_come_whole(vocabulary):
+    text = "naïve 🦜🦜 日本語のテキスト."
+    tokens = vocabulary.tokenizer.encode(text).ids
+    shown = pieces(vocabulary.tokenizer, tokens)
+    assert "".join(shown) == text
+    assert "" in shown[:-1]
+    for cut in range(len(tokens)):
+        assert text.startswith("".join(pieces(vocabulary.tokenizer, tokens[:cut])))
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "expected"),
+    [
+        ("one two three four", ["o thr"], "one tw"),
+        ("one two three four", ["four", "two"], "one "),
+        ("one two three", ["three!"], "one two three"),
+        ("a a a b c", ["a a b"], "a "),
+        ("fly 🦜 away", ["🦜 a"], "fly "),
+    ],
+)
+def test_stop_strings(vocabulary, text, stop, expected):
+    tokens = vocabulary.tokenizer.encode(text).ids
+    assert "".join(pieces(vocabulary.tokenizer, tokens, stop)) == expected
+
+
+def test_spaces_survive_a_tokenizer_that_drops_the_first():
+    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
+    tokenizer.decoder = decoders.Metaspace()
+    assert "".join(pieces(tokenizer, [0, 1, 0])) == "a b a"
+    assert Detokenizer(tokenizer, (), after=0).add(1) == " b"

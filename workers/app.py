@@ -1,0 +1,84 @@
+"""The Celery worker. An engine is its child process, never a task: a bootstep hosts them."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from celery import Celery, bootsteps
+
+from bus.link import Link
+from bus.secret import Secret
+from bus.tasks import celery_settings, run_worker
+from bus.topics import RESTART_ENGINES_TASK, worker_queue
+from workers.host import Host
+
+log = logging.getLogger(__name__)
+
+
+class HostThread(threading.Thread):
+    """Runs a Host's event loop beside Celery's, so that engines outlast a broker outage."""
+
+    def __init__(self, host: Host, link: Link) -> None:
+        super().__init__(name="host", daemon=True)
+        self.failed = False
+        self._link = link
+        self._host = host
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+
+    def run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._host.run(until=self._stopping))
+            self._loop.run_until_complete(self._link.close())
+        except Exception:
+            log.exception("The worker cannot host engines any more, and is stopping.")
+            self.failed = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def restart_engines(self, deployment: str, then: Callable[[], None]) -> None:
+        """Returns at once: a model may load for minutes, and Celery waits for its tasks to stop."""
+
+        async def restart() -> None:
+            if await self._host.restart(deployment):
+                await asyncio.to_thread(then)
+
+        asyncio.run_coroutine_threadsafe(restart(), self._loop)
+
+    def finish(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self.join()
+
+
+def serve(
+    name: str, address: str, executables: Mapping[str, Path], redis_url: str, secret: Secret
+) -> int:
+    """Runs until SIGINT or SIGTERM, and returns the exit status."""
+    link = Link(redis_url, secret)
+    host = HostThread(Host(name, address, link, secret, executables), link)
+
+    class HostEngines(bootsteps.StartStopStep):
+        def start(self, parent: Any) -> None:
+            host.start()
+
+        def stop(self, parent: Any) -> None:
+            host.finish()
+
+    app = Celery("workers", fixups=[])  # its one fixup would import Django
+    app.conf.update(celery_settings(redis_url, secret))
+    app.steps["worker"].add(HostEngines)
+
+    @app.task(name=RESTART_ENGINES_TASK)
+    def restart_engines(deployment: str, later_workers: list[str]) -> None:
+        def pass_on() -> None:
+            if later_workers:
+                queue = worker_queue(later_workers[0])
+                app.send_task(RESTART_ENGINES_TASK, [deployment, later_workers[1:]], queue=queue)
+
+        host.restart_engines(deployment, then=pass_on)
+
+    return run_worker(app, worker_queue(name)) or int(host.failed)

@@ -1,0 +1,53 @@
+"""What this machine offers to engines, found without torch, and each engine's share of it."""
+
+import math
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+
+def find_devices() -> tuple[str, ...]:
+    """NVIDIA GPUs, numbered as torch will number them; without any, the CPU."""
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=20, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ("cpu",)
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (named := _visible_gpus()) is not None:
+        count = min(count, len(named))
+    return tuple(f"cuda:{index}" for index in range(count)) or ("cpu",)
+
+
+def visible_as(device: str) -> str:
+    """The CUDA_VISIBLE_DEVICES under which a child sees this device and no other."""
+    if device == "cpu":
+        return ""
+    index = device.removeprefix("cuda:")
+    return named[int(index)] if (named := _visible_gpus()) else index
+
+
+def _visible_gpus() -> list[str] | None:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+
+
+def count_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if (cgroup := Path("/sys/fs/cgroup/cpu.max")).exists():
+        quota, period = cgroup.read_text().split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def least_used(devices: Sequence[str], taken: Sequence[str]) -> str:
+    return min(devices, key=taken.count)

@@ -1,0 +1,1 @@
+"""The engine: serves one model from a paged KV pool behind a radix cache."""

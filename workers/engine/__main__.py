@@ -1,0 +1,76 @@
+"""The engine's process: `python -P -m workers.engine '<bus.engine.Launch as JSON>'`."""
+
+import logging
+import os
+import signal
+import sys
+from importlib.util import find_spec
+
+import msgspec
+
+from bus.engine import Launch
+from bus.secret import Secret, SecretError
+from workers.engine.errors import StartupError
+from workers.engine.startup.status import StatusLine
+
+CANNOT_START = 3  # tells the worker that trying again at once would not help
+
+_ENGINE_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub")
+_QUIET_LIBRARIES = {
+    "TOKENIZERS_PARALLELISM": "false",  # the cores are the model's
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "GRPC_VERBOSITY": "ERROR",
+}
+
+
+def main() -> int:
+    status = StatusLine()
+
+    def stop_at_once(*_: object) -> None:
+        status.report("stopping")
+        os._exit(0)
+
+    # Until the engine serves, there is nothing to finish.
+    signal.signal(signal.SIGTERM, stop_at_once)
+    signal.signal(signal.SIGINT, stop_at_once)
+    logging.basicConfig(format="engine: %(levelname)s %(message)s")
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    exit_code = 0
+    try:
+        _start(status)
+    except* (StartupError, SecretError) as refusals:
+        status.report("failed", str(refusals.exceptions[0]))
+        exit_code = CANNOT_START
+    return exit_code
+
+
+def _start(status: StatusLine) -> None:
+    try:
+        launch = msgspec.json.decode("".join(sys.argv[1:]), type=Launch)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"The argument must be a Launch as JSON: {error}.") from error
+    secret = Secret.from_environment()
+    if not (redis_url := os.environ.get("REDIS_URL", "").strip()):
+        raise StartupError("REDIS_URL is not set; give the engine the fleet's Redis.")
+    if missing := [name for name in _ENGINE_EXTRA if find_spec(name) is None]:
+        raise StartupError(
+            f"An engine needs {', '.join(missing)}; run `pip install '.[engine]'` in the checkout."
+        )
+
+    # Each import is slower than the checks before it, and torch is the slowest.
+    from workers.engine.startup.source import ModelSource
+
+    source = ModelSource(launch.placement.model, lambda *news: status.report("downloading", *news))
+    folder = source.fetch_description()
+
+    from workers.engine.server import serve
+    from workers.engine.startup.loading import load_engine
+
+    engine, vocabulary = load_engine(launch, folder, source, status)
+    serve(engine, vocabulary, launch, status, redis_url, secret)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

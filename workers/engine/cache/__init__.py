@@ -1,0 +1,1 @@
+"""Which KV pages hold which tokens. Bookkeeping only: no tensors."""

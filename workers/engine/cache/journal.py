@@ -1,0 +1,87 @@
+"""Follow the tree's events, and tell what changed in the words of the bus."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import cast
+
+from bus import cache as bus
+from radix_cache import Event, EventKind, NodeRow
+from radix_cache.events import apply
+from workers.engine.cache.scope import tenant_of
+
+MOST_EVENTS = 2_000  # in one report; the nodes stay exact when older events are left out
+
+
+@dataclass(frozen=True, slots=True)
+class TreeChanges:
+    nodes: tuple[bus.Node, ...]  # parents first
+    removed: tuple[int, ...]
+    events: tuple[bus.NodeEvent, ...]
+    requests: tuple[tuple[str, int], ...]
+
+
+class TreeJournal:
+    def __init__(self) -> None:
+        self._rows: dict[int, NodeRow] = {}
+        self._reported: set[int] = set()
+        self._changed: set[int] = set()
+        self._events: deque[tuple[Event, float]] = deque(maxlen=MOST_EVENTS)
+        self._requests: deque[tuple[str, int]] = deque(maxlen=MOST_EVENTS)
+
+    def record(self, event: Event) -> None:
+        apply(self._rows, event)
+        self._changed.add(event.node.node_id)
+        if event.child is not None:
+            self._changed.add(event.child)
+        if event.kind is not EventKind.TOUCH:
+            self._events.append((event, time.time()))
+
+    def ended(self, request_id: str, node_id: int) -> None:
+        self._requests.append((request_id, node_id))
+
+    def changes(self, *, whole: bool) -> TreeChanges:
+        """What changed since the last call or, if `whole`, every node."""
+        living = self._changed & self._rows.keys()
+        removed = (self._changed - living) & self._reported
+        self._reported |= living
+        self._reported -= removed
+        rows = self._rows.values() if whole else (self._rows[node_id] for node_id in living)
+        changes = TreeChanges(
+            nodes=tuple(map(_node, sorted(rows, key=lambda row: row.depth))),
+            removed=() if whole else tuple(removed),
+            events=tuple(_event(event, at) for event, at in self._events),
+            requests=tuple(self._requests),
+        )
+        self._changed.clear()
+        self._events.clear()
+        self._requests.clear()
+        return changes
+
+
+def _node(row: NodeRow) -> bus.Node:
+    return bus.Node(
+        node_id=row.node_id,
+        parent=row.parent,
+        tokens=row.size,
+        ref_count=row.ref_count,
+        last_accessed=row.last_accessed,
+        hits=row.hits,
+        tier=cast(bus.Tier, str(row.tier)),
+        retention=cast(bus.Retention, str(row.retention)),
+        tenant=tenant_of(row.namespace),
+    )
+
+
+def _event(event: Event, at: float) -> bus.NodeEvent:
+    return bus.NodeEvent(
+        kind=cast(bus.EventKind, str(event.kind)),
+        node_id=event.node.node_id,
+        tokens=event.node.size,
+        tenant=tenant_of(event.node.namespace),
+        at=at,
+        reason=event.reason or "",
+        age=event.age,
+        hits=event.node.hits,
+        parent=event.node.parent,
+    )

@@ -1,0 +1,42 @@
+"""How much of a request may be reused, kept and protected: its directive, in tokens."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from bus.engine import CacheDirective
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """The default reuses and keeps nothing."""
+
+    namespace: str = ""
+    limit: int = 0  # tokens past this depth are neither reused nor kept
+    protect: int = 0  # protect the tokens up to this depth, once they recur
+    marks: tuple[tuple[int, int], ...] = ()  # each one's hash and depth
+    request_id: str = ""
+
+    @classmethod
+    def of(cls, directive: CacheDirective | None, mark_depths: Sequence[int]) -> Self:
+        if directive is None or directive.reuse_marks == 0:
+            return cls()
+
+        def depth(marks: int) -> int:
+            return max(mark_depths[: max(0, marks)], default=0)
+
+        reuse = directive.reuse_marks
+        hashes = (mark.hash for mark in directive.marks)
+        return cls(
+            namespace=f"{directive.namespace.encode().hex()}:{directive.tenant}",
+            limit=sys.maxsize if reuse is None else depth(reuse),
+            protect=depth(directive.protect_marks),
+            marks=tuple(zip(hashes, mark_depths, strict=True))[:reuse],
+            request_id=directive.request_id,
+        )
+
+
+def tenant_of(namespace: str) -> str:
+    """A namespace carries its tenant's name, so that no table of them has to be kept."""
+    return namespace.partition(":")[2]

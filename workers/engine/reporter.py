@@ -1,0 +1,128 @@
+"""Tell the bus what the cache holds, and obey its commands. No step ever waits for Redis."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from bus.cache import Flush, IndexFact, MarksReport, SendSnapshot, TreeReport
+from bus.link import BusError, Link
+from bus.topics import COMMANDS, INDEX, TREES, Stream
+from workers.engine.engine import Engine
+
+T = TypeVar("T")
+
+# Marks steer the next request, so they wait only for the first token to be on its way.
+MARKS_DELAY_SECONDS = 0.005
+TREE_DELAY_SECONDS = 0.05
+RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self, engine: Engine, link: Link, *, endpoint: str, boot_id: str, deployment: str
+    ) -> None:
+        self._engine = engine
+        self._link = link
+        self._endpoint = endpoint
+        self._boot_id = boot_id
+        self._deployment = deployment
+        self._mark_numbers, self._tree_numbers = count(), count()
+        self._totals = (0, 0)
+        self._feeds: tuple[_Feed[Any], ...] = (
+            _Feed(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
+            _Feed(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
+        )
+        engine.on_change = self._wake
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._obey())
+            for feed in self._feeds:
+                tasks.create_task(feed.run())
+
+    async def _obey(self) -> None:
+        async for commands in self._link.follow(COMMANDS, replay=False):
+            for command in commands:
+                match command:
+                    case SendSnapshot() if command.endpoint == self._endpoint:
+                        self._wake(whole=True)
+                    case Flush() if command.destination in (None, self._deployment):
+                        self._engine.cache.flush(command.tenant)
+                        self._wake()
+
+    def _wake(self, *, whole: bool = False) -> None:
+        for feed in self._feeds:
+            feed.wake(whole=whole)
+
+    def _marks_report(self, whole: bool) -> IndexFact | None:
+        marks = self._engine.cache.marks
+        dropped, held = marks.changes()
+        if whole:
+            dropped, held = (), marks.everything()
+        elif not (dropped or held):
+            return None
+        return MarksReport(**self._heading(self._mark_numbers, whole), dropped=dropped, held=held)
+
+    def _tree_report(self, whole: bool) -> TreeReport | None:
+        cache, scheduler = self._engine.cache, self._engine.scheduler
+        changes = cache.journal.changes(whole=whole)
+        before, self._totals = self._totals, (scheduler.prompt_tokens, scheduler.cached_tokens)
+        if not (whole or changes.nodes or changes.events or self._totals != before):
+            return None
+        return TreeReport(
+            **self._heading(self._tree_numbers, whole),
+            capacity_tokens=cache.capacity,
+            nodes=changes.nodes,
+            removed=changes.removed,
+            events=changes.events,
+            requests=changes.requests,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+        )
+
+    def _heading(self, numbers: "count[int]", whole: bool) -> dict[str, Any]:
+        return {
+            "endpoint": self._endpoint,
+            "boot_id": self._boot_id,
+            "sequence": next(numbers),
+            "whole": whole,
+            "at": time.time(),
+        }
+
+
+class _Feed(Generic[T]):
+    """Publishes one kind of report. A lost report is not kept: the next one is whole instead."""
+
+    def __init__(
+        self, link: Link, stream: Stream[T], report: Callable[[bool], T | None], delay: float
+    ) -> None:
+        self._link = link
+        self._stream = stream
+        self._report = report
+        self._delay = delay
+        self._due = asyncio.Event()
+        self._whole = False
+        self.wake(whole=True)
+
+    def wake(self, *, whole: bool) -> None:
+        self._whole |= whole
+        self._due.set()
+
+    async def run(self) -> None:
+        while await self._due.wait():
+            await asyncio.sleep(self._delay)
+            self._due.clear()
+            whole, self._whole = self._whole, False
+            if (report := self._report(whole)) is None:
+                continue
+            try:
+                await self._link.publish(self._stream, [report])
+            except BusError as error:
+                log.info("Could not publish on %s: %s", self._stream.key, error)
+                self.wake(whole=True)
+                await asyncio.sleep(RETRY_SECONDS)

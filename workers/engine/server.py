@@ -1,0 +1,106 @@
+"""Serve a loaded engine until a signal says to stop."""
+
+import asyncio
+import gc
+import secrets
+import signal
+import socket
+from contextlib import suppress
+
+import uvloop
+
+from bus.engine import Launch
+from bus.link import Link
+from bus.secret import Secret
+from workers.engine.api.grpc import serve_grpc
+from workers.engine.api.http import serve_http
+from workers.engine.api.service import Service
+from workers.engine.engine import Engine
+from workers.engine.errors import StartupError
+from workers.engine.reporter import Reporter
+from workers.engine.startup.status import StatusLine
+from workers.engine.text.vocabulary import Vocabulary
+
+DRAIN_SECONDS = 27  # then what still runs is told so
+GRACE_SECONDS = 1  # then a reader that has stalled is cut off
+
+
+def serve(
+    engine: Engine,
+    vocabulary: Vocabulary,
+    launch: Launch,
+    status: StatusLine,
+    redis_url: str,
+    secret: Secret,
+) -> None:
+    listener = _listen(launch.host, launch.port)
+    service = Service(engine, vocabulary, launch.placement.model, secret.engine_token)
+    try:
+        link = Link(redis_url, secret)
+    except ValueError as error:
+        raise StartupError(f"REDIS_URL cannot be used: {error}.") from error
+    uvloop.run(_serve(engine, service, listener, link, launch, status))
+
+
+async def _serve(
+    engine: Engine,
+    service: Service,
+    listener: socket.socket,
+    link: Link,
+    launch: Launch,
+    status: StatusLine,
+) -> None:
+    everywhere = launch.host in ("", "0.0.0.0", "::")
+    host = _bracketed(socket.gethostname() if everywhere else launch.host)
+    url, boot_id = f"http://{host}:{listener.getsockname()[1]}", secrets.token_hex(8)
+    deployment = launch.placement.deployment
+    reporter = Reporter(engine, link, endpoint=url, boot_id=boot_id, deployment=deployment)
+
+    # Should either task fail, the group ends the process, and the worker starts another.
+    async with link, asyncio.TaskGroup() as group:
+        stepping = group.create_task(engine.run())
+        await service.warm_up()
+        engine.scheduler.prompt_tokens = 0  # or the warm-up would count as a miss
+        reporting = group.create_task(reporter.run())
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        async with (
+            serve_grpc(service, _bracketed(listener.getsockname()[0]), GRACE_SECONDS) as grpc_port,
+            serve_http(service, listener, GRACE_SECONDS),
+        ):
+            stop = _stop_signal()
+            status.report(
+                "ready",
+                engine.runner.model.backend,
+                url=url,
+                grpc_url=f"grpc://{host}:{grpc_port}",
+                boot_id=boot_id,
+                capacity_tokens=engine.cache.capacity,
+                max_model_len=engine.max_model_len,
+            )
+            await stop.wait()
+            status.report("stopping")
+            await service.drain(DRAIN_SECONDS)
+        stepping.cancel()
+        reporting.cancel()
+
+
+def _stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with suppress(OSError):
+        return socket.create_server((host, port), family=family)
+    try:
+        return socket.create_server((host, 0), family=family)
+    except OSError as error:
+        message = f"Cannot listen on {host} ({error.strerror}); give an address of this machine."
+        raise StartupError(message) from error
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,59 @@
+"""Turn a reply's tokens into text as they come, never showing half a character or stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BROKEN = "\ufffd"
+_MOST_UNFINISHED_TOKENS = 16  # a run of bytes this long is not going to become a character
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], after: int | None = None) -> None:
+        """`after` is the token that the reply continues, if it continues a text."""
+        self.stopped = ""  # the stop string that ended the reply
+        self._tokenizer = tokenizer
+        self._stop = stop
+        # How a token is spelled (a leading space, say) can depend on the one before it.
+        self._context = (
+            [after] if after is not None and _BROKEN not in self._decode([after]) else []
+        )
+        self._unfinished: list[int] = []
+        self._withheld = ""
+
+    def add(self, token: int) -> str:
+        """The text that is now safe to show. Sets `stopped` on a stop string."""
+        self._unfinished.append(token)
+        text = self._unfinished_text()
+        if not text or (text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS):
+            return ""
+        self._context, self._unfinished = self._unfinished, []
+        return self._release(text)
+
+    def finish(self) -> str:
+        """What was withheld, less a character that the reply ended in the middle of."""
+        if self.stopped:
+            return ""
+        return self._release(self._unfinished_text().rstrip(_BROKEN)) + self._withheld
+
+    def _unfinished_text(self) -> str:
+        return self._decode(self._context + self._unfinished)[len(self._decode(self._context)) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return text
+
+    def _release(self, new_text: str) -> str:
+        text = self._withheld + new_text
+        if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
+            (end, self.stopped), self._withheld = min(found), ""
+            return text[:end]
+        safe = min((_possible_start(text, stop) for stop in self._stop), default=len(text))
+        self._withheld = text[safe:]
+        return text[:safe]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """The first offset from which `text` could still grow into `stop`, or else its length."""
+    offsets = range(max(0, len(text) - len(stop) + 1), len(text))
+    return next((at for at in offsets if stop.startswith(text[at:])), len(text))

@@ -1,0 +1,84 @@
+"""Read what a model's folder says about text: tokenizer, chat template, how a reply ends."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from tokenizers import Tokenizer
+
+from workers.engine.errors import StartupError
+from workers.engine.text.template import ChatTemplate
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    special_tokens: dict[str, str]  # as templates name them: bos_token, eos_token…
+    end_tokens: frozenset[int]
+    generation_defaults: dict[str, Any]
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    settings = _read_json(folder / "tokenizer_config.json")
+    generation = _read_json(folder / "generation_config.json")
+    special = _special_tokens(_read_json(folder / "special_tokens_map.json"))
+    special |= _special_tokens(settings)
+    try:
+        template = ChatTemplate(_template_source(folder, settings), special)
+    except (TemplateSyntaxError, UnicodeDecodeError) as error:
+        raise StartupError(f"The chat template in {folder} is broken ({error}); fix it.") from error
+
+    ends = {tokenizer.token_to_id(special.get("eos_token", ""))}
+    for config in (generation, _read_json(folder / "config.json")):
+        named = config.get("eos_token_id")
+        ends.update(named if isinstance(named, list) else [named])
+    end_tokens = frozenset(token for token in ends if token is not None)
+    return Vocabulary(tokenizer, template, special, end_tokens, generation)
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    if not path.exists():
+        raise StartupError(f"{path.parent} has no tokenizer.json; use a model that ships one.")
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _template_source(folder: Path, settings: dict[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8-sig")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    if not isinstance(source, str) or not source:
+        raise StartupError(
+            "This model has no chat template; use its instruction-tuned variant, or put a "
+            "chat_template.jinja in its folder."
+        )
+    return source

@@ -1,0 +1,143 @@
+"""Moves a worker's engines toward the catalog, and announces them."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from bus.catalog import Catalog
+from bus.engine import Launch
+from bus.link import BusError, Link
+from bus.presence import EngineLog, WorkerHeartbeat
+from bus.runtimes import ACE
+from bus.secret import Secret
+from bus.topics import CATALOG, LOGS, WORKERS
+from workers.children import Children
+from workers.devices import count_cores, find_devices, least_used
+from workers.hosted import Hosted
+from workers.run import Facilities
+
+_HEARTBEAT_SECONDS = 1.0
+_RESEND_LOG_SECONDS = 30.0  # Redis may have lost it
+
+
+class Host:
+    def __init__(
+        self, name: str, address: str, link: Link, secret: Secret, executables: Mapping[str, Path]
+    ) -> None:
+        self._name = name
+        self._address = address
+        self._link = link
+        self._devices = find_devices()
+        self._cores = count_cores()
+        self._runtimes = (*([ACE] if find_spec("torch") else []), *executables)
+        self._facilities = Facilities(Children(), link, secret, executables)
+        self._engines: dict[str, Hosted] = {}
+        self._logs_sent: dict[Hosted, tuple[int, float]] = {}  # which edition, and when
+        self._changed = asyncio.Event()
+        self._changing = asyncio.Lock()
+        self._restarting: set[str] = set()
+
+    async def run(self, until: asyncio.Event) -> None:
+        async with self._facilities.children, asyncio.TaskGroup() as tasks:
+            jobs = [tasks.create_task(job()) for job in (self._follow_catalog, self._announce)]
+            await until.wait()
+            await self._changing.acquire()  # for good: nothing may start from here on
+            await self._reconcile(Catalog())
+            for job in jobs:
+                job.cancel()
+        with suppress(BusError):
+            await self._link.withdraw(WORKERS, self._name)
+
+    async def restart(self, deployment: str) -> bool:
+        """One engine at a time, so that the others serve. True if the next worker may go on."""
+        if deployment in self._restarting:
+            return False
+        self._restarting.add(deployment)
+        try:
+            for engine in list(self._engines.values()):
+                if engine.placement.deployment == deployment and not await self._restart(engine):
+                    return False
+            return True
+        finally:
+            self._restarting.remove(deployment)
+
+    async def _restart(self, engine: Hosted) -> bool:
+        """False if it was serving, and did not come back."""
+        async with self._changing:
+            if engine not in self._engines.values():
+                return True
+            was_ready = engine.status.state == "ready"
+            await engine.stop()
+            engine.start()
+        if was_ready:
+            await engine.settled.wait()
+        return not was_ready or engine.status.state == "ready"
+
+    async def _follow_catalog(self) -> None:
+        async for catalogs in self._link.follow(CATALOG, replay=True):
+            async with self._changing:
+                await self._reconcile(catalogs[-1])
+
+    async def _reconcile(self, catalog: Catalog) -> None:
+        """Stops first, so that a replacement finds its predecessor's memory free."""
+        wanted = {each.name: each for each in catalog.placements if each.worker == self._name}
+        stale = [name for name, each in self._engines.items() if each.placement != wanted.get(name)]
+        await asyncio.gather(*(self._engines[name].stop() for name in stale))
+        for engine in [self._engines.pop(name) for name in stale]:
+            with suppress(BusError):
+                await self._send_log(engine)
+            self._logs_sent.pop(engine, None)
+        for name in sorted(wanted.keys() - self._engines.keys()):
+            device = least_used(self._devices, self._taken())
+            self._engines[name] = engine = Hosted(
+                wanted[name], device, self._facilities, self._plan_launch, self._changed.set
+            )
+            engine.start()
+        self._changed.set()
+
+    def _taken(self) -> list[str]:
+        return [engine.device for engine in self._engines.values()]
+
+    def _plan_launch(self, engine: Hosted) -> Launch:
+        return Launch(
+            placement=engine.placement,
+            device=engine.device,
+            threads=max(1, self._cores // len(self._engines)),
+            neighbours=self._taken().count(engine.device),
+            host=self._address,
+            port=engine.port,
+        )
+
+    async def _announce(self) -> None:
+        while True:
+            self._changed.clear()
+            with suppress(BusError):
+                await self._link.announce(WORKERS, self._name, self._heartbeat())
+                await asyncio.gather(*map(self._send_log, self._engines.values()))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                    await self._changed.wait()
+
+    def _heartbeat(self) -> WorkerHeartbeat:
+        return WorkerHeartbeat(
+            name=self._name,
+            host=socket.gethostname(),
+            devices=self._devices,
+            engines=tuple(engine.describe() for engine in self._engines.values()),
+            runtimes=self._runtimes,
+            cores=self._cores,
+            memory_bytes=psutil.virtual_memory().total,
+        )
+
+    async def _send_log(self, engine: Hosted) -> None:
+        edition, sent_at = self._logs_sent.get(engine, (0, 0.0))
+        if edition != engine.logbook.edition or time.monotonic() > sent_at + _RESEND_LOG_SECONDS:
+            self._logs_sent[engine] = (engine.logbook.edition, time.monotonic())
+            note = EngineLog(engine.logbook.lines())
+            await self._link.write_note(LOGS, engine.placement.name, note)

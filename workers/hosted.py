@@ -1,0 +1,110 @@
+"""Keeps one engine running as a child process, whatever its runtime."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from msgspec import structs
+
+from bus.catalog import Placement
+from bus.engine import Launch
+from bus.presence import EngineStatus, HostedEngine
+from bus.runtimes import ACE
+from workers.children import describe_exit, restart_delay
+from workers.logbook import Logbook
+from workers.own_engine import run_own_engine
+from workers.program import run_program
+from workers.run import CannotStart, Facilities, Run
+
+_STABLE_SECONDS = 60.0
+_RETRY_REFUSAL_SECONDS = 60.0  # a wrong name or a lack of memory does not pass in a moment
+
+log = logging.getLogger(__name__)
+
+
+class Hosted:
+    def __init__(
+        self,
+        placement: Placement,
+        device: str,
+        facilities: Facilities,
+        plan_launch: Callable[["Hosted"], Launch],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.placement = placement
+        self.device = device
+        self.port = 0  # kept across restarts, since the URL names the endpoint
+        self.status = EngineStatus()
+        self.settled = asyncio.Event()  # since `start`, it has been ready, failed or stopped
+        self.logbook = Logbook(
+            hidden=facilities.secret.program_key(placement.deployment),
+            echo=placement.runtime == ACE,  # it prints only what has gone wrong
+        )
+        self._threads = 0
+        self._facilities = facilities
+        self._plan_launch = plan_launch
+        self._on_change = on_change
+
+    def describe(self) -> HostedEngine:
+        return HostedEngine(
+            name=self.placement.name,
+            deployment=self.placement.deployment,
+            model=self.placement.model,
+            device=self.device,
+            status=self.status,
+            runtime=self.placement.runtime,
+            threads=self._threads,
+        )
+
+    def start(self) -> None:
+        self.settled.clear()
+        self._task = asyncio.create_task(self._keep_running())
+
+    async def stop(self) -> None:
+        """Tells gateways first, then lets the engine finish its running requests."""
+        self._report(structs.replace(self.status, state="stopping", detail="", progress=None))
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self.logbook.note("Stopped.")
+
+    async def _keep_running(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                code = await self._run_once()
+            except (CannotStart, OSError) as error:
+                self._report(EngineStatus(state="failed", detail=str(error)))
+            if self.status.state == "failed":
+                await asyncio.sleep(_RETRY_REFUSAL_SECONDS)
+                continue
+            self._report_exit(code)
+            failures = failures + 1 if time.monotonic() - began < _STABLE_SECONDS else 1
+            await asyncio.sleep(restart_delay(failures))
+
+    async def _run_once(self) -> int:
+        launch = self._plan_launch(self)
+        self._threads = launch.threads
+        self._report(EngineStatus(detail=f"{self.placement.model} on {self.device}"))
+        run = Run(launch, self._facilities, self.logbook, self._report)
+        return await (run_own_engine if self.placement.runtime == ACE else run_program)(run)
+
+    def _report_exit(self, code: int) -> None:
+        detail = f"Engine {self.placement.name} {describe_exit(code)}."
+        log.warning("%s Starting it again.", detail)
+        if self.status.state != "ready" and self.logbook.latest:
+            detail += f" It last said: {self.logbook.latest}"
+        self._report(EngineStatus(state="failed", detail=detail))
+
+    def _report(self, status: EngineStatus) -> None:
+        if status == self.status:
+            return
+        if status.state != self.status.state or not self.logbook.edition:
+            self.logbook.note(". ".join(filter(None, (status.state.capitalize(), status.detail))))
+        if status.state in ("ready", "failed", "stopping"):
+            self.settled.set()
+        self.status = status
+        self.port = urlsplit(status.url).port or self.port
+        self._on_change()

@@ -1,0 +1,82 @@
+"""The last lines that an engine printed, kept within a fixed size."""
+
+import asyncio
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+
+MAX_LINES = 500
+MAX_LINE_LENGTH = 500
+
+_READ_BYTES = 65_536
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+class Logbook:
+    def __init__(self, *, hidden: str, echo: bool) -> None:
+        """`hidden` is the engine's key, which SGLang prints among its settings."""
+        self.edition = 0  # grows with each change
+        self.latest = ""  # the last line of the program now running, finished or not
+        self._lines: deque[str] = deque(maxlen=MAX_LINES)
+        self._unfinished = b""
+        self._hidden = hidden
+        self._echo = echo
+
+    def lines(self) -> tuple[str, ...]:
+        return tuple(self._lines)
+
+    def note(self, text: str) -> None:
+        """Adds a line of the worker's own."""
+        self._add(f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {text}"[:MAX_LINE_LENGTH])
+
+    def feed(self, output: bytes) -> None:
+        *finished, rest = (self._unfinished + output).split(b"\n")
+        for line in filter(None, map(self._clean, finished[-MAX_LINES:])):
+            self._add(line)
+            self.latest = line
+        self._unfinished = _as_redrawn(rest)[:_READ_BYTES]
+        self.latest = self._clean(self._unfinished) or self.latest
+
+    @contextmanager
+    def recording(self) -> Iterator[int]:
+        """Gives a pipe for a child to print to.
+
+        It is not asyncio's own, whose `wait` would last until the child's children close it too.
+        """
+        loop = asyncio.get_running_loop()
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        loop.add_reader(reading, self._read, reading)
+        self.latest = ""
+        try:
+            yield writing
+        finally:
+            loop.remove_reader(reading)
+            self._read(reading)
+            self.feed(b"\n")
+            os.close(reading)
+            os.close(writing)
+
+    def _read(self, pipe: int) -> None:
+        with suppress(OSError):  # nothing to read, or nowhere to echo it
+            output = os.read(pipe, _READ_BYTES)
+            self.feed(output)
+            if self._echo:
+                sys.stderr.write(output.decode(errors="replace"))
+
+    def _clean(self, line: bytes) -> str:
+        text = _TERMINAL_CODES.sub("", _as_redrawn(line).decode(errors="replace"))
+        return text.replace(self._hidden, "[key]").rstrip()[:MAX_LINE_LENGTH]
+
+    def _add(self, line: str) -> None:
+        self._lines.append(line)
+        self.edition += 1
+
+
+def _as_redrawn(line: bytes) -> bytes:
+    """A progress bar draws over itself after each carriage return: only its last state counts."""
+    return line[line.rstrip(b"\r").rfind(b"\r") + 1 :]

@@ -1,0 +1,23 @@
+"""Runs an ACE engine, which reports its own status as lines of JSON."""
+
+from asyncio.subprocess import PIPE
+from contextlib import suppress
+
+import msgspec
+
+from bus.presence import EngineStatus
+from workers.children import python_module
+from workers.run import GRACE_SECONDS, Run
+
+
+async def run_own_engine(run: Run) -> int:
+    command = python_module("workers.engine", msgspec.json.encode(run.launch).decode())
+    with run.logbook.recording() as log:
+        async with run.facilities.children.run(
+            command, grace_seconds=GRACE_SECONDS, stdout=PIPE, stderr=log
+        ) as engine:
+            assert engine.stdout is not None
+            async for line in engine.stdout:
+                with suppress(msgspec.DecodeError):  # a library's stray print
+                    run.report(msgspec.json.decode(line, type=EngineStatus))
+            return await engine.wait()

@@ -1,0 +1,38 @@
+"""What one run of an engine is given, from its start to its exit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bus.engine import Launch
+from bus.link import Link
+from bus.presence import EngineStatus
+from bus.secret import Secret
+from workers.children import Children
+from workers.logbook import Logbook
+
+GRACE_SECONDS = 35.0  # running requests are given 30
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What all of a worker's engines share."""
+
+    children: Children
+    link: Link
+    secret: Secret
+    executables: Mapping[str, Path]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Cancelling it lets running requests finish, and then ends the process."""
+
+    launch: Launch
+    facilities: Facilities
+    logbook: Logbook
+    report: Callable[[EngineStatus], None]
+
+
+class CannotStart(Exception):
+    """Trying again at once would not help. The message says what would."""

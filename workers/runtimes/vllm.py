@@ -1,0 +1,41 @@
+"""`vllm serve`, with prefix caching on and reuse reported."""
+
+from math import ceil
+
+from workers.runtimes.command import Command, Start, flags
+
+# On a CPU, vLLM would otherwise ask for nine tenths of the machine's memory.
+_CPU_CACHE_GIB = "2"
+
+
+def command(start: Start) -> Command:
+    options = start.options
+    values = {
+        "--host": start.host,
+        "--port": start.port,
+        "--enable-prefix-caching": True,
+        "--enable-prompt-tokens-details": True,
+        "--disable-uvicorn-access-log": True,
+        "--dtype": options.dtype,
+        "--max-model-len": options.max_model_len,
+        "--max-num-seqs": options.max_running,
+        "--gpu-memory-utilization": options.memory_fraction,
+        "--enable-auto-tool-choice": bool(options.tool_parser),
+        "--tool-call-parser": options.tool_parser,
+        "--reasoning-parser": options.reasoning_parser,
+        "--enforce-eager": options.eager,
+    }
+    if options.kv_tokens:
+        block = 128 if start.on_cpu else 16  # its own defaults
+        values |= {
+            "--block-size": block,
+            "--num-gpu-blocks-override": ceil(options.kv_tokens / block) + 1,  # it keeps one back
+            "--max-model-len": options.max_model_len or "auto",  # the longest that fits
+        }
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if start.on_cpu:
+        defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or each replica pins the same cores
+        if not options.memory_fraction:
+            defaults["VLLM_CPU_KVCACHE_SPACE"] = _CPU_CACHE_GIB
+    arguments = ["serve", start.model, *flags(values)]
+    return Command(arguments, {"VLLM_API_KEY": start.api_key}, defaults)
