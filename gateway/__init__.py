@@ -1,0 +1,1 @@
+"""The /v1 path: sends each request to the engine that holds its prefix."""

@@ -1,0 +1,64 @@
+"""The seam between a client's API and the OpenAI-shaped one that engines speak."""
+
+from typing import ClassVar
+
+import msgspec
+
+from gateway.dialects.dialect import CHAT
+from gateway.errors import ApiError, Overflow
+from gateway.fields import Fields
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ClientApi:
+    """One request's translation. As it stands here it changes nothing, and re-encodes nothing.
+
+    A subclass replaces `self.fields` in its constructor, raising BadRequest for what it cannot
+    translate, and overrides the methods whose output its clients want in another shape.
+    """
+
+    route: ClassVar[str] = CHAT  # the engine's route, under /v1
+    optional_fields: frozenset[str] = frozenset()  # left out for an engine that refuses them
+
+    def __init__(self, fields: Fields, request_id: str) -> None:
+        self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.
+        self.request_id = request_id
+
+    def answer_at_once(self, estimated_tokens: int) -> bytes | None:
+        """The whole reply, for a request that needs no engine."""
+        return None
+
+    def reply(self, body: bytes) -> bytes:
+        """Translates an engine's whole, successful reply."""
+        return body
+
+    def events(self, events: bytes) -> bytes:
+        """Translates one or more whole server-sent events with LF line ends; see `sse.data_of`."""
+        return events
+
+    def finish(self) -> bytes:
+        """The last bytes of a stream that the engine completed."""
+        return b""
+
+    def interrupt(self, error: ApiError) -> bytes:
+        """The last bytes of a stream that broke."""
+        return b"data: %b\n\n" % self.error(error)
+
+    def overflow_events(self, overflow: Overflow) -> bytes | None:
+        """A whole stream to answer with, for an API whose clients look for an overflow there."""
+        return None
+
+    @classmethod
+    def error(cls, error: ApiError) -> bytes:
+        """The body of a refusal. An `Overflow` must be worded as this API's clients expect."""
+        if error.engine_body:
+            return error.engine_body
+        fallback = "server_error" if error.status >= 500 else "invalid_request_error"
+        details = {
+            "message": error.message,
+            "type": _ERROR_TYPES.get(error.status, fallback),
+            "param": error.param,
+            "code": error.code,
+        }
+        return msgspec.json.encode({"error": details})

@@ -1,0 +1,147 @@
+"""A chat reply, its stream and its errors, as the Messages API gives them."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from gateway.apis.completion import Block, Closed, Grew, Kind, Opened, Step, parse_arguments
+from gateway.apis.conversation import Json
+from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
+from gateway.apis.translated import Translated
+from gateway.errors import ApiError, BadRequest, Overflow
+from gateway.fields import Fields
+
+# Clients keep a thinking block only if it is signed. Nothing checks the signature here.
+SIGNATURE = "dW5zaWduZWQ="
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_DELTAS = {
+    Kind.THOUGHT: ("thinking_delta", "thinking"),
+    Kind.TEXT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+
+
+class Messages(Translated):
+    needs_max_tokens = True
+
+    def __init__(self, fields: Fields, request_id: str) -> None:
+        chat = to_chat(fields)
+        if self.needs_max_tokens and chat["max_tokens"] is None:
+            raise BadRequest("`max_tokens` is required: the longest reply wanted.", "max_tokens")
+        super().__init__(fields, request_id, OWN_FIELDS, chat)
+        self.completion.keeps_thoughts = thinks(fields) is not False
+        self._stop_sequences: list[str] = chat["stop"] or []
+
+    def whole(self) -> Json:
+        content = [_whole_block(block) for block in self.completion.blocks]
+        return {**self._head(), "content": content, **self._stop(), "usage": self._usage()}
+
+    def opening(self) -> Iterator[Json]:
+        """Engines count tokens at a stream's end, so `message_delta` brings all the counts."""
+        yield {"type": "message_start", "message": self.whole() | {"stop_reason": None}}
+
+    def show(self, step: Step) -> Iterator[Json]:
+        index = step.block.number
+        match step:
+            case Opened(block):
+                yield {
+                    "type": "content_block_start",
+                    "index": index,
+                    "content_block": _empty(block),
+                }
+            case Grew(block, piece):
+                kind, name = _DELTAS[block.kind]
+                yield _delta(index, {"type": kind, name: piece})
+            case Closed(block):
+                if block.kind is Kind.THOUGHT:
+                    yield _delta(index, {"type": "signature_delta", "signature": SIGNATURE})
+                yield {"type": "content_block_stop", "index": index}
+
+    def closing(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failing(self, error: ApiError) -> Iterator[Json]:
+        yield _error(error)
+
+    @classmethod
+    def error(cls, error: ApiError) -> bytes:
+        return msgspec.json.encode(_error(error))
+
+    def _head(self) -> Json:
+        message_id = f"msg_{self.request_id.removeprefix('req_')}"
+        return {"id": message_id, "type": "message", "role": "assistant", "model": self.model}
+
+    def _stop(self) -> Json:
+        completion, sequence = self.completion, None
+        if completion.finish_reason == "length":
+            reason = "max_tokens"
+        elif completion.finish_reason == "content_filter":
+            reason = "refusal"
+        elif any(block.kind is Kind.CALL for block in completion.blocks):
+            reason = "tool_use"
+        elif completion.stop_string in self._stop_sequences:
+            reason, sequence = "stop_sequence", completion.stop_string
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> Json:
+        """Unlike chat's `prompt_tokens`, `input_tokens` leaves out what was cached."""
+        usage = self.completion.usage
+        return {
+            "input_tokens": max(0, (usage.prompt_tokens or 0) - (usage.cached_tokens or 0)),
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": usage.cached_tokens or 0,
+            "output_tokens": usage.completion_tokens or 0,
+        }
+
+
+class CountTokens(Messages):
+    """The gateway has no tokenizer: this is the estimate that it routes by."""
+
+    needs_max_tokens = False
+
+    def answer_at_once(self, estimated_tokens: int) -> bytes:
+        return msgspec.json.encode({"input_tokens": estimated_tokens})
+
+
+def _empty(block: Block) -> Json:
+    if block.kind is Kind.THOUGHT:
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    if block.kind is Kind.TEXT:
+        return {"type": "text", "text": ""}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
+
+
+def _whole_block(block: Block) -> Json:
+    if block.kind is Kind.THOUGHT:
+        return _empty(block) | {"thinking": block.text, "signature": SIGNATURE}
+    if block.kind is Kind.TEXT:
+        return _empty(block) | {"text": block.text}
+    arguments = parse_arguments(block.text)
+    return _empty(block) | {
+        "input": {"invalid_json": block.text} if arguments is None else arguments
+    }
+
+
+def _delta(index: int, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": index, "delta": delta}
+
+
+def _error(error: ApiError) -> Json:
+    message = error.message
+    if isinstance(error, Overflow):
+        # Claude Code shortens its history on these very words, and on no others.
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.window} maximum"
+    fallback = "api_error" if error.status >= 500 else "invalid_request_error"
+    details = {"type": _ERROR_TYPES.get(error.status, fallback), "message": message}
+    return {"type": "error", "error": details}

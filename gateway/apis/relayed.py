@@ -1,0 +1,23 @@
+"""The APIs that engines speak themselves, beside chat."""
+
+from gateway.apis.api import ClientApi
+from gateway.dialects.dialect import COMPLETIONS, EMBEDDINGS, RERANK
+from gateway.errors import BadRequest
+from gateway.fields import Fields
+
+
+class Completions(ClientApi):
+    route = COMPLETIONS
+
+
+class Embeddings(ClientApi):
+    route = EMBEDDINGS
+
+    def __init__(self, fields: Fields, request_id: str) -> None:
+        if "input" not in fields and "messages" not in fields:
+            raise BadRequest("`input` is required: a text, or a list of texts.", "input")
+        super().__init__(fields, request_id)
+
+
+class Rerank(ClientApi):
+    route = RERANK

@@ -1,0 +1,171 @@
+"""A chat reply and its stream, as the Responses API gives them."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.apis.completion import Block, Closed, Grew, Kind, Opened, Step
+from gateway.apis.conversation import Json
+from gateway.apis.responses.request import OWN_FIELDS, to_chat
+from gateway.apis.responses.tools import Toolbox, unwrap_input
+from gateway.apis.translated import Translated
+from gateway.errors import ApiError, Overflow
+from gateway.fields import Fields, read
+
+# A response repeats these settings of its request.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+
+
+class Responses(Translated):
+    def __init__(self, fields: Fields, request_id: str) -> None:
+        self._toolbox = Toolbox()
+        super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields, self._toolbox))
+        self._id = request_id.removeprefix("req_")
+        self._created_at = int(time.time())
+        given = {name: read(fields, name, Any) for name in _ECHOED}
+        self._echoed = _ECHOED | {name: value for name, value in given.items() if value is not None}
+
+    def whole(self) -> Json:
+        reason = _INCOMPLETE.get(self.completion.finish_reason or "")
+        return self._response("incomplete" if reason else "completed") | {
+            "incomplete_details": reason and {"reason": reason},
+            "output": [self._whole_item(block) for block in self.completion.blocks],
+            "usage": self._usage(),
+        }
+
+    def opening(self) -> Iterator[Json]:
+        response = self._response("in_progress")
+        yield {"type": "response.created", "response": response}
+        yield {"type": "response.in_progress", "response": response}
+
+    def show(self, step: Step) -> Iterator[Json]:
+        match step:
+            case Opened(block):
+                item = self._item(block, "", "in_progress")
+                if block.kind is not Kind.CALL:
+                    item["content"] = []
+                yield _item_event("added", block, item)
+                if block.kind is not Kind.CALL:
+                    yield self._event(block, "content_part.added", part=_part(block, ""))
+            case Grew(block, piece) if not self._is_custom(block):
+                yield self._event(block, f"{self._channel(block)}.delta", delta=piece)
+            case Closed(block):
+                yield from self._show_end(block)
+
+    def closing(self) -> Iterator[Json]:
+        response = self.whole()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def failing(self, error: ApiError) -> Iterator[Json]:
+        """OpenAI's clients raise on the first event, and Codex reads the second."""
+        code = error.code if isinstance(error, Overflow) else "server_error"
+        details = {"code": code, "message": error.message, "param": error.param}
+        yield {"type": "error", **details, "error": details}
+        yield {"type": "response.failed", "response": self._response("failed") | {"error": details}}
+
+    def overflow_events(self, overflow: Overflow) -> bytes | None:
+        """Codex takes any 400 for a bad request, and knows an overflow only inside a stream."""
+        return self.interrupt(overflow) if self.streams else None
+
+    def numbered(self, event: Json, number: int) -> Json:
+        return event | {"sequence_number": number}
+
+    def _show_end(self, block: Block) -> Iterator[Json]:
+        item, channel = self._whole_item(block), self._channel(block)
+        if self._is_custom(block):
+            # Its text lies inside JSON, which can be read only when it is whole.
+            yield self._event(block, f"{channel}.delta", delta=item["input"])
+            yield self._event(block, f"{channel}.done", input=item["input"])
+        elif block.kind is Kind.CALL:
+            yield self._event(block, f"{channel}.done", name=item["name"], arguments=block.text)
+        else:
+            yield self._event(block, f"{channel}.done", text=block.text)
+            yield self._event(block, "content_part.done", part=item["content"][0])
+        yield _item_event("done", block, item)
+
+    def _event(self, block: Block, what: str, **more: object) -> Json:
+        event = {"type": f"response.{what}", "item_id": self._item_id(block), **more}
+        event["output_index"] = block.number
+        if block.kind is not Kind.CALL:
+            event["content_index"] = 0
+        if what.startswith("output_text"):
+            event["logprobs"] = []
+        return event
+
+    def _channel(self, block: Block) -> str:
+        if block.kind is Kind.CALL:
+            return "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
+        return "output_text" if block.kind is Kind.TEXT else "reasoning_text"
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind is Kind.CALL and self._toolbox.origin(block.name).is_custom
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.number}"
+
+    def _whole_item(self, block: Block) -> Json:
+        return self._item(block, block.text, "incomplete" if block.is_cut else "completed")
+
+    def _item(self, block: Block, text: str, status: str) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind is Kind.THOUGHT:
+            return {**item, "type": "reasoning", "summary": [], "content": [_part(block, text)]}
+        if block.kind is Kind.TEXT:
+            return {**item, "type": "message", "role": "assistant", "content": [_part(block, text)]}
+        origin = self._toolbox.origin(block.name)
+        item |= {"call_id": block.call_id, "name": origin.name}
+        if origin.namespace:
+            item["namespace"] = origin.namespace
+        if origin.is_custom:
+            return {**item, "type": "custom_tool_call", "input": unwrap_input(text)}
+        return {**item, "type": "function_call", "arguments": text}
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "store": False,
+            **self._echoed,
+        }
+
+    def _usage(self) -> Json:
+        usage = self.completion.usage
+        prompt, reply = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        cache = {"cached_tokens": usage.cached_tokens or 0, "cache_write_tokens": 0}
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": cache,
+            "output_tokens": reply,
+            "output_tokens_details": {"reasoning_tokens": usage.thought_tokens or 0},
+            "total_tokens": prompt + reply,
+        }
+
+
+def _part(block: Block, text: str) -> Json:
+    if block.kind is Kind.THOUGHT:
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _item_event(change: str, block: Block, item: Json) -> Json:
+    return {"type": f"response.output_item.{change}", "output_index": block.number, "item": item}

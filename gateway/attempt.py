@@ -1,0 +1,215 @@
+"""One request at one endpoint: the call itself, and the books that are kept on it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from bus.cache import Answered, Chain, Dispatched
+from bus.catalog import Rule
+from gateway.dialects import GENERIC
+from gateway.dialects.dialect import CHAT
+from gateway.endpoint import Endpoint
+from gateway.engine_errors import Crowded, refusal, status_of_event
+from gateway.errors import ApiError
+from gateway.injection import ADDED_FIELDS, HINTS, upstream_body
+from gateway.job import Job
+from gateway.replica import Replica
+from gateway.sse import ERROR_EVENT
+from gateway.token_counts import Counts
+from gateway.upstream import Call, Unreachable, UpstreamError
+
+DETECTION_SECONDS = 1.0
+FIRST_BYTE_SECONDS = 3600.0
+SILENCE_SECONDS = 300.0
+PREFILL_PER_REPLY_TOKEN = 8  # with more than this, a plain reply's time says little of its pace
+
+_UNKNOWN_FIELD = ("extra", "unknown", "unrecognized", "unexpected", "not permitted", "not allowed")
+
+
+class Attempt:
+    """Counts as load on its endpoint from when it is made until `settle`."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        job: Job,
+        rule: Rule,
+        chain: Chain,
+        endpoint: Endpoint,
+        own_tokens: int,
+        on_stall: Callable[[], None],
+    ) -> None:
+        self.rule = rule
+        self.endpoint = endpoint
+        self.own_tokens = own_tokens
+        self.first_byte_at: float | None = None
+        self.is_stream = False
+        self.content_type = b""
+        self._replica = replica
+        self._job = job
+        self.chain = chain
+        self._on_stall: Callable[[], None] | None = on_stall
+        self._call: Call | None = None
+        self.aborted: str | None = None
+        self._model = ""  # as it was last sent
+        self._left_out = endpoint.unwanted
+        self._heard = False
+        self.sent_at = self._heard_at = time.time()
+
+        endpoint.running.add(self)
+        replica.loads.change(endpoint.url, 1, own_tokens)
+        replica.tell(
+            Dispatched(
+                request_id=job.request_id,
+                gateway=replica.name,
+                endpoint=endpoint.url,
+                chain=chain,
+                at=self.sent_at,
+                estimated_tokens=job.prompt.tokens,
+                capacity_tokens=endpoint.capacity_tokens,
+            )
+        )
+
+    async def begin(self) -> bytes:
+        """A whole reply, or a stream's first bytes. Raises ApiError or UpstreamError."""
+        endpoint = self.endpoint
+        if not endpoint.probed.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(endpoint.probed.wait(), DETECTION_SECONDS)
+        while True:
+            try:
+                body = await self._send()
+            except ApiError as error:
+                if self._mend(error):
+                    continue
+                if error.status >= 500:
+                    endpoint.health.failed(error.message[:200])
+                raise
+            except UpstreamError as error:
+                self.blame(error)
+                raise
+            # Only a mend that worked is kept: a client's own mistake can name our fields too.
+            endpoint.unwanted = self._left_out or endpoint.unwanted
+            self.first_byte_at = time.time()
+            endpoint.health.succeeded(self.first_byte_at)
+            self._replica.loads.change(endpoint.url, 0, -self.own_tokens)
+            self._replica.has_news.set()
+            return body
+
+    async def read(self) -> bytes:
+        assert self._call
+        chunk = await self._call.read()
+        self._heard = self.endpoint.heard = True
+        return chunk
+
+    def abort(self, cause: str) -> None:
+        self.aborted = cause
+        if self._call:
+            self._call.abort(cause)
+
+    def blame(self, error: UpstreamError) -> None:
+        if isinstance(error, Unreachable) and error.refused:
+            self.endpoint.health.refused(time.time())
+        elif not self.aborted:
+            self.endpoint.health.failed(str(error))
+
+    def look_after(self, now: float, endpoint_stalled: bool) -> None:
+        if self._heard:
+            self._heard, self._heard_at = False, now
+        patience = SILENCE_SECONDS if self.first_byte_at else FIRST_BYTE_SECONDS
+        if now - self._heard_at > patience:
+            self.abort(f"nothing moved for {patience:.0f} s")
+        elif endpoint_stalled and not self.first_byte_at and self._on_stall:
+            self._on_stall()
+
+    def settle(self, counts: Counts | None = None) -> None:
+        """Ends the attempt, once. `counts` are given for a reply that the engine completed."""
+        endpoint, replica, now = self.endpoint, self._replica, time.time()
+        if self._on_stall is None:
+            return
+        self._on_stall = None
+        endpoint.running.remove(self)
+        replica.loads.change(endpoint.url, -1, 0 if self.first_byte_at else -self.own_tokens)
+        if self._call and counts:
+            self._call.release()
+        elif self._call:
+            self._call.abort("the request is over")
+        if counts and self._job.prompt.hashes:
+            endpoint.learn(counts, self._decode_seconds(counts, now))
+        endpoint.owes_reply |= bool(self.aborted) and not self.first_byte_at
+        replica.tell(
+            Answered(
+                request_id=self._job.request_id,
+                gateway=replica.name,
+                endpoint=endpoint.url,
+                prompt_tokens=counts.prompt if counts else None,
+                cached_tokens=counts.cached if counts else None,
+                at=now,
+                served=self.first_byte_at is not None,
+            )
+        )
+
+    async def _send(self) -> bytes:
+        job, endpoint = self._job, self.endpoint
+        if self.aborted:
+            raise UpstreamError(self.aborted)
+        self._model = self.rule.upstream_model or endpoint.model_name(job.model)
+        request = upstream_body(job, self.chain, self._model, endpoint.dialect, self._left_out)
+        call = self._call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id)
+        del request
+        await call.start()
+        body = await self.read()
+        status, self.content_type = call.status, call.content_type
+        self.is_stream = status == 200 and (
+            b"event-stream" in call.content_type or (job.stream and body.startswith(b"data:"))
+        )
+        if not self.is_stream:
+            body = await call.read_rest(body)
+            # Without a stated length, an engine's death looks like its reply's end.
+            if status == 200 and not body[-64:].rstrip().endswith((b"}", b"]")):
+                raise UpstreamError("its reply is cut short, or is not JSON")
+        elif not body:
+            raise UpstreamError("it ended the stream before its first event")
+        elif failure := ERROR_EVENT.match(body):
+            call.abort("it failed")
+            status, body = status_of_event(failure[1]), failure[1]
+        if 200 <= status < 300:
+            return body
+        if credential := endpoint.address.credential:
+            body = body.replace(credential.encode(), b"***")
+        raise refusal(status, body, call.retry_after, job.prompt.tokens, endpoint.window)
+
+    def _mend(self, error: ApiError) -> bool:
+        """Changes what the engine objected to, if that is ours to change. None is made twice."""
+        job, endpoint = self._job, self.endpoint
+        if isinstance(error, Crowded):
+            # Without a limit, a chat reply may take whatever room the prompt leaves.
+            limits = job.fields.keys() & {"max_tokens", "max_completion_tokens"}
+            job.fields = {name: value for name, value in job.fields.items() if name not in limits}
+            return bool(limits) and job.route == CHAT
+        words = error.message.lower()
+        if error.status == 404 and "model" in words and not self.rule.upstream_model:
+            endpoint.insists_on_name = len(endpoint.models) == 1
+            return endpoint.model_name(job.model) != self._model
+        optional = job.optional_fields & job.fields.keys()
+        if error.status in (400, 422) and any(_is_called_unknown(name, words) for name in optional):
+            job.fields = {name: value for name, value in job.fields.items() if name not in optional}
+            return True
+        if error.status in (400, 422) and endpoint.dialect is GENERIC:
+            named = {name for name in ADDED_FIELDS if _is_called_unknown(name, words)}
+            before = self._left_out
+            self._left_out = before.union(named, () if named.isdisjoint(HINTS) else HINTS)
+            return self._left_out != before
+        return False
+
+    def _decode_seconds(self, counts: Counts, now: float) -> float | None:
+        if self.is_stream and self.first_byte_at:
+            return max(0.0, now - self.first_byte_at)
+        if self.own_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
+            return max(0.0, now - self.sent_at)
+        return None
+
+
+def _is_called_unknown(field: str, words: str) -> bool:
+    return field in words and any(phrase in words for phrase in _UNKNOWN_FIELD)

@@ -1,0 +1,70 @@
+"""The table of engines. To support another, add a row."""
+
+from collections.abc import Iterable
+
+from gateway.dialects.dialect import CHAT, COMPLETIONS, Dialect
+
+_DETAILS = "usage.prompt_tokens_details.cached_tokens"
+
+ACE = Dialect(
+    name="ace", title="ACE", owners=("ace",), takes_directive=True, reports_reuse_in=_DETAILS
+)
+GENERIC = Dialect(
+    name="openai",
+    title="An OpenAI-compatible server",
+    salted_routes=(CHAT, COMPLETIONS),
+    salt_is_certain=False,
+    reports_reuse_in=_DETAILS,
+)
+
+_ROWS = (
+    ACE,
+    Dialect(
+        name="vllm",
+        title="vLLM",
+        owners=("vllm",),
+        salted_routes=(CHAT, COMPLETIONS),
+        reports_reuse_in=_DETAILS,
+        report_flag="--enable-prompt-tokens-details",
+        omits_zero=True,
+        has_metrics=True,
+    ),
+    Dialect(
+        name="sglang",
+        title="SGLang",
+        owners=("sglang",),
+        salted_routes=(CHAT, COMPLETIONS),
+        reports_reuse_in=_DETAILS,
+        report_flag="--enable-cache-report",
+        omits_zero=True,
+        health_path="/v1/models",  # its /health generates a token
+    ),
+    Dialect(
+        name="trtllm",
+        title="TensorRT-LLM",
+        owners=("tensorrt_llm",),
+        takes_hints=False,
+        refuses=("parallel_tool_calls", "continue_final_message"),
+        salted_routes=(CHAT,),
+        reports_reuse_in=_DETAILS,
+    ),
+    Dialect(
+        name="llamacpp",
+        title="llama.cpp",
+        owners=("llamacpp",),
+        reuse_off={"cache_prompt": False},
+        reports_reuse_in="timings.cache_n",
+    ),
+    Dialect(name="ollama", title="Ollama", owners=("library", "ollama"), health_path="/v1/models"),
+    Dialect(name="lmdeploy", title="LMDeploy", owners=("lmdeploy",), reports_reuse_in=_DETAILS),
+    Dialect(name="tgi", title="TGI"),
+    GENERIC,
+)
+
+DIALECTS = {dialect.name: dialect for dialect in _ROWS}
+_BY_OWNER = {owner: dialect for dialect in _ROWS for owner in dialect.owners}
+
+
+def detect(owners: Iterable[str]) -> Dialect:
+    """The engine that gives these `owned_by` values in /v1/models."""
+    return next((_BY_OWNER[owner] for owner in owners if owner in _BY_OWNER), GENERIC)

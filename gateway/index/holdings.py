@@ -1,0 +1,58 @@
+"""What one endpoint holds, as a bounded tree of segment hashes."""
+
+from collections import deque
+from typing import NamedTuple
+
+from bus.cache import Answered, Dispatched
+from radix_cache import Evict, Prefix, RadixTree, Segments
+from radix_cache.events import Listener
+
+MAX_TOKENS = 16_000_000
+RECENT_REQUESTS = 64
+
+
+class Held(NamedTuple):
+    """The head of a prompt that an endpoint holds."""
+
+    segments: int = 0
+    is_tip: bool = False  # an earlier prompt ended just there, and none has gone on from it
+    forks: bool = False  # earlier prompts go separate ways just there
+
+
+class Holdings:
+    exact = False
+
+    def __init__(self, on_event: Listener | None) -> None:
+        self.tree = RadixTree(Segments(MAX_TOKENS), on_event=on_event)
+        self.recent: deque[float] = deque(maxlen=RECENT_REQUESTS)  # when it was sent requests
+
+    @property
+    def capacity(self) -> int | None:
+        """Tokens that the endpoint can hold, where the index knows."""
+        return None
+
+    @property
+    def estimate_error(self) -> float | None:
+        """How far expected reuse has lately been from reported, as a share of prompt tokens."""
+        return None
+
+    def held(self, prefix: Prefix) -> Held:
+        match = self.tree.match(prefix)
+        if match.length < match.node.depth:
+            return Held(match.length)
+        ways = len(match.node.children)
+        return Held(match.length, is_tip=ways == 0, forks=ways > 1 and match.length > 0)
+
+    def dispatched(self, fact: Dispatched) -> None:
+        raise NotImplementedError
+
+    def answered(self, fact: Answered) -> None:
+        raise NotImplementedError
+
+    def shrink(self, max_nodes: int, now: float) -> None:
+        tree = self.tree
+        if (capacity := self.capacity) and tree.used > capacity:
+            tree.evict(Evict(tree.used - capacity, now))
+        while (tree.node_count > max_nodes or tree.used > MAX_TOKENS) and tree.used:
+            # A little more than is needed, as one sweep over many leaves costs less than many.
+            tree.evict(Evict(tree.used // 500 + 1, now, trim=False, reason="index_full"))

@@ -1,0 +1,103 @@
+"""A catalog, arranged to say which key this is and where its request may go."""
+
+from collections import defaultdict
+from hashlib import blake2b
+from math import inf, log
+
+from bus.catalog import Catalog, DevKey, Rule
+from bus.secret import credential_digest
+from gateway.errors import ApiError
+
+_MODELS_IN_AN_ERROR = 50
+
+
+class Rulebook:
+    def __init__(self, catalog: Catalog) -> None:
+        self._keys = {key.digest: key for key in catalog.keys}
+        self._rules: dict[str, list[Rule]] = defaultdict(list)
+        for rule in catalog.rules:
+            self._rules[rule.model_alias].append(rule)
+        wildcards = (alias for alias in self._rules if "*" in alias)
+        self._wildcards = sorted(wildcards, key=lambda alias: (-len(alias.replace("*", "")), alias))
+
+    def key(self, credential: str, now: float) -> DevKey:
+        if not credential:
+            cause = "No API key was sent. Send a dev key as `Authorization: Bearer KEY`."
+        elif (key := self._keys.get(credential_digest(credential))) is None:
+            cause = "This API key is unknown or was revoked. Ask for a new dev key."
+        elif key.expires_at is not None and key.expires_at <= now:
+            cause = "This API key has expired. Ask for a new dev key."
+        else:
+            return key
+        raise ApiError(401, "invalid_api_key", cause)
+
+    def aliases(self, key: DevKey) -> dict[str, list[Rule]]:
+        """The names that this key may ask for, with the rules behind each."""
+        names = sorted({*self._rules, *(name for name in key.models if "*" not in name)})
+        return {name: rules for name in names if (rules := self._find(key, name))}
+
+    def rules(self, key: DevKey, model: str) -> list[Rule]:
+        """The rules of the alias that `model` names: an exact one, else the longest wildcard."""
+        if rules := self._find(key, model):
+            return rules
+        names = list(self.aliases(key))
+        listed = ", ".join(names[:_MODELS_IN_AN_ERROR]) or "none yet; add a routing rule"
+        if len(names) > _MODELS_IN_AN_ERROR:
+            listed += ", and more at /v1/models"
+        message = f"The model `{model}` does not exist for this key. Its models: {listed}."
+        raise ApiError(404, "model_not_found", message, param="model")
+
+    def _find(self, key: DevKey, model: str) -> list[Rule]:
+        if key.models and not any(matches(pattern, model) for pattern in key.models):
+            return []
+        if rules := self._applicable(key, model):
+            return rules
+        for alias in self._wildcards:
+            if matches(alias, model) and (rules := self._applicable(key, alias)):
+                return rules
+        return []
+
+    def _applicable(self, key: DevKey, alias: str) -> list[Rule]:
+        """A key's own rules replace its tenant's, and those replace everyone's."""
+        rules = [
+            rule
+            for rule in self._rules.get(alias, ())
+            if rule.dev_key in (None, key.id) and rule.tenant in (None, key.tenant)
+        ]
+        if len(rules) < 2:
+            return rules
+        return (
+            [rule for rule in rules if rule.dev_key is not None]
+            or [rule for rule in rules if rule.tenant is not None]
+            or rules
+        )
+
+
+def in_order(rules: list[Rule], conversation: bytes) -> list[Rule]:
+    """The order in which to try rules: by priority, then by weighted rendezvous hash.
+
+    So a conversation keeps its rule from turn to turn, and a change of weights moves only the
+    conversations that it must.
+    """
+    if len(rules) < 2:
+        return rules
+
+    def rank(rule: Rule) -> tuple[int, float]:
+        digest = blake2b(b"%b%d" % (conversation, rule.id), digest_size=6).digest()
+        draw = (int.from_bytes(digest) + 0.5) / 2**48
+        return rule.priority, -log(draw) / rule.weight if rule.weight > 0 else inf
+
+    return sorted(rules, key=rank)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether `name` fits `pattern`, in which only `*` is special."""
+    if "*" not in pattern:
+        return pattern == name
+    first, *middle, last = pattern.split("*")
+    position = len(first)
+    for piece in middle:
+        if (found := name.find(piece, position)) < 0:
+            return False
+        position = found + len(piece)
+    return name.startswith(first) and name.endswith(last) and len(name) - len(last) >= position

@@ -1,0 +1,94 @@
+"""The ways to share a trace among engines."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from statistics import fmean
+
+import numpy as np
+
+from gateway.index import Index
+from gateway.index.holdings import Holdings
+from gateway.routing import Candidate, Demand, choose
+from gateway.simulator.engine import Engine
+from gateway.simulator.trace import Request, Trace
+from radix_cache import Prefix
+
+# A head that this many different prompts go on from is taken for a system prompt.
+STATIC_BRANCHES = 8
+
+Router = Callable[[Request], int]  # the number of the engine that gets the request
+
+
+def round_robin(trace: Trace, engines: Sequence[Engine]) -> Router:
+    turns = cycle(range(len(engines)))
+    return lambda request: next(turns)
+
+
+class Locality:
+    """The gateway's choice, with exact knowledge of each cache.
+
+    A trace marks neither system prompts nor turns, so both are read from the shape of its ids.
+    """
+
+    def __init__(self, trace: Trace, engines: Sequence[Engine]) -> None:
+        self._trace = trace
+        self._engines = engines
+        self._static_ends = _static_ends(trace)
+        self._reply_tokens = fmean(request.reply_tokens for request in trace.requests)
+        self._tips: list[set[int]] = [set() for _ in engines]  # where each one's prompts ended
+        self._names = [str(number) for number in range(len(engines))]
+        self._sent = Index()  # only for its count of recent requests
+        self._sent.endpoints = {name: Holdings(None) for name in self._names}
+        self._routed = 0
+
+    def __call__(self, request: Request) -> int:
+        prefix, whole = Prefix(request.blocks), self._trace.whole_blocks(request).tolist()
+        recent = self._sent.recent(self._names)
+        candidates = []
+        for number, engine in enumerate(self._engines):
+            held = engine.tree.match(prefix).length
+            tip = whole[min(held, len(whole)) - 1] if held and whole else None
+            candidates.append(
+                Candidate(
+                    seed=number,
+                    cached_tokens=engine.tokens_in(held, request),
+                    is_home=held < len(prefix) and tip in self._tips[number],
+                    in_flight=engine.in_flight,
+                    queued_tokens=engine.queued_tokens,
+                    recent=recent[number],
+                )
+            )
+        chosen = choose(self._demand(request), candidates)
+        self._routed += 1
+        self._sent.endpoints[self._names[chosen]].recent.append(self._routed)
+        self._tips[chosen].difference_update(whole)
+        self._tips[chosen].update(whole[-1:])
+        return chosen
+
+    def _demand(self, request: Request) -> Demand:
+        blocks = request.blocks.tolist()
+        ends = (depth for depth, block in enumerate(blocks, 1) if block in self._static_ends)
+        static = max(ends, default=0)
+        return Demand(
+            request.prompt_tokens,
+            static_tokens=min(static * self._trace.block_tokens, request.prompt_tokens),
+            reply_tokens=self._reply_tokens,
+            tie_breaker=blocks[min(static, len(blocks) - 1)] if blocks else self._routed,
+        )
+
+
+def _static_ends(trace: Trace) -> set[int]:
+    """The blocks that at least STATIC_BRANCHES different whole blocks follow."""
+    prompts = [trace.whole_blocks(request) for request in trace.requests]
+    parents = np.concatenate([prompt[:-1] for prompt in prompts])
+    children = np.concatenate([prompt[1:] for prompt in prompts])
+    # An id stands for its whole prefix, so each child has one parent.
+    _, firsts = np.unique(children, return_index=True)
+    blocks, branches = np.unique(parents[firsts], return_counts=True)
+    return set(blocks[branches >= STATIC_BRANCHES].tolist())
+
+
+ROUTERS: dict[str, Callable[[Trace, Sequence[Engine]], Router]] = {
+    "locality": Locality,
+    "round_robin": round_robin,
+}

@@ -1,0 +1,159 @@
+"""Reads a Mooncake-format trace, however it was saved."""
+
+import codecs
+import gzip
+import io
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import IO, Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+MAX_REQUESTS = 2_000_000
+MAX_BLOCKS = 50_000_000
+MAX_LINE_CHARACTERS = 16 << 20
+MAX_CHARACTERS = 2 << 30  # after decompression
+MAX_LINES = 4 * MAX_REQUESTS  # blank ones too
+
+_EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 20, "hash_ids": [0, 1]}'
+_Tokens = Annotated[int, Meta(ge=0, le=2**31)]
+
+
+class TraceError(ValueError):
+    """What is wrong with a trace, and on which line."""
+
+
+class Request(NamedTuple):
+    at: float  # seconds
+    prompt_tokens: int
+    reply_tokens: int
+    blocks: NDArray[np.int64]  # an id for each block of the prompt; the last may be partial
+
+
+@dataclass(frozen=True)
+class Trace:
+    requests: Sequence[Request]  # in order of arrival
+    block_tokens: int = 512
+
+    def whole_blocks(self, request: Request) -> NDArray[np.int64]:
+        """The ids that a later turn repeats: it fills a partial block, which changes its id."""
+        return request.blocks[: request.prompt_tokens // self.block_tokens]
+
+
+class _Line(Struct, gc=False):
+    hash_ids: list[int | str]
+    timestamp: Annotated[float, Meta(ge=-1e20, le=1e20)] | None = None  # milliseconds
+    input_length: _Tokens | None = None
+    output_length: _Tokens | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Line, strict=False)
+
+
+def read_trace(
+    file: IO[bytes],
+    block_tokens: int = 512,
+    max_requests: int = MAX_REQUESTS,
+    max_blocks: int = MAX_BLOCKS,
+) -> Trace:
+    """Raises TraceError. The file may be gzip, and need not be seekable."""
+    requests: list[Request] = []
+    at, timed, blocks = -math.inf, False, 0
+    for number, text in _lines(file):
+        try:
+            line = _DECODER.decode(text)
+            if line.timestamp is not None:
+                at, timed = line.timestamp / 1000, True
+            requests.append(_request(line, at, block_tokens))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise TraceError(f"line {number}: {error}. Each line is like {_EXAMPLE}") from None
+        except TraceError as error:
+            raise TraceError(f"line {number}: {error}") from None
+        blocks += len(line.hash_ids)
+        if len(requests) > max_requests or blocks > max_blocks:
+            raise _too_long(number, f"{max_requests:,} requests and {max_blocks:,} block ids")
+    if not requests:
+        raise TraceError(f"there are no requests. Each line is like {_EXAMPLE}")
+    return Trace(_in_order(requests) if timed else _one_a_second(requests), block_tokens)
+
+
+def _request(line: _Line, at: float, block_tokens: int) -> Request:
+    count = len(line.hash_ids)
+    tokens = count * block_tokens if line.input_length is None else line.input_length
+    # Writers differ on whether a partial last block has an id, so one more or less is no error.
+    if count and abs(count - math.ceil(tokens / block_tokens)) > 1:
+        likely = 2 ** round(math.log2(max(1, tokens / count)))
+        raise TraceError(
+            f"{tokens:,} tokens do not make {count:,} blocks of {block_tokens}. Correct the line, "
+            f"or set the block size that the trace was written with: perhaps {likely} tokens."
+        )
+    blocks = np.array([_as_int64(block) for block in line.hash_ids], np.int64)
+    return Request(at, tokens, line.output_length or 0, blocks)
+
+
+def _as_int64(block: int | str) -> int:
+    if isinstance(block, int) and -(2**63) <= block < 2**63:
+        return block
+    return int.from_bytes(blake2b(str(block).encode(), digest_size=8).digest(), signed=True)
+
+
+def _in_order(requests: list[Request]) -> list[Request]:
+    """Sorted by time, ties as in the file, and counted from the first timestamp."""
+    start = min(request.at for request in requests if request.at > -math.inf)
+    requests.sort(key=lambda request: request.at)
+    return [request._replace(at=max(0.0, request.at - start)) for request in requests]
+
+
+def _one_a_second(requests: list[Request]) -> list[Request]:
+    return [request._replace(at=float(second)) for second, request in enumerate(requests)]
+
+
+def _lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    number = characters = 0
+    try:
+        text = _as_text(file)
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            number, characters = number + 1, characters + len(line)
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise TraceError(f"line {number}: it is longer than {MAX_LINE_CHARACTERS >> 20} MB")
+            if characters > MAX_CHARACTERS or number > MAX_LINES:
+                raise _too_long(number, f"{MAX_CHARACTERS >> 30} GB and {MAX_LINES:,} lines")
+            # Files that were joined end to end keep their byte order marks.
+            if line := line.lstrip("\ufeff").strip():
+                yield number, line
+    except (OSError, EOFError, zlib.error) as error:
+        raise TraceError(f"line {number + 1}: the file is damaged or cut short: {error}") from None
+
+
+def _too_long(number: int, limit: str) -> TraceError:
+    return TraceError(f"line {number}: a trace may have at most {limit}. Replay a part of it.")
+
+
+def _as_text(file: IO[bytes]) -> IO[str]:
+    stream = io.BufferedReader(_Borrowed(file))
+    if stream.peek(2).startswith(b"\x1f\x8b"):
+        stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)))
+    is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8", errors="replace")
+
+
+class _Borrowed(io.RawIOBase):
+    """Lets any file be peeked at, and leaves it open for its owner."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,114 @@
+"""Reads request bodies, within limits on their size, their time, and their sum in memory."""
+
+import asyncio
+import time
+import zlib
+from collections import Counter
+from typing import Any
+
+from gateway.asgi import Message, Receive
+from gateway.errors import ApiError, BadRequest, ClientGone
+
+MAX_BODY_BYTES = 32 << 20
+MAX_BUFFERED_BYTES = 256 << 20  # all uploads under way; one key may have half
+SMALL_BODY_BYTES = 256 << 10  # these are never turned away because of other uploads
+UPLOAD_SECONDS = 120.0
+
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_MAX_GZIP_MEMBERS = 64
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._buffered = 0
+        self._by_key: Counter[int] = Counter()
+        self._began: dict[asyncio.Task[Any], float] = {}  # the readers, oldest first
+
+    async def read(self, receive: Receive, headers: dict[bytes, bytes], key: int) -> bytes:
+        declared = headers.get(b"content-length", b"0")
+        if len(declared) > 18 or (declared.isdigit() and int(declared) > MAX_BODY_BYTES):
+            raise _too_large()
+        reader = asyncio.current_task()
+        assert reader
+        self._began[reader] = time.monotonic()
+        try:
+            message = await receive()
+            if message.get("more_body"):
+                body = await self._gather(receive, message, key)
+            else:
+                body = _body_of(message)
+        except asyncio.CancelledError:
+            if reader in self._began or reader.uncancel():
+                raise
+            cause = f"The body did not arrive within {UPLOAD_SECONDS:.0f} s. Send it again."
+            raise ApiError(408, "upload_timeout", cause) from None
+        finally:
+            self._began.pop(reader, None)
+        if len(body) > MAX_BODY_BYTES:
+            raise _too_large()
+        encoding = headers.get(b"content-encoding")
+        return _decompress(body, encoding.strip().lower()) if encoding else body
+
+    def expire(self) -> None:
+        """Ends the uploads that are overdue. Call it now and then: a timer each would cost more."""
+        overdue = time.monotonic() - UPLOAD_SECONDS
+        for reader in [reader for reader, began in self._began.items() if began <= overdue]:
+            del self._began[reader]
+            reader.cancel()
+
+    async def _gather(self, receive: Receive, message: Message, key: int) -> bytes:
+        body = bytearray()
+        try:
+            while True:
+                body += (chunk := _body_of(message))
+                self._buffered += len(chunk)
+                self._by_key[key] += len(chunk)
+                if len(body) > SMALL_BODY_BYTES:
+                    self._check_room(len(body), key)
+                if not message.get("more_body"):
+                    return bytes(body)
+                message = await receive()
+        finally:
+            self._buffered -= len(body)
+            self._by_key[key] -= len(body)
+
+    def _check_room(self, size: int, key: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+        if max(self._buffered, 2 * self._by_key[key]) > MAX_BUFFERED_BYTES:
+            cause = "Too many large bodies are being uploaded at once. Try again soon."
+            raise ApiError(429, "too_many_uploads", cause, retry_after=1)
+
+
+def _body_of(message: Message) -> bytes:
+    if message["type"] == "http.disconnect":
+        raise ClientGone
+    body: bytes = message.get("body", b"")
+    return body
+
+
+def _decompress(body: bytes, encoding: bytes) -> bytes:
+    if encoding == b"identity":
+        return body
+    if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+        cause = "This Content-Encoding is not supported. Use gzip, deflate or none."
+        raise ApiError(415, "unsupported_encoding", cause)
+    plain = b""
+    for _ in range(_MAX_GZIP_MEMBERS):
+        inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        try:
+            plain += inflater.decompress(body, MAX_BODY_BYTES + 1 - len(plain))
+        except zlib.error as error:
+            raise BadRequest(f"The body is not valid {encoding.decode()}: {error}.") from None
+        if len(plain) > MAX_BODY_BYTES:
+            raise _too_large()
+        if not inflater.eof:
+            raise BadRequest(f"The {encoding.decode()} body is cut short.")
+        if not (body := inflater.unused_data):
+            return plain
+    raise BadRequest(f"The body has more than {_MAX_GZIP_MEMBERS} gzip members. Compress it whole.")
+
+
+def _too_large() -> ApiError:
+    cause = f"The body is larger than {MAX_BODY_BYTES >> 20} MB, once decompressed. Send less."
+    return ApiError(413, "request_too_large", cause)

@@ -1,0 +1,79 @@
+"""One call to an engine, whichever transport carries it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+MAX_REPLY_BYTES = 256 << 20
+CONNECT_SECONDS = 5.0
+
+
+class UpstreamError(Exception):
+    """The call broke off. The engine may have seen the request."""
+
+
+class Unreachable(UpstreamError):
+    """No connection was made, so the engine has not seen the request."""
+
+    def __init__(self, cause: str, *, refused: bool = False) -> None:
+        super().__init__(cause)
+        self.refused = refused  # nothing listens there, so whatever was cached is gone
+
+
+class Call(ABC):
+    """The status and headers are known once `read` has returned for the first time."""
+
+    status = 0
+    content_type = b""
+    retry_after = b""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Sends the request."""
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """The reply's next bytes; none at its end. Raises UpstreamError."""
+
+    @abstractmethod
+    def abort(self, cause: str) -> None:
+        """Cancels the call at the engine, if it is not over. A waiting `read` raises."""
+
+    def release(self) -> None:
+        """Says that the engine has nothing more of interest to send."""
+        self.abort("the call was over")
+
+    async def read_rest(self, first: bytes = b"", limit: int = MAX_REPLY_BYTES) -> bytes:
+        chunks, size = [first], len(first)
+        while chunk := await self.read():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                raise UpstreamError(f"its reply is longer than {limit >> 20} MB")
+        return b"".join(chunks)
+
+
+class Transport(ABC):
+    @abstractmethod
+    def call(self, path: str, body: bytes | None = None, request_id: str = "") -> Call:
+        """A POST of `body`, or without one a GET. Call `start` on it next."""
+
+    async def fetch(
+        self, path: str, body: bytes | None, *, seconds: float, limit: int
+    ) -> tuple[int, bytes]:
+        """A probe's whole answer, with its status, within a time and a size."""
+        call = self.call(path, body, "ace-probe")
+        try:
+            async with asyncio.timeout(seconds):
+                await call.start()
+                page = await call.read_rest(limit=limit)
+        except TimeoutError:
+            raise UpstreamError(f"no answer to {path} within {seconds:.0f} s") from None
+        finally:
+            call.abort("the probe is over")
+        return call.status, page
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Call it when no call is running."""
+
+    def tidy(self) -> None:  # noqa: B027
+        """Closes connections that have been idle too long. Call it now and then."""

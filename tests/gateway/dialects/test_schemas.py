@@ -1,0 +1,88 @@
+"""What the gateway sends, held against each engine's request schema."""
+
+import pytest
+
+from bus.catalog import Skills
+from gateway.dialects import DIALECTS, GENERIC, detect
+from tests.gateway.dialects.schemas import SCHEMAS
+from tests.gateway.rig import assistant, dev_key, user
+
+HINTS = {"cache_prefix_id", "enable_radix_attention"}
+# An engine that ignores any other field would not do what the client asked.
+MAY_BE_IGNORED = HINTS | {
+    *("top_k", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"),
+    *("continue_final_message", "add_generation_prompt", "stream_options"),
+}
+OBJECT = {"type": "object", "properties": {}}
+REQUESTS = [
+    ("chat/completions", {"messages": [user("Hi")], "cache_salt": "mine"}),
+    ("completions", {"prompt": "Hi"}),
+    (
+        "messages",
+        {
+            "messages": [user("Hi"), assistant("Well,")],
+            "max_tokens": 9,
+            "top_k": 5,
+            "stop_sequences": ["END"],
+            "tools": [{"name": "f", "input_schema": OBJECT, "strict": True}],
+            "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+            "thinking": {"type": "adaptive"},
+            "output_config": {"effort": "max"},
+            "context_management": {"edits": []},
+            "metadata": {"user_id": "someone"},
+        },
+    ),
+    (
+        "responses",
+        {
+            "input": "Hi",
+            "max_output_tokens": 9,
+            "tools": [{"type": "function", "name": "f", "strict": False}],
+            "tool_choice": "auto",
+            "parallel_tool_calls": False,
+            "reasoning": {"effort": "minimal", "summary": "auto"},
+            "include": ["reasoning.encrypted_content"],
+            "prompt_cache_key": "a thread",
+            "store": False,
+        },
+    ),
+]
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+async def test_every_request_fits_the_schema(rig, name):
+    schema = SCHEMAS[name]
+    engine = await rig.start(destination={"engine": name})
+    off = Skills(prefix_kv_cache=False, radix_cache_attention=False)
+    await rig.publish(keys=(dev_key(), dev_key("off", 2, skills=off)))
+    for path, body in REQUESTS:
+        for key, stream in [("key", False), ("key", True), ("off", True)]:
+            answer = await rig.post({"model": "chat", "stream": stream, **body}, path, key=key)
+            assert answer.status == 200
+            sent = engine.requests[-1].body
+            known = schema.completions if path == "completions" else schema.chat
+            assert sent.keys() - known <= (set() if schema.refuses_unknown else MAY_BE_IGNORED)
+            assert ("cache_salt" in sent) == ("cache_salt" in known)
+            assert ("stream_options" in sent) == stream
+            assert all(tool["function"].keys() <= schema.function for tool in sent.get("tools", ()))
+            if schema.efforts and "reasoning_effort" in sent:
+                assert sent["reasoning_effort"] in schema.efforts
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_dialect_claims_no_more_than_its_engine_has(name):
+    schema, dialect = SCHEMAS[name], DIALECTS[name]
+    assert detect([schema.owned_by]) is (dialect if dialect.owners else GENERIC)
+    assert bool(dialect.reports_reuse_in) == schema.reports_cached
+    assert (dialect.tenant_caveat is None) == ("cache_salt" in schema.chat & schema.completions)
+
+
+async def test_a_translated_request_goes_again_without_extras_that_an_engine_refuses(rig):
+    def strict(body):
+        refusal = {"object": "error", "message": "novelty: Extra inputs are not permitted"}
+        return (400, refusal) if "novelty" in body else None
+
+    await rig.start(owned_by="tensorrt_llm", respond=strict)
+    body = {"model": "chat", "messages": [user("Hi")], "max_tokens": 9, "novelty": 1}
+    assert (await rig.post(body, "messages")).status == 200
+    assert (await rig.post(body)).status == 400  # a chat client chose its fields for the engine

@@ -1,0 +1,68 @@
+"""What a replay counts."""
+
+from collections import OrderedDict
+
+import pytest
+
+from gateway.simulator import Setup, simulate
+from radix_cache import POLICIES
+from tests.gateway.simulator.traces import conversations, line, trace_of
+
+
+def plain_lru(lines, blocks):
+    """Cached tokens, by an ordered dict of blocks in place of the tree."""
+    cache, cached = OrderedDict(), 0
+    for each in lines:
+        found = sum(block in cache for block in each["hash_ids"])
+        cached += min(512 * found, each["input_length"])
+        for block in reversed(each["hash_ids"]):
+            cache[block] = cache.pop(block, None)
+        while len(cache) > blocks:
+            cache.popitem(last=False)
+    return cached
+
+
+@pytest.mark.parametrize("blocks", [0, 3, 10, 100, 300, 10_000])
+def test_lru_agrees_with_a_plain_model_to_the_token(blocks):
+    lines = list(conversations(seed=blocks))
+    outcome = simulate(trace_of(lines), Setup(blocks * 512 + 511))
+    assert outcome.total.cached_tokens == plain_lru(lines, blocks)
+    assert outcome.total.prompt_tokens == sum(each["input_length"] for each in lines)
+
+
+def test_a_partial_block_takes_a_whole_slot_and_a_reply_none():
+    trace = trace_of([line([1], 10, reply=9999), line([2], 10), line([1], 10)])
+    assert simulate(trace, Setup(1023)).total.cached_tokens == 0
+    assert simulate(trace, Setup(1024)).total.cached_tokens == 10
+
+
+def test_no_policy_beats_belady_and_all_agree_when_everything_fits():
+    trace = trace_of(conversations(seed=1))
+    small = {name: simulate(trace, Setup(60_000, policy=name)).total.hit_rate for name in POLICIES}
+    assert small["belady"] > max(small["lru"], small["adaptive"])
+    assert (
+        len({simulate(trace, Setup(10**9, policy=name)).total.hit_rate for name in POLICIES}) == 1
+    )
+
+
+def test_locality_comes_near_one_pooled_cache_and_uses_every_engine():
+    trace = trace_of(conversations(seed=2))
+    pooled = simulate(trace, Setup(400_000))
+    local = simulate(trace, Setup(100_000, engines=4))
+    blind = simulate(trace, Setup(100_000, engines=4, routing="round_robin"))
+    assert local.total.hit_rate > pooled.total.hit_rate - 0.03 > blind.total.hit_rate + 0.1
+    assert blind.imbalance == 1 < local.imbalance < 1.35
+    assert sum(engine.cached_tokens for engine in local.engines) == local.total.cached_tokens
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_prompts_with_no_blocks_or_less_than_one_are_served(policy):
+    trace = trace_of([line([]), line([], 700), line([1], 5), line([1], 5)])
+    outcome = simulate(trace, Setup(512, engines=2, policy=policy))
+    assert (outcome.total.requests, outcome.total.prompt_tokens) == (4, 710)
+
+
+def test_progress_rises_to_the_number_of_requests():
+    done = []
+    simulate(trace_of(conversations(seed=3)), Setup(10_000), done.append)
+    assert done == [256, 400]
