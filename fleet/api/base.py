@@ -1,0 +1,43 @@
+"""What all configuration shares: a change is validated, stored and published before the reply."""
+
+from typing import Any
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.viewsets import ModelViewSet
+
+from fleet.catalog import NOT_IN_FORCE, changing, publish
+from fleet.removal import remove
+
+
+def published(response: Response) -> Response:
+    """Publishes the catalog. If Redis is away, the reply says that the change must wait."""
+    if not publish():
+        response.data = {**(response.data or {}), "in_force": False, "warning": NOT_IN_FORCE}
+        if response.status_code == 204:
+            response.status_code = 202
+    return response
+
+
+class ConfigurationViewSet(ModelViewSet[Any]):
+    http_method_names = ("get", "head", "post", "patch", "delete")
+    lookup_value_regex = r"\d{1,18}"
+    in_catalog = True  # otherwise a change is in force at once, with or without Redis
+
+    def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        with changing():
+            response = super().create(request, *args, **kwargs)
+        return self._published(response)
+
+    def update(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        with changing():
+            response = super().update(request, *args, **kwargs)
+        return self._published(response)
+
+    def destroy(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        with changing():
+            remove(self.get_object())
+        return self._published(Response(status=204))
+
+    def _published(self, response: Response) -> Response:
+        return published(response) if self.in_catalog else response

@@ -1,0 +1,59 @@
+"""/exports: usage as CSV, and recent traffic as a trace."""
+
+from collections.abc import Iterator
+
+from django.http import HttpResponse, StreamingHttpResponse
+from django.utils.http import content_disposition_header
+from drf_spectacular.utils import extend_schema
+from rest_framework.exceptions import NotFound
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from fleet.api.fields import Strict
+from fleet.api.plans import NO_TRAFFIC, BlockTokens
+from fleet.api.usage import BreakdownQuery, ScopeQuery
+from fleet.live.traffic import traffic
+from fleet.planner.recording import as_trace
+from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
+
+
+class UsageExport(APIView):
+    @extend_schema(parameters=[BreakdownQuery], responses={(200, "text/csv"): str})
+    def get(self, request: Request) -> StreamingHttpResponse:
+        """A row for each alias, endpoint, tenant or key, and each step of the window."""
+        query = BreakdownQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        return _download("usage.csv", usage_rows(query.report(), query.validated_data["by"]))
+
+
+class RequestsExport(APIView):
+    @extend_schema(parameters=[ScopeQuery], responses={(200, "text/csv"): str})
+    def get(self, request: Request) -> StreamingHttpResponse:
+        """A row for each request of the window."""
+        query = ScopeQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        return _download("requests.csv", request_rows(query.report().since, query.scope()))
+
+
+class TraceQuery(Strict):
+    block_tokens = BlockTokens(default=512)
+
+
+class TraceExport(APIView):
+    @extend_schema(parameters=[TraceQuery], responses={(200, "application/jsonl"): str})
+    def get(self, request: Request) -> HttpResponse:
+        """Recent traffic as a Mooncake trace, which `ace-fleet simulate` reads."""
+        query = TraceQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        if not (recent := traffic.recent()):
+            raise NotFound(NO_TRAFFIC)
+        trace = as_trace(recent, query.validated_data["block_tokens"])
+        return HttpResponse(trace, "application/jsonl", headers=_saved_as("trace.jsonl"))
+
+
+def _download(name: str, rows: Iterator[list[Row]]) -> StreamingHttpResponse:
+    return StreamingHttpResponse(as_csv(rows), "text/csv; charset=utf-8", headers=_saved_as(name))
+
+
+def _saved_as(name: str) -> dict[str, str | None]:
+    return {"Content-Disposition": content_disposition_header(True, name)}

@@ -1,0 +1,103 @@
+"""The kinds of value that several objects share, with their limits."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from django.db.models import Model
+from rest_framework import serializers
+from rest_framework.validators import UniqueValidator
+
+from fleet.models import DevKey
+from gateway.endpoint_url import normalize
+
+MAX_COUNT = 10**12
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+class Strict(serializers.Serializer[Any]):
+    """Refuses a field that it does not know, since a typo would else be dropped in silence."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, Mapping) and (unknown := [k for k in data if k not in self.fields]):
+            known = ", ".join(name for name, field in self.fields.items() if not field.read_only)
+            raise serializers.ValidationError(
+                {name: [f"Unknown field. The fields are: {known}."] for name in unknown[:20]}
+            )
+        return super().to_internal_value(data)
+
+    def update(self, instance: Any, validated_data: dict[str, Any]) -> Any:
+        for name, value in validated_data.items():
+            setattr(instance, name, value)
+        instance.save()
+        return instance
+
+
+class Name(serializers.CharField):
+    """One line of any text. A related object is shown as its name."""
+
+    def __init__(self, *, max_length: int = 200, **options: Any) -> None:
+        super().__init__(max_length=max_length, **options)
+
+    def to_internal_value(self, data: Any) -> str:
+        name = super().to_internal_value(data).strip("\ufeff").strip()
+        if not name:
+            self.fail("blank")
+        if _CONTROL_CHARACTER.search(name) or name.encode(errors="replace").decode() != name:
+            raise serializers.ValidationError("Use one line of text, with no control characters.")
+        return name
+
+
+def unique_name(model: type[Model]) -> Name:
+    taken = f"Another {model._meta.verbose_name} has this name."
+    return Name(validators=[UniqueValidator(model._default_manager.all(), taken)])
+
+
+class Choice(serializers.ChoiceField):
+    """One of a few lower-case words, in any case: people write vLLM."""
+
+    def __init__(self, words: Collection[str]) -> None:
+        problem = f"Choose one of: {', '.join(words)}."
+        super().__init__(list(words), required=False, error_messages={"invalid_choice": problem})
+
+    def to_internal_value(self, data: Any) -> str:
+        return super().to_internal_value(data.strip().lower() if isinstance(data, str) else data)
+
+
+class EndpointURL(serializers.CharField):
+    def to_internal_value(self, data: Any) -> str:
+        typed = Name(max_length=500).run_validation(data)
+        try:
+            return normalize(typed)
+        except ValueError as error:
+            raise serializers.ValidationError(str(error)) from None
+
+
+class Distinct(serializers.ListField):
+    """A list in which saying a thing twice is saying it once. Null is the empty list."""
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        return super().run_validation([] if data is None else data)
+
+    def to_internal_value(self, data: Any) -> list[Any]:
+        if isinstance(data, list) and self.max_length and len(data) > self.max_length:
+            self.fail("max_length", max_length=self.max_length)
+        return list(dict.fromkeys(super().to_internal_value(data)))
+
+
+class Limit(serializers.IntegerField):
+    """A positive count, or null for none."""
+
+    def __init__(self) -> None:
+        super().__init__(min_value=1, max_value=MAX_COUNT, allow_null=True, required=False)
+
+
+class DevKeyId(serializers.PrimaryKeyRelatedField[DevKey]):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(
+            queryset=DevKey.unrevoked(),
+            pk_field=serializers.IntegerField(),
+            error_messages={"does_not_exist": "No dev key has id {pk_value}, or it was revoked."},
+            **options,
+        )

@@ -1,0 +1,152 @@
+"""/usage: the overview's figures, and the settings that price them."""
+
+import math
+import time
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.pagination import LimitOffsetPagination
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from fleet.api.fields import Limit, Name, Strict
+from fleet.catalog import changing
+from fleet.models import UsageSettings
+from fleet.usage.reports import Report
+from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
+
+
+class WindowQuery(Strict):
+    window = serializers.ChoiceField(list(WINDOWS), default="1h")
+
+    def report(self) -> Report:
+        return Report(WINDOWS[self.validated_data["window"]], time.time())
+
+
+class ScopeQuery(WindowQuery):
+    model_alias = Name(max_length=300, required=False)
+    endpoint = Name(max_length=300, required=False)
+    tenant = Name(max_length=300, required=False)
+    dev_key = serializers.IntegerField(min_value=0, max_value=2**40, required=False)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if len(given := [name for name in DIMENSIONS if name in attrs]) > 1:
+            raise serializers.ValidationError({given[1]: [f"Give this or {given[0]}, not both."]})
+        return attrs
+
+    def scope(self) -> Scope:
+        given = self.validated_data
+        return next((Scope(name, str(given[name])) for name in DIMENSIONS if name in given), FLEET)
+
+
+class BreakdownQuery(WindowQuery):
+    by = serializers.ChoiceField(list(DIMENSIONS), default="model_alias")
+
+
+class BreakdownPageQuery(BreakdownQuery):
+    limit = serializers.IntegerField(min_value=1, required=False)
+    offset = serializers.IntegerField(min_value=0, required=False)
+
+
+class FirstTokenSerializer(serializers.Serializer[Any]):
+    hit_p50 = serializers.FloatField(allow_null=True)
+    hit_p99 = serializers.FloatField(allow_null=True)
+    miss_p50 = serializers.FloatField(allow_null=True)
+    miss_p99 = serializers.FloatField(allow_null=True)
+    whole_replies = serializers.BooleanField(help_text="Nothing was streamed: upper bounds.")
+
+
+class EstimatesSerializer(serializers.Serializer[Any]):
+    prefill_seconds_saved = serializers.FloatField(allow_null=True)
+    cost_saved = serializers.FloatField(allow_null=True)
+    kv_tokens_saved = serializers.IntegerField(allow_null=True)
+    kv_bytes_saved = serializers.IntegerField(allow_null=True)
+
+
+class FiguresSerializer(serializers.Serializer[Any]):
+    requests = serializers.IntegerField()
+    failed = serializers.IntegerField()
+    hits = serializers.IntegerField(help_text="Reused at least half of their prompt.")
+    misses = serializers.IntegerField()
+    unreported = serializers.IntegerField(help_text="The engine did not say what it reused.")
+    prompt_tokens = serializers.IntegerField()
+    reported_tokens = serializers.IntegerField(help_text="The prompts of hits and misses.")
+    cached_tokens = serializers.IntegerField(allow_null=True)
+    completion_tokens = serializers.IntegerField()
+    hit_rate = serializers.FloatField(allow_null=True, help_text="Cached ÷ reported tokens.")
+    ttft_ms = FirstTokenSerializer()
+    estimates = EstimatesSerializer()
+
+
+class UsagePointSerializer(serializers.Serializer[Any]):
+    at = serializers.DateTimeField(help_text="The start of the step.")
+    figures = FiguresSerializer()
+
+
+class UsageSerializer(serializers.Serializer[Any]):
+    totals = FiguresSerializer()
+    series = UsagePointSerializer(many=True)
+
+
+class UsageMemberSerializer(serializers.Serializer[Any]):
+    member = serializers.CharField(help_text="A name, a URL, or a dev key's id.")
+    name = serializers.CharField()
+    figures = FiguresSerializer()
+
+
+class UsageSettingsSerializer(Strict):
+    price_per_million_tokens = serializers.FloatField(
+        min_value=0, max_value=10**9, allow_null=True, required=False
+    )
+    currency = Name(max_length=8, required=False)
+    kv_bytes_per_token = Limit()
+    retention_days = serializers.IntegerField(min_value=1, max_value=400, required=False)
+
+    def validate_price_per_million_tokens(self, price: float | None) -> float | None:
+        if price is not None and math.isnan(price):
+            raise serializers.ValidationError("A valid number is required.")
+        return price
+
+
+class UsageView(APIView):
+    @extend_schema(parameters=[ScopeQuery], responses=UsageSerializer)
+    def get(self, request: Request) -> Response:
+        """Totals and a series, for the fleet or for one alias, endpoint, tenant or key."""
+        query = ScopeQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        return Response(UsageSerializer(query.report().history(query.scope())).data)
+
+
+class MemberPages(LimitOffsetPagination):
+    default_limit = 100
+    max_limit = 1000
+
+
+class BreakdownView(APIView):
+    pagination_class = MemberPages
+
+    @extend_schema(parameters=[BreakdownQuery], responses=UsageMemberSerializer(many=True))
+    def get(self, request: Request) -> Response:
+        """Every alias, endpoint, tenant or key that had requests, most prompt tokens first."""
+        query = BreakdownPageQuery(data=request.query_params)
+        query.is_valid(raise_exception=True)
+        report, dimension, pages = query.report(), query.validated_data["by"], MemberPages()
+        ranking: Any = report.ranking(dimension)
+        members = report.members(dimension, pages.paginate_queryset(ranking, request) or [])
+        return pages.get_paginated_response(UsageMemberSerializer(members, many=True).data)
+
+
+class UsageSettingsView(APIView):
+    serializer_class = UsageSettingsSerializer
+
+    def get(self, request: Request) -> Response:
+        return Response(UsageSettingsSerializer(UsageSettings.current()).data)
+
+    def patch(self, request: Request) -> Response:
+        with changing():
+            change = UsageSettingsSerializer(UsageSettings.locked(), request.data)
+            change.is_valid(raise_exception=True)
+            change.save()
+        return Response(change.data)

@@ -1,0 +1,32 @@
+"""The control plane as a server runs it. Import it after `django.setup()`."""
+
+import asyncio
+from typing import Any
+
+from channels.routing import ProtocolTypeRouter, URLRouter
+from django.core.asgi import get_asgi_application
+from django.urls import re_path
+
+from fleet.bus_access import open_link
+from fleet.live.consumer import CacheConsumer, UnknownSocket
+from fleet.live.forest import forest
+from fleet.live.observer import Observer
+from fleet.reconcile import reconcile_forever
+from fleet.usage.sharing import sample_forever
+
+
+def _socket(pattern: str, consumer: Any) -> Any:
+    """Channels routes with Django's `re_path`, whose stubs know only views."""
+    return re_path(pattern, consumer.as_asgi())
+
+
+_sockets = URLRouter([_socket(r"^ws/cache/?$", CacheConsumer), _socket(r"", UnknownSocket)])
+application = ProtocolTypeRouter({"http": get_asgi_application(), "websocket": _sockets})
+
+
+async def run_background() -> None:
+    """Runs until cancelled, on the event loop that serves `application`."""
+    async with open_link() as link, asyncio.TaskGroup() as tasks:
+        tasks.create_task(reconcile_forever(link))
+        tasks.create_task(sample_forever(forest))
+        tasks.create_task(Observer(link, forest).run())

@@ -1,0 +1,69 @@
+"""Writes changes to the audit log, in the name of whoever is being served."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from datetime import timedelta
+
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+
+from fleet.audit.changes import Change, differences
+from fleet.audit.snapshot import snapshot
+from fleet.middleware import View
+from fleet.models import AuditEntry
+
+RETENTION = timedelta(days=365)
+MAX_ENTRIES = 100_000
+
+_request: ContextVar[HttpRequest | None] = ContextVar("request", default=None)
+_watching = ContextVar("watching", default=False)
+
+
+def remember_caller(get_response: View) -> View:
+    def middleware(request: HttpRequest) -> HttpResponse:
+        earlier = _request.set(request)
+        try:
+            return get_response(request)
+        finally:
+            _request.reset(earlier)
+
+    return middleware
+
+
+@contextmanager
+def audited() -> Iterator[list[Change]]:
+    """Logs what the block changes. The list is filled at the end of the outermost such block."""
+    changes: list[Change] = []
+    if _watching.get():
+        yield changes
+        return
+    before = snapshot()
+    earlier = _watching.set(True)
+    try:
+        yield changes
+    finally:
+        _watching.reset(earlier)
+    changes += differences(before, snapshot())
+    record(*changes)
+
+
+def record(*changes: Change) -> None:
+    """Call it yourself only for an act that leaves the configuration as it is, such as a flush."""
+    if not changes:
+        return
+    now, caller = timezone.now(), _caller()
+    entries = AuditEntry.objects
+    entries.bulk_create(AuditEntry(at=now, **caller, **asdict(change)) for change in changes)
+    entries.filter(at__lt=now - RETENTION).delete()
+    entries.filter(id__in=entries.order_by("-id").values("id")[MAX_ENTRIES:]).delete()
+
+
+def _caller() -> dict[str, str]:
+    request = _request.get()
+    if request is None:
+        return {"via": "command"}
+    token = getattr(request, "auth", None)  # REST framework sets it, and `user`
+    via = "api" if token else "console"
+    return {"user": request.user.get_username(), "token": token.name if token else "", "via": via}

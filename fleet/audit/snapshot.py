@@ -1,0 +1,63 @@
+"""Reads everything that the audit log watches. A new field of a watched model joins by itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import QuerySet
+
+from fleet import models
+from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
+
+# Columns that the fleet keeps for itself, and those of Django's user that it has no use for.
+_BOOKKEEPING = {"id", "created_at", "made_by_up", "placed_on", "hint", "ref", "last_login"}
+_UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
+_SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
+_NAMED_BY: dict[object, str] = {models.User: "username", models.Deployment: "destination__name"}
+_LABELS = {"digest": "secret", "encrypted_api_key": "api_key"}
+
+
+@dataclass(frozen=True)
+class Watched:
+    kind: str
+    objects: QuerySet[Any]
+    name: str = "{name}"  # a format over its columns
+
+    def read(self) -> Iterator[tuple[int, Stored]]:
+        columns = self.objects.model._meta.concrete_fields
+        kept = [column for column in columns if column.name not in _BOOKKEEPING | _UNUSED]
+        names_of_related = {
+            column.name: f"{column.name}__{_NAMED_BY.get(related, 'name')}"
+            for column in kept
+            if (related := column.related_model)
+        }
+        plain = [column.name for column in kept]
+        secret = [name for name in plain if _SECRET_WORDS.intersection(name.split("_"))]
+        for row in self.objects.order_by("id").values("id", *plain, *names_of_related.values()):
+            fields: Fields = {name: row[name] for name in plain}
+            for name, lookup in names_of_related.items():
+                fields[name] = row[name] and Reference(row[name], row[lookup])
+            for name in secret:
+                fields[_LABELS.get(name, name)] = Hidden(fields.pop(name))
+            yield row["id"], Stored(self.name.format_map(row), fields)
+
+
+WATCHED = (
+    Watched("destination", models.Destination.objects.all()),
+    Watched("deployment", models.Deployment.objects.all(), "{destination__name}"),
+    Watched("drain", models.Drain.objects.all(), "{url}"),
+    Watched("model_alias", models.ModelAlias.objects.all()),
+    Watched("dev_key", models.DevKey.unrevoked()),
+    Watched(
+        "routing_rule",
+        models.RoutingRule.objects.all(),
+        "{model_alias__name} → {destination__name}",
+    ),
+    Watched("settings", models.UsageSettings.objects.all(), "usage"),
+    Watched("user", models.User.objects.all(), "{username}"),
+    Watched("api_token", models.ApiToken.objects.all()),
+)
+
+
+def snapshot() -> Snapshot:
+    return {(each.kind, pk): stored for each in WATCHED for pk, stored in each.read()}

@@ -1,0 +1,124 @@
+"""One part of the document. Its fields, their defaults and their checks are those of REST."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar
+
+from django.db.models import QuerySet
+from rest_framework.exceptions import ValidationError
+from rest_framework.fields import Field, empty
+from rest_framework.serializers import Serializer
+
+from fleet.api.fields import Name
+
+Entry = dict[str, Any]
+
+
+class Section:
+    """Reads the stored objects when it is made, so it sees what earlier sections have saved."""
+
+    title: ClassVar[str]
+    objects: ClassVar[QuerySet[Any]]
+    serializer: ClassVar[type[Serializer[Any]]]
+    extras: ClassVar[Entry] = {}  # fields that REST does not take here, with their defaults
+    always_written: ClassVar[tuple[str, ...]] = ()  # even at their defaults
+
+    def __init__(self) -> None:
+        self._fields = {n: f for n, f in self.serializer().fields.items() if not f.read_only}
+        self._readable = {n: f for n, f in self._fields.items() if not f.write_only}
+        self.defaults = self._defaults(self._readable) | self.extras
+        self.stored = list(self.objects.order_by("id"))
+        self.new_keys: list[Entry] = []
+        self.warnings: list[str] = []
+
+    def identity(self, entry: Entry) -> Hashable:
+        """Equal for an entry and for the description of the object that it means."""
+        return clean_name(entry.get("name"))
+
+    def describe(self, target: Any) -> Entry:
+        """Every field but the secret ones."""
+        return {name: _read(field, target) for name, field in self._readable.items()}
+
+    def export(self) -> list[Entry]:
+        return [
+            {
+                name: value
+                for name, value in self.describe(target).items()
+                if name in self.always_written or value != self.defaults.get(name)
+            }
+            for target in self.stored
+        ]
+
+    def index(self, entries: list[Entry]) -> dict[Hashable, Any]:
+        """The stored objects, by the identity under which `entries` would name them."""
+        return {self.identity(self.describe(target)): target for target in self.stored}
+
+    def complete(self, given: object) -> Entry:
+        """A field that is left out, or blank, has its default."""
+        known = [*self._fields, *self.extras]
+        if not isinstance(given, dict):
+            raise ValidationError(f"Expected fields, such as `{known[0]}: …`.")
+        if unknown := [name for name in given if name not in known]:
+            problem = f"Unknown field. The fields are: {', '.join(known)}."
+            raise ValidationError(dict.fromkeys(unknown[:20], problem))
+        return _over(self.defaults, given)
+
+    def save(self, target: Any, entry: Entry) -> Any:
+        """`target` is None for an object that is new."""
+        serializer = self.serializer(target, {n: entry[n] for n in entry if n in self._fields})
+        serializer.is_valid(raise_exception=True)
+        return serializer.save()
+
+    def _defaults(self, fields: Mapping[str, Field[Any, Any, Any, Any]]) -> Entry:
+        defaults: Entry = {}
+        for name, field in fields.items():
+            if isinstance(field, Serializer) and field.source == "*":
+                defaults[name] = self._defaults(dict(field.fields))
+            elif field.default is not empty:
+                defaults[name] = field.default
+            elif not field.required:
+                defaults[name] = getattr(self.objects.model(), field.source_attrs[0])
+        return defaults
+
+
+def clean_name(given: object) -> str | None:
+    """As it would be stored. None if it is no name, which the serializer will then explain."""
+    try:
+        return str(Name(max_length=2000).run_validation(given))
+    except ValidationError:
+        return None
+
+
+def says_the_same(given: object, stored: object) -> bool:
+    """A file gives every value as text, so `5` and `"5"` are one."""
+    match given, stored:
+        case dict(fields), dict(kept):
+            return fields.keys() == kept.keys() and all(
+                says_the_same(fields[name], kept[name]) for name in kept
+            )
+        case list(items), list(kept_items):
+            return len(items) == len(kept_items) and all(map(says_the_same, items, kept_items))
+        case str(), bool():
+            return given == str(stored).lower()
+        case str(), int() | float():
+            return given == str(stored)
+    return given == stored
+
+
+def _read(field: Field[Any, Any, Any, Any], target: Any) -> Any:
+    value = field.get_attribute(target)
+    if getattr(value, "pk", value) is None:
+        return None
+    shown = field.to_representation(value)
+    if isinstance(shown, dict):
+        return {name: each for name, each in shown.items() if each is not None}
+    return shown
+
+
+def _over(defaults: Entry, given: Entry) -> Entry:
+    merged = dict(defaults)
+    for name, value in given.items():
+        if isinstance(value, dict) and isinstance(defaults.get(name), dict):
+            merged[name] = _over(defaults[name], value)
+        elif value is not None:
+            merged[name] = value
+    return merged

@@ -1,0 +1,178 @@
+"""What is particular to each section of the document."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+from rest_framework.exceptions import ValidationError
+
+from fleet.api.deployments import DeploymentSerializer
+from fleet.api.destinations import DestinationSerializer
+from fleet.api.fields import Name
+from fleet.api.keys import DevKeySerializer
+from fleet.api.routing import AliasSerializer, RuleSerializer
+from fleet.api.usage import UsageSettingsSerializer
+from fleet.bus_access import fleet_secret
+from fleet.configuration.section import Entry, Section, clean_name
+from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, UsageSettings
+
+
+class Destinations(Section):
+    title = "destinations"
+    objects = Destination.objects.filter(deployment=None).select_related("deployment")
+    serializer = DestinationSerializer
+    extras: ClassVar[Entry] = {"has_api_key": False}
+
+    def describe(self, target: Destination) -> Entry:
+        return super().describe(target) | {"has_api_key": target.has_api_key}
+
+    def save(self, target: Destination | None, entry: Entry) -> Any:
+        """A blank `api_key`, as an unset variable leaves it, keeps the stored one."""
+        stored = target.encrypted_api_key if target else ""
+        if str(entry.get("api_key", "")).strip() in ("", stored and fleet_secret().decrypt(stored)):
+            entry = {name: entry[name] for name in entry if name != "api_key"}
+        saved = super().save(target, entry)
+        if str(entry["has_api_key"]).lower() == "true" and not saved.has_api_key:
+            self.warnings.append(
+                f"Destination “{saved}” needs its API key, which an export never holds. "
+                "Enter it in the console, or give it as `api_key`."
+            )
+        return saved
+
+
+class Deployments(Section):
+    title = "deployments"
+    objects = Deployment.objects.select_related("destination")
+    serializer = DeploymentSerializer
+    extras: ClassVar[Entry] = {"allowed_fields": []}  # all that its destination leaves open
+
+    def describe(self, target: Deployment) -> Entry:
+        return super().describe(target) | {"allowed_fields": target.destination.allowed_fields}
+
+    def save(self, target: Deployment | None, entry: Entry) -> Any:
+        saved = super().save(target, entry)
+        allowed = {"allowed_fields": entry["allowed_fields"]}
+        destination = DestinationSerializer(saved.destination, allowed, partial=True)
+        destination.is_valid(raise_exception=True)
+        destination.save()
+        return saved
+
+
+class Aliases(Section):
+    title = "model_aliases"
+    objects = ModelAlias.objects.all()
+    serializer = AliasSerializer
+
+    def complete(self, given: object) -> Entry:
+        return super().complete({"name": given} if isinstance(given, str) else given)
+
+
+class Keys(Section):
+    """Keys may share a name. Those that do are told apart by `ref`, which no other fleet
+    could confuse as it might an id, and no edit of the file as it might a position."""
+
+    title = "dev_keys"
+    objects = DevKey.unrevoked()
+    serializer = DevKeySerializer
+    extras: ClassVar[Entry] = {"ref": None}
+    always_written = ("skills",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._namesakes = Counter(key.name for key in self.stored)
+        self._ambiguous: set[Hashable] = set()
+
+    def identity(self, entry: Entry) -> Hashable:
+        by = "ref" if entry["ref"] else "name"
+        return by, clean_name(entry.get(by))
+
+    def describe(self, target: DevKey) -> Entry:
+        ref = target.ref if self._namesakes[target.name] > 1 else None
+        return {"name": target.name, "ref": ref} | super().describe(target)
+
+    def index(self, entries: list[Entry]) -> dict[Hashable, Any]:
+        found: dict[Hashable, DevKey] = {("ref", key.ref): key for key in self.stored}
+        claimed = set(map(self.identity, entries))
+        for key in self.stored:
+            if ("ref", key.ref) not in claimed and found.setdefault(("name", key.name), key) != key:
+                self._ambiguous.add(("name", key.name))
+        return {name: key for name, key in found.items() if name not in self._ambiguous}
+
+    def save(self, target: DevKey | None, entry: Entry) -> Any:
+        if self.identity(entry) in self._ambiguous:
+            problem = "Several keys have this name. Add the `ref` that a new export shows."
+            raise ValidationError({"name": problem})
+        try:
+            ref = entry["ref"] and Name().run_validation(entry["ref"])
+        except ValidationError as error:
+            raise ValidationError({"ref": error.detail}) from None
+        key = super().save(target, entry)
+        if target is None:
+            DevKey.objects.filter(pk=key.pk).update(ref=ref or key.ref)
+            self.new_keys.append({"id": key.pk, "name": key.name, "key": key.secret})
+        return key
+
+
+class Rules(Section):
+    """Ids differ between fleets, so a rule gives its dev key by name, or else by `ref`."""
+
+    title = "routing_rules"
+    objects = RoutingRule.objects.select_related("model_alias", "destination", "tenant", "dev_key")
+    serializer = RuleSerializer
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys: dict[str | None, list[int]] = defaultdict(list)
+        keys = DevKey.unrevoked().values_list("id", "name", "ref")
+        for pk, name, _ in keys:
+            self._keys[name].append(pk)
+        self._keys |= {ref: [pk] for pk, _, ref in keys}
+
+    def identity(self, entry: Entry) -> Hashable:
+        parts = ("model_alias", "destination", "upstream_model", "tenant")
+        return *(clean_name(entry.get(part)) for part in parts), self._key_id(entry)
+
+    def describe(self, target: RoutingRule) -> Entry:
+        key = target.dev_key
+        label = key and (key.name if self._keys[key.name] == [key.pk] else key.ref)
+        return super().describe(target) | {"dev_key": label}
+
+    def complete(self, given: object) -> Entry:
+        entry = super().complete(given)
+        self._key_id(entry)
+        return entry
+
+    def save(self, target: RoutingRule | None, entry: Entry) -> Any:
+        return super().save(target, entry | {"dev_key": self._key_id(entry)})
+
+    def _key_id(self, entry: Entry) -> int | None:
+        if entry["dev_key"] is None:
+            return None
+        match self._keys[clean_name(entry["dev_key"])]:
+            case [pk]:
+                return pk
+            case []:
+                problem = "No dev key has this name or `ref`."
+            case _:
+                problem = "Several dev keys have this name. Give the `ref` of one."
+        raise ValidationError({"dev_key": problem})
+
+
+class Usage(Section):
+    """One object. A field left out keeps its value: a default could cut retention short."""
+
+    title = "usage"
+    objects = UsageSettings.objects.all()
+    serializer = UsageSettingsSerializer
+
+    def complete(self, given: object) -> Entry:
+        super().complete(given)
+        assert isinstance(given, dict)
+        return given
+
+    def save(self, target: UsageSettings | None, entry: Entry) -> Any:
+        return super().save(UsageSettings.locked(), entry)
+
+
+# An object comes after those that it may refer to.
+LISTS: tuple[type[Section], ...] = (Destinations, Deployments, Aliases, Keys, Rules)

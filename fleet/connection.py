@@ -1,0 +1,112 @@
+"""Test connection: what an endpoint is, what it serves, and whether its prefix cache works."""
+
+import re
+import secrets
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gateway.addresses import Address
+from gateway.descriptions import read_listing, read_metrics
+from gateway.dialects import DIALECTS, Dialect, detect
+from gateway.dialects.dialect import CHAT
+from gateway.token_counts import Counts, reported_in
+from gateway.upstream import Transport, UpstreamError, transport_for
+
+PAGE_SECONDS = 5.0
+PROMPT_SECONDS = 10.0
+MAX_BYTES = 4 << 20
+
+_PROMPT_WORDS = 300  # a token each, and more than two of vLLM's usual largest blocks
+_CACHING_OFF = re.compile(rb'^vllm:cache_config_info\{.*\benable_prefix_caching="False"', re.M)
+_REFUSALS = {
+    range(300, 400): "It redirects, and the gateway follows no redirect. Give the final URL.",
+    (401, 403): "It wants an API key, or refuses the one given.",
+    (404,): "It has no /v1/models. Check the port, and give the URL that stands before /v1.",
+}
+
+
+@dataclass
+class Finding:
+    endpoint: str
+    connected: bool = False
+    detail: str = ""  # why not
+    engine: str = ""
+    models: list[str] = field(default_factory=list)
+    max_model_len: int | None = None
+    kv_capacity_tokens: int | None = None
+    reuses_prefix: bool | None = None  # None: it could not be seen
+    missing_flags: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+
+async def examine(address: Address) -> Finding:
+    """It calls through the gateway's own transport. Of the replies, only names and counts leave."""
+    finding = Finding(address.url)
+    transport = transport_for(address.url, address.url, address.credential)
+    try:
+        dialect = await _identify(transport, address, finding)
+        if dialect.has_metrics:
+            await _read_settings(transport, finding)
+        if dialect.reports_reuse_in and not finding.missing_flags:
+            await _try_reuse(transport, dialect, finding)
+    except UpstreamError as error:
+        if finding.connected:
+            finding.advice.append(f"Reuse could not be checked: {error}.")
+        else:
+            finding.detail = finding.detail or f"It could not be reached: {error}."
+    finally:
+        await transport.close()
+    return finding
+
+
+async def _identify(transport: Transport, address: Address, finding: Finding) -> Dialect:
+    status, body = await _fetch(transport, "/v1/models")
+    owners, models = read_listing(body)
+    if status != 200 or not models:
+        unknown = f"It answered /v1/models with status {status}, and listed no model."
+        finding.detail = next((why for codes, why in _REFUSALS.items() if status in codes), unknown)
+        raise UpstreamError(finding.detail)
+    dialect = DIALECTS.get(address.engine) or detect(owners)
+    finding.connected, finding.engine, finding.models = True, dialect.name, list(models)
+    finding.max_model_len = min(filter(None, models.values()), default=None)
+    return dialect
+
+
+async def _read_settings(transport: Transport, finding: Finding) -> None:
+    _, metrics = await _fetch(transport, "/metrics")
+    finding.kv_capacity_tokens = read_metrics(metrics).capacity_tokens
+    if _CACHING_OFF.search(metrics):
+        finding.reuses_prefix = False
+        finding.missing_flags.append("--enable-prefix-caching")
+        finding.advice.append("Its prefix cache is off. Start it with --enable-prefix-caching.")
+
+
+async def _try_reuse(transport: Transport, dialect: Dialect, finding: Finding) -> None:
+    """Sends one new prompt twice: some engines leave out a count of zero."""
+    words = min(_PROMPT_WORDS, (finding.max_model_len or 2 * _PROMPT_WORDS) // 2)
+    message = {"role": "user", "content": secrets.token_hex(4) + " ping" * words}
+    request = {"model": finding.models[0], "messages": [message], "max_tokens": 1}
+    counts = Counts()
+    for _ in range(2):
+        status, body = await _fetch(transport, f"/v1/{CHAT}", request)
+        if status in (401, 403):  # llama.cpp lists its models to anyone
+            finding.connected, finding.detail = False, _REFUSALS[401, 403]
+        if status != 200:
+            raise UpstreamError(f"it answered a chat request with status {status}")
+        counts = reported_in(body).counts()
+    if counts.cached is not None:
+        finding.reuses_prefix = counts.cached > 0
+        if not counts.cached:
+            finding.advice.append("It reused nothing of a repeated prompt. Is its cache on?")
+    elif flag := dialect.report_flag:
+        finding.missing_flags.append(flag)
+        finding.advice.append(f"It reports no cached tokens. Start {dialect.title} with {flag}.")
+    else:
+        finding.advice.append("It reports no cached tokens, so its hit rate will be unknown.")
+
+
+async def _fetch(transport: Transport, path: str, request: object = None) -> tuple[int, bytes]:
+    body = None if request is None else msgspec.json.encode(request)
+    seconds = PROMPT_SECONDS if body else PAGE_SECONDS
+    return await transport.fetch(path, body, seconds=seconds, limit=MAX_BYTES)

@@ -1,0 +1,34 @@
+"""The kinds of engine that a destination can name, and what each one cannot honour."""
+
+from collections.abc import Iterable
+
+from bus.catalog import Skills
+from gateway.dialects import DIALECTS, GENERIC
+
+ENGINES = {"auto": "Detect automatically"} | {
+    name: "OpenAI-compatible" if dialect is GENERIC else dialect.title
+    for name, dialect in DIALECTS.items()
+}
+
+_SKILL_ROWS = {
+    "Both skills on": Skills(True, True),
+    "Prefix KV Cache alone": Skills(True, False),
+    "Radix Cache Attention alone": Skills(False, True),
+    "Both skills off": Skills(False, False),
+}
+
+
+def caveats(engines: Iterable[str]) -> list[tuple[str, str]]:
+    """For a destination's page: each promise that its engines keep in part, and what happens."""
+    found: list[tuple[str, str | None]] = []
+    for dialect in (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines)):
+        found.append(("Tenants", dialect.tenant_caveat))
+        found += [(row, dialect.skills_caveat(skills)) for row, skills in _SKILL_ROWS.items()]
+    return [(topic, caveat) for topic, caveat in found if caveat]
+
+
+def key_caveats(engines: Iterable[str], skills: Skills) -> list[str]:
+    """For a key's switches: what these engines do instead of what the switches say."""
+    dialects = (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines))
+    found = (text for d in dialects for text in (d.skills_caveat(skills), d.tenant_caveat))
+    return [caveat for caveat in found if caveat]

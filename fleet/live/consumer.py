@@ -1,0 +1,88 @@
+"""/ws/cache: sends a signed-in browser, or a script with the admin token, the live trees."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+from urllib.parse import urlsplit
+
+from channels.db import database_sync_to_async
+from channels.generic.websocket import AsyncWebsocketConsumer
+from django.conf import settings
+from django.contrib.auth import get_user
+from django.db import Error as DatabaseError
+from django.http import HttpRequest, parse_cookie
+from django.http.request import split_domain_port, validate_host
+
+from fleet.live.forest import forest
+from fleet.models import ApiToken
+
+RECHECK_SECONDS = 15.0
+SIGNED_OUT = 4401
+
+
+class CacheConsumer(AsyncWebsocketConsumer):
+    _tasks: tuple[asyncio.Task[None], ...] = ()
+
+    async def __call__(self, *connection: Any) -> None:
+        try:
+            await super().__call__(*connection)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    async def connect(self) -> None:
+        if not await self._admitted():
+            await self.close()
+            return
+        await self.accept()
+        self._tasks = asyncio.create_task(self._feed()), asyncio.create_task(self._recheck())
+
+    async def _feed(self) -> None:
+        # The server raises one of these if the browser leaves while a frame is on its way.
+        with forest.watch() as watcher, suppress(OSError, RuntimeError):
+            while True:
+                await self.send(await watcher.next_frame())
+
+    async def _recheck(self) -> None:
+        """An open socket must not outlive the login or token that opened it."""
+        while True:
+            await asyncio.sleep(RECHECK_SECONDS)
+            with suppress(DatabaseError):
+                if not await self._admitted():
+                    await self.close(SIGNED_OUT)
+                    return
+
+    async def _admitted(self) -> bool:
+        headers = {name.decode(): text.decode("latin-1") for name, text in self.scope["headers"]}
+        admitted: bool = await database_sync_to_async(_admits)(headers)
+        return admitted
+
+
+class UnknownSocket(AsyncWebsocketConsumer):
+    async def connect(self) -> None:
+        await self.close()
+
+
+def _admits(headers: Mapping[str, str]) -> bool:
+    if ApiToken.from_authorization(headers.get("authorization", "")):
+        return True
+    return _same_origin(headers) and _signed_in(headers.get("cookie", ""))
+
+
+def _same_origin(headers: Mapping[str, str]) -> bool:
+    """Browsers send the cookie from any site's page, so the cookie alone proves nothing."""
+    host = headers.get("host", "").lower()
+    try:
+        origin = urlsplit(headers.get("origin", "")).netloc.lower()
+    except ValueError:
+        return False
+    return origin == host and validate_host(split_domain_port(host)[0], settings.ALLOWED_HOSTS)
+
+
+def _signed_in(cookies: str) -> bool:
+    request = HttpRequest()
+    session_key = parse_cookie(cookies).get(settings.SESSION_COOKIE_NAME)
+    request.session = import_module(settings.SESSION_ENGINE).SessionStore(session_key)
+    return get_user(request).is_authenticated

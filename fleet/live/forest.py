@@ -1,0 +1,119 @@
+"""Every endpoint's tree as this process knows it, and the frames that tell browsers of it."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import msgspec
+
+from bus.cache import TreeReport
+from fleet.live.mirror import Change, Mirror, Tree
+from fleet.live.thrash import Thrash
+from fleet.live.watcher import Watcher
+
+_EVICTIONS_KEPT = 50
+
+
+class Forest:
+    """Changed only on the event loop, and a change and its frame are one step: a watcher sees
+    each change once, in its snapshot or after it. What only reads may run on any thread.
+    """
+
+    def __init__(self) -> None:
+        self.mirrors: dict[str, Mirror] = {}
+        self._names: Mapping[str, str] = {}
+        self._evictions: deque[dict[str, object]] = deque(maxlen=_EVICTIONS_KEPT)
+        self._watchers: set[Watcher] = set()
+        self._lock = threading.Lock()
+
+    def apply(self, report: TreeReport, *, exact: bool) -> bool:
+        """Returns False after a gap. The last tree then stands until a whole report comes."""
+        mirror = self.mirrors.get(report.endpoint)
+        continues = mirror is not None and mirror.continues(report)
+        whole = report.whole or report.sequence == 0
+        if not (continues or whole):
+            if mirror:
+                mirror.lose_step()
+            return False
+        mirror = mirror or Mirror(report.endpoint, exact=exact)
+        # Events cannot explain a tree that was replaced, so browsers get a snapshot instead.
+        replaced = not continues and bool(mirror.nodes or (report.whole and report.nodes))
+        with self._lock:
+            mirror.summary.exact = exact
+            mirror.summary.destination = self._names.get(report.endpoint, "")
+            change = mirror.apply(report, whole=whole)
+            self.mirrors[report.endpoint] = mirror
+        events = [msgspec.structs.asdict(e) | {"endpoint": report.endpoint} for e in report.events]
+        self._evictions.extend(event for event in events if event["kind"] == "evict")
+        if replaced:
+            self._send_snapshot()
+        else:
+            self._send_events(events, change)
+        return True
+
+    def name(self, destinations: Mapping[str, str]) -> None:
+        """Takes each endpoint's destination, by URL."""
+        self._names = destinations
+        for url, mirror in self.mirrors.items():
+            if mirror.summary.destination != destinations.get(url, mirror.summary.destination):
+                mirror.summary.destination = destinations[url]
+                self._send_summary(mirror)
+
+    def warn(self, thrashing: Mapping[str, Thrash]) -> None:
+        for url, mirror in self.mirrors.items():
+            if mirror.summary.thrash != thrashing.get(url):
+                mirror.summary.thrash = thrashing.get(url)
+                self._send_summary(mirror)
+
+    def forget(self, url: str) -> None:
+        with self._lock:
+            del self.mirrors[url]
+        self._send_snapshot()
+
+    def as_json(self) -> bytes:
+        return msgspec.json.encode({"endpoints": self.trees()})
+
+    def requests_through(self, url: str, node_id: int, limit: int) -> list[str]:
+        with self._lock:
+            mirror = self.mirrors.get(url)
+            return mirror.trails.through(node_id, mirror.nodes, limit) if mirror else []
+
+    @contextmanager
+    def watch(self) -> Iterator[Watcher]:
+        watcher = Watcher(self._snapshot)
+        self._watchers.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self._watchers.remove(watcher)
+
+    def trees(self) -> list[Tree]:
+        with self._lock:
+            return [self.mirrors[url].tree() for url in sorted(self.mirrors)]
+
+    def _snapshot(self) -> str:
+        evictions = list(self._evictions)
+        return _frame(type="snapshot", endpoints=self.trees(), recent_evictions=evictions)
+
+    def _send_snapshot(self) -> None:
+        if self._watchers:
+            self._send(self._snapshot())
+
+    def _send_summary(self, mirror: Mirror) -> None:
+        self._send_events([], Change(**msgspec.structs.asdict(mirror.summary)))
+
+    def _send_events(self, events: list[dict[str, object]], change: Change) -> None:
+        if self._watchers:
+            self._send(_frame(type="events", events=events, changes=[change]))
+
+    def _send(self, frame: str) -> None:
+        for watcher in self._watchers:
+            watcher.offer(frame)
+
+
+def _frame(**content: object) -> str:
+    return msgspec.json.encode(content).decode()
+
+
+forest = Forest()

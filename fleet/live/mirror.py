@@ -1,0 +1,77 @@
+"""A copy of one endpoint's tree, kept exact by its numbered reports."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from bus.cache import Node, TreeReport
+from fleet.live.thrash import Thrash
+from fleet.live.trails import Trails
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    url: str
+    exact: bool  # False: estimated from the requests that gateways sent there
+    destination: str = ""
+    capacity_tokens: int = 0
+    used_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    thrash: Thrash | None = None
+
+
+class Tree(Summary, kw_only=True):
+    nodes: Sequence[Node]
+
+
+class Change(Summary, kw_only=True):
+    """Apply `removed`, then `nodes`."""
+
+    removed: Sequence[int] = ()
+    nodes: Sequence[Node] = ()
+
+
+class Mirror:
+    def __init__(self, url: str, *, exact: bool) -> None:
+        self.summary = Summary(url=url, exact=exact)
+        self.nodes: dict[int, Node] = {}
+        self.trails = Trails()
+        self._boot_id = ""
+        self._expected: tuple[str, int] | None = None  # boot id and sequence; None after a gap
+
+    @property
+    def in_step(self) -> bool:
+        return self._expected is not None
+
+    def lose_step(self) -> None:
+        self._expected = None
+
+    def continues(self, report: TreeReport) -> bool:
+        return self._expected == (report.boot_id, report.sequence)
+
+    def apply(self, report: TreeReport, *, whole: bool) -> Change:
+        nodes: Sequence[Node] = report.nodes
+        removed: Sequence[int] = report.removed
+        if whole:
+            removed = list(self.nodes.keys() - {node.node_id for node in nodes})
+            nodes = [node for node in nodes if self.nodes.get(node.node_id) != node]
+        if report.boot_id != self._boot_id:
+            self._boot_id, self.trails = report.boot_id, Trails()  # node ids begin anew
+        self.trails.follow(report)
+        summary = self.summary
+        for node_id in removed:
+            summary.used_tokens -= _on_device(self.nodes.pop(node_id, None))
+        for node in nodes:
+            summary.used_tokens += _on_device(node) - _on_device(self.nodes.get(node.node_id))
+            self.nodes[node.node_id] = node
+        summary.capacity_tokens = report.capacity_tokens
+        summary.prompt_tokens, summary.cached_tokens = report.prompt_tokens, report.cached_tokens
+        self._expected = (report.boot_id, report.sequence + 1)
+        return Change(**msgspec.structs.asdict(summary), removed=removed, nodes=nodes)
+
+    def tree(self) -> Tree:
+        return Tree(**msgspec.structs.asdict(self.summary), nodes=list(self.nodes.values()))
+
+
+def _on_device(node: Node | None) -> int:
+    return node.tokens if node and node.tier == "device" else 0

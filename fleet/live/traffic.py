@@ -1,0 +1,46 @@
+"""The fleet's recent requests as hashes and sizes, for the planner and for export as a trace."""
+
+import threading
+from collections import deque
+
+from msgspec import Struct
+
+from bus.served import Served
+
+MAX_REQUESTS = 20_000
+MAX_SEGMENTS = 1_000_000
+
+
+class Sent(Struct, frozen=True, gc=False):
+    at: float
+    tenant: str
+    hashes: bytes  # this and the next: little-endian int64, one item a segment
+    tokens: bytes  # estimates
+    prompt_tokens: int  # the engine's count, if it gave one
+    completion_tokens: int
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._sent: deque[Sent] = deque()
+        self._segments = 0
+        self._lock = threading.Lock()
+
+    def add(self, served: Served) -> None:
+        chain = served.chain
+        sizes = memoryview(chain.tokens).cast("q")
+        counts = served.prompt_tokens or sum(sizes), served.completion_tokens or 0
+        with self._lock:
+            self._sent.append(Sent(served.at, chain.tenant, chain.hashes, chain.tokens, *counts))
+            self._segments += len(sizes)
+            while len(self._sent) > MAX_REQUESTS or self._segments > MAX_SEGMENTS:
+                self._segments -= len(self._sent.popleft().hashes) // 8
+
+    def recent(self) -> list[Sent]:
+        """Oldest first. May be called from any thread."""
+        with self._lock:
+            sent = list(self._sent)
+        return sorted(sent, key=lambda each: each.at)
+
+
+traffic = Traffic()

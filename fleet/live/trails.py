@@ -1,0 +1,45 @@
+"""Which recent requests ran through which nodes of one tree."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from bus.cache import Node, TreeReport
+
+REQUESTS_KEPT = 2_000
+
+
+class Trails:
+    """A request is filed under the node that it ended on. A split leaves that id on the lower
+    half, so it stays right; when the node is evicted, its requests move up to what is left."""
+
+    def __init__(self) -> None:
+        self._ends: deque[tuple[str, int]] = deque(maxlen=REQUESTS_KEPT)
+        self._heirs: dict[int, int | None] = {}  # an evicted node's parent
+
+    def follow(self, report: TreeReport) -> None:
+        self._ends.extend(report.requests)
+        self._heirs |= {each.node_id: each.parent for each in report.events if each.kind == "evict"}
+        if len(self._heirs) > 4 * REQUESTS_KEPT:
+            ends = [(request, end) for request, at in self._ends if (end := self._heir(at))]
+            self._ends, self._heirs = deque(ends, maxlen=REQUESTS_KEPT), {}
+
+    def through(self, node_id: int, nodes: Mapping[int, Node], limit: int) -> list[str]:
+        """Newest first."""
+        passes: dict[int | None, bool] = {None: False, node_id: True}
+        found: dict[str, None] = {}
+        for request, end in reversed(self._ends):
+            at, path = self._heir(end), []
+            while at not in passes:
+                path.append(at)
+                at = nodes[at].parent if at is not None and at in nodes else None
+            passes |= dict.fromkeys(path, passes[at])
+            if passes[at]:
+                found[request] = None
+            if len(found) == limit:
+                break
+        return list(found)
+
+    def _heir(self, node_id: int | None) -> int | None:
+        while node_id in self._heirs:
+            node_id = self._heirs[node_id]
+        return node_id

@@ -1,0 +1,35 @@
+"""A stored request's diagnosis, unpacked and put into words, for its page and for REST."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from bus.served import Change, Considered, Diagnosis, Span
+from fleet.misses import wording
+from fleet.models import RequestRecord
+
+
+@dataclass(frozen=True)
+class Account:
+    title: str
+    explanation: str
+    advice: str
+    change: Change | None
+    spans: list[Span]
+    considered: list[Considered]
+    why_chosen: str
+
+
+def account_of(record: RequestRecord) -> Account | None:
+    if record.diagnosis is None:
+        return None
+    diagnosis, cause = msgspec.convert(record.diagnosis, Diagnosis), record.miss_cause
+    return Account(
+        title=wording.TITLES.get(cause, "No miss"),
+        explanation=wording.explain(cause, record.lost_tokens, diagnosis),
+        advice=wording.ADVICE.get(cause, ""),
+        change=diagnosis.change,
+        spans=diagnosis.spans,
+        considered=diagnosis.considered,
+        why_chosen=wording.why_chosen(diagnosis.considered),
+    )

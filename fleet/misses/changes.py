@@ -1,0 +1,107 @@
+"""Finds where a prompt changed, from the hashes of its lines and those of earlier prompts."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import inf
+from typing import NamedTuple
+
+from bus.engine import TOOLS
+from bus.served import Change, ChangeKind, Line, Served
+from fleet.misses.recent import Recent
+from gateway.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
+
+LINES_REMEMBERED = 80_000  # a line takes two keys
+# Less than this in a row is a stock phrase, which any two prompts may share.
+LEAST_RUN_TOKENS = 32
+
+
+class Sighting(NamedTuple):
+    line: Line
+    earlier_message: int | None  # where it last stood; None if it is new
+    in_place: bool  # it stood just here, after the same segments
+
+
+class Comparison(NamedTuple):
+    """What follows the segments that were sent before, in estimated tokens."""
+
+    unchanged_tokens: int = 0  # a prefix still, though less than a segment
+    changed_tokens: int = 0
+    change: Change | None = None
+
+
+class LineMemory:
+    def __init__(self) -> None:
+        self._messages: Recent[int] = Recent(LINES_REMEMBERED)
+
+    def sight(self, served: Served, hashes: Sequence[int], known: int) -> list[Sighting]:
+        """Remembers the prompt's lines. Returns those past its first `known` segments."""
+        if not served.lines:
+            return []
+        ends = [(message, inf if offset is None else offset) for message, offset in served.places]
+        sightings, items, forgotten = [], [], False
+        for line in served.lines:
+            before = bisect_right(ends, (line.message, line.start))
+            parent = hashes[before - 1] if before else served.arguments
+            place = hash((line.hash, parent, line.start))
+            items += [(line.hash, line.message), (place, line.message)]
+            if before >= known:
+                in_place = self._messages.get(place) is not None
+                forgotten |= in_place and before > known  # lines may outlast their segments
+                sightings.append(Sighting(line, self._messages.get(line.hash), in_place))
+        self._messages.update(items)
+        return [] if forgotten else sightings
+
+
+def compare(sightings: Sequence[Sighting]) -> Comparison:
+    first = next((n for n, each in enumerate(sightings) if not each.in_place), len(sightings))
+    unchanged, rest = _tokens(sightings[:first]), sightings[first:]
+    runs = list(_repeated_runs(rest))
+    if not runs:
+        return Comparison(unchanged)
+    changed, resumes = rest[: runs[0][0]], rest[runs[0][0]]
+    begins = rest[0].line
+    end = max(
+        (_end(each.line) for each in changed if each.line.message == begins.message),
+        default=begins.start,
+    )
+    change = Change(
+        kind=_kind(rest, changed, resumes),
+        message=begins.message,
+        start=begins.start,
+        end=end,
+        repeated_tokens=sum(tokens for _, tokens in runs),
+    )
+    return Comparison(unchanged, _tokens(changed), change)
+
+
+def _repeated_runs(sightings: Sequence[Sighting]) -> Iterator[tuple[int, int]]:
+    """Where each run of lines that were sent before begins, and its tokens."""
+    start = 0
+    for is_new, group in groupby(sightings, lambda each: each.earlier_message is None):
+        run = list(group)
+        if not is_new and (tokens := _tokens(run)) >= LEAST_RUN_TOKENS:
+            yield start, tokens
+        start += len(run)
+
+
+def _kind(rest: Sequence[Sighting], changed: Sequence[Sighting], resumes: Sighting) -> ChangeKind:
+    if rest[0].line.message == TOOLS:
+        tools = [each for each in rest if each.line.message == TOOLS]
+        known = all(each.earlier_message == TOOLS for each in tools)
+        return "tools_reordered" if known else "tools_changed"
+    if resumes.line.start == 0 and (resumes.earlier_message or 0) > resumes.line.message:
+        return "history_trimmed"
+    if changed and changed[0].line.volatile:
+        return "time_or_id"
+    return "edited"
+
+
+def _end(line: Line) -> int:
+    return line.start + (1 if line.message == TOOLS else line.length)
+
+
+def _tokens(sightings: Sequence[Sighting]) -> int:
+    size = sum(each.line.size + 1 for each in sightings)
+    messages = sum(each.line.start == 0 for each in sightings)
+    return size // BYTES_PER_TOKEN + MESSAGE_TOKENS * messages

@@ -1,0 +1,50 @@
+"""The observer's part in explaining misses: from served requests to verdicts on the bus."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from bus.link import BusError, Link
+from bus.served import Served, Verdict
+from bus.topics import SERVED, VERDICTS
+from fleet.misses.history import History
+
+# The news of an eviction or a restart comes by another stream, and may be a little behind.
+HOLD_SECONDS = 0.4
+_MAX_BATCHES_HELD = 500
+_JUDGED_A_TURN = 50  # the gateway may share this event loop
+
+log = logging.getLogger(__name__)
+
+
+async def judge_forever(
+    link: Link, history: History, on_verdict: Callable[[Served, Verdict], None]
+) -> None:
+    """The replay rebuilds some of the memory after a restart. A repeated verdict does no harm."""
+    arrivals: asyncio.Queue[tuple[float, list[Served]]] = asyncio.Queue(_MAX_BATCHES_HELD)
+
+    async def listen() -> None:
+        async for batch in link.follow(SERVED, replay=True):
+            await arrivals.put((time.monotonic(), batch))
+
+    async def judge(batch: list[Served]) -> None:
+        verdicts = []
+        for number, served in enumerate(batch, 1):
+            try:
+                verdicts.append(history.judge(served, time.time()))
+                on_verdict(served, verdicts[-1])
+            except Exception:
+                log.exception("Could not explain request %s.", served.request_id)
+            if number % _JUDGED_A_TURN == 0:
+                await asyncio.sleep(0)
+        with suppress(BusError):  # those requests are then recorded as `unknown`
+            await link.publish(VERDICTS, verdicts)
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(listen())
+        while True:
+            arrived_at, batch = await arrivals.get()
+            await asyncio.sleep(arrived_at + HOLD_SECONDS - time.monotonic())
+            await judge(batch)

@@ -1,0 +1,33 @@
+"""Measures a prompt's prefixes in its engine's tokens, which the gateway could only estimate."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+from bus.served import Served
+
+DENSEST = 0.7  # a prefix of prose may take this share of its estimate, however dense the rest
+
+
+class Ruler:
+    def __init__(self, served: Served, counted: Callable[[int], int | None]) -> None:
+        """`counted` gives the tokens of so many segments, if an engine ever counted them."""
+        self.estimates = [0, *accumulate(memoryview(served.chain.tokens).cast("q"))]
+        self.total = served.prompt_tokens or self.estimates[-1]
+        self.scale = self.total / self.estimates[-1]
+        self._counted = counted
+
+    def tokens(self, segments: int) -> int:
+        known = self._known(segments)
+        return round(self.estimates[segments] * self.scale) if known is None else known
+
+    def at_least(self, segments: int) -> int:
+        known = self._known(segments)
+        if known is None:
+            return round(self.estimates[segments] * min(self.scale, 1) * DENSEST)
+        return known
+
+    def _known(self, segments: int) -> int | None:
+        if segments == len(self.estimates) - 1:
+            return self.total
+        counted = self._counted(segments) if segments else 0
+        return counted and min(counted, self.total)

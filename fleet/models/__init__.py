@@ -1,0 +1,34 @@
+"""What the control plane stores, one module for each subject."""
+
+from fleet.models.audit import AuditEntry
+from fleet.models.deployments import Deployment
+from fleet.models.destinations import Destination, Drain
+from fleet.models.installation import Installation
+from fleet.models.keys import DevKey, Tenant
+from fleet.models.people import ApiToken, PasswordAttempt, Role, User
+from fleet.models.plans import Plan
+from fleet.models.requests import MissTally, RequestRecord
+from fleet.models.routing import ModelAlias, RoutingRule
+from fleet.models.usage import PrefillPace, Rollup, UsageSettings
+
+__all__ = [
+    "ApiToken",
+    "AuditEntry",
+    "Deployment",
+    "Destination",
+    "DevKey",
+    "Drain",
+    "Installation",
+    "MissTally",
+    "ModelAlias",
+    "PasswordAttempt",
+    "Plan",
+    "PrefillPace",
+    "RequestRecord",
+    "Role",
+    "Rollup",
+    "RoutingRule",
+    "Tenant",
+    "UsageSettings",
+    "User",
+]

@@ -1,0 +1,37 @@
+"""Where requests can go: groups of endpoints, and the endpoints that are being drained."""
+
+from django.db import models
+
+
+class Destination(models.Model):
+    name = models.CharField(max_length=200, unique=True)
+    endpoints = models.JSONField(default=list)  # normalized URLs; none when hosted
+    engine = models.CharField(max_length=32, default="auto")
+    encrypted_api_key = models.TextField(blank=True, default="")
+    kv_capacity_tokens = models.PositiveBigIntegerField(null=True, blank=True)
+    allowed_fields = models.JSONField(default=list)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def hosted(self) -> bool:
+        """Whether its endpoints are the engines of a deployment."""
+        return hasattr(self, "deployment")
+
+    @property
+    def has_api_key(self) -> bool:
+        return bool(self.encrypted_api_key)
+
+
+class Drain(models.Model):
+    """An endpoint that finishes its requests and is given no new one."""
+
+    url = models.CharField(max_length=2000, unique=True)
+    # A hosted engine only borrows its URL, so its drain ends with it.
+    deployment = models.ForeignKey("Deployment", models.CASCADE, null=True, blank=True)
+    replica = models.CharField(max_length=220, blank=True, default="")
+
+    def __str__(self) -> str:
+        return self.url

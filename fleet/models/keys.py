@@ -1,0 +1,74 @@
+"""Who may send requests: dev keys, and the tenants whose caches they share."""
+
+import secrets
+from typing import Any
+
+from django.db import models as db
+from django.utils import timezone
+
+from bus.secret import credential_digest
+
+DEFAULT_TENANT = "default"
+
+
+class Tenant(db.Model):
+    name = db.CharField(max_length=200, unique=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def named(cls, name: str) -> "Tenant":
+        return cls.objects.get_or_create(name=name)[0]
+
+
+def new_ref() -> str:
+    return f"key-{secrets.token_hex(5)}"
+
+
+class DevKey(db.Model):
+    name = db.CharField(max_length=200)
+    ref = db.CharField(max_length=200, default=new_ref)  # tells namesakes apart in an export
+    tenant = db.ForeignKey(Tenant, db.PROTECT, related_name="keys")
+    digest = db.CharField(max_length=64, unique=True)
+    hint = db.CharField(max_length=16)  # enough of the secret to recognise it by
+    prefix_kv_cache = db.BooleanField(default=True)
+    radix_cache_attention = db.BooleanField(default=True)
+    models = db.JSONField(default=list)  # none: every alias
+    rpm = db.PositiveBigIntegerField(null=True, blank=True)
+    tpm = db.PositiveBigIntegerField(null=True, blank=True)
+    max_concurrent = db.PositiveBigIntegerField(null=True, blank=True)
+    expires_at = db.DateTimeField(null=True, blank=True)
+    revoked_at = db.DateTimeField(null=True, blank=True)  # the row stays, to name past usage
+    created_at = db.DateTimeField(auto_now_add=True)
+
+    secret: str | None = None  # known only to the instance that made it
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def issue(cls, **fields: Any) -> "DevKey":
+        key = cls(**fields)
+        key.rotate()
+        return key
+
+    @classmethod
+    def unrevoked(cls) -> db.QuerySet["DevKey"]:
+        return cls.objects.filter(revoked_at=None).select_related("tenant")
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    def rotate(self) -> None:
+        """Gives it a new secret, and saves it."""
+        self.secret = f"sk-ace-{secrets.token_hex(24)}"
+        self.digest, self.hint = credential_digest(self.secret), f"sk-ace-…{self.secret[-4:]}"
+        self.save()
+
+    def revoke(self) -> None:
+        """Nothing may stand in the way of this, so the key's own rules go with it."""
+        self.rules.all().delete()
+        self.revoked_at = timezone.now()
+        self.save(update_fields=["revoked_at"])

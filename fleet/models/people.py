@@ -1,0 +1,75 @@
+"""Who may operate the fleet: users, and the tokens that their scripts carry."""
+
+import secrets
+from typing import Any
+
+from django.contrib.auth.models import AbstractUser
+from django.db import models
+
+from bus.secret import credential_digest
+
+
+class Role(models.TextChoices):
+    ADMIN = "admin", "Admin"
+    READ_ONLY = "read_only", "Read-only"
+
+
+class User(AbstractUser):
+    role = models.CharField(max_length=16, choices=Role, default=Role.READ_ONLY)
+
+    @property
+    def can_edit(self) -> bool:
+        return self.role == Role.ADMIN
+
+    @property
+    def is_last_admin(self) -> bool:
+        others = User.objects.filter(role=Role.ADMIN).exclude(pk=self.pk)
+        return self.can_edit and not others.exists()
+
+
+class ApiToken(models.Model):
+    user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=200, unique=True)
+    role = models.CharField(max_length=16, choices=Role, default=Role.READ_ONLY)
+    digest = models.CharField(max_length=64, unique=True)
+    hint = models.CharField(max_length=16, blank=True)  # enough of the secret to recognise it by
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    secret: str | None = None  # known only to the instance that `issue` returns
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def issue(cls, **fields: Any) -> "ApiToken":
+        token = cls(**fields)
+        token.secret = f"ace-{'admin' if token.role == Role.ADMIN else 'read'}-"
+        token.secret += secrets.token_hex(24)
+        token.digest, token.hint = credential_digest(token.secret), f"…{token.secret[-4:]}"
+        token.save()
+        return token
+
+    @classmethod
+    def from_authorization(cls, header: str) -> "ApiToken | None":
+        """The token in an `Authorization: Bearer` header."""
+        scheme, _, secret = header.strip().partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        usable = cls.objects.filter(user__is_active=True).select_related("user")
+        return usable.filter(digest=credential_digest(secret.strip())).first()
+
+    @property
+    def can_edit(self) -> bool:
+        """A token never does more than its owner may."""
+        return self.role == Role.ADMIN and self.user.can_edit
+
+
+class PasswordAttempt(models.Model):
+    """A try at a password that has not turned out right."""
+
+    username_digest = models.CharField(max_length=64)  # people type passwords into that field
+    address = models.CharField(max_length=64, db_index=True)
+    at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"attempt from {self.address}"

@@ -1,0 +1,63 @@
+"""The request log, and the tally of its misses: counts and times, never text."""
+
+from django.db import models
+
+_FILTERED = ("dev_key", "tenant", "model_alias", "endpoint", "status", "miss_reason")
+
+
+class RequestRecord(models.Model):
+    """Holds names, not foreign keys: a record outlives whatever it mentions."""
+
+    request_id = models.CharField(max_length=300, unique=True)
+    at = models.DateTimeField(db_index=True)
+    dev_key = models.BigIntegerField()
+    tenant = models.CharField(max_length=300)
+    api = models.CharField(max_length=300)
+    model = models.CharField(max_length=300)
+    model_alias = models.CharField(max_length=300, blank=True)
+    destination = models.CharField(max_length=300, blank=True)
+    endpoint = models.CharField(max_length=300, blank=True)
+    status = models.BigIntegerField()
+    stream = models.BooleanField()
+    prompt_tokens = models.BigIntegerField(null=True)
+    cached_tokens = models.BigIntegerField(null=True)
+    completion_tokens = models.BigIntegerField(null=True)
+    ttft_ms = models.FloatField(null=True)
+    duration_ms = models.FloatField(null=True)
+    user_agent = models.CharField(max_length=300, blank=True)
+    miss_reason = models.CharField(max_length=20, null=True)  # noqa: DJ001 - null is "no miss"
+    miss_cause = models.CharField(max_length=20, blank=True)
+    lost_tokens = models.BigIntegerField(default=0)
+    diagnosis = models.JSONField(null=True)  # a bus.served.Diagnosis
+
+    class Meta:
+        # One for each filter of the log, in the log's order.
+        indexes = (
+            *(models.Index(fields=[name, "at"], name=f"request_by_{name}") for name in _FILTERED),
+            models.Index(fields=["dev_key", "miss_reason", "at"], name="request_by_key_and_reason"),
+        )
+
+    def __str__(self) -> str:
+        return self.request_id
+
+
+class MissTally(models.Model):
+    """One hour's misses of one key, cause and client."""
+
+    dev_key = models.BigIntegerField()
+    hour = models.DateTimeField(db_index=True)
+    reason = models.CharField(max_length=20)
+    cause = models.CharField(max_length=20)
+    user_agent = models.CharField(max_length=300, blank=True)
+    requests = models.BigIntegerField(default=0)
+    lost_tokens = models.BigIntegerField(default=0)
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(
+                fields=["dev_key", "hour", "cause", "user_agent"], name="one_miss_tally"
+            ),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.cause} at {self.hour}"

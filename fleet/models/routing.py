@@ -1,0 +1,30 @@
+"""The names that clients ask for, and the rules that send each one to a destination."""
+
+from django.db import models
+
+from fleet.models.destinations import Destination
+from fleet.models.keys import DevKey, Tenant
+
+
+class ModelAlias(models.Model):
+    name = models.CharField(max_length=200, unique=True)
+    made_by_up = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class RoutingRule(models.Model):
+    model_alias = models.ForeignKey(ModelAlias, models.PROTECT, related_name="rules")
+    destination = models.ForeignKey(Destination, models.PROTECT, related_name="rules")
+    upstream_model = models.CharField(max_length=500, blank=True, default="")
+    weight = models.PositiveIntegerField(default=1)
+    priority = models.IntegerField(default=0)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="rules", null=True, blank=True)
+    dev_key = models.ForeignKey(DevKey, models.PROTECT, related_name="rules", null=True, blank=True)
+    made_by_up = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return f"routing rule {self.pk} ({self.model_alias} → {self.destination})"

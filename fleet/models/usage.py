@@ -1,0 +1,70 @@
+"""Usage summed over time, and what turns it into time and money."""
+
+from django.db import models
+
+
+class Rollup(models.Model):
+    """The sums of one member of one dimension over one step of time: see `usage.totals.Totals`."""
+
+    step = models.IntegerField()  # seconds
+    dimension = models.CharField(max_length=16)
+    start = models.BigIntegerField()  # Unix time, a multiple of the step
+    member = models.CharField(max_length=300, blank=True)
+    requests = models.BigIntegerField()
+    failed = models.BigIntegerField()
+    hits = models.BigIntegerField()
+    misses = models.BigIntegerField()
+    unreported = models.BigIntegerField()
+    prompt_tokens = models.BigIntegerField()
+    reported_tokens = models.BigIntegerField()
+    cached_tokens = models.BigIntegerField()
+    completion_tokens = models.BigIntegerField()
+    prefill_saved_ms = models.FloatField()
+    tree_samples = models.BigIntegerField()
+    shared_tokens = models.BigIntegerField()
+    times = models.BinaryField()
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(
+                fields=["step", "dimension", "start", "member"], name="one_rollup_a_slot"
+            ),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.dimension} {self.member} at {self.start}"
+
+
+class PrefillPace(models.Model):
+    """What an endpoint's replies have shown of its prefill speed: see `usage.pace.Pace`."""
+
+    endpoint = models.CharField(max_length=300, unique=True)
+    moments = models.JSONField()
+    updated_at = models.DateTimeField(auto_now=True)
+
+    def __str__(self) -> str:
+        return self.endpoint
+
+
+class UsageSettings(models.Model):
+    """One row, which is also the lock that writers of usage take."""
+
+    price_per_million_tokens = models.FloatField(null=True, blank=True)
+    currency = models.CharField(max_length=8, default="$")
+    kv_bytes_per_token = models.PositiveBigIntegerField(null=True, blank=True)
+    retention_days = models.PositiveIntegerField(default=30)
+
+    class Meta:
+        verbose_name = "usage settings"
+
+    def __str__(self) -> str:
+        return "usage settings"
+
+    @classmethod
+    def current(cls) -> "UsageSettings":
+        return cls.objects.first() or cls(pk=1)
+
+    @classmethod
+    def locked(cls) -> "UsageSettings":
+        """Call it inside a transaction."""
+        return cls.objects.select_for_update().get_or_create(pk=1)[0]

@@ -1,0 +1,1 @@
+"""The console: one module of views for each subject."""

@@ -1,0 +1,39 @@
+"""Two parts of pages that htmx fills in: Test connection, and the preview of a route."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_POST
+
+from fleet.api.checks import ConnectionTestSerializer, PreviewQuerySerializer
+from fleet.engines import ENGINES
+from fleet.models import DevKey, ModelAlias
+
+_LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "model": "Model"}
+
+
+@require_POST
+def connection(request: HttpRequest) -> HttpResponse:
+    typed = {name: request.POST.get(name, "") for name in ("endpoint", "api_key")}
+    test = ConnectionTestSerializer(data=typed)
+    if not test.is_valid():
+        return _mistakes(request, test.errors)
+    finding = test.run()
+    context = {"finding": finding, "engine": ENGINES.get(finding.engine)}
+    return render(request, "backends/_finding.html", context)
+
+
+def route(request: HttpRequest) -> HttpResponse:
+    """Without a query, the form that makes one."""
+    if not request.GET:
+        aliases = ModelAlias.objects.exclude(rules=None).order_by("name")
+        choices = {"keys": DevKey.unrevoked().order_by("name"), "aliases": aliases}
+        return render(request, "routing/_preview_form.html", choices)
+    query = PreviewQuerySerializer(data=request.GET)
+    if not query.is_valid():
+        return _mistakes(request, query.errors)
+    return render(request, "routing/_preview_steps.html", {"preview": query.run()})
+
+
+def _mistakes(request: HttpRequest, errors: dict[str, list[str]]) -> HttpResponse:
+    found = [f"{_LABELS.get(name, name)}: {causes[0]}" for name, causes in errors.items()]
+    return render(request, "parts/mistakes.html", {"mistakes": found})

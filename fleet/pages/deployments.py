@@ -1,0 +1,189 @@
+"""The pages of deployments: deploy, watch, read logs, scale, restart and stop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+from kombu.exceptions import OperationalError as BrokerError
+
+from bus.catalog import DType, Quantization
+from bus.link import BusError
+from bus.runtimes import RUNTIMES
+from fleet import deployments
+from fleet.api.deployments import DeploymentSerializer
+from fleet.api.fields import Name
+from fleet.catalog import changing
+from fleet.models import Deployment, ModelAlias
+from fleet.pages.editor import Editor, announce
+from fleet.pages.forms import Input
+from fleet.pages.listing import page_of
+from fleet.status import Presence, Replica, overall_state, replicas
+
+_DEPLOYMENTS = Deployment.objects.select_related("destination")
+_WITH_ALIASES = _DEPLOYMENTS.prefetch_related("destination__rules__model_alias")
+
+
+def _choices(literal: Any) -> dict[str, str]:
+    """The first is the default, which is left unsaid."""
+    default, *others = get_args(literal)
+    return {"": default} | {name: name for name in others}
+
+
+_OPTIONS = (
+    Input("kv_tokens", "KV cache", "Tokens for each replica.", "number", "From free memory"),
+    Input("max_model_len", "Window", "The most tokens in one request.", "number", "The model's"),
+    Input("max_running", "Running requests", "The most at once.", "number", "Default"),
+    Input("memory_fraction", "Memory fraction", "Of its device, up to 1.", "number", "Default"),
+    Input("dtype", "Precision", kind="select", choices=_choices(DType)),
+    Input("quantization", "Quantization", kind="select", choices=_choices(Quantization)),
+    Input("tool_parser", "Tool call parser", "Needed for tool calls.", placeholder="hermes"),
+    Input("reasoning_parser", "Reasoning parser", placeholder="qwen3"),
+    Input("eager", "Skip compilation", "Starts sooner, and runs slower.", "checkbox"),
+)
+_OPTION_NAMES = [option.name for option in _OPTIONS]
+
+
+@dataclass(frozen=True)
+class Shown:
+    deployment: Deployment
+    replicas: list[Replica]
+
+    @property
+    def state(self) -> str:
+        return overall_state(self.replicas)
+
+    @property
+    def ready(self) -> int:
+        return sum(replica.state == "ready" for replica in self.replicas)
+
+    @property
+    def runtime(self) -> str:
+        return RUNTIMES[self.deployment.runtime].title
+
+    @property
+    def aliases(self) -> list[str]:
+        return sorted({rule.model_alias.name for rule in self.deployment.destination.rules.all()})
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    page, presence = page_of(request, _WITH_ALIASES.order_by("destination__name")), Presence.now()
+    rows = [Shown(each, replicas(each, presence)) for each in page]
+    context = {"section": "deployments", "page": page, "rows": rows}
+    return render(request, "deployments/index.html", context)
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    deployment = get_object_or_404(_WITH_ALIASES, pk=pk)
+    numbers = {str(number): number for number in range(deployment.replicas)}
+    replica = numbers.get(request.GET.get("replica", ""), 0)
+    try:
+        lines = deployments.log_lines(deployment, replica)
+    except BusError:
+        lines = ("Redis cannot be reached, so neither can the log.",)
+    context = {
+        "section": "deployments",
+        "row": Shown(deployment, replicas(deployment, Presence.now())),
+        "replica": replica,
+        "engine": deployment.engine_name(replica),
+        "log": "\n".join(lines),
+    }
+    return render(request, "deployments/detail.html", context)
+
+
+@require_POST
+def scale(request: HttpRequest, pk: int) -> HttpResponse:
+    with changing():
+        deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
+        change = {"replicas": request.POST.get("replicas")}
+        serializer = DeploymentSerializer(deployment, change, partial=True)
+        if valid := serializer.is_valid():
+            serializer.save()
+    if not valid:
+        messages.error(request, f"Replicas: {serializer.errors['replicas'][0]}")
+    elif count := deployment.replicas:
+        announce(request, f"Scaling {deployment} to {count} replica{'s' * (count > 1)}.")
+    else:
+        announce(request, f"Stopping {deployment}. Its running requests finish first.")
+    return redirect("deployments-detail", pk)
+
+
+@require_POST
+def restart(request: HttpRequest, pk: int) -> HttpResponse:
+    deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
+    try:
+        if deployments.restart(deployment):
+            messages.success(request, f"Restarting {deployment}, one replica at a time.")
+        else:
+            messages.warning(request, f"No live worker runs {deployment}, so nothing restarts.")
+    except (BusError, BrokerError):
+        messages.error(request, "Redis cannot be reached. Try again once it is back.")
+    return redirect("deployments-detail", pk)
+
+
+class FlatDeploymentSerializer(DeploymentSerializer):
+    """A form has no nesting, so options stand beside the other fields. It may route an alias."""
+
+    model_alias = Name(write_only=True, required=False)
+
+    def to_representation(self, instance: Deployment) -> dict[str, Any]:
+        options = {name: value for name, value in instance.options.items() if value}
+        return {**super().to_representation(instance), **options}
+
+    @property
+    def errors(self) -> Any:
+        errors = super().errors
+        return {**errors, **errors.get("options", {})}
+
+    def create(self, validated_data: dict[str, Any]) -> Deployment:
+        name = validated_data.pop("model_alias", None)
+        deployment = super().create(validated_data)
+        if name:
+            alias = ModelAlias.objects.get_or_create(name=name)[0]
+            alias.rules.create(destination=deployment.destination)
+        return deployment
+
+
+class DeploymentEditor(Editor):
+    noun = "deployment"
+    section = "deployments"
+    objects = _DEPLOYMENTS
+    serializer = FlatDeploymentSerializer
+    template = "deployments/form.html"
+    removal_effect = "Its engines finish their running requests, and stop. Their caches are lost."
+
+    def inputs(self, target: Deployment | None) -> Sequence[Input]:
+        source = "A Hugging Face id, or a full path on the worker. For llama.cpp, a GGUF."
+        runtimes = {name: runtime.title for name, runtime in RUNTIMES.items()}
+        worker = Input("worker", "Worker", placeholder="Any that can run it", nullable=True)
+        naming = [
+            Input("name", "Name", "Also names its destination.", "text", "smol", required=True),
+            Input("model_alias", "Alias", "What clients will ask for. Blank adds no rule yet."),
+        ]
+        return [
+            *([] if target else naming),
+            Input("model", "Model", source, "text", "HuggingFaceTB/SmolLM2-360M-Instruct", True),
+            Input("runtime", "Runtime", "A worker must allow it.", "select", choices=runtimes),
+            Input("replicas", "Replicas", "A GPU each, or a share of the cores.", "number", "1"),
+            replace(worker, suggestions=_worker_names()),
+            *_OPTIONS,
+        ]
+
+    def payload(self, target: Deployment | None) -> dict[str, object]:
+        body = super().payload(target)
+        options = {name: body.pop(name) for name in _OPTION_NAMES if name in body}
+        return body | {"options": options}
+
+    def context(self, target: Deployment | None) -> dict[str, Any]:
+        taken = {name: runtime.options for name, runtime in RUNTIMES.items()}
+        return {"option_names": _OPTION_NAMES, "runtime_options": taken}
+
+    def created(self, target: Deployment) -> HttpResponse:
+        return redirect("deployments-detail", target.pk)
+
+
+def _worker_names() -> list[str]:
+    return [worker.name for worker in Presence.now().workers]

@@ -1,0 +1,78 @@
+"""The pages of destinations."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from fleet.api.destinations import DestinationSerializer
+from fleet.engines import ENGINES
+from fleet.models import Destination
+from fleet.pages.backends import backends
+from fleet.pages.editor import Editor
+from fleet.pages.forms import Input
+from fleet.pages.listing import page_of
+
+_OUTSIDE = (
+    Input("name", "Name", placeholder="vllm-primary-cluster", required=True),
+    Input(
+        "endpoints",
+        "Endpoints",
+        "One URL a line, with or without /v1. All must serve the same model.",
+        "lines",
+        placeholder="http://gpu-1:8000",
+        required=True,
+    ),
+    Input("engine", "Engine", "Decides how caching is asked for.", "select", choices=ENGINES),
+    Input(
+        "kv_capacity_tokens",
+        "KV capacity",
+        "Tokens that each endpoint can cache. Left blank, it is learned from traffic.",
+        "number",
+        nullable=True,
+    ),
+    Input("api_key", "API key", "Sent to the endpoints. Stored encrypted, never shown.", "secret"),
+)
+_FORGET_KEY = Input("forget_key", "Remove the stored key", "A blank field keeps it.", "checkbox")
+_ALLOWED_FIELDS = Input(
+    "allowed_fields",
+    "Allowed fields",
+    "Request fields that steer an engine's internals are refused unless listed here, one a line.",
+    "lines",
+    placeholder="chat_template",
+    nullable=True,
+)
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, Destination.objects.order_by("name"))
+    shown = backends(Destination.objects.filter(pk__in=[d.pk for d in page]).order_by("name"))
+    context = {"section": "destinations", "page": page, "backends": shown}
+    return render(request, "destinations/index.html", context)
+
+
+class DestinationEditor(Editor):
+    noun = "destination"
+    section = "destinations"
+    objects = Destination.objects.all()
+    serializer = DestinationSerializer
+    template = "destinations/form.html"
+    removal_effect = "Running requests finish. The engines themselves are not touched."
+
+    def inputs(self, target: Destination | None) -> list[Input]:
+        if target and target.hosted:
+            return [_ALLOWED_FIELDS]
+        return [
+            *_OUTSIDE,
+            *([_FORGET_KEY] if target and target.has_api_key else []),
+            _ALLOWED_FIELDS,
+        ]
+
+    def payload(self, target: Destination | None) -> dict[str, object]:
+        body = super().payload(target)
+        if body.pop(_FORGET_KEY.name, None):
+            body.setdefault("api_key", None)
+        return body
+
+    def context(self, target: Destination | None) -> dict[str, Any]:
+        return {"backend": backends(self.objects.filter(pk=target.pk))[0]} if target else {}

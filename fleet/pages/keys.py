@@ -1,0 +1,157 @@
+"""The pages of dev keys: their secrets, their two switches, and their usage."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views import View
+from django.views.decorators.http import require_POST
+
+from bus.catalog import Skills
+from fleet.api.keys import DevKeySerializer, SkillsSerializer
+from fleet.catalog import NOT_IN_FORCE, build, changing, publish
+from fleet.engines import key_caveats
+from fleet.misses.causes import ranked
+from fleet.models import Destination, DevKey, Tenant
+from fleet.models.keys import DEFAULT_TENANT
+from fleet.pages.backends import backends
+from fleet.pages.editor import Editor, announce
+from fleet.pages.forms import Input
+from fleet.pages.listing import page_of
+from fleet.pages.snippets import client_snippets
+from fleet.pages.usage import asked_for, usage_context
+from fleet.usage.reports import Report
+from fleet.usage.windows import WINDOWS, Scope
+from gateway.rules import Rulebook
+
+_CARDS = 20
+_EFFECTS = {
+    Skills(False, False): "Nothing is reused or kept. Requests go to the least loaded endpoint.",
+    Skills(True, False): "Only tool schemas and leading system messages are reused.",
+    Skills(False, True): "Any shared prefix is reused.",
+    Skills(True, True): "Any shared prefix is reused, and a recurring system prompt is protected.",
+}
+
+
+@dataclass(frozen=True)
+class Switches:
+    key: DevKey
+    effect: str
+    caveats: list[str]
+
+
+def _switches(*keys: DevKey) -> list[Switches]:
+    """Asks the gateway's own rulebook which engines each key can reach."""
+    catalog = build()
+    rulebook = Rulebook(catalog)
+    published = {key.id: key for key in catalog.keys}
+    engines_at = {
+        each.destination.name: each.engines for each in backends(Destination.objects.all())
+    }
+    found = []
+    for key in keys:
+        aliases = rulebook.aliases(published[key.pk]) if key.pk in published else {}
+        reached = {rule.destination for rules in aliases.values() for rule in rules}
+        engines = {engine for name in reached for engine in engines_at.get(name, ())}
+        skills = Skills(key.prefix_kv_cache, key.radix_cache_attention)
+        found.append(Switches(key, _EFFECTS[skills], key_caveats(engines, skills)))
+    return found
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, DevKey.unrevoked().order_by("-id"), _CARDS)
+    today = Report(WINDOWS["24h"], time.time()).members("dev_key", [str(key.pk) for key in page])
+    rows = list(zip(_switches(*page), today, strict=True))
+    return render(request, "keys/index.html", {"section": "keys", "page": page, "rows": rows})
+
+
+def usage(request: HttpRequest, pk: int) -> HttpResponse:
+    key = get_object_or_404(DevKey.objects.select_related("tenant"), pk=pk)
+    report = asked_for(request).report()
+    context = {
+        "section": "keys",
+        "key": key,
+        "row": None if key.revoked_at else _switches(key)[0],
+        "causes": ranked(key.pk, report.since),
+        **usage_context(report, Scope("dev_key", str(key.pk))),
+    }
+    return render(request, "keys/usage.html", context)
+
+
+class Rotation(View):
+    def get(self, request: HttpRequest, pk: int) -> HttpResponse:
+        key = get_object_or_404(DevKey.unrevoked(), pk=pk)
+        return render(request, "keys/rotate.html", {"section": "keys", "key": key})
+
+    def post(self, request: HttpRequest, pk: int) -> HttpResponse:
+        with changing():
+            key = get_object_or_404(DevKey.unrevoked(), pk=pk)
+            if request.POST.get("replaces") != key.hint:  # a reload must not end the new secret
+                messages.warning(request, f"{key} was already rotated, and is left as it is.")
+                return redirect("keys")
+            key.rotate()
+        announce(request, f"Rotated {key}. Its old secret no longer works.")
+        return _show_secret(request, key)
+
+
+def _show_secret(request: HttpRequest, key: DevKey) -> HttpResponse:
+    """Answers the POST itself, since a redirect would have to store the secret."""
+    snippets = client_snippets(request, key.secret or "", key.models)
+    context = {"section": "keys", "key": key, "snippets": snippets}
+    return render(request, "keys/created.html", context)
+
+
+@require_POST
+def switch(request: HttpRequest, pk: int) -> HttpResponse:
+    """Takes one skill at a time, so that a page left open cannot undo a change to the other."""
+    change = {request.POST.get("skill", ""): "on" in request.POST}
+    with changing():
+        key = get_object_or_404(DevKey.unrevoked(), pk=pk)
+        serializer = SkillsSerializer(key, change)
+        if not serializer.is_valid():
+            return HttpResponse("Unknown skill.", status=400)
+        serializer.save()
+    in_force = publish()
+    context = {"row": _switches(key)[0], "saved": True, "warning": "" if in_force else NOT_IN_FORCE}
+    return render(request, "keys/_effect.html", context)
+
+
+class KeyEditor(Editor):
+    noun = "dev key"
+    section = "keys"
+    objects = DevKey.unrevoked()
+    serializer = DevKeySerializer
+    template = "keys/form.html"
+    removal_verb = "Revoke"
+    removal_effect = "Running requests finish, and new ones get 401. Rules for this key go with it."
+
+    def inputs(self, target: DevKey | None) -> list[Input]:
+        return [
+            Input("name", "Name", placeholder="support-bot", required=True),
+            Input(
+                "tenant",
+                "Tenant",
+                "Keys of one tenant share a cache; tenants never do. A new name creates one.",
+                placeholder=DEFAULT_TENANT,
+                nullable=True,
+                suggestions=Tenant.objects.order_by("name").values_list("name", flat=True),
+            ),
+            Input("models", "Models", "One alias a line.", "lines", "Every alias", nullable=True),
+            _limit("rpm", "Requests per minute"),
+            _limit("tpm", "Tokens per minute", "Uncached input plus output."),
+            _limit("max_concurrent", "Concurrent requests"),
+            Input("expires_at", "Expires", "In UTC. Blank is never.", "moment", nullable=True),
+        ]
+
+    def context(self, target: DevKey | None) -> dict[str, Any]:
+        return {"row": _switches(target)[0]} if target else {}
+
+    def created(self, target: DevKey) -> HttpResponse:
+        return _show_secret(self.request, target)
+
+
+def _limit(name: str, label: str, meaning: str = "") -> Input:
+    return Input(name, label, meaning, "number", "No limit", nullable=True)

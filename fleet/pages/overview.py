@@ -1,0 +1,93 @@
+"""The home page: what the cache saves, and for whom."""
+
+from typing import Any
+
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views import View
+
+from fleet.api.usage import UsageSettingsSerializer
+from fleet.catalog import changing
+from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
+from fleet.pages import forms
+from fleet.pages.editor import announce
+from fleet.pages.usage import asked_for, usage_context
+from fleet.usage.reports import Report, names_of
+from fleet.usage.windows import DIMENSIONS, FLEET
+
+_MEMBERS_SHOWN = 15
+_SETTINGS = (
+    forms.Input(
+        "price_per_million_tokens",
+        "Price of a million prompt tokens",
+        "What they cost you to compute, or what a provider charges. It also prices past usage.",
+        placeholder="0.20",
+        nullable=True,
+    ),
+    forms.Input("currency", "Currency", "A sign or a code, such as € or CHF.", required=True),
+    forms.Input(
+        "kv_bytes_per_token",
+        "KV bytes of a token",
+        "Shows KV saved as memory. Llama 3.1 8B in 16 bits takes 131,072.",
+        "number",
+        nullable=True,
+    ),
+    forms.Input(
+        "retention_days",
+        "Days to keep requests",
+        "Older ones leave the log for good. Their sums stay.",
+        "number",
+        required=True,
+    ),
+)
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    query = asked_for(request)
+    report, scope = query.report(), query.scope()
+    context = {"section": "overview", **usage_context(report, scope)}
+    if scope != FLEET:
+        name = names_of(scope.dimension, [scope.member])[scope.member]
+        context |= {"scope": scope, "scope_kind": DIMENSIONS[scope.dimension], "scope_name": name}
+    elif context["totals"].requests:
+        context |= _breakdown(request, report)
+    elif not RequestRecord.objects.exists():
+        context["first_steps"] = {
+            "backend": RoutingRule.objects.exists(),
+            "key": DevKey.unrevoked().exists(),
+        }
+    return render(request, "overview/index.html", context)
+
+
+def _breakdown(request: HttpRequest, report: Report) -> dict[str, Any]:
+    by = request.GET.get("by", "")
+    by = by if by in DIMENSIONS else "model_alias"
+    page = Paginator(report.ranking(by), _MEMBERS_SHOWN).get_page(request.GET.get("page"))
+    return {
+        "dimensions": DIMENSIONS,
+        "by": by,
+        "by_label": DIMENSIONS[by],
+        "page": page,
+        "members": report.members(by, list(page)),
+    }
+
+
+class SettingsPage(View):
+    def get(self, request: HttpRequest) -> HttpResponse:
+        stored = UsageSettingsSerializer(UsageSettings.current()).data
+        return self._render(forms.from_stored(_SETTINGS, stored))
+
+    def post(self, request: HttpRequest) -> HttpResponse:
+        with changing():
+            typed = forms.payload(_SETTINGS, request.POST)
+            change = UsageSettingsSerializer(UsageSettings.locked(), typed)
+            if not change.is_valid():
+                return self._render(forms.from_posted(_SETTINGS, request.POST, change.errors))
+            change.save()
+        announce(request, "Saved the price and retention.", in_catalog=False)
+        return redirect("overview")
+
+    def _render(self, fields: list[forms.Filled]) -> HttpResponse:
+        context = {"section": "overview", "fields": fields}
+        return render(self.request, "overview/settings.html", context)

@@ -1,0 +1,42 @@
+"""The playground's page, and the button that sends sample traffic."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from kombu.exceptions import OperationalError as BrokerError
+
+from bus.link import BusError
+from fleet import catalog
+from fleet.api.playground import SamplesSerializer, gateway_url
+from fleet.playground import samples
+from fleet.playground.script import SHOP
+from gateway.rules import Rulebook
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    published = catalog.build()
+    routed = sorted({rule.model_alias for rule in published.rules}, key=lambda a: ("*" in a, a))
+    first_key = published.keys[0] if published.keys else None
+    its_own = Rulebook(published).aliases(first_key) if first_key else {}
+    context = {
+        "section": "playground",
+        "keys": published.keys,
+        "aliases": sorted(routed, key=lambda alias: alias not in its_own),
+        "system_prompt": SHOP,
+    }
+    return render(request, "playground/index.html", context)
+
+
+def sample_traffic(request: HttpRequest) -> HttpResponse:
+    try:
+        run = _start(request) if request.method == "POST" else samples.progress()
+    except (BusError, BrokerError):
+        run = samples.Progress(state="failed", detail="Redis cannot be reached.")
+    return render(request, "playground/_progress.html", {"run": run})
+
+
+def _start(request: HttpRequest) -> samples.Progress:
+    chosen = {name: request.POST[name] for name in ("dev_key", "model") if request.POST.get(name)}
+    asked = SamplesSerializer(data=chosen)
+    if not asked.is_valid():
+        return samples.Progress(state="failed", detail=next(iter(asked.errors.values()))[0])
+    return samples.start(gateway_url(request), **asked.validated_data)

@@ -1,0 +1,100 @@
+"""The request log, and each request's page: what it reused, where it went, why it missed."""
+
+from typing import Any
+
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from rest_framework.exceptions import NotFound
+
+from bus.served import Span
+from fleet.api.requests import NO_MISS, LogQuery
+from fleet.misses import wording
+from fleet.misses.account import account_of
+from fleet.misses.causes import ranked
+from fleet.models import DevKey, RequestRecord
+from fleet.request_log import LogPage
+
+_ROWS = 50
+_KEYS_OFFERED = 500
+_LEAST_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen
+_STATES = {
+    "reused": "Reused",
+    "unreported": "Sent before; reuse not reported",
+    "lost": "Sent before, computed again",
+    "changed": "Changed",
+    "repeated": "Repeats behind the change",
+    "new": "New",
+}
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    if wanted := request.GET.get("id", "").strip().replace("/", "").replace("\0", ""):
+        return redirect("request", wanted)
+    query = LogQuery(data=request.GET)
+    try:
+        page = query.read(_ROWS) if query.is_valid() else LogPage([], None)
+    except NotFound:
+        raise Http404 from None
+    dev_key = query.validated_data.get("dev_key")
+    keys = dict(DevKey.objects.order_by("name").values_list("pk", "name")[:_KEYS_OFFERED])
+    shown = {record.dev_key for record in page.records} | {dev_key or 0}
+    keys |= dict(DevKey.objects.filter(pk__in=shown).values_list("pk", "name"))
+    if dev_key is not None:
+        keys.setdefault(dev_key, f"Key {dev_key}")
+    context = {
+        "section": "requests",
+        "typed": request.GET,
+        "filtered": any(request.GET.values()),
+        "errors": query.errors,
+        "keys": keys,
+        "dev_key": dev_key,
+        "reasons": {NO_MISS: "No miss"} | wording.REASONS,
+        "rows": [row_of(record) | {"key": keys.get(record.dev_key)} for record in page.records],
+        "older": page.next and str(page.next),
+        "causes": ranked(dev_key) if dev_key is not None and "cursor" not in request.GET else [],
+    }
+    return render(request, "requests/index.html", context, status=400 if query.errors else 200)
+
+
+def detail(request: HttpRequest, request_id: str) -> HttpResponse:
+    record = RequestRecord.objects.filter(request_id=request_id.replace("\0", "")).first()
+    context: dict[str, Any] = {"section": "requests", "request_id": request_id}
+    if record is None:
+        return render(request, "requests/absent.html", context, status=404)
+    account = account_of(record)
+    context |= row_of(record) | {
+        "key": DevKey.objects.filter(pk=record.dev_key).first(),
+        "account": account,
+        "bar": _bar(account.spans) if account else [],
+    }
+    return render(request, "requests/detail.html", context)
+
+
+def row_of(record: RequestRecord) -> dict[str, Any]:
+    """With the outcome in a word, and the tone of its mark."""
+    if record.miss_reason:
+        outcome = wording.REASONS[record.miss_reason]
+        tone = "" if record.miss_reason in ("first_seen", "unknown") else "degraded"
+    elif record.diagnosis:
+        outcome, tone = "No miss", "healthy"
+    elif record.status == 200:
+        outcome, tone = "Not cacheable", ""
+    else:
+        outcome, tone = "Not served", "failed"
+    return {"record": record, "outcome": outcome, "tone": tone}
+
+
+def _bar(spans: list[Span]) -> list[dict[str, Any]]:
+    total = sum(span.tokens for span in spans)
+    widths = [max(_LEAST_WIDTH, 100 * span.tokens / total) for span in spans]
+    scale = 100 / (sum(widths) or 1)
+    return [
+        {
+            "span": span,
+            "label": _STATES[span.state],
+            "place": wording.place(span.message, span.last_message),
+            "x": f"{sum(widths[:number]) * scale:.2f}%",
+            "width": f"{widths[number] * scale:.2f}%",
+        }
+        for number, span in enumerate(spans)
+    ]

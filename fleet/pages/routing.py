@@ -1,0 +1,86 @@
+"""The pages of model aliases and routing rules."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from fleet.api.routing import AliasSerializer, RuleSerializer
+from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
+from fleet.pages.editor import Editor
+from fleet.pages.forms import Input
+from fleet.pages.listing import page_of
+
+
+def aliases(request: HttpRequest) -> HttpResponse:
+    found = ModelAlias.objects.prefetch_related("rules__destination").order_by("name")
+    context = {"section": "aliases", "page": page_of(request, found)}
+    return render(request, "routing/aliases.html", context)
+
+
+def rules(request: HttpRequest) -> HttpResponse:
+    found = RoutingRule.objects.select_related("model_alias", "destination", "tenant", "dev_key")
+    page = page_of(request, found.order_by("model_alias__name", "priority", "id"))
+    return render(request, "routing/rules.html", {"section": "rules", "page": page})
+
+
+class AliasEditor(Editor):
+    noun = "model alias"
+    section = "aliases"
+    objects = ModelAlias.objects.all()
+    serializer = AliasSerializer
+    removal_effect = "Clients that ask for this name will get 404."
+
+    def inputs(self, target: ModelAlias | None) -> list[Input]:
+        meaning = "What clients send as the model. A * matches anything, as in claude-*."
+        return [Input("name", "Name", meaning, placeholder="llama-3.1-8b", required=True)]
+
+
+class RuleEditor(Editor):
+    noun = "routing rule"
+    section = "rules"
+    objects = RoutingRule.objects.all()
+    serializer = RuleSerializer
+    removal_effect = "Running requests finish. New ones follow the alias's other rules."
+
+    def inputs(self, target: RoutingRule | None) -> list[Input]:
+        destinations = Destination.objects.order_by("name").values_list("name", flat=True)
+        keys = {str(key.pk): f"{key} ({key.hint})" for key in DevKey.unrevoked().order_by("name")}
+        return [
+            Input(
+                "model_alias",
+                "Model alias",
+                "A new name creates the alias.",
+                required=True,
+                suggestions=ModelAlias.objects.order_by("name").values_list("name", flat=True),
+            ),
+            Input(
+                "destination",
+                "Destination",
+                kind="select",
+                required=True,
+                choices={"": "Choose…"} | {name: name for name in destinations},
+            ),
+            Input(
+                "upstream_model",
+                "Upstream model",
+                "The name that the engine knows the model by, if it is not the alias.",
+                nullable=True,
+            ),
+            Input(
+                "priority", "Priority", "Lower goes first; the rest are fallbacks.", "number", "0"
+            ),
+            Input("weight", "Weight", "Its share among rules of one priority.", "number", "1"),
+            Input(
+                "tenant",
+                "Only for tenant",
+                placeholder="Every tenant",
+                nullable=True,
+                suggestions=Tenant.objects.order_by("name").values_list("name", flat=True),
+            ),
+            Input(
+                "dev_key",
+                "Only for key",
+                kind="select",
+                nullable=True,
+                choices={"": "Every key"} | keys,
+            ),
+        ]

@@ -1,0 +1,38 @@
+"""The page of workers: each one's devices, and the engines on them."""
+
+from dataclasses import dataclass
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from bus.presence import HostedEngine, WorkerHeartbeat
+from bus.runtimes import RUNTIMES
+from fleet.models import Deployment
+from fleet.status import Presence
+
+
+@dataclass(frozen=True)
+class Shown:
+    worker: WorkerHeartbeat
+    deployment_ids: dict[str, int]
+
+    @property
+    def runtimes(self) -> list[str]:
+        return [runtime.title for name, runtime in RUNTIMES.items() if name in self.worker.runtimes]
+
+    @property
+    def devices(self) -> list[tuple[str, list[tuple[HostedEngine, int | None]]]]:
+        engines = [(each, self.deployment_ids.get(each.deployment)) for each in self.worker.engines]
+        return [(d, [pair for pair in engines if pair[0].device == d]) for d in self.worker.devices]
+
+    @property
+    def crowded(self) -> bool:
+        """An engine keeps the threads that it started with, whoever joins it."""
+        threads = [engine.threads for engine in self.worker.engines if engine.device == "cpu"]
+        return sum(threads) > max(self.worker.cores, len(threads))
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    ids = dict(Deployment.objects.values_list("destination__name", "id"))
+    rows = [Shown(worker, ids) for worker in Presence.now().workers]
+    return render(request, "workers/index.html", {"section": "workers", "rows": rows})

@@ -1,0 +1,1 @@
+"""The capacity planner: replays a trace against fleets of several sizes."""

@@ -1,0 +1,116 @@
+"""Streams one chat turn through a gateway, under a grant. No text is stored or logged."""
+
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from bus.catalog import DevKey
+from bus.grant import Grants
+from fleet.bus_access import fleet_secret
+from gateway.token_counts import Counts, reported_in
+
+_TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
+_MAX_ERROR_BYTES = 65_536
+_WAY_OUT = "Set ACE_GATEWAY_URL, or ACE_GATEWAY_INTERNAL_URL, to an address that control can reach."
+
+
+class Text(Struct, tag="text"):
+    text: str
+    reasoning: bool = False
+
+
+class Done(Struct, tag="done"):
+    request_id: str
+    endpoint: str
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    completion_tokens: int | None
+    ttft_ms: float | None
+
+
+class Failed(Struct, tag="error"):
+    message: str
+
+
+Event = Text | Done | Failed
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+
+
+class _Error(Struct):
+    message: str = "The engine failed."
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    error: _Error | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    gateway_url: str
+    key: DevKey
+    user_agent: str
+
+    async def chat(self, request: Mapping[str, object]) -> AsyncIterator[Event]:
+        """Ends with Done or Failed. Closing it early cancels the request at the engine."""
+        url = f"{self.gateway_url}/v1/chat/completions"
+        body = {**request, "stream": True, "stream_options": {"include_usage": True}}
+        grant = Grants(fleet_secret()).issue(self.key, time.time())
+        headers = {"Authorization": f"Bearer {grant}", "User-Agent": self.user_agent}
+        sent_at = time.monotonic()
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers) as session,
+                session.post(url, json=body, allow_redirects=False) as reply,
+            ):
+                if reply.status != 200 or reply.content_type != "text/event-stream":
+                    yield await self._refusal(reply)
+                    return
+                async for event in _events(reply, sent_at):
+                    yield event
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL):
+            yield Failed(f"No gateway answers at {self.gateway_url}. {_WAY_OUT}")
+        except (aiohttp.ClientError, TimeoutError):
+            yield Failed("The gateway broke off before the reply's end.")
+
+    async def _refusal(self, reply: aiohttp.ClientResponse) -> Failed:
+        error = _parse(await reply.content.read(_MAX_ERROR_BYTES)).error
+        return Failed(error.message if error else f"{self.gateway_url} is no gateway. {_WAY_OUT}")
+
+
+async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:
+    counts, ttft_ms = Counts(), None
+    async for line in reply.content:
+        data = line.removeprefix(b"data:")
+        chunk = _parse(data)
+        if chunk.error:
+            yield Failed(chunk.error.message)
+            return
+        if (reported := reported_in(data)).usage:
+            counts = reported.counts()
+        delta = (chunk.choices[0].delta if chunk.choices else None) or _Delta()
+        if text := delta.content or delta.reasoning or delta.reasoning_content:
+            ttft_ms = ttft_ms or round((time.monotonic() - sent_at) * 1000, 1)
+            yield Text(text, reasoning=not delta.content)
+    request_id, endpoint = (reply.headers.get(h, "") for h in ("x-request-id", "x-ace-endpoint"))
+    yield Done(request_id, endpoint, counts.prompt, counts.cached, counts.completion, ttft_ms)
+
+
+def _parse(data: bytes) -> _Chunk:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):  # a blank line, a comment or [DONE]
+        return msgspec.json.decode(data, type=_Chunk)
+    return _Chunk()

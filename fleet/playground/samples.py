@@ -1,0 +1,101 @@
+"""Sends the sample script through a gateway, and keeps its progress in Redis for pages to show."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from celery import current_app
+from msgspec import Struct
+
+from bus.catalog import DevKey
+from bus.link import BusError, Link
+from bus.topics import CONTROL_QUEUE, Notes
+from fleet.bus_access import on_bus, open_link
+from fleet.playground.chat import Caller, Done, Failed, Text
+from fleet.playground.script import Step, sample_script
+
+TASK = "fleet.send_samples"
+MAX_SECONDS = 90
+REPLY_TOKENS = 12
+
+_USER_AGENT = "ace-fleet-samples"
+_LATEST = "latest"
+
+
+class Progress(Struct, kw_only=True):
+    state: Literal["idle", "running", "done", "failed"] = "idle"
+    detail: str = ""
+    model: str = ""
+    sent: int = 0
+    total: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+# It outlasts a run, so a run that died unseen blocks the next one only briefly.
+_PROGRESS = Notes("ace:samples", Progress, lifetime_seconds=MAX_SECONDS + 30)
+
+
+def progress() -> Progress:
+    return on_bus(lambda link: link.read_note(_PROGRESS, _LATEST)) or Progress()
+
+
+def start(gateway_url: str, key: DevKey, model: str) -> Progress:
+    """While a run goes on, asking again only reports on it."""
+    if (current := progress()).state == "running":
+        return current
+    started = Progress(state="running", model=model, total=len(_script()))
+    on_bus(lambda link: link.write_note(_PROGRESS, _LATEST, started))
+    arguments = [gateway_url, msgspec.to_builtins(key), model]
+    current_app.send_task(TASK, arguments, queue=CONTROL_QUEUE, expires=30, retry=False)
+    return started
+
+
+async def send(gateway_url: str, key: DevKey, model: str) -> None:
+    script = _script()
+    run = Progress(state="running", model=model, total=len(script))
+    async with open_link() as link:
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                await _play(script, Caller(gateway_url, key, _USER_AGENT), run, link)
+        except TimeoutError:
+            run.state = "done" if run.sent else "failed"
+            run.detail = f"Stopped after {MAX_SECONDS} s."
+        await _tell(link, run)
+
+
+async def _play(script: list[Step], caller: Caller, run: Progress, link: Link) -> None:
+    histories: list[list[dict[str, str]]] = []
+    for step in script:
+        opening = [{"role": "system", "content": step.system}]
+        before = opening if step.after is None else histories[step.after]
+        messages = [*before, {"role": "user", "content": step.question}]
+        request = {"model": run.model, "messages": messages, "max_tokens": REPLY_TOKENS}
+        reply = ""
+        async for event in caller.chat(request):
+            match event:
+                case Text(text, reasoning=False):
+                    reply += text
+                case Done():
+                    run.prompt_tokens += event.prompt_tokens or 0
+                    run.cached_tokens += event.cached_tokens or 0
+                case Failed(message):
+                    run.state, run.detail = "failed", message
+        if run.state == "failed":
+            return
+        histories.append([*messages, {"role": "assistant", "content": reply}])
+        run.sent += 1
+        await _tell(link, run)
+    run.state = "done"
+
+
+async def _tell(link: Link, run: Progress) -> None:
+    with suppress(BusError):
+        await link.write_note(_PROGRESS, _LATEST, run)
+
+
+def _script() -> list[Step]:
+    return sample_script(secrets.randbits(32), datetime.now(UTC))

@@ -1,0 +1,58 @@
+"""Keeps Redis's catalog equal to SQL's, and deployments in step with the workers that live."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from django.db import Error as DatabaseError
+from django.db import connection
+
+from bus.link import BusError, Link
+from bus.presence import WorkerHeartbeat
+from bus.topics import CATALOG, WORKERS
+from fleet.catalog import changing, publish
+from fleet.drains import end_outlived_drains, outlived_drains
+from fleet.models import Installation
+from fleet.placement import Absences, misplaced, place
+
+_PERIOD_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+async def reconcile_forever(link: Link) -> None:
+    loop = asyncio.get_running_loop()
+    sql_thread = ThreadPoolExecutor(1, "reconcile")  # one thread keeps one connection
+    failing, absences = False, Absences()
+    try:
+        while True:
+            try:
+                catalog = await link.latest(CATALOG)
+                live = await link.present(WORKERS)
+                needed = {each.worker for each in catalog.placements} if catalog else set()
+                lost = absences.lost(needed - {worker.name for worker in live}, loop.time())
+                version = catalog.version if catalog else None
+                await loop.run_in_executor(sql_thread, _reconcile, version, live, lost)
+                failing = False
+            except (BusError, DatabaseError) as error:
+                if not failing:
+                    log.warning("Cannot check the published catalog; retrying: %s", error)
+                failing, absences = True, Absences()
+                sql_thread.submit(_disconnect)
+            await asyncio.sleep(_PERIOD_SECONDS)
+    finally:
+        sql_thread.submit(_disconnect)
+        sql_thread.shutdown(wait=False)
+
+
+def _reconcile(published_version: str | None, live: list[WorkerHeartbeat], lost: set[str]) -> None:
+    if misplaced(live, lost) or outlived_drains(live):
+        with changing():
+            place(live, lost)
+            end_outlived_drains(live)
+    if Installation.objects.exclude(catalog_version=published_version or "").exists():
+        publish()
+
+
+def _disconnect() -> None:
+    connection.close()  # `connection` must be looked up on the thread that owns it

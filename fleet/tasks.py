@@ -1,0 +1,87 @@
+"""The control plane's Celery tasks, and when they run."""
+
+import asyncio
+import logging
+import threading
+import time
+
+import msgspec
+from celery import shared_task
+from celery.signals import worker_shutting_down
+from django.db import Error as DatabaseError
+from django.db import connection
+
+from bus.catalog import DevKey
+from bus.link import BusError
+from bus.topics import CONTROL_QUEUE
+from fleet.planner import runner
+from fleet.playground import samples
+from fleet.usage.retention import prune
+from fleet.usage.store import store_waiting_usage
+
+SCHEDULE = {
+    "store-usage": {
+        "task": "fleet.store_usage",
+        "schedule": 1.0,
+        # Any run stores all that waits, so runs that piled up during an outage are dropped.
+        "options": {"queue": CONTROL_QUEUE, "expires": 10},
+    },
+    "run-plans": {
+        "task": "fleet.run_plans",
+        "schedule": 1.0,
+        "options": {"queue": CONTROL_QUEUE, "expires": 10},
+    },
+    "prune-usage": {
+        "task": "fleet.prune_usage",
+        "schedule": 60.0,
+        "options": {"queue": CONTROL_QUEUE, "expires": 60},
+    },
+}
+
+_storing = threading.Lock()
+
+log = logging.getLogger(__name__)
+
+
+@shared_task(name="fleet.store_usage")
+def store_usage() -> None:
+    if not _storing.acquire(blocking=False):
+        return  # a backlog is being stored, and more threads would only crowd out other writers
+    try:
+        store_waiting_usage()
+    except BusError as error:
+        log.debug("Usage waits for Redis: %s", error)
+    except DatabaseError as error:
+        connection.close()
+        log.warning("Usage waits in Redis until the database is back: %s", error)
+    finally:
+        _storing.release()
+
+
+@shared_task(name="fleet.prune_usage")
+def prune_usage() -> None:
+    try:
+        prune(time.time())
+    except DatabaseError as error:
+        connection.close()
+        log.warning("Old usage stays until the database is back: %s", error)
+
+
+@shared_task(name="fleet.run_plans")
+def run_plans() -> None:
+    try:
+        runner.run_waiting_plans()
+    except DatabaseError as error:
+        connection.close()
+        log.debug("Plans wait for the database: %s", error)
+
+
+@worker_shutting_down.connect
+def _put_plans_back(**details: object) -> None:
+    """Celery waits for running tasks, and a plan may take minutes."""
+    runner.stopping.set()
+
+
+@shared_task(name=samples.TASK)
+def send_samples(gateway_url: str, key: object, model: str) -> None:
+    asyncio.run(samples.send(gateway_url, msgspec.convert(key, DevKey), model))

@@ -1,0 +1,1 @@
+"""Usage: from the gateways' records to rollups, and from rollups to figures."""

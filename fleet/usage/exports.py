@@ -1,0 +1,108 @@
+"""Usage as CSV, read and sent a batch at a time."""
+
+import csv
+import io
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from asgiref.sync import sync_to_async
+from django.db.models import Q
+
+from fleet.models import RequestRecord
+from fleet.usage.figures import Figures
+from fleet.usage.reports import Report
+from fleet.usage.totals import Totals
+from fleet.usage.windows import FLEET, Scope
+
+Row = Iterable[object]
+
+_REQUESTS_AT_ONCE = 500
+_MEMBERS_AT_ONCE = 10
+# Also inside a name, since some spreadsheets split at semicolons or tabs, and in full width.
+_BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+_REQUEST_COLUMNS = (
+    "request_id",
+    "at",
+    "dev_key",
+    "tenant",
+    "api",
+    "model",
+    "model_alias",
+    "destination",
+    "endpoint",
+    "status",
+    "stream",
+    "prompt_tokens",
+    "cached_tokens",
+    "completion_tokens",
+    "ttft_ms",
+    "duration_ms",
+    "user_agent",
+    "miss_reason",
+    "miss_cause",
+    "lost_tokens",
+)
+
+
+def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
+    """One for each member, and each step in which it had requests."""
+    yield [["start", dimension, "name", *_flat(report.figures(Totals(), dimension))]]
+    members = report.ranking(dimension)
+    for first in range(0, len(members), _MEMBERS_AT_ONCE):
+        some = members[first : first + _MEMBERS_AT_ONCE]
+        yield [
+            [start, each.member, each.name, *_flat(each.figures).values()]
+            for start, each in report.members_by_step(dimension, some)
+        ]
+
+
+def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
+    """Oldest first. Each batch is a query of its own, so that a slow reader holds no cursor."""
+    yield [_REQUEST_COLUMNS]
+    records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
+    if scope != FLEET:
+        records = records.filter(**{scope.dimension: scope.member})
+    ordered = records.order_by("at", "id").values_list("id", "at", *_REQUEST_COLUMNS)
+    rest = Q(at__gte=since)
+    while batch := list(ordered.filter(rest)[:_REQUESTS_AT_ONCE]):
+        yield [row[2:] for row in batch]
+        last_id, last_at = batch[-1][:2]
+        rest = Q(at__gte=last_at) & ~Q(at=last_at, id__lte=last_id)
+
+
+async def as_csv(batches: Iterator[list[Row]]) -> AsyncIterator[str]:
+    """Asynchronous, since Django would gather all of a plain iterator before sending any."""
+    lines = (_lines(batch) for batch in batches)
+    next_lines = sync_to_async(lambda: next(lines, None))
+    yield "\ufeff"  # without it, Excel does not read UTF-8
+    while (text := await next_lines()) is not None:
+        yield text
+
+
+def _flat(figures: Figures) -> dict[str, object]:
+    columns = asdict(figures)
+    times, estimates = columns.pop("ttft_ms"), columns.pop("estimates")
+    return (
+        columns
+        | {f"ttft_ms_{name}": value for name, value in times.items()}
+        | {f"estimated_{name}": value for name, value in estimates.items()}
+    )
+
+
+def _lines(rows: list[Row]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    match value:
+        case str():
+            return _BEFORE_A_FORMULA.sub("'", value)
+        case datetime():
+            return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        case float():
+            return round(value, 6)
+    return value

@@ -1,0 +1,51 @@
+"""Times in logarithmic buckets. Adding two histograms loses nothing, unlike two percentiles."""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+# Stored rollups depend on these three.
+_SHORTEST_MS = 0.1
+_GROWTH = 1.08  # so a bucket's middle is within 4% of any time in it
+_BUCKETS = 256  # to nine hours
+
+
+class Timed(IntEnum):
+    """A reply that is not streamed shows only when its last token came, so it is kept apart."""
+
+    HIT = 0
+    MISS = 1
+    WHOLE_HIT = 2
+    WHOLE_MISS = 3
+
+
+def cell_of(kind: Timed, ms: float) -> int:
+    bucket = int(math.log(max(ms, _SHORTEST_MS), _GROWTH) - math.log(_SHORTEST_MS, _GROWTH))
+    return kind * _BUCKETS + min(bucket, _BUCKETS - 1)
+
+
+class Histograms:
+    """One for each kind of time."""
+
+    def __init__(self) -> None:
+        self.cells = np.zeros(len(Timed) * _BUCKETS, np.int64)
+
+    def count(self, kind: Timed) -> int:
+        return int(self.cells.reshape(-1, _BUCKETS)[kind].sum())
+
+    def percentile(self, kind: Timed, percent: int) -> float | None:
+        running = self.cells.reshape(-1, _BUCKETS)[kind].cumsum()
+        if not running[-1]:
+            return None
+        bucket = int(running.searchsorted(math.ceil(running[-1] * percent / 100)))
+        return round(_SHORTEST_MS * math.pow(_GROWTH, bucket + 0.5), 2)
+
+    def packed(self) -> bytes:
+        """A pair of cell and count for each cell in use."""
+        used = self.cells.nonzero()[0]
+        return np.column_stack((used, self.cells[used])).astype("<u4").tobytes()
+
+    def add_packed(self, packed: bytes | memoryview) -> None:
+        pairs = np.frombuffer(packed, "<u4")
+        self.cells[pairs[::2]] += pairs[1::2]

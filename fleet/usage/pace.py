@@ -1,0 +1,69 @@
+"""Learns what a prompt token costs an endpoint in time, and so what reusing one saves."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fleet.models import PrefillPace, RequestRecord
+from fleet.usage.totals import tokens_waited_for
+
+_REMEMBERED_REPLIES = 5000
+_MIN_SPREAD_TOKENS = 16  # prompts that differ by less say nothing of the slope
+
+
+class Reply(NamedTuple):
+    computed_tokens: int
+    written_tokens: int
+    first_byte_ms: float
+
+
+class Pace:
+    """Least squares for `first byte = overhead + pace * computed + c * written`.
+
+    It keeps only the sums of products, in which older replies fade.
+    """
+
+    def __init__(self, moments: Sequence[Sequence[float]] | None = None) -> None:
+        self.moments = np.array(moments, float) if moments else np.zeros((4, 4))
+
+    def learn(self, replies: Sequence[Reply]) -> None:
+        rows = np.array([(1, *reply) for reply in replies], float)
+        self.moments *= np.exp(-len(replies) / _REMEMBERED_REPLIES)
+        self.moments += rows.T @ rows
+
+    @property
+    def ms_per_token(self) -> float:
+        """0 until the replies show it."""
+        products = self.moments[1:] / self.moments[0, 0]
+        means = products[:, 0]
+        covariance = products[:, 1:] - np.outer(means, means)
+        if covariance[0, 0] < _MIN_SPREAD_TOKENS**2:
+            return 0.0
+        slope = np.linalg.lstsq(covariance[:2, :2], covariance[:2, 2], rcond=1e-9)[0][0]
+        # However noisy the fit, prefill took no longer than the whole wait.
+        return float(max(0.0, min(slope, means[2] / means[0])))
+
+
+def learn_paces(records: Iterable[RequestRecord]) -> dict[str, float]:
+    """Milliseconds a token, by endpoint. Call it under the usage lock."""
+    replies = defaultdict(list)
+    for record in records:
+        if record.prompt_tokens and record.cached_tokens is not None and record.ttft_ms is not None:
+            computed = max(0, record.prompt_tokens - record.cached_tokens)
+            reply = Reply(computed, tokens_waited_for(record), record.ttft_ms)
+            replies[record.endpoint].append(reply)
+    stored = dict(
+        PrefillPace.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")
+    )
+    paces = {endpoint: Pace(stored.get(endpoint)) for endpoint in replies}
+    for endpoint, pace in paces.items():
+        pace.learn(replies[endpoint])
+    PrefillPace.objects.bulk_create(
+        [PrefillPace(endpoint=url, moments=pace.moments.tolist()) for url, pace in paces.items()],
+        update_conflicts=True,
+        unique_fields=["endpoint"],
+        update_fields=["moments", "updated_at"],
+    )
+    return {endpoint: pace.ms_per_token for endpoint, pace in paces.items()}

@@ -1,0 +1,127 @@
+"""Reads rollups: one scope over time, or the members of a dimension side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet, Sum
+
+from fleet.models import DevKey, Rollup, UsageSettings
+from fleet.usage.figures import Figures, figures, has_only_whole_replies
+from fleet.usage.totals import COLUMNS, Totals
+from fleet.usage.windows import FLEET, Scope, Window
+
+
+@dataclass(frozen=True)
+class Point:
+    at: datetime
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class History:
+    totals: Figures
+    series: list[Point]
+
+
+@dataclass(frozen=True)
+class Member:
+    member: str
+    name: str
+    figures: Figures
+
+
+class _OverTime(NamedTuple):
+    whole: Totals
+    steps: dict[int, Totals]  # by start
+
+
+class Report:
+    """One window, as it stands at one moment."""
+
+    def __init__(self, window: Window, now: float) -> None:
+        self.window = window
+        self.settings = UsageSettings.current()
+        self._starts = window.starts(now)
+        self.since = datetime.fromtimestamp(self._starts[0], UTC)
+
+    def history(self, scope: Scope) -> History:
+        whole, steps = self._fleet if scope == FLEET else self._over_time(scope)
+        totals = self.figures(whole, scope.dimension)
+        series = [
+            Point(
+                datetime.fromtimestamp(start, UTC),
+                figures(
+                    steps[start],
+                    scope.dimension,
+                    self._fleet.steps[start],
+                    self.settings,
+                    whole_replies=totals.ttft_ms.whole_replies,  # one measure for a whole chart
+                ),
+            )
+            for start in self._starts
+        ]
+        return History(totals, series)
+
+    def ranking(self, dimension: str) -> list[str]:
+        """The members that had requests, by prompt tokens, most first."""
+        sums = self._rollups(dimension).filter(requests__gt=0).values("member")
+        ranked = sums.annotate(tokens=Sum("prompt_tokens")).order_by("-tokens", "member")
+        return [row["member"] for row in ranked]
+
+    def members(self, dimension: str, members: Sequence[str]) -> list[Member]:
+        totals: dict[str, Totals] = defaultdict(Totals)
+        for row in self._rollups(dimension).filter(member__in=members).values("member", *COLUMNS):
+            totals[row["member"]].add_row(row)
+        names = names_of(dimension, members)
+        return [
+            Member(each, names[each], self.figures(totals[each], dimension)) for each in members
+        ]
+
+    def members_by_step(
+        self, dimension: str, members: Sequence[str]
+    ) -> Iterator[tuple[datetime, Member]]:
+        """Only the steps in which a member had requests."""
+        names = names_of(dimension, members)
+        rows = self._rollups(dimension).filter(member__in=members, requests__gt=0)
+        for row in rows.order_by("member", "start").values("member", "start", *COLUMNS):
+            totals, member = Totals(), row["member"]
+            totals.add_row(row)
+            found = self.figures(totals, dimension, row["start"])
+            yield datetime.fromtimestamp(row["start"], UTC), Member(member, names[member], found)
+
+    def figures(self, totals: Totals, dimension: str, start: int | None = None) -> Figures:
+        """Over the window, or over its step that begins at `start`."""
+        fleet = self._fleet.whole if start is None else self._fleet.steps[start]
+        whole_replies = has_only_whole_replies(totals)
+        return figures(totals, dimension, fleet, self.settings, whole_replies=whole_replies)
+
+    def _rollups(self, dimension: str) -> QuerySet[Any]:
+        # A list of starts, unlike a range, lets the index go on to the member.
+        starts = list(self._starts)
+        return Rollup.objects.filter(step=self.window.step, dimension=dimension, start__in=starts)
+
+    @cached_property
+    def _fleet(self) -> _OverTime:
+        return self._over_time(FLEET)
+
+    def _over_time(self, scope: Scope) -> _OverTime:
+        whole, steps = Totals(), defaultdict[int, Totals](Totals)
+        rows = self._rollups(scope.dimension).filter(member=scope.member)
+        for row in rows.values("start", *COLUMNS):
+            whole.add_row(row)
+            steps[row["start"]].add_row(row)
+        return _OverTime(whole, steps)
+
+
+def names_of(dimension: str, members: Iterable[str]) -> dict[str, str]:
+    if dimension != "dev_key":
+        return {member: member or "Not routed" for member in members}
+    # Calls that the console makes itself carry no key.
+    names = {member: "Console" if member == "0" else f"Key {member}" for member in members}
+    for key in DevKey.objects.filter(pk__in=names).only("name", "revoked_at"):
+        names[str(key.pk)] = f"{key} (revoked)" if key.revoked_at else key.name
+    return names

@@ -1,0 +1,41 @@
+"""Deletes the usage that is past keeping."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from django.db.models import QuerySet
+
+from fleet.models import MissTally, PrefillPace, RequestRecord, Rollup, UsageSettings
+from fleet.usage.windows import DAY, DIMENSIONS, FLEET, WINDOWS
+
+WRITERS_GAP_SECONDS = 0.1  # SQLite has no queue of writers: they get in only through a gap
+
+_ROWS_AT_ONCE = 2000  # so that no other writer waits long
+_BUDGET_SECONDS = 10
+
+
+def prune(now: float) -> None:
+    """Stops when its time is up. The next run goes on from there."""
+    deadline = time.monotonic() + _BUDGET_SECONDS
+    for rows in _expired(now):
+        while _delete_some(rows) >= _ROWS_AT_ONCE and time.monotonic() < deadline:
+            time.sleep(WRITERS_GAP_SECONDS)
+
+
+def _expired(now: float) -> list[QuerySet[Any]]:
+    oldest = datetime.fromtimestamp(now - UsageSettings.current().retention_days * DAY, UTC)
+    rollups = Rollup.objects.filter(dimension__in=[FLEET.dimension, *DIMENSIONS])  # for its index
+    return [
+        *(rollups.filter(step=each.step, start__lt=now - each.kept) for each in WINDOWS.values()),
+        PrefillPace.objects.filter(updated_at__lt=oldest),
+        MissTally.objects.filter(hour__lt=oldest),
+        RequestRecord.objects.filter(at__lt=oldest),
+    ]
+
+
+def _delete_some(rows: QuerySet[Any]) -> int:
+    some = list(rows.values_list("pk", flat=True)[:_ROWS_AT_ONCE])
+    if some:
+        rows.model.objects.filter(pk__in=some).delete()
+    return len(some)

@@ -1,0 +1,48 @@
+"""Adds to the rollups of every window."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from django.db import connection
+
+from fleet.models import RequestRecord, Rollup
+from fleet.usage.pace import learn_paces
+from fleet.usage.totals import COLUMNS, Totals
+from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
+
+Additions = Mapping[tuple[Scope, float], Totals]  # by scope and time
+
+_SLOT = ("step", "dimension", "start", "member")
+# The same in SQLite and PostgreSQL. The ORM would take far longer to write it than they to run it.
+_UPSERT = (
+    f"INSERT INTO {Rollup._meta.db_table} ({', '.join(_SLOT + COLUMNS)}) "
+    f"VALUES ({', '.join('%s' for _ in _SLOT + COLUMNS)}) ON CONFLICT ({', '.join(_SLOT)}) "
+    f"DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in COLUMNS)}"
+)
+
+
+def roll_up(records: Sequence[RequestRecord], now: float) -> None:
+    paces = learn_paces(records)
+    additions: dict[tuple[Scope, float], Totals] = defaultdict(Totals)
+    for record in records:
+        at = WINDOWS["live"].start_of(record.at.timestamp())  # its step divides all the others
+        for scope in FLEET, *(Scope(name, str(getattr(record, name))) for name in DIMENSIONS):
+            additions[scope, at].count(record, paces.get(record.endpoint, 0.0))
+    add_to_rollups(additions, now)
+
+
+def add_to_rollups(additions: Additions, now: float) -> None:
+    """Call it under the usage lock: it reads, adds and writes."""
+    slots: dict[tuple[str | int, ...], Totals] = defaultdict(Totals)
+    for (scope, at), totals in additions.items():
+        for window in WINDOWS.values():
+            if (start := window.start_of(at)) >= now - window.kept:
+                slots[window.step, scope.dimension, start, scope.member].add(totals)
+    if not slots:
+        return
+    nearby = {f"{name}__in": {slot[place] for slot in slots} for place, name in enumerate(_SLOT)}
+    for row in Rollup.objects.filter(**nearby).values(*_SLOT, *COLUMNS):
+        if (slot := tuple(row[name] for name in _SLOT)) in slots:
+            slots[slot].add_row(row)
+    with connection.cursor() as cursor:
+        cursor.executemany(_UPSERT, [(*slot, *totals.as_row()) for slot, totals in slots.items()])

@@ -1,0 +1,48 @@
+"""The stretches of time that usage is shown over, and what it can be told apart by."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MINUTE, HOUR, DAY = 60, 3600, 86_400
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each has rollups of its own, so that reading one costs the same at any traffic."""
+
+    name: str
+    label: str
+    step: int  # seconds
+    steps: int
+    kept: int  # seconds
+
+    def start_of(self, at: float) -> int:
+        return int(at // self.step) * self.step
+
+    def starts(self, now: float) -> range:
+        """The last one is of the step that is still running."""
+        end = self.start_of(now) + self.step
+        return range(end - self.steps * self.step, end, self.step)
+
+
+WINDOWS = {
+    window.name: window
+    for window in (
+        Window("live", "Live", step=10, steps=30, kept=10 * MINUTE),
+        Window("1h", "1 hour", step=MINUTE, steps=60, kept=2 * HOUR),
+        Window("24h", "24 hours", step=30 * MINUTE, steps=48, kept=2 * DAY),
+        Window("7d", "7 days", step=6 * HOUR, steps=28, kept=8 * DAY),
+        Window("30d", "30 days", step=DAY, steps=30, kept=400 * DAY),
+    )
+}
+
+# Each names a field of a request's record.
+DIMENSIONS = {"model_alias": "Alias", "endpoint": "Endpoint", "tenant": "Tenant", "dev_key": "Key"}
+
+
+class Scope(NamedTuple):
+    dimension: str
+    member: str
+
+
+FLEET = Scope("fleet", "")

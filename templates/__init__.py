@@ -1,0 +1,1 @@
+"""The console's pages and static files. A package, so that they ship in the wheel."""

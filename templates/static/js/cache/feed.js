@@ -1,0 +1,54 @@
+// The list of recent evictions.
+
+import { duration, fromTemplate, hostOf, plural, show } from "../format.js";
+
+const MOST_ROWS_HIGHLIGHTED = 5;
+const RUSH_PAUSE_MS = 400; // nobody reads a list that is replaced more often
+
+const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+
+export class Feed {
+  #list;
+  #rows = new Map(); // by the eviction's number
+  #latest = [];
+  #resting = false;
+
+  constructor(list) {
+    this.#list = list;
+  }
+
+  /** Oldest first. */
+  show(evictions) {
+    this.#latest = evictions;
+    const arrivals = evictions.filter(({ number }) => !this.#rows.has(number)).length;
+    if (this.#resting || (!arrivals && evictions.length === this.#rows.size)) return;
+    const rush = arrivals > MOST_ROWS_HIGHLIGHTED;
+    const rows = new Map(evictions.map((each) => [each.number, this.#rows.get(each.number) ?? row(each, !rush)]));
+    for (const [number, element] of this.#rows) if (!rows.has(number)) element.remove();
+    let below = null;
+    for (const element of rows.values()) {
+      if (!element.isConnected) this.#list.insertBefore(element, below);
+      below = element;
+    }
+    this.#rows = rows;
+    this.#resting = rush;
+    if (rush) setTimeout(() => this.#resume(), RUSH_PAUSE_MS);
+  }
+
+  #resume() {
+    this.#resting = false;
+    this.show(this.#latest);
+  }
+}
+
+function row({ tokens, at, reason, age, hits, tenant, endpoint }, highlighted) {
+  const element = fromTemplate("eviction-row");
+  element.classList.toggle("arriving", highlighted);
+  show(element, {
+    what: `Evicted ${plural(tokens, "token")}`,
+    time: clock.format(at * 1000),
+    why: `${reason} · idle ${duration(age)} · ${plural(hits, "hit")}`,
+    where: `${tenant} · ${hostOf(endpoint)}`,
+  });
+  return element;
+}

@@ -1,0 +1,54 @@
+// The figures: totals, each endpoint's occupancy, and the warning for one that thrashes.
+
+import { compact, count, duration, fromTemplate, hostOf, percent, plural, show } from "../format.js";
+
+export function showTotals(element, endpoints) {
+  const sized = endpoints.filter((each) => each.capacity_tokens);
+  const sum = (field, among = endpoints) => among.reduce((total, each) => total + each[field], 0);
+  const estimated = endpoints.filter((each) => !each.exact).length;
+  show(element, {
+    hitRate: percent(sum("cached_tokens"), sum("prompt_tokens")),
+    cached: compact(sum("cached_tokens")),
+    ofPrompt: `of ${compact(sum("prompt_tokens"))} sent`,
+    occupancy: percent(sum("used_tokens", sized), sum("capacity_tokens")),
+    ofCapacity: `${compact(sum("used_tokens", sized))} of ${compact(sum("capacity_tokens"))} tokens`,
+    nodes: count(sum("nodes")),
+    onEndpoints: `on ${plural(endpoints.length, "endpoint")}${estimated ? `, ${estimated} estimated` : ""}`,
+  });
+}
+
+export function showGauges(list, endpoints) {
+  eachRow(list, "gauge-row", endpoints, (row, { url, destination, exact, ...tokens }) => {
+    const { used_tokens: used, capacity_tokens: capacity } = tokens;
+    show(row, {
+      name: destination || "Engine",
+      url: hostOf(url),
+      accuracy: exact ? "Exact" : "Estimated",
+      occupancy: capacity ? `${count(used)} of ${count(capacity)} tokens` : `${count(used)} tokens, capacity unknown`,
+      hitRate: percent(tokens.cached_tokens, tokens.prompt_tokens),
+    });
+    row.querySelector("meter").value = used / (capacity || Infinity);
+    const badge = row.querySelector(".badge");
+    badge.classList.toggle("warning", !exact);
+    badge.title = exact ? "Reported by the engine" : "Worked out from the requests sent to this engine";
+  });
+}
+
+export function showThrash(list, endpoints) {
+  const thrashing = endpoints.filter((each) => each.thrash);
+  eachRow(list, "thrash-row", thrashing, (row, { url, destination, exact, thrash }) => {
+    show(row, {
+      name: `${destination || "The engine"} at ${hostOf(url)}`,
+      period: duration(thrash.seconds),
+      requests: plural(thrash.requests, "request"),
+      share: percent(thrash.lost_tokens, thrash.prompt_tokens),
+      knob: exact ? "raise its deployment's kv_tokens" : "give the engine more memory for its KV cache",
+    });
+  });
+}
+
+/** Reuses the rows that are there, so that focus and a text selection survive. */
+function eachRow(list, template, items, fill) {
+  while (list.children.length > items.length) list.lastChild.remove();
+  items.forEach((item, number) => fill(list.children[number] ?? list.appendChild(fromTemplate(template)), item));
+}

@@ -1,0 +1,107 @@
+// A scene on a canvas, moving smoothly from each layout to the next. At rest it costs nothing.
+
+import { keyOf } from "./layout.js";
+import { AXIS_HEIGHT, outline, paintAxis, paintBar, paintCaption, paintEvent } from "./paint.js";
+
+const MOVE_MS = 300;
+const FADE_MS = 1200;
+const MOST_BARS_ANIMATED = 600;
+const MOST_EVENTS_SHOWN = 60; // in a busier tree they would be noise
+
+const stillness = matchMedia("(prefers-reduced-motion: reduce)");
+
+export class Icicle {
+  bars = new Map(); // by key
+
+  #canvas;
+  #colours;
+  #palette;
+  #scene;
+  #events = [];
+  #scheduled = false;
+  #shownAt = -Infinity;
+  #animated = false;
+
+  constructor(canvas, colours) {
+    this.#canvas = canvas;
+    this.#colours = colours;
+  }
+
+  get size() {
+    return { width: this.#canvas.clientWidth || 1, height: Math.max(1, this.#canvas.clientHeight - AXIS_HEIGHT) };
+  }
+
+  show(scene) {
+    const now = performance.now();
+    const progress = this.#progress(now);
+    const calm = scene.bars.length <= MOST_BARS_ANIMATED && scene.events.length <= MOST_EVENTS_SHOWN;
+    this.#animated = calm && !stillness.matches;
+    const events = (this.#animated ? scene.events : []).map(({ kind, endpoint, node_id }) => {
+      const key = keyOf(endpoint, node_id);
+      return { kind, key, ghost: kind === "evict" && this.bars.get(key), at: now };
+    });
+    const inserted = new Set(events.filter(({ kind }) => kind === "insert").map(({ key }) => key));
+    const bars = new Map(scene.bars.map((bar) => [keyOf(bar.url, bar.id), bar]));
+    for (const [key, bar] of this.#animated ? bars : []) {
+      const before = this.bars.get(key);
+      bar.from = before ? boxAt(before, progress) : { ...boxAt(bar, 1), width: inserted.has(key) ? 0 : bar.width };
+    }
+    this.#events = this.#animated ? [...this.#events, ...events].slice(-MOST_EVENTS_SHOWN) : [];
+    [this.bars, this.#scene, this.#shownAt] = [bars, scene, now];
+    this.#palette = this.#colours.palette(this.#canvas);
+    this.#repaint();
+  }
+
+  #repaint() {
+    if (this.#scheduled) return;
+    this.#scheduled = true;
+    requestAnimationFrame(() => {
+      const now = performance.now();
+      this.#scheduled = false;
+      this.#events = this.#events.filter(({ at }) => now - at < FADE_MS);
+      this.#paint(now);
+      if (this.#events.length || this.#progress(now) < 1) this.#repaint();
+    });
+  }
+
+  #progress(now) {
+    return this.#animated ? 1 - (1 - Math.min(1, (now - this.#shownAt) / MOVE_MS)) ** 3 : 1;
+  }
+
+  #paint(now) {
+    const { axis, captions, selected } = this.#scene;
+    const [pen, palette, progress] = [this.#cleanPen(), this.#palette, this.#progress(now)];
+    paintAxis(pen, palette, axis, this.size.width, this.size.height);
+    for (const caption of captions) paintCaption(pen, palette, caption);
+    const strength = (at) => 1 - (now - at) / FADE_MS;
+    // What was evicted lies beneath what remains, so that no living node looks evicted.
+    for (const { kind, ghost, at } of this.#events) {
+      if (ghost) paintEvent(pen, palette, kind, ghost, strength(at));
+    }
+    for (const bar of this.bars.values()) {
+      paintBar(pen, palette, palette[this.#colours.swatchOf(bar)], bar, boxAt(bar, progress));
+    }
+    for (const { kind, key, at } of this.#events) {
+      const bar = this.bars.get(key);
+      if (bar) paintEvent(pen, palette, kind, boxAt(bar, progress), strength(at));
+    }
+    const chosen = selected && this.bars.get(keyOf(selected.url, selected.id));
+    if (chosen) outline(pen, boxAt(chosen, progress), palette["heat-0"].label);
+  }
+
+  #cleanPen() {
+    const canvas = this.#canvas;
+    const width = Math.round(canvas.clientWidth * devicePixelRatio);
+    const height = Math.round(canvas.clientHeight * devicePixelRatio);
+    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    const pen = canvas.getContext("2d");
+    pen.reset();
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    return pen;
+  }
+}
+
+function boxAt(bar, progress) {
+  const at = (side) => (progress === 1 ? bar[side] : bar.from[side] + (bar[side] - bar.from[side]) * progress);
+  return { x: at("x"), y: at("y"), width: at("width"), height: at("height") };
+}

@@ -1,0 +1,40 @@
+// What every page of the console does: copy buttons, and htmx calls that fail.
+
+const LOGIN_PATH = "/login/";
+
+document.querySelector('[aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  const code = target.closest("figure").querySelector("code");
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    target.textContent = "Copied";
+  } catch {
+    // Browsers withhold the clipboard from a page served over plain HTTP.
+    getSelection().selectAllChildren(code);
+    target.textContent = "Selected";
+  }
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+});
+
+document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+  if (new URL(detail.xhr.responseURL).pathname !== LOGIN_PATH) return;
+  detail.shouldSwap = false;
+  location.reload();
+});
+
+// A switch shows what is stored, so one that could not be saved flips back.
+document.addEventListener("htmx:afterRequest", ({ detail }) => {
+  const toggle = detail.elt.matches(".switch") && detail.elt.querySelector('[role="switch"]');
+  if (!toggle) return;
+  if (detail.successful) {
+    toggle.defaultChecked = detail.requestConfig.formData.has(toggle.name);
+    return;
+  }
+  toggle.checked = toggle.defaultChecked;
+  const notice = document.createElement("p");
+  notice.className = "notice error grow";
+  notice.textContent = "That was not saved. Reload the page, and try again.";
+  detail.target.replaceChildren(notice);
+});

@@ -1,0 +1,26 @@
+// Numbers as people read them, and putting text on the page as text.
+
+const whole = new Intl.NumberFormat("en");
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+export const count = (number) => whole.format(number);
+export const compact = (number) => (number < 100_000 ? whole : short).format(number);
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (part, all) => (all ? `${((100 * part) / all).toFixed(1)}%` : "–");
+export const hostOf = (url) => url.replace(/^\w+:\/\//, "");
+
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.max(0, Math.round(seconds))} s`;
+  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
+  return `${Math.round(seconds / 3600)} h`;
+}
+
+/** Gives each `[data-show=name]` inside `root` the text `texts[name]`. */
+export function show(root, texts) {
+  for (const element of root.querySelectorAll("[data-show]")) {
+    const text = texts[element.dataset.show];
+    if (element.textContent !== text) element.textContent = text;
+  }
+}
+
+export const fromTemplate = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
