@@ -1,0 +1,1 @@
+"""Settings, ASGI and Celery wiring, and the `ace-fleet` command."""

@@ -1,0 +1,85 @@
+"""The web process: the control plane, and under `up` the gateway on the same port."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import click
+import uvicorn
+
+from ace_fleet.celery import start_celery
+from ace_fleet.environment import require_redis_url, require_secret, start_django, start_logging
+from gateway.app import Gateway
+from gateway.asgi import Receive, Scope, Send, respond
+from gateway.server import UVICORN_OPTIONS, allow_open_files
+
+
+class Site:
+    """Hands /v1 straight to the gateway: no Django code lies on a request's way."""
+
+    def __init__(self, gateway: Gateway | None, engines_serve: Callable[[], bool]) -> None:
+        from fleet import asgi
+
+        self._control: Any = asgi.application
+        self._run_background = asgi.run_background
+        self._gateway = gateway
+        self._engines_serve = engines_serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+            return
+        head = scope["path"].partition("/")[2].partition("/")[0] if scope["type"] == "http" else ""
+        if head == "readyz" and not self._engines_serve():
+            await respond(send, 503, b'{"status":"waiting for engines"}')
+        elif self._gateway and head in ("v1", "readyz"):
+            await self._gateway(scope, receive, send)
+        elif head in ("healthz", "readyz"):
+            await respond(send, 200, b'{"status":"ok"}')
+        else:
+            await self._control(scope, receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        async with self._gateway or nullcontext(), asyncio.TaskGroup() as tasks:
+            background = tasks.create_task(self._run_background())
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            background.cancel()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+@click.command()
+@click.option("--listener", type=int, required=True, help="An inherited, listening socket.")
+@click.option("--gateway", "with_gateway", is_flag=True)
+@click.option("--engines", type=(str, int), help="The deployment that /readyz needs, and its size.")
+def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> None:
+    start_logging()
+    start_django()
+    start_celery()
+    allow_open_files()
+    gateway = Gateway(require_redis_url(), require_secret()) if with_gateway else None
+    started = False
+
+    def engines_serve() -> bool:
+        """All of them at first; from then on, any one is enough."""
+        nonlocal started
+        if gateway is None or engines is None:
+            return True
+        deployment, replicas = engines
+        healthy = gateway.healthy_endpoints(deployment)
+        started = started or healthy >= replicas
+        return started and healthy > 0
+
+    # Compressing a large tree's snapshot would stall every stream on this event loop.
+    sockets: dict[str, Any] = {"ws_max_size": 65_536, "ws_per_message_deflate": False}
+    config = uvicorn.Config(Site(gateway, engines_serve), **sockets, **UVICORN_OPTIONS)
+    gc.freeze()  # a full collection over Django's objects would stall every stream
+    uvicorn.Server(config).run(sockets=[socket.socket(fileno=listener)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`ace-fleet export` and `ace-fleet apply`: the configuration as a YAML file."""

@@ -1,0 +1,70 @@
+"""Prepares the control plane's database, and runs its two processes."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import click
+
+from ace_fleet.environment import setting, start_django
+from ace_fleet.listener import allowed_hosts, local_url
+from ace_fleet.supervisor import Service, run_until_signal, supervised
+from workers.children import Children, python_module
+
+_GRACE_SECONDS = 40.0  # the gateway gives its running requests 30
+
+
+def prepare(host: str) -> dict[str, str]:
+    """Migrates, and returns the credentials that it had to generate, by their labels."""
+    os.environ["ACE_ALLOWED_HOSTS"] = setting("ACE_ALLOWED_HOSTS") or allowed_hosts(host)
+    start_django()
+    from fleet import bootstrap
+
+    try:
+        # Taken out of the environment: no child process needs them.
+        made = bootstrap.prepare(
+            os.environ.pop("ACE_ADMIN_PASSWORD", None), os.environ.pop("ACE_ADMIN_TOKEN", None)
+        )
+    except bootstrap.BootstrapError as error:
+        raise click.ClickException(str(error)) from None
+    labelled = {"Admin password": made.admin_password, "Admin token": made.admin_token}
+    return {label: value for label, value in labelled.items() if value}
+
+
+def show_console(url: str, credentials: dict[str, str]) -> None:
+    lines = {"Console": url, "Admin user": "admin", **credentials}
+    click.echo()
+    for label, value in lines.items():
+        click.echo(f"  {label + ':':<16}{value}")
+    if credentials:
+        click.echo("\n  Save these: they are shown only once.")
+    else:
+        click.echo("\n  Make dev keys in the console. Lost the password? Set ACE_ADMIN_PASSWORD.")
+    click.echo()
+
+
+@asynccontextmanager
+async def serving(
+    children: Children, listener: socket.socket, *web_flags: str
+) -> AsyncIterator[None]:
+    """The web server ends first, so that the usage of its last requests is still stored."""
+    tasks = Service("task worker", python_module("ace_fleet.celery"))
+    web = Service(
+        "web server",
+        python_module("ace_fleet.asgi", f"--listener={listener.fileno()}", *web_flags),
+        _GRACE_SECONDS,
+        pass_fds=[listener.fileno()],
+    )
+    async with supervised(children, tasks), supervised(children, web):
+        yield
+
+
+def run_control(host: str, listener: socket.socket) -> None:
+    async def run() -> None:
+        async with Children() as children, serving(children, listener):
+            await asyncio.Event().wait()
+
+    show_console(local_url(listener), prepare(host))
+    run_until_signal(run())

@@ -1,0 +1,47 @@
+"""Reads the variables that every role needs, and names what is wrong with them."""
+
+import logging
+import os
+
+import redis
+from click import ClickException
+
+from bus.secret import Secret, SecretError
+
+
+def setting(name: str) -> str:
+    """An empty variable is an unset one, as a compose file or `.env` often leaves it."""
+    return os.environ.get(name, "").strip()
+
+
+def require_secret() -> Secret:
+    try:
+        return Secret.from_environment()
+    except SecretError as error:
+        raise ClickException(str(error)) from None
+
+
+def require_redis_url() -> str:
+    if not (url := setting("REDIS_URL")):
+        raise ClickException("Set REDIS_URL to the fleet's Redis, such as redis://localhost:6379/0")
+    try:
+        redis.Redis.from_url(url)
+    except ValueError as error:
+        raise ClickException(f"REDIS_URL is not valid: {error}") from None
+    os.environ["REDIS_URL"] = url
+    return url
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+
+def start_django() -> None:
+    """Settings are read now, so the environment must be complete."""
+    import django
+
+    os.environ["DJANGO_SETTINGS_MODULE"] = "ace_fleet.settings"
+    try:
+        django.setup()
+    except ValueError as error:
+        raise ClickException(f"DATABASE_URL is not valid: {error}") from None

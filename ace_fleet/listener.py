@@ -1,0 +1,35 @@
+"""Takes the public port before anything slow starts, so that a clash is known at once."""
+
+import errno
+import os
+import socket
+
+from click import ClickException
+
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ClickException(
+                f"Port {port} on {host} is already in use. Stop what holds it, or pass --port."
+            ) from None
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise ClickException(f"Cannot listen on {host}, port {port}: {reason}.") from None
+
+
+def local_url(listener: socket.socket) -> str:
+    """The URL at which this machine reaches the listener."""
+    host, port = listener.getsockname()[:2]
+    host = _EVERYWHERE.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def allowed_hosts(host: str) -> str:
+    """On loopback, only local names: another name there means DNS rebinding."""
+    local = ("localhost", "127.0.0.1", "::1")
+    return "localhost,127.0.0.1,[::1]" if host in local else "*"

@@ -1,0 +1,153 @@
+"""Django's settings, all taken from the environment. Importing them touches no file or server."""
+
+from pathlib import Path
+from typing import Any
+
+import dj_database_url
+import django_stubs_ext
+from platformdirs import user_data_path
+
+import templates
+from ace_fleet.environment import setting
+
+django_stubs_ext.monkeypatch()  # lets Django's classes take type parameters
+
+
+def _database() -> dict[str, Any]:
+    url = setting("DATABASE_URL")
+    database: dict[str, Any] = (
+        dict(dj_database_url.parse(url))
+        if url
+        else {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "fleet.sqlite3"}
+    )
+    if database["ENGINE"].endswith("sqlite3"):
+        # Several processes write. A transaction that took its lock late would fail, not wait.
+        defaults = {
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 20,
+            "init_command": "PRAGMA journal_mode=WAL",
+        }
+    else:
+        defaults = {"connect_timeout": 5}
+    return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}
+
+
+SECRET_KEY = setting("ACE_SECRET_KEY")
+REDIS_URL = setting("REDIS_URL")
+GATEWAY_URL = setting("ACE_GATEWAY_URL")
+GATEWAY_INTERNAL_URL = setting("ACE_GATEWAY_INTERNAL_URL")  # where control itself reaches it
+DATA_DIR = Path(setting("ACE_DATA_DIR") or user_data_path("ace-fleet")).expanduser()
+DATABASES = {"default": _database()}
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]"]
+ALLOWED_HOSTS += setting("ACE_ALLOWED_HOSTS").replace(",", " ").split()
+
+DEBUG = False
+USE_I18N = False
+TIME_ZONE = "UTC"
+ROOT_URLCONF = "fleet.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_htmx",
+    "drf_spectacular_sidecar",
+    "fleet",
+]
+
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "servestatic.middleware.ServeStaticMiddleware",
+    "fleet.middleware.browser_policy",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "fleet.access.roles.PageRoles",
+    "fleet.audit.log.remember_caller",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+
+AUTH_USER_MODEL = "fleet.User"
+_VALIDATION = "django.contrib.auth.password_validation"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"{_VALIDATION}.MinimumLengthValidator", "OPTIONS": {"min_length": 10}},
+    {"NAME": f"{_VALIDATION}.CommonPasswordValidator"},
+]
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = "overview"
+LOGOUT_REDIRECT_URL = "login"
+# Browsers share cookies between the ports of one host, so Django's usual names would collide.
+SESSION_COOKIE_NAME = "ace_session"
+MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
+
+_TEMPLATES_DIR = Path(templates.__file__).parent
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_TEMPLATES_DIR],
+        "OPTIONS": {
+            "builtins": [
+                "django.contrib.humanize.templatetags.humanize",
+                "django.templatetags.static",
+                "fleet.pages.tags",
+                "fleet.pages.units",
+            ],
+            "context_processors": [
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+                "django.template.context_processors.request",
+                "fleet.access.roles.template_context",
+            ],
+        },
+    }
+]
+
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [_TEMPLATES_DIR / "static"]
+SERVESTATIC_USE_FINDERS = True  # straight from the installed packages, with no collectstatic
+SERVESTATIC_MAX_AGE = 0  # names carry no hash, so a browser must ask again after an upgrade
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "fleet.api.auth.TokenAuthentication",
+        "rest_framework.authentication.SessionAuthentication",
+    ],
+    "DEFAULT_PERMISSION_CLASSES": ["fleet.access.roles.ApiRoles"],
+    "DEFAULT_PARSER_CLASSES": ["fleet.api.parsing.JSONObjectParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "fleet.api.parsing.AlwaysJSON",
+    "DEFAULT_PAGINATION_CLASS": "fleet.api.paging.OldestFirst",
+    "EXCEPTION_HANDLER": "fleet.api.errors.explain",
+    "DEFAULT_SCHEMA_CLASS": "fleet.api.schema.Schema",
+    "UNICODE_JSON": False,
+}
+
+SPECTACULAR_SETTINGS = {
+    "TITLE": "ACE Fleet",
+    "DESCRIPTION": "The control plane's REST API. Models are served under /v1, with a dev key.",
+    "VERSION": "1",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SERVE_PERMISSIONS": REST_FRAMEWORK["DEFAULT_PERMISSION_CLASSES"],
+    "AUTHENTICATION_WHITELIST": ["fleet.api.auth.TokenAuthentication"],
+    "COMPONENT_SPLIT_REQUEST": True,
+    "COMPONENT_NO_READ_ONLY_REQUIRED": True,  # a new key's secret is in one reply only
+    "PREPROCESSING_HOOKS": ["fleet.api.schema.without_trailing_slashes"],
+    "POSTPROCESSING_HOOKS": [],  # choices stay with their field, and need no name of their own
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    # A refused request is the client's news; only the server's own failures are logged.
+    "loggers": {"django": {"handlers": ["stderr"], "level": "ERROR", "propagate": False}},
+}

@@ -1,0 +1,125 @@
+"""`ace-fleet up`: the whole fleet on one machine, behind one port."""
+
+import asyncio
+import json
+import os
+import shlex
+import socket
+import tempfile
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from ace_fleet import control
+from ace_fleet.data_folder import DataFolder
+from ace_fleet.environment import require_redis_url, require_secret, setting
+from ace_fleet.listener import listen, local_url
+from ace_fleet.readiness import wait_for_engines, wait_for_redis, wait_until_ready
+from ace_fleet.redis_server import private_redis_command
+from ace_fleet.supervisor import Service, run_until_signal, supervised
+from bus.catalog import EngineOptions
+from bus.link import Link
+from bus.topics import CATALOG, WORKERS
+from workers.children import Children, python_module
+from workers.run import GRACE_SECONDS
+
+WORKER = "local"
+_DEV_KEY = "Dev key"
+_MAX_SOCKET_FOLDER = 70  # a unix socket's whole path must fit in about 100 bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    host: str
+    port: int
+    data_dir: Path
+    model: str | None  # None: no engine
+    alias: str
+    engines: int
+    options: EngineOptions
+
+
+class Up:
+    """Whatever can be refused is refused in the constructor, before any process starts."""
+
+    def __init__(self, plan: Plan, resources: ExitStack) -> None:
+        self._plan = plan
+        self._folder = DataFolder(plan.data_dir)
+        self._listener: socket.socket = resources.enter_context(listen(plan.host, plan.port))
+        self._redis = None if setting("REDIS_URL") else _private_redis(resources)
+        os.environ["ACE_DATA_DIR"] = str(self._folder.path)
+        os.environ["ACE_SECRET_KEY"] = setting("ACE_SECRET_KEY") or self._folder.secret_key()
+        self._link = Link(require_redis_url(), require_secret())
+        try:
+            self._folder.hold_credentials(control.prepare(plan.host))
+        except click.ClickException:
+            self._folder.discard_new_secret_key()
+            raise
+
+        from fleet import bootstrap
+
+        key = bootstrap.first_dev_key()
+        self._credentials = self._folder.hold_credentials({_DEV_KEY: key} if key else {})
+        self._deployment = bootstrap.deploy_local(
+            model=plan.model,
+            alias=plan.alias,
+            replicas=plan.engines,
+            worker=WORKER,
+            options=plan.options,
+        )
+
+    async def run(self) -> None:
+        """Services end in the reverse of the order in which they start."""
+        async with Children() as children, AsyncExitStack() as running:
+            if self._redis:
+                await running.enter_async_context(supervised(children, self._redis))
+            link = await running.enter_async_context(self._link)
+            await wait_for_redis(link, seconds=20 if self._redis else 3)
+            # A Redis that outlived the last start still holds that start's engines.
+            await link.redis.delete(CATALOG.key)
+            await link.withdraw(WORKERS, WORKER)
+
+            command = python_module("ace_fleet", "worker", f"--name={WORKER}")
+            worker = Service("worker", command, GRACE_SECONDS + 5)
+            await running.enter_async_context(supervised(children, worker))
+            flags = ["--gateway"]
+            if self._deployment:
+                flags += ["--engines", self._deployment, str(self._plan.engines)]
+            await running.enter_async_context(control.serving(children, self._listener, *flags))
+
+            if self._deployment:
+                await wait_for_engines(link, WORKER, self._deployment, self._plan.engines)
+            await wait_until_ready(local_url(self._listener))
+            self._greet()
+            await asyncio.Event().wait()
+
+    def _greet(self) -> None:
+        url = local_url(self._listener)
+        click.secho("\nACE Fleet is ready.", bold=True)
+        control.show_console(url, self._credentials)
+        if not self._deployment:
+            click.echo("Add your engine in the console, under Settings → Custom OSS Fleet, with")
+            click.echo(f"the model alias `{self._plan.alias}`. Then:\n")
+        message = {"role": "user", "content": "Hello!"}
+        body = json.dumps({"model": self._plan.alias, "messages": [message]})
+        key = self._credentials.get(_DEV_KEY, "$ACE_DEV_KEY")
+        click.echo(
+            f'curl {url}/v1/chat/completions -H "Authorization: Bearer {key}" '
+            f'-H "Content-Type: application/json" -d {shlex.quote(body)}\n'
+        )
+        self._folder.forget_credentials()
+
+
+def _private_redis(resources: ExitStack) -> Service:
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER else "/tmp"
+    folder = resources.enter_context(tempfile.TemporaryDirectory(prefix="ace-", dir=parent))
+    path = Path(folder, "redis.sock")
+    os.environ["REDIS_URL"] = f"unix://{path}"
+    return Service("private Redis", private_redis_command(path))
+
+
+def run_up(plan: Plan) -> None:
+    with ExitStack() as resources:
+        run_until_signal(Up(plan, resources).run())

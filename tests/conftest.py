@@ -1,0 +1,53 @@
+"""Real parts that tests of every package share."""
+
+import os
+from pathlib import Path
+
+import pytest
+import redis
+
+from ace_fleet.redis_server import find_redis_server
+from bus.link import Link
+from bus.secret import Secret
+from tests.parts import MODEL, SECRET_KEY, RedisServer
+
+os.environ["ACE_SECRET_KEY"] = SECRET_KEY
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    with RedisServer(find_redis_server()) as server:
+        yield server
+
+
+@pytest.fixture
+def own_redis():
+    """A Redis that the test may stop and start."""
+    with RedisServer(find_redis_server()) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(shared_redis):
+    """An empty Redis."""
+    with redis.Redis.from_url(shared_redis.url) as client:
+        client.flushall()
+    return shared_redis.url
+
+
+@pytest.fixture(scope="session")
+def secret():
+    return Secret(SECRET_KEY)
+
+
+@pytest.fixture
+async def link(redis_url, secret):
+    async with Link(redis_url, secret) as link:
+        yield link
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
