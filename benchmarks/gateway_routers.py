@@ -1,0 +1,173 @@
+"""Starts the routers that the gateway benchmarks compare, each in processes of its own."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from msgspec import structs
+
+from ace_fleet.redis_server import find_redis_server
+from bus.catalog import Catalog, Destination, DevKey, Rule
+from bus.link import Link
+from bus.secret import Secret, credential_digest
+from bus.topics import CATALOG
+from gateway.upstream import Transport, UpstreamError, transport_for
+from tests.parts import RedisServer, free_port
+
+MODEL = "mock-model"
+KEY = f"sk-{secrets.token_hex(16)}"
+SECRET_KEY = secrets.token_hex(32)
+CHAT = "/v1/chat/completions"
+
+# What sglang-router asks of a worker before it will use one.
+SGLANG_PAGES = {
+    "/server_info": (200, json.dumps({"model_path": MODEL, "served_model_name": MODEL})),
+    "/model_info": (200, json.dumps({"model_path": MODEL, "is_generation": True})),
+}
+
+
+@dataclass
+class Router:
+    """One replica, with a client for it that is light enough not to crowd the cores."""
+
+    process: psutil.Process
+    client: Transport
+
+    def cpu_seconds(self) -> float:
+        family = [self.process, *self.process.children(recursive=True)]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    def megabytes(self) -> float:
+        return self.process.memory_info().rss / 1e6
+
+    async def post(self, body: bytes) -> tuple[int, bytes]:
+        call = self.client.call(CHAT, body, "benchmark")
+        await call.start()
+        reply = await call.read_rest()
+        return call.status, reply
+
+
+@dataclass
+class Fleet:
+    """ACE gateways, and the catalog that they follow."""
+
+    routers: list[Router]
+    link: Link
+    catalog: Catalog
+
+    async def drain(self, *urls: str) -> None:
+        await self.link.publish(CATALOG, [structs.replace(self.catalog, draining=urls)])
+
+
+def add_peer_arguments(parser: argparse.ArgumentParser, *peers: str) -> None:
+    for peer in peers:
+        parser.add_argument(f"--{peer}", type=Path, metavar="VENV", help=f"a venv that has {peer}")
+
+
+def chat_body(messages: Sequence[object], **fields: object) -> bytes:
+    return json.dumps({"model": MODEL, "messages": messages, **fields}).encode()
+
+
+@contextlib.asynccontextmanager
+async def ace(
+    engines: Sequence[str], replicas: int = 1, engine: str = "auto"
+) -> AsyncIterator[Fleet]:
+    """The key has every limit set, too high to be met, so that all metering runs."""
+    key = DevKey(id=1, name="benchmark", digest=credential_digest(KEY), tenant="default")
+    catalog = Catalog(
+        keys=(structs.replace(key, rpm=10**9, tpm=10**12, max_concurrent=10**6),),
+        rules=(Rule(id=1, model_alias=MODEL, destination="pool"),),
+        destinations=(Destination(name="pool", endpoints=tuple(engines), engine=engine),),
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        redis = stack.enter_context(RedisServer(find_redis_server()))
+        link = await stack.enter_async_context(Link(redis.url, Secret(SECRET_KEY)))
+        await link.publish(CATALOG, [catalog])
+        environment = {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
+        command = [sys.executable, "-m", "ace_fleet", "gateway"]
+        routers = [
+            await stack.enter_async_context(_router(command, environment)) for _ in range(replicas)
+        ]
+        yield Fleet(routers, link, catalog)
+
+
+@contextlib.asynccontextmanager
+async def sglang_router(venv: Path, engines: Sequence[str]) -> AsyncIterator[Router]:
+    command = [str(venv / "bin/python"), "-m", "sglang_router.launch_router"]
+    command += ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *engines]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    command += ["--worker-startup-check-interval", "1"]
+    async with _router(command, {"HF_HUB_OFFLINE": "1"}, "/workers", len(engines)) as router:
+        yield router
+
+
+@contextlib.asynccontextmanager
+async def litellm(venv: Path, engines: Sequence[str]) -> AsyncIterator[Router]:
+    deployments = [
+        {"model": f"openai/{MODEL}", "api_base": f"{url}/v1", "api_key": "none"} for url in engines
+    ]
+    config = {
+        "model_list": [{"model_name": MODEL, "litellm_params": each} for each in deployments],
+        "general_settings": {"master_key": KEY},
+        "litellm_settings": {"telemetry": False},
+    }
+    environment = {
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+        "LITELLM_LOG": "ERROR",
+    }
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(config, file)
+        file.flush()
+        command = [str(venv / "bin/litellm"), "--config", file.name, "--telemetry", "False"]
+        async with _router(command, environment) as router:
+            yield router
+
+
+@contextlib.contextmanager
+def running(
+    command: Sequence[str], environment: dict[str, str], output: int = subprocess.DEVNULL
+) -> Iterator[subprocess.Popen[bytes]]:
+    process = subprocess.Popen(command, env=os.environ | environment, stdout=output)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextlib.asynccontextmanager
+async def _router(
+    command: list[str], environment: dict[str, str], page: str = "/v1/models", workers: int = 0
+) -> AsyncIterator[Router]:
+    """Ready once `page` answers, and names this many healthy workers."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], environment) as process:
+        router = Router(psutil.Process(process.pid), transport_for(url, url, KEY))
+        while not await _ready(router.client, page, workers):
+            if process.poll() is not None:
+                raise SystemExit(f"{command[0]} ended with status {process.returncode}.")
+            await asyncio.sleep(0.1)
+        yield router
+        await router.client.close()
+
+
+async def _ready(client: Transport, page: str, workers: int) -> bool:
+    call = client.call(page)
+    try:
+        await call.start()
+        body = await call.read_rest()
+    except UpstreamError:
+        return False
+    return call.status == 200 and body.count(b'"is_healthy":true') >= workers
