@@ -127,4 +127,12 @@ class Flush(Struct, frozen=True, kw_only=True, tag=True):
     tenant: str | None = None
 
 
-EngineCommand = SendSnapshot | Flush
+class Unpin(Struct, frozen=True, kw_only=True, tag=True):
+    name: str
+
+
+class CloseSession(Struct, frozen=True, kw_only=True, tag=True):
+    name: str
+
+
+EngineCommand = SendSnapshot | Flush | Unpin | CloseSession

@@ -5,7 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["none"]
+Quantization = Literal["none", "int8", "mxfp4"]
+Eviction = Literal["adaptive", "lru"]
+Role = Literal["both", "prefill", "decode"]
 
 
 class Skills(Struct, frozen=True):
@@ -53,8 +55,15 @@ class Rule(Struct, frozen=True, kw_only=True):
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
     kv_tokens: int | None = None  # None: sized from free memory
+    kv_fraction: float | None = None  # the part of free memory to take then; None: by device
+    host_kv_tokens: int = 0  # 0 turns a lower tier off
+    disk_kv_tokens: int = 0
+    pinned_share: float = 0.5  # of the device pool
+    protected_share: float = 0.25
+    eviction: Eviction = "adaptive"
     dtype: DType = "auto"
     quantization: Quantization = "none"
+    speculation: bool = True
 
 
 class ProgramOptions(Struct, frozen=True, kw_only=True):
@@ -80,6 +89,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     options: EngineOptions = EngineOptions()
     runtime: str = "ace"
     program_options: ProgramOptions = ProgramOptions()
+    role: Role = "both"  # steers the gateway; any engine can do either
 
 
 class Catalog(Struct, frozen=True, kw_only=True):
@@ -92,3 +102,4 @@ class Catalog(Struct, frozen=True, kw_only=True):
     destinations: tuple[Destination, ...] = ()
     draining: tuple[str, ...] = ()  # endpoint URLs
     placements: tuple[Placement, ...] = ()
+    token_digests: tuple[str, ...] = ()  # of the API tokens, each of which may read /metrics

@@ -16,6 +16,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     neighbours: int = 1  # engines that share the device's memory, this one included
     host: str = "127.0.0.1"
     port: int = 0  # 0, or taken by now: any free one
+    advertise: str = ""  # the address that others reach it at, if that is not `host`
+    kv_folder: str = ""  # this engine's own, the same after a restart; holds its disk tier
 
 
 class Mark(Struct, frozen=True, array_like=True, gc=False):
@@ -24,6 +26,13 @@ class Mark(Struct, frozen=True, array_like=True, gc=False):
     hash: int  # signed, 64 bits
     message: int  # an index into `messages`, or TOOLS; a plain `prompt` is message 0
     offset: int | None = None  # characters of the message's text; None is the message's end
+
+
+class Hold(Struct, frozen=True):
+    """Keep a prefix under this name, in place of what the name held before."""
+
+    name: str
+    seconds: float | None = None  # None: until it is let go
 
 
 class CacheDirective(Struct, frozen=True, kw_only=True):
@@ -37,6 +46,9 @@ class CacheDirective(Struct, frozen=True, kw_only=True):
     # Protect the prompt up to the end of this many marks, once that prefix recurs.
     protect_marks: int = 0
     request_id: str = ""  # a label too
+    session: Hold | None = None  # on all that is kept of the prompt and the reply
+    pin: Hold | None = None  # on the prompt, up to its last mark
+    pull_from: str = ""  # the URL of an ACE engine that holds more of the prompt
 
 
 class Call(Struct, frozen=True):
