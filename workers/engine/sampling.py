@@ -1,9 +1,15 @@
-"""Pick the next token from a row of logits."""
+"""Pick a sequence's next token from a row of logits: biases, penalties, grammar, then the draw."""
 
-from dataclasses import dataclass
+import math
+import random
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from workers.engine.draw import Logits, draw, likeliest, log_total
 
 _GREEDY_BELOW = 1e-5
 
@@ -14,45 +20,123 @@ class Sampling:
     top_k: int = 0  # 0 or less: no limit
     top_p: float = 1.0
     min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # and this one the prompt's too
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
     seed: int | None = None
+    top_logprobs: int | None = None  # None: not even the picked token's
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """Log probabilities are the model's own, before any setting has changed them."""
+
+    token: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    ends: bool = False  # it completes the grammar, so the reply stops after it
+
+
+class Constraint(Protocol):
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token, whether it may come next."""
+
+    def advance(self, token: int) -> bool:
+        """True once nothing more may follow."""
 
 
 class Sampler:
-    """One per request, and one draw per token: a seed gives the same text in any batch."""
+    """One per sequence, and one draw per token: a seed gives the same text in any batch."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: NDArray[np.int32] | None = None,
+        end_tokens: Collection[int] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
         self._sampling = sampling
-        self._random = np.random.default_rng(
-            None if sampling.seed is None else sampling.seed % 2**64
-        )
+        seed = sampling.seed
+        self._luck = random.random if seed is None else random.Random(seed % 2**64).random
+        self._end_tokens = list(end_tokens)
+        self._constraint = constraint
+        self._picked = 0
+        self._biased = np.fromiter(sampling.logit_bias.keys(), np.intp)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        penalties = sampling.presence_penalty, sampling.frequency_penalty
+        penalised = any(penalties) or sampling.repetition_penalty != 1
+        self._history = _History(sampling, prompt) if penalised else None
 
-    def pick(self, logits: NDArray[np.float32]) -> int | None:
-        """None if the logits are not numbers, as after an overflow in 16 bits."""
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
+    def pick(self, logits: Logits) -> Pick | None:
+        """Call it once for each token of the reply, in order. It leaves `logits` as they are.
+
+        None if no token can follow: the logits are not numbers, as after an overflow in 16 bits,
+        or the grammar has failed.
+        """
+        sampling = self._sampling
+        scores = self._scores(logits)
+        token = int(scores.argmax())
+        if not math.isfinite(peak := float(scores[token])):
             return None
-        if self._sampling.temperature < _GREEDY_BELOW:
-            return best
-        weights = np.exp((logits - logits[best]) / self._sampling.temperature)
-        tokens = _candidates(weights, self._sampling)
-        totals = np.cumsum(weights[tokens], dtype=np.float64)
-        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], "right")])
+        if sampling.temperature >= _GREEDY_BELOW:
+            token = draw(
+                scores,
+                peak,
+                self._luck(),
+                heat=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+            )
+        self._picked += 1
+        if self._history:
+            self._history.add(token)
+        ends = self._constraint is not None and self._constraint.advance(token)
+        if sampling.top_logprobs is None:
+            return Pick(token, ends=ends)
+        total, best = log_total(logits), likeliest(logits, sampling.top_logprobs)
+        top = tuple((int(each), float(logits[each]) - total) for each in best)
+        return Pick(token, float(logits[token]) - total, top, ends)
+
+    def _scores(self, logits: Logits) -> Logits:
+        too_short = self._picked < self._sampling.min_tokens
+        if self._constraint:
+            scores = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
+        elif too_short or self._history or len(self._biased):
+            scores = logits.copy()
+        else:
+            return logits
+        scores[self._biased] += self._biases
+        if self._history:
+            self._history.penalise(scores)
+        if too_short:
+            scores[self._end_tokens] = -np.inf
+        return scores
 
 
-def _candidates(weights: NDArray[np.float32], sampling: Sampling) -> NDArray[np.intp]:
-    """The tokens left by top_k, then top_p, then min_p. The likeliest has weight 1, and stays."""
-    floor = 0.0
-    if 0 < sampling.top_k < len(weights):
-        floor = float(np.partition(weights, -sampling.top_k)[-sampling.top_k])
-    if sampling.top_p < 1:
-        floor = _nucleus_floor(weights[weights >= floor] if floor else weights, sampling.top_p)
-    return np.flatnonzero(weights >= max(floor, sampling.min_p))
+class _History:
+    """The distinct tokens so far, so that penalties cost by their number, not the vocabulary's."""
 
+    def __init__(self, sampling: Sampling, prompt: NDArray[np.int32] | None) -> None:
+        self._sampling = sampling
+        self._tokens = np.empty(0, np.intp)
+        if prompt is not None and sampling.repetition_penalty != 1:
+            self._tokens = np.unique(prompt).astype(np.intp)
+        self._deductions = np.zeros(len(self._tokens), np.float32)
+        self._replied: set[int] = set()
 
-def _nucleus_floor(weights: NDArray[np.float32], top_p: float) -> float:
-    """The weight of the last token needed to reach `top_p` of the total."""
-    total = float(weights.sum())
-    # Lighter tokens than these cannot add up to 1 - top_p, so they need no sorting.
-    heavy = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
-    last = int(np.searchsorted(np.cumsum(heavy, dtype=np.float64), top_p * total))
-    return float(heavy[min(last, len(heavy) - 1)])
+    def add(self, token: int) -> None:
+        at = int(self._tokens.searchsorted(token))
+        if at == len(self._tokens) or self._tokens[at] != token:
+            self._tokens = np.insert(self._tokens, at, token)
+            self._deductions = np.insert(self._deductions, at, 0)
+        self._deductions[at] += self._sampling.frequency_penalty
+        if token not in self._replied:
+            self._replied.add(token)
+            self._deductions[at] += self._sampling.presence_penalty
+
+    def penalise(self, scores: Logits) -> None:
+        seen, factor = scores[self._tokens], self._sampling.repetition_penalty
+        scores[self._tokens] = np.where(seen > 0, seen / factor, seen * factor) - self._deductions

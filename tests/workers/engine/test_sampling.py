@@ -32,7 +32,7 @@ def test_draws_follow_the_filtered_distribution(options):
     expected = generation.MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0].numpy()
 
     sampler = Sampler(sampling)
-    drawn = Counter(sampler.pick(LOGITS) for _ in range(4000))
+    drawn = Counter(sampler.pick(LOGITS).token for _ in range(4000))
     assert all(expected[token] > 0 for token in drawn)
     assert [drawn[token] / 4000 for token in range(40)] == pytest.approx(expected, abs=0.025)
 
