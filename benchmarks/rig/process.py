@@ -1,0 +1,85 @@
+"""A process of the rig: it can be killed or frozen with all its children, and started again."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def until(condition: Callable[[], T | None], what: str, seconds: float = 240) -> T:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {seconds:.0f} s for {what}.")
+        time.sleep(0.2)
+    return result
+
+
+def for_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], object]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            act(process)
+
+
+@contextmanager
+def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    """Their sockets stay open and silent, as those of a machine that has hung."""
+    for_each(processes, psutil.Process.suspend)
+    try:
+        yield
+    finally:
+        for_each(processes, psutil.Process.resume)
+
+
+class Process:
+    def __init__(self, name: str, command: Sequence[object], folder: Path, **options: Any) -> None:
+        self.name = name
+        self.log = folder / f"{name}.log"
+        self._command = [str(word) for word in command]
+        self._options = {"cwd": folder, "stdin": subprocess.DEVNULL} | options
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+
+    def start(self) -> None:
+        with self.log.open("a") as log:
+            self._popen = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+
+    @property
+    def running(self) -> bool:
+        return self._popen.poll() is None
+
+    def family(self) -> list[psutil.Process]:
+        """Itself, then its descendants."""
+        if not self.running:
+            return []
+        process = psutil.Process(self._popen.pid)
+        return [process, *process.children(recursive=True)]
+
+    def kill(self) -> None:
+        """As a power cut would: nobody gets to say goodbye."""
+        for_each(self.family(), psutil.Process.suspend)  # so that none starts another meanwhile
+        for_each(self.family(), psutil.Process.kill)
+        self._popen.wait()
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        until(lambda: not self.running or condition(), f"{self.name} to start")
+        if not self.running:
+            raise RuntimeError(f"{self.name} did not start:\n{self.log.read_text()[-4000:]}")
