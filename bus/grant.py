@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from bus.catalog import DevKey
 from bus.codec import Codec
+from bus.engine import Hold
 from bus.secret import Secret
 
 GRANT_PREFIX = "ace-grant."
@@ -17,22 +18,25 @@ _TOPIC = "grant"
 class Grant(Struct, frozen=True):
     key: DevKey  # whose tenant, skills, rules and limits apply
     expires_at: float
+    endpoint: str = ""  # the request goes to this URL or nowhere
+    pin: Hold | None = None  # it pins or warms its prompt, and is nobody's usage
 
 
 class Grants:
     def __init__(self, secret: Secret) -> None:
         self._codec = Codec(secret)
 
-    def issue(self, key: DevKey, now: float) -> str:
+    def issue(self, key: DevKey, now: float, endpoint: str = "", pin: Hold | None = None) -> str:
         expires_at = min(now + LIFETIME_SECONDS, key.expires_at or float("inf"))
-        signed = self._codec.encode(_TOPIC, Grant(structs.replace(key, digest=""), expires_at))
+        grant = Grant(structs.replace(key, digest=""), expires_at, endpoint, pin)
+        signed = self._codec.encode(_TOPIC, grant)
         return GRANT_PREFIX + base64.urlsafe_b64encode(signed).decode()
 
-    def redeem(self, credential: str, now: float) -> DevKey | None:
+    def redeem(self, credential: str, now: float) -> Grant | None:
         """None if it is damaged, expired, or signed with another secret."""
         try:
             signed = base64.urlsafe_b64decode(credential.removeprefix(GRANT_PREFIX))
         except ValueError:
             return None
         grant = self._codec.decode(_TOPIC, signed, Grant)
-        return grant.key if grant and now < grant.expires_at else None
+        return grant if grant and now < grant.expires_at else None

@@ -88,8 +88,8 @@ class Gateway:
     def _key(self, credential: str, rulebook: Rulebook) -> DevKey:
         if not credential.startswith(GRANT_PREFIX):
             return rulebook.key(credential, time.time())
-        if key := self._grants.redeem(credential, time.time()):
-            return key
+        if grant := self._grants.redeem(credential, time.time()):
+            return grant.key
         message = "This grant is forged or has expired. Control's secret and clock must match ours."
         raise ApiError(401, "invalid_api_key", message)
 

@@ -4,6 +4,8 @@ import ipaddress
 import re
 from urllib.parse import SplitResult, urlsplit
 
+from gateway.guard import check_host
+
 MAX_LENGTH = 500
 DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": None}
 
@@ -40,14 +42,13 @@ def _split(text: str) -> SplitResult:
 
 def _host(parts: SplitResult) -> str:
     host = parts.hostname or ""
+    check_host(host)
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         if not _HOST_NAME.fullmatch(host) or host in DEFAULT_PORTS:
             raise ValueError(f"The endpoint has no valid host name. {_EXAMPLE}") from None
         return host
-    if (getattr(address, "ipv4_mapped", None) or address).is_link_local:
-        raise ValueError(f"{host} is a link-local address. Give the engine's own address.")
     return f"[{address}]" if address.version == 6 else host
 
 
