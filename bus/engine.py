@@ -49,6 +49,7 @@ class CacheDirective(Struct, frozen=True, kw_only=True):
     session: Hold | None = None  # on all that is kept of the prompt and the reply
     pin: Hold | None = None  # on the prompt, up to its last mark
     pull_from: str = ""  # the URL of an ACE engine that holds more of the prompt
+    most_cached: int | None = None  # `pull_from` has just prefilled the rest, which is no hit
 
 
 class Call(Struct, frozen=True):

@@ -45,6 +45,9 @@ class Reporter:
             for feed in self._feeds:
                 tasks.create_task(feed.run())
 
+    async def leave(self, seconds: float) -> None:
+        await self._engine.cache.linger(seconds)
+
     async def _obey(self) -> None:
         async for commands in self._link.follow(COMMANDS, replay=False):
             for command in commands:

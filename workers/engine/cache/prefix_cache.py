@@ -6,18 +6,21 @@ deepest token in each logical page holds all of that path's tokens there. When n
 use for the rest of the page, as between two turns of a conversation, the request writes on in it.
 """
 
+import sys
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels import PAGE_TOKENS
-from radix_cache import FULL, Evict, Freed, Full, Insert, Lease, Prefix, RadixTree, Slots
+from kernels import PAGE_TOKENS, Chunk, Pools
+from radix_cache import FULL, Evict, Freed, Insert, Lease, Prefix, RadixTree, Slots
 from workers.engine.cache.journal import TreeJournal
 from workers.engine.cache.marks import MarkLedger
 from workers.engine.cache.pages import PageLedger, Pages, pages_for, pages_of
+from workers.engine.cache.plan import Plan
 from workers.engine.cache.scope import Scope, tenant_of
 
 Tokens = NDArray[np.int32]
@@ -33,15 +36,22 @@ class Claim:
     lease: Lease  # on those of its tokens that are in the tree
     table: Pages  # position p lives in table[p // PAGE_TOKENS]
     held: Pages  # the table's pages, and any others that the lease keeps from being freed
+    length: int  # tokens that need no computing
 
 
 class PrefixCache:
-    def __init__(self, pages: int) -> None:
-        self.capacity = pages * PAGE_TOKENS
+    def __init__(self, pools: Pools, plan: Plan) -> None:
+        self.capacity = plan.device[FULL]
+        self.can_rewind = True
+        self.moving = False
+        self.on_ready: Callable[[], None] = lambda: None
+        self._pools = pools
         self.marks = MarkLedger(limit=self.capacity)
         self.journal = TreeJournal()
-        self.tree = RadixTree(Full(self.capacity), on_event=self.journal.record)
-        self._pages = PageLedger(pages)
+        self.tree = RadixTree(
+            *plan.components(), policy=plan.eviction, on_event=self.journal.record
+        )
+        self._pages = PageLedger(self.capacity // PAGE_TOKENS)
         self._claims: set[Claim] = set()
         self._copies: list[tuple[int, int]] = []
         self._sighted: OrderedDict[int, bool] = OrderedDict()
@@ -50,7 +60,9 @@ class PrefixCache:
         """How many of these tokens need no computing. Changes nothing."""
         return self.tree.match(_reusable_prefix(tokens, scope)).length
 
-    def claim(self, tokens: Tokens, scope: Scope, *, spare_pages: int) -> Claim | None:
+    def claim(
+        self, tokens: Tokens, scope: Scope, *, spare_pages: int, whole: bool = False
+    ) -> Claim | None:
         """Lock the cached prefix and take pages for the rest, or else change nothing.
 
         The caller must make `take_copies` before the model reads the claim's pages.
@@ -66,7 +78,9 @@ class PrefixCache:
         slots = self.tree.slots(lease)
         table = _page_table(slots)
         shares_last_page = self._shares_last_page(slots)
-        claim = Claim(scope, lease, table[:-1] if shares_last_page else table, pages_of(slots))
+        claim = Claim(
+            scope, lease, table[:-1] if shares_last_page else table, pages_of(slots), lease.length
+        )
         self._claims.add(claim)
         self._pages.hold(claim.held)
         self._add_pages(claim, pages_for(len(tokens)) - len(claim.table))
@@ -74,10 +88,63 @@ class PrefixCache:
             self._copies.append((int(table[-1]), int(claim.table[len(table) - 1])))
         return claim
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The page copies, source and target, that new claims are waiting for."""
+    def take_copies(self) -> Callable[[], None]:
         copies, self._copies = self._copies, []
-        return copies
+
+        def make() -> None:
+            for source, target in copies:
+                self._pools[FULL].copy_page(source, target)
+
+        return make
+
+    def ready(self, claim: Claim) -> bool:
+        return True
+
+    def stop_at(self, claim: Claim, start: int) -> int:
+        return sys.maxsize
+
+    def chunk(self, claim: Claim, tokens: Tokens, start: int, logits: int) -> Chunk:
+        return Chunk(tokens, start, claim.table, logits)
+
+    def advance(self, claim: Claim, computed: Tokens) -> None:
+        pass
+
+    def prompt_done(self, claim: Claim, prompt: Tokens) -> None:
+        recurs = self.sight_static_prefix(claim, prompt)
+        self.store(claim, prompt)
+        if recurs:
+            self.protect(prompt, claim.scope)
+
+    def finish(self, claim: Claim, computed: Tokens) -> None:
+        self.store(claim, computed)
+        self.release(claim)
+
+    def continuation(self, claim: Claim, tokens: Tokens, most: int) -> Tokens:
+        return tokens[:0]
+
+    def pinned_tokens(self, name: str) -> int:
+        return 0
+
+    def step_took(self, tokens: int, seconds: float) -> None:
+        pass
+
+    def fork(self, claim: Claim, length: int) -> Claim | None:
+        return None
+
+    def branch_at(self, claim: Claim, depth: int) -> None:
+        pass
+
+    async def linger(self, seconds: float) -> None:
+        pass
+
+    def idle(self) -> None:
+        pass
+
+    async def export(self, body: bytes) -> bytes:
+        return b""
+
+    async def close(self, seconds: float = 20) -> None:
+        pass
 
     def grow(self, claim: Claim, length: int) -> bool:
         """Make room for `length` tokens, evicting if need be. False if requests hold it all."""
@@ -97,7 +164,7 @@ class PrefixCache:
         self._sighted[fingerprint] = True
         if len(self._sighted) > MOST_SIGHTED:
             self._sighted.popitem(last=False)
-        return seen or claim.lease.length >= scope.protect
+        return seen or claim.length >= scope.protect
 
     def protect(self, tokens: Tokens, scope: Scope) -> None:
         self.tree.protect(Prefix(tokens[: scope.protect], scope.namespace), time.time())

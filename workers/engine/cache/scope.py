@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from bus.engine import CacheDirective
+from bus.engine import CacheDirective, Hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,16 +17,23 @@ class Scope:
     protect: int = 0  # protect the tokens up to this depth, once they recur
     marks: tuple[tuple[int, int], ...] = ()  # each one's hash and depth
     request_id: str = ""
+    header: int = sys.maxsize  # where the generation header begins
+    session: Hold | None = None
+    pin: Hold | None = None
+    pull_from: str = ""
+    most_cached: int = sys.maxsize  # reuse past this is another engine's prefill, and no hit
 
     @classmethod
-    def of(cls, directive: CacheDirective | None, mark_depths: Sequence[int]) -> Self:
+    def of(
+        cls, directive: CacheDirective | None, mark_depths: Sequence[int], header: int = sys.maxsize
+    ) -> Self:
         if directive is None or directive.reuse_marks == 0:
             return cls()
 
         def depth(marks: int) -> int:
             return max(mark_depths[: max(0, marks)], default=0)
 
-        reuse = directive.reuse_marks
+        reuse, most_cached = directive.reuse_marks, directive.most_cached
         hashes = (mark.hash for mark in directive.marks)
         return cls(
             namespace=f"{directive.namespace.encode().hex()}:{directive.tenant}",
@@ -34,6 +41,11 @@ class Scope:
             protect=depth(directive.protect_marks),
             marks=tuple(zip(hashes, mark_depths, strict=True))[:reuse],
             request_id=directive.request_id,
+            header=header,
+            session=directive.session,
+            pin=directive.pin,
+            pull_from=directive.pull_from,
+            most_cached=sys.maxsize if most_cached is None else max(0, most_cached),
         )
 
 

@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 
 from bus.engine import Launch
+from workers.engine.cache.plan import Plan
+from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
 from workers.engine.models import PAGE_TOKENS, ModelError, load_model, read_config
 from workers.engine.runner import Runner
-from workers.engine.scheduling.scheduler import Limits
+from workers.engine.scheduling.limits import Limits
 from workers.engine.startup.memory import Footprint, available_host_bytes, pool_tokens
 from workers.engine.startup.source import ModelSource
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary, read_vocabulary
-
-GPU_LIMITS = Limits(prefill_tokens=4096, running=256)
 
 
 def load_engine(
@@ -29,8 +29,10 @@ def load_engine(
         source.fetch_weights()
         status.report("loading", launch.placement.model)
         model = load_model(folder, dtype=dtype, threads=launch.threads, device=launch.device)
-        limits = Limits() if launch.device == "cpu" else GPU_LIMITS
-        return Engine(Runner(model, pages), limits), vocabulary
+        limits = Limits.of(launch.device, speculation=launch.placement.options.speculation)
+        plan = Plan({"full": pages * PAGE_TOKENS})
+        pools = model.new_pools(dict(plan.device))
+        return Engine(Runner(model, pools), PrefixCache(pools, plan), limits), vocabulary
     except ModelError as error:
         raise StartupError(str(error)) from error
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -44,7 +46,8 @@ def _pool_pages(launch: Launch, folder: Path) -> int:
     config = read_config(folder)
     available = _available_bytes(device)
     footprint = Footprint(
-        config.weight_bytes(options.dtype, device), config.kv_bytes_per_token(options.dtype, device)
+        config.weight_bytes(options.dtype, options.quantization, device),
+        config.slot_bytes(options.dtype, device)["full"],
     )
     tokens = pool_tokens(
         footprint, options.kv_tokens, available, launch.neighbours, on_cpu=device == "cpu"
