@@ -11,6 +11,7 @@ from django.db import DatabaseError, connection
 
 from bus.catalog import EngineOptions
 from bus.secret import credential_digest
+from fleet.api.options import chosen
 from fleet.bus_access import fleet_secret
 from fleet.catalog import changing
 from fleet.models import (
@@ -114,7 +115,13 @@ def first_dev_key() -> str | None:
 
 
 def deploy_local(
-    *, model: str | None, alias: str, replicas: int, worker: str, options: EngineOptions
+    *,
+    model: str | None,
+    alias: str,
+    replicas: int,
+    worker: str,
+    options: EngineOptions,
+    prefill_replicas: int = 0,
 ) -> str | None:
     """Brings `up`'s own deployment, rule and alias in line with its flags, and nothing else."""
     with changing():
@@ -126,7 +133,8 @@ def deploy_local(
         else:
             deployment = deployment or Deployment(destination=_new_destination(), made_by_up=True)
             deployment.model, deployment.replicas, deployment.worker = model, replicas, worker
-            deployment.runtime, deployment.options = "ace", msgspec.to_builtins(options)
+            flags = msgspec.to_builtins(options) | {"prefill_replicas": prefill_replicas}
+            deployment.runtime, deployment.options = "ace", chosen(flags)
             deployment.save()
             _unroute(keeping=_route(alias.strip(), deployment.destination))
         place(live=())

@@ -46,6 +46,7 @@ def build(version: str = "") -> wire.Catalog:
     rules = models.RoutingRule.objects.select_related("model_alias", "destination", "tenant")
     destinations = models.Destination.objects.select_related("deployment")
     deployments = models.Deployment.objects.select_related("destination")
+    tokens = models.ApiToken.usable()
     return wire.Catalog(
         version=version,
         keys=tuple(map(wire_key, models.DevKey.unrevoked().order_by("id"))),
@@ -54,6 +55,7 @@ def build(version: str = "") -> wire.Catalog:
         destinations=tuple(map(_destination, destinations.order_by("id"))),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
         placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
+        token_digests=tuple(tokens.order_by("id").values_list("digest", flat=True)),
     )
 
 
@@ -98,15 +100,17 @@ def _destination(destination: models.Destination) -> wire.Destination:
 
 
 def placements(deployment: models.Deployment) -> list[wire.Placement]:
+    options = {name: value for name, value in deployment.options.items() if value is not None}
     return [
         wire.Placement(
             name=deployment.engine_name(replica),
             deployment=deployment.name,
             worker=worker,
             model=deployment.model,
-            options=msgspec.convert(deployment.options, wire.EngineOptions),
+            options=msgspec.convert(options, wire.EngineOptions),
             runtime=deployment.runtime,
-            program_options=msgspec.convert(deployment.options, wire.ProgramOptions),
+            program_options=msgspec.convert(options, wire.ProgramOptions),
+            role=deployment.role(replica),
         )
         for replica, worker in enumerate(deployment.placed_on)
     ]

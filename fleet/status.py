@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from bus.catalog import Role
 from bus.link import BusError, Link
 from bus.presence import EndpointStatus, GatewayHeartbeat, HostedEngine, WorkerHeartbeat
 from bus.runtimes import ACE
@@ -73,6 +74,7 @@ class Replica:
     progress: float | None = None
     url: str = ""
     device: str = ""
+    role: Role = "both"
 
 
 def endpoints(presence: Presence) -> list[Endpoint]:
@@ -131,15 +133,16 @@ def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
     running = {(w.name, e.name): e for w in presence.workers for e in w.engines}
     found = []
     for number in range(deployment.replicas):
-        name = deployment.engine_name(number)
+        name, role = deployment.engine_name(number), deployment.role(number)
         worker = deployment.placed_on[number] if number < len(deployment.placed_on) else ""
         if engine := running.pop((worker, name), None):
             now, device = engine.status, engine.device
             found.append(
-                Replica(name, worker, now.state, now.detail, now.progress, now.url, device)
+                Replica(name, worker, now.state, now.detail, now.progress, now.url, device, role)
             )
         else:
-            found.append(Replica(name, worker, detail=_waiting(deployment, worker, presence)))
+            detail = _waiting(deployment, worker, presence)
+            found.append(Replica(name, worker, detail=detail, role=role))
     return found + [
         Replica(name, worker, "stopping", url=engine.status.url, device=engine.device)
         for (worker, name), engine in running.items()

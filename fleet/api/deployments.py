@@ -9,6 +9,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from bus.catalog import Role
 from bus.presence import EngineState
 from bus.runtimes import ACE, MODEL_SOURCE, RUNTIMES
 from fleet import deployments
@@ -27,6 +28,7 @@ class ReplicaSerializer(Strict):
     name = serializers.CharField()
     worker = serializers.CharField()
     device = serializers.CharField()
+    role = serializers.ChoiceField(get_args(Role))
     state = serializers.CharField(help_text=", ".join(("pending", *get_args(EngineState))))
     detail = serializers.CharField()
     progress = serializers.FloatField(allow_null=True)
@@ -71,14 +73,24 @@ class DeploymentSerializer(Strict):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         before = self.instance or Deployment()
-        runtime, model, options = (
-            attrs.get(name, getattr(before, name)) for name in ("runtime", "model", "options")
+        runtime, model, count, options = (
+            attrs.get(name, getattr(before, name))
+            for name in ("runtime", "model", "replicas", "options")
         )
         if runtime != ACE and not MODEL_SOURCE.fullmatch(model):
             problem = "Give a Hugging Face id such as Qwen/Qwen3-8B, or a full path on the worker."
             raise serializers.ValidationError({"model": problem})
         if errors := foreign_options(runtime, options):
             raise serializers.ValidationError({"options": errors})
+        if 0 < count <= (prefilling := options.get("prefill_replicas") or 0):
+            problem = (
+                f"With `prefill_replicas` at {prefilling}, none of {count} would be left to "
+                f"decode. Lower it, or run at least {prefilling + 1} replicas."
+            )
+            in_options = {"options": {"prefill_replicas": [problem]}}
+            raise serializers.ValidationError(
+                in_options if "options" in attrs else {"replicas": problem}
+            )
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Deployment:

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.db import models
 
+from bus.catalog import Role
 from fleet.models.destinations import Destination
 
 
@@ -15,7 +16,7 @@ class Deployment(models.Model):
     replicas = models.PositiveIntegerField(default=1)
     runtime = models.CharField(max_length=32, default="ace")
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
-    options = models.JSONField(default=dict)  # those that bus.runtimes lists for its runtime
+    options = models.JSONField(default=dict)  # as fleet.api.options checks them
     placed_on = models.JSONField(default=list)  # the worker of each replica that has one
     made_by_up = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
@@ -35,3 +36,13 @@ class Deployment(models.Model):
 
     def engine_name(self, replica: int) -> str:
         return f"{self.name}-{replica}"
+
+    @property
+    def prefill_replicas(self) -> int:
+        return self.options.get("prefill_replicas") or 0
+
+    def role(self, replica: int) -> Role:
+        """The first replicas prefill, so scaling adds and removes those that decode."""
+        if not self.prefill_replicas:
+            return "both"
+        return "prefill" if replica < self.prefill_replicas else "decode"

@@ -50,13 +50,16 @@ class ApiToken(models.Model):
         return token
 
     @classmethod
+    def usable(cls) -> models.QuerySet["ApiToken"]:
+        return cls.objects.filter(user__is_active=True).select_related("user")
+
+    @classmethod
     def from_authorization(cls, header: str) -> "ApiToken | None":
         """The token in an `Authorization: Bearer` header."""
         scheme, _, secret = header.strip().partition(" ")
         if scheme.lower() != "bearer":
             return None
-        usable = cls.objects.filter(user__is_active=True).select_related("user")
-        return usable.filter(digest=credential_digest(secret.strip())).first()
+        return cls.usable().filter(digest=credential_digest(secret.strip())).first()
 
     @property
     def can_edit(self) -> bool:

@@ -10,12 +10,13 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 from kombu.exceptions import OperationalError as BrokerError
 
-from bus.catalog import DType, Quantization
+from bus.catalog import DType, Eviction, Quantization
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
 from fleet import deployments
 from fleet.api.deployments import DeploymentSerializer
 from fleet.api.fields import Name
+from fleet.api.options import DEFAULTS, chosen, options_of
 from fleet.catalog import changing
 from fleet.models import Deployment, ModelAlias
 from fleet.pages.editor import Editor, announce
@@ -33,13 +34,25 @@ def _choices(literal: Any) -> dict[str, str]:
     return {"": default} | {name: name for name in others}
 
 
+def _number(name: str, label: str, meaning: str, unset: str = "") -> Input:
+    return Input(name, label, meaning, "number", unset or str(DEFAULTS[name]))
+
+
 _OPTIONS = (
-    Input("kv_tokens", "KV cache", "Tokens for each replica.", "number", "From free memory"),
-    Input("max_model_len", "Window", "The most tokens in one request.", "number", "The model's"),
-    Input("max_running", "Running requests", "The most at once.", "number", "Default"),
-    Input("memory_fraction", "Memory fraction", "Of its device, up to 1.", "number", "Default"),
+    _number("kv_tokens", "KV cache", "Tokens for each replica.", "From free memory"),
+    _number("kv_fraction", "Part of free memory", "Sizes a KV cache left blank.", "By device"),
+    _number("host_kv_tokens", "Host tier", "Tokens kept in host memory.", "Off"),
+    _number("disk_kv_tokens", "Disk tier", "Writes prompts' tokens and KV to disk.", "Off"),
+    _number("pinned_share", "Pinned share", "Of the KV cache, for pins."),
+    _number("protected_share", "Protected share", "For static prefixes that recur."),
+    _number("prefill_replicas", "Prefill replicas", "These prefill, the rest decode.", "No split"),
+    _number("max_model_len", "Window", "The most tokens in one request.", "The model's"),
+    _number("max_running", "Running requests", "The most at once.", "Default"),
+    _number("memory_fraction", "Memory fraction", "Of its device, up to 1.", "Default"),
+    Input("eviction", "Eviction", kind="select", choices=_choices(Eviction)),
     Input("dtype", "Precision", kind="select", choices=_choices(DType)),
     Input("quantization", "Quantization", kind="select", choices=_choices(Quantization)),
+    Input("speculation", "Speculative decoding", kind="select", choices={"": "on", "False": "off"}),
     Input("tool_parser", "Tool call parser", "Needed for tool calls.", placeholder="hermes"),
     Input("reasoning_parser", "Reasoning parser", placeholder="qwen3"),
     Input("eager", "Skip compilation", "Starts sooner, and runs slower.", "checkbox"),
@@ -130,8 +143,7 @@ class FlatDeploymentSerializer(DeploymentSerializer):
     model_alias = Name(write_only=True, required=False)
 
     def to_representation(self, instance: Deployment) -> dict[str, Any]:
-        options = {name: value for name, value in instance.options.items() if value}
-        return {**super().to_representation(instance), **options}
+        return super().to_representation(instance) | chosen(instance.options)
 
     @property
     def errors(self) -> Any:
@@ -178,7 +190,7 @@ class DeploymentEditor(Editor):
         return body | {"options": options}
 
     def context(self, target: Deployment | None) -> dict[str, Any]:
-        taken = {name: runtime.options for name, runtime in RUNTIMES.items()}
+        taken = {runtime: options_of(runtime) for runtime in RUNTIMES}
         return {"option_names": _OPTION_NAMES, "runtime_options": taken}
 
     def created(self, target: Deployment) -> HttpResponse:

@@ -1,22 +1,25 @@
 """Deployments: placing their replicas, their status, and commands to their engines."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 from celery import Celery
 from django.db import connection
+from django.shortcuts import render
 from django.test.utils import CaptureQueriesContext
 
 from bus.cache import Flush
-from bus.catalog import ProgramOptions
+from bus.catalog import EngineOptions, ProgramOptions
 from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import RUNTIMES
+from bus.secret import credential_digest
 from bus.tasks import celery_settings
 from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
-from fleet.api.options import OptionsSerializer
+from fleet.api.options import OptionsSerializer, options_of
 from fleet.models import Deployment
 from fleet.placement import Absences, choose_workers
-from tests.fleet.control import OUTSIDE, announce, bus, catalog, commands, worker_runs
+from tests.fleet.control import OUTSIDE, TOKEN, announce, bus, catalog, commands, worker_runs
 from tests.parts import wait_for
 
 
@@ -93,7 +96,7 @@ def test_no_text_can_become_a_flag(api):
 
 
 def test_every_option_of_a_runtime_can_be_set_over_rest_and_in_the_form(console):
-    options = {name for runtime in RUNTIMES.values() for name in runtime.options}
+    options = {name for runtime in RUNTIMES for name in options_of(runtime)}
     assert OptionsSerializer().fields.keys() == options
     form = console.get("/deployments/new/").text
     assert [name for name in options if f'name="{name}"' not in form] == []
@@ -187,3 +190,62 @@ def test_flush_reaches_the_engines(api):
     assert api.call("POST", "cache/flush").status == 200
     assert api.call("POST", "cache/flush", {"destination": "d"}).status == 200
     assert commands() == [Flush(), Flush(destination="d")]
+
+
+def test_engine_options_reach_the_catalog_from_rest_and_survive_the_form(api, console):
+    options = {
+        "kv_fraction": 0.3,
+        "host_kv_tokens": 4096,
+        "disk_kv_tokens": 8192,
+        "pinned_share": 0.7,
+        "protected_share": 0,
+        "eviction": "lru",
+        "speculation": False,
+    }
+    made = api.create("deployments", name="d", model="m", worker="w", options=options)
+    assert catalog().placements[0].options == EngineOptions(**options)
+    path = f"/deployments/{made['id']}/"
+    shown = {each.input.name: each.text for each in editor_fields(console, path)}
+    assert console.post(path, shown).status_code == 302
+    assert api.list("deployments")[0]["options"] == options
+    api.patch(f"deployments/{made['id']}", options={"host_kv_tokens": None, "pinned_share": None})
+    assert catalog().placements[0].options == EngineOptions()
+
+
+def editor_fields(console, path):
+    with mock.patch("fleet.pages.editor.render", wraps=render) as rendering:
+        console.get(path)
+    return rendering.call_args.args[2]["fields"]
+
+
+def test_a_bad_option_is_refused_by_name(api):
+    for runtime, name, bad in (
+        ("ace", "pinned_share", 1),
+        ("ace", "host_kv_tokens", -1),
+        ("ace", "eviction", "belady"),
+        ("ace", "prefill_replicas", 2),
+        ("vllm", "speculation", False),
+        ("vllm", "prefill_replicas", 1),
+    ):
+        body = {"name": "d", "model": "m", "replicas": 2, "runtime": runtime}
+        reply = api.call("POST", "deployments", body | {"options": {name: bad}})
+        assert (reply.status, list(reply.body["options"])) == (400, [name])
+
+
+def test_prefill_replicas_give_roles_and_always_leave_one_to_decode(api):
+    options = {"prefill_replicas": 1}
+    made = api.create("deployments", name="d", model="m", worker="w", replicas=3, options=options)
+    roles = ["prefill", "decode", "decode"]
+    assert [each.role for each in catalog().placements] == roles
+    assert [each["role"] for each in made["engines"]] == roles
+    path = f"deployments/{made['id']}"
+    assert "at least 2" in api.call("PATCH", path, {"replicas": 1}).body["replicas"][0]
+    assert api.patch(path, replicas=0)["status"] == "stopped"
+
+
+def test_the_catalog_knows_each_token_by_its_digest(api, background):
+    made = api.create("api_tokens", name="prometheus")
+    both = (credential_digest(TOKEN), credential_digest(made["token"]))
+    wait_for(lambda: catalog() and catalog().token_digests == both)
+    api.call("DELETE", f"api_tokens/{made['id']}")
+    wait_for(lambda: catalog().token_digests == both[:1])
