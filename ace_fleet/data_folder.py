@@ -7,6 +7,13 @@ import secrets
 from pathlib import Path
 
 from click import ClickException
+from platformdirs import user_data_path
+
+from ace_fleet.environment import setting
+
+
+def default_data_dir() -> Path:
+    return Path(setting("ACE_DATA_DIR") or user_data_path("ace-fleet"))
 
 
 class DataFolder:

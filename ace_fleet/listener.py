@@ -6,13 +6,12 @@ import socket
 
 from click import ClickException
 
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+from workers.ports import authority, bind, bind_preferring, from_this_machine
 
 
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return (bind_preferring if or_any else bind)(host, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ClickException(
@@ -25,8 +24,7 @@ def listen(host: str, port: int) -> socket.socket:
 def local_url(listener: socket.socket) -> str:
     """The URL at which this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
-    host = _EVERYWHERE.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{authority(from_this_machine(host), port)}"
 
 
 def allowed_hosts(host: str) -> str:

@@ -23,9 +23,10 @@ from bus.catalog import EngineOptions
 from bus.link import Link
 from bus.topics import CATALOG, WORKERS
 from workers.children import Children, python_module
-from workers.run import GRACE_SECONDS
+from workers.run import LONGEST_GRACE_SECONDS
 
 WORKER = "local"
+_LOOPBACK = ("--host=127.0.0.1", "--advertise=127.0.0.1")
 _DEV_KEY = "Dev key"
 _MAX_SOCKET_FOLDER = 70  # a unix socket's whole path must fit in about 100 bytes
 
@@ -81,8 +82,10 @@ class Up:
             await link.redis.delete(CATALOG.key)
             await link.withdraw(WORKERS, WORKER)
 
-            command = python_module("ace_fleet", "worker", f"--name={WORKER}")
-            worker = Service("worker", command, GRACE_SECONDS + 5)
+            command = python_module(
+                "ace_fleet", "worker", f"--name={WORKER}", "--port=0", *_LOOPBACK
+            )
+            worker = Service("worker", command, LONGEST_GRACE_SECONDS + 5)
             await running.enter_async_context(supervised(children, worker))
             flags = ["--gateway"]
             if self._deployment:

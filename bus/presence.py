@@ -1,10 +1,26 @@
 """Heartbeats: what each worker and gateway says of itself while it lives."""
 
+import time
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
+
+
+class EngineFigures(Struct, frozen=True, kw_only=True):
+    """An ACE engine's load now, and its counts since it started."""
+
+    running_requests: int = 0
+    waiting_requests: int = 0
+    kv_used_tokens: dict[str, int] = field(default_factory=dict)  # by tier
+    kv_capacity_tokens: dict[str, int] = field(default_factory=dict)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class EngineStatus(Struct, frozen=True, kw_only=True):
@@ -18,6 +34,7 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     boot_id: str = ""
     capacity_tokens: int = 0
     max_model_len: int = 0
+    figures: EngineFigures | None = None
 
 
 class HostedEngine(Struct, frozen=True, kw_only=True):
@@ -28,6 +45,7 @@ class HostedEngine(Struct, frozen=True, kw_only=True):
     status: EngineStatus
     runtime: str = "ace"
     threads: int = 0  # its share of the cores when it started
+    crashes: int = 0
 
 
 class EngineLog(Struct, frozen=True):
@@ -44,6 +62,9 @@ class WorkerHeartbeat(Struct, frozen=True, kw_only=True):
     runtimes: tuple[str, ...] = ("ace",)  # those that its own settings allow
     cores: int = 0
     memory_bytes: int = 0
+    url: str = ""  # of its /metrics
+    ignored_messages: dict[str, int] = field(default_factory=dict)  # by reason
+    at: float = field(default_factory=time.time)  # by its own clock
 
 
 class EndpointStatus(Struct, frozen=True, kw_only=True):
@@ -67,3 +88,4 @@ class GatewayHeartbeat(Struct, frozen=True, kw_only=True):
     name: str
     catalog_version: str = ""
     endpoints: tuple[EndpointStatus, ...] = ()
+    at: float = field(default_factory=time.time)  # by its own clock

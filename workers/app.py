@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import threading
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, bootsteps
@@ -16,6 +16,8 @@ from bus.secret import Secret
 from bus.tasks import celery_settings, run_worker
 from bus.topics import RESTART_ENGINES_TASK, worker_queue
 from workers.host import Host
+from workers.monitoring import monitored
+from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,22 +25,26 @@ log = logging.getLogger(__name__)
 class HostThread(threading.Thread):
     """Runs a Host's event loop beside Celery's, so that engines outlast a broker outage."""
 
-    def __init__(self, host: Host, link: Link) -> None:
+    def __init__(self, host: Host, link: Link, listener: socket.socket) -> None:
         super().__init__(name="host", daemon=True)
         self.failed = False
         self._link = link
         self._host = host
+        self._listener = listener
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
 
     def run(self) -> None:
         try:
-            self._loop.run_until_complete(self._host.run(until=self._stopping))
-            self._loop.run_until_complete(self._link.close())
+            self._loop.run_until_complete(self._serve())
         except Exception:
             log.exception("The worker cannot host engines any more, and is stopping.")
             self.failed = True
             os.kill(os.getpid(), signal.SIGTERM)
+
+    async def _serve(self) -> None:
+        async with self._link, monitored(self._host, self._listener):
+            await self._host.run(until=self._stopping)
 
     def restart_engines(self, deployment: str, then: Callable[[], None]) -> None:
         """Returns at once: a model may load for minutes, and Celery waits for its tasks to stop."""
@@ -54,12 +60,10 @@ class HostThread(threading.Thread):
         self.join()
 
 
-def serve(
-    name: str, address: str, executables: Mapping[str, Path], redis_url: str, secret: Secret
-) -> int:
+def serve(settings: WorkerSettings, listener: socket.socket, redis_url: str, secret: Secret) -> int:
     """Runs until SIGINT or SIGTERM, and returns the exit status."""
     link = Link(redis_url, secret)
-    host = HostThread(Host(name, address, link, secret, executables), link)
+    host = HostThread(Host(settings, link, secret), link, listener)
 
     class HostEngines(bootsteps.StartStopStep):
         def start(self, parent: Any) -> None:
@@ -81,4 +85,4 @@ def serve(
 
         host.restart_engines(deployment, then=pass_on)
 
-    return run_worker(app, worker_queue(name)) or int(host.failed)
+    return run_worker(app, worker_queue(settings.name)) or int(host.failed)

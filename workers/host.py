@@ -3,14 +3,13 @@
 import asyncio
 import socket
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
 
-from bus.catalog import Catalog
+from bus import codec
+from bus.catalog import Catalog, Placement
 from bus.engine import Launch
 from bus.link import BusError, Link
 from bus.presence import EngineLog, WorkerHeartbeat
@@ -20,23 +19,26 @@ from bus.topics import CATALOG, LOGS, WORKERS
 from workers.children import Children
 from workers.devices import count_cores, find_devices, least_used
 from workers.hosted import Hosted
-from workers.run import Facilities
+from workers.kv_folders import KvFolders, has_disk_tier
+from workers.ports import authority
+from workers.run import CannotStart, Facilities
+from workers.settings import WorkerSettings
 
 _HEARTBEAT_SECONDS = 1.0
 _RESEND_LOG_SECONDS = 30.0  # Redis may have lost it
 
 
 class Host:
-    def __init__(
-        self, name: str, address: str, link: Link, secret: Secret, executables: Mapping[str, Path]
-    ) -> None:
-        self._name = name
-        self._address = address
+    def __init__(self, settings: WorkerSettings, link: Link, secret: Secret) -> None:
+        self.catalog: Catalog | None = None
+        self._settings = settings
+        self._name = settings.name
+        self._kv_folders = KvFolders(settings.data_dir, settings.name, secret)
         self._link = link
         self._devices = find_devices()
         self._cores = count_cores()
-        self._runtimes = (*([ACE] if find_spec("torch") else []), *executables)
-        self._facilities = Facilities(Children(), link, secret, executables)
+        self._runtimes = (*([ACE] if find_spec("torch") else []), *settings.executables)
+        self._facilities = Facilities(Children(), link, secret, settings.executables)
         self._engines: dict[str, Hosted] = {}
         self._logs_sent: dict[Hosted, tuple[int, float]] = {}  # which edition, and when
         self._changed = asyncio.Event()
@@ -48,7 +50,7 @@ class Host:
             jobs = [tasks.create_task(job()) for job in (self._follow_catalog, self._announce)]
             await until.wait()
             await self._changing.acquire()  # for good: nothing may start from here on
-            await self._reconcile(Catalog())
+            await self._reconcile({})
             for job in jobs:
                 job.cancel()
         with suppress(BusError):
@@ -81,12 +83,14 @@ class Host:
 
     async def _follow_catalog(self) -> None:
         async for catalogs in self._link.follow(CATALOG, replay=True):
+            self.catalog = catalogs[-1]
+            mine = [each for each in self.catalog.placements if each.worker == self._name]
             async with self._changing:
-                await self._reconcile(catalogs[-1])
+                await self._reconcile({each.name: each for each in mine})
+                await asyncio.to_thread(self._kv_folders.keep_only, mine)
 
-    async def _reconcile(self, catalog: Catalog) -> None:
+    async def _reconcile(self, wanted: dict[str, Placement]) -> None:
         """Stops first, so that a replacement finds its predecessor's memory free."""
-        wanted = {each.name: each for each in catalog.placements if each.worker == self._name}
         stale = [name for name, each in self._engines.items() if each.placement != wanted.get(name)]
         await asyncio.gather(*(self._engines[name].stop() for name in stale))
         for engine in [self._engines.pop(name) for name in stale]:
@@ -110,21 +114,32 @@ class Host:
             device=engine.device,
             threads=max(1, self._cores // len(self._engines)),
             neighbours=self._taken().count(engine.device),
-            host=self._address,
+            host=self._settings.host,
             port=engine.port,
+            advertise=self._settings.advertise,
+            kv_folder=self._kv_folder(engine.placement),
         )
+
+    def _kv_folder(self, placement: Placement) -> str:
+        try:
+            return str(self._kv_folders.make(placement)) if has_disk_tier(placement) else ""
+        except OSError as error:
+            raise CannotStart(
+                f"Worker {self._name} cannot keep a disk tier in {error.filename}: "
+                f"{error.strerror}. Start it with another --data-dir."
+            ) from None
 
     async def _announce(self) -> None:
         while True:
             self._changed.clear()
             with suppress(BusError):
-                await self._link.announce(WORKERS, self._name, self._heartbeat())
+                await self._link.announce(WORKERS, self._name, self.heartbeat())
                 await asyncio.gather(*map(self._send_log, self._engines.values()))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
                     await self._changed.wait()
 
-    def _heartbeat(self) -> WorkerHeartbeat:
+    def heartbeat(self) -> WorkerHeartbeat:
         return WorkerHeartbeat(
             name=self._name,
             host=socket.gethostname(),
@@ -133,6 +148,8 @@ class Host:
             runtimes=self._runtimes,
             cores=self._cores,
             memory_bytes=psutil.virtual_memory().total,
+            url=f"http://{authority(self._settings.advertise, self._settings.port)}",
+            ignored_messages=dict(codec.ignored),
         )
 
     async def _send_log(self, engine: Hosted) -> None:

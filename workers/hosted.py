@@ -42,7 +42,7 @@ class Hosted:
             hidden=facilities.secret.program_key(placement.deployment),
             echo=placement.runtime == ACE,  # it prints only what has gone wrong
         )
-        self._threads = 0
+        self._threads = self._crashes = 0
         self._facilities = facilities
         self._plan_launch = plan_launch
         self._on_change = on_change
@@ -56,6 +56,7 @@ class Hosted:
             status=self.status,
             runtime=self.placement.runtime,
             threads=self._threads,
+            crashes=self._crashes,
         )
 
     def start(self) -> None:
@@ -92,14 +93,16 @@ class Hosted:
         return await (run_own_engine if self.placement.runtime == ACE else run_program)(run)
 
     def _report_exit(self, code: int) -> None:
+        self._crashes += 1
         detail = f"Engine {self.placement.name} {describe_exit(code)}."
-        log.warning("%s Starting it again.", detail)
+        log.warning("%s Starting it again.", detail, extra={"engine": self.placement.name})
         if self.status.state != "ready" and self.logbook.latest:
             detail += f" It last said: {self.logbook.latest}"
         self._report(EngineStatus(state="failed", detail=detail))
 
     def _report(self, status: EngineStatus) -> None:
-        if status == self.status:
+        if structs.replace(self.status, figures=status.figures) == status:
+            self.status = status  # new figures can wait for the next heartbeat
             return
         if status.state != self.status.state or not self.logbook.edition:
             self.logbook.note(". ".join(filter(None, (status.state.capitalize(), status.detail))))

@@ -1,6 +1,7 @@
 """The last lines that an engine printed, kept within a fixed size."""
 
 import asyncio
+import logging
 import os
 import re
 import sys
@@ -9,11 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
+from bus.logs import log_format
+
 MAX_LINES = 500
 MAX_LINE_LENGTH = 500
 
 _READ_BYTES = 65_536
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+log = logging.getLogger(__name__)
 
 
 class Logbook:
@@ -38,6 +43,8 @@ class Logbook:
         for line in filter(None, map(self._clean, finished[-MAX_LINES:])):
             self._add(line)
             self.latest = line
+        if self._echo:
+            _echo(finished)
         self._unfinished = _as_redrawn(rest)[:_READ_BYTES]
         self.latest = self._clean(self._unfinished) or self.latest
 
@@ -62,11 +69,8 @@ class Logbook:
             os.close(writing)
 
     def _read(self, pipe: int) -> None:
-        with suppress(OSError):  # nothing to read, or nowhere to echo it
-            output = os.read(pipe, _READ_BYTES)
-            self.feed(output)
-            if self._echo:
-                sys.stderr.write(output.decode(errors="replace"))
+        with suppress(BlockingIOError):
+            self.feed(os.read(pipe, _READ_BYTES))
 
     def _clean(self, line: bytes) -> str:
         text = _TERMINAL_CODES.sub("", _as_redrawn(line).decode(errors="replace"))
@@ -75,6 +79,16 @@ class Logbook:
     def _add(self, line: str) -> None:
         self._lines.append(line)
         self.edition += 1
+
+
+def _echo(lines: list[bytes]) -> None:
+    """Whole lines, so that engines' records do not mix. In a JSON log, a stray print is wrapped."""
+    for line in (each.decode(errors="replace") for each in lines if each.strip()):
+        if log_format() == "json" and not line.startswith('{"time"'):
+            log.warning("An engine printed: %s", line)
+        else:
+            with suppress(OSError):  # the terminal is gone
+                sys.stderr.write(line + "\n")
 
 
 def _as_redrawn(line: bytes) -> bytes:

@@ -7,14 +7,14 @@ import msgspec
 
 from bus.presence import EngineStatus
 from workers.children import python_module
-from workers.run import GRACE_SECONDS, Run
+from workers.run import Run, grace_seconds
 
 
 async def run_own_engine(run: Run) -> int:
     command = python_module("workers.engine", msgspec.json.encode(run.launch).decode())
     with run.logbook.recording() as log:
         async with run.facilities.children.run(
-            command, grace_seconds=GRACE_SECONDS, stdout=PIPE, stderr=log
+            command, grace_seconds=grace_seconds(run.launch.placement), stdout=PIPE, stderr=log
         ) as engine:
             assert engine.stdout is not None
             async for line in engine.stdout:

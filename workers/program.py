@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import shlex
-import socket
 import tempfile
 import time
 from asyncio.subprocess import Process
@@ -22,6 +21,7 @@ from bus.runtimes import MODEL_SOURCE, PARSER_NAME, RUNTIMES
 from bus.topics import INDEX
 from workers.children import describe_exit
 from workers.devices import visible_as
+from workers.ports import authority, bind_preferring, from_this_machine
 from workers.run import CannotStart, Run
 from workers.runtimes import Command, Start, command_for
 
@@ -89,10 +89,7 @@ def _start(run: Run) -> Start:
 
 
 def _free_port(host: str, preferred: int) -> int:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with suppress(OSError), socket.create_server((host, preferred), family=family) as probe:
-        return int(probe.getsockname()[1])
-    with socket.create_server((host, 0), family=family) as probe:
+    with bind_preferring(host, preferred) as probe:
         return int(probe.getsockname()[1])
 
 
@@ -120,10 +117,10 @@ def _environment(run: Run, executable: Path, command: Command) -> dict[str, str]
 
 async def _await_health(run: Run, program: Process, start: Start) -> bool:
     """False if it exits first."""
-    host = f"[{start.host}]" if ":" in start.host else start.host
-    url = f"http://{host}:{start.port}"
+    url = f"http://{authority(run.launch.advertise or start.host, start.port)}"
+    from_here = f"http://{authority(from_this_machine(start.host), start.port)}"
     async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as session:
-        while not await _is_healthy(session, url):
+        while not await _is_healthy(session, from_here):
             if program.returncode is not None:
                 return False
             line = run.logbook.latest

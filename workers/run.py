@@ -4,14 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from bus.catalog import Placement
 from bus.engine import Launch
 from bus.link import Link
 from bus.presence import EngineStatus
 from bus.secret import Secret
 from workers.children import Children
+from workers.kv_folders import has_disk_tier
 from workers.logbook import Logbook
 
 GRACE_SECONDS = 35.0  # running requests are given 30
+LONGEST_GRACE_SECONDS = GRACE_SECONDS + 120  # and then the cache is written to disk
+
+
+def grace_seconds(placement: Placement) -> float:
+    """How long an engine may take to stop, before it is killed."""
+    return LONGEST_GRACE_SECONDS if has_disk_tier(placement) else GRACE_SECONDS
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """A worker's Host on a real Redis, beside a real gateway."""
 
 import asyncio
+import tempfile
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from bus.catalog import Destination, Placement, ProgramOptions
 from bus.topics import LOGS, WORKERS
 from tests.parts import eventually
 from workers.host import Host
+from workers.settings import WorkerSettings
 
 
 def placement(replica=0, model="org/model", runtime="vllm", worker="w", **options):
@@ -21,8 +24,15 @@ def placement(replica=0, model="org/model", runtime="vllm", worker="w", **option
 
 
 class Hosting:
-    def __init__(self, rig, host):
-        self.rig, self.host = rig, host
+    def __init__(self, rig, settings):
+        self.rig, self.data_dir = rig, settings.data_dir
+        self.host = Host(settings, rig.link, rig.secret)
+        self._stopping = asyncio.Event()
+        self._running = asyncio.create_task(self.host.run(until=self._stopping))
+
+    async def stop(self):
+        self._stopping.set()
+        await self._running
 
     async def want(self, *placements):
         pool = Destination(name="pool", hosted=True)
@@ -49,12 +59,14 @@ class Hosting:
 
 
 @asynccontextmanager
-async def hosting(rig, executables):
+async def hosting(rig, executables, **settings):
     await rig.start(engines=0)
-    host, stopping = Host("w", "127.0.0.1", rig.link, rig.secret, executables), asyncio.Event()
-    running = asyncio.create_task(host.run(until=stopping))
-    try:
-        yield Hosting(rig, host)
-    finally:
-        stopping.set()
-        await running
+    with tempfile.TemporaryDirectory() as folder:
+        settings = WorkerSettings(
+            name="w", data_dir=Path(folder), executables=executables, **settings
+        )
+        worker = Hosting(rig, settings)
+        try:
+            yield worker
+        finally:
+            await worker.stop()

@@ -1,0 +1,1 @@
+"""The subcommands and their flags. Each imports what it needs only when it runs."""

@@ -1,0 +1,81 @@
+"""Flags, and kinds of value, that several commands take."""
+
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ace_fleet.data_folder import default_data_dir
+from workers.executables import allowed_executables
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PORT = click.IntRange(0, 65535)
+
+_COUNT = re.compile(r"(\d{1,13}|\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,4}\.\d{1,3}(?=\s*[km]))\s*([km]?)")
+_SCALES = {"": 1, "k": 1000, "m": 1_000_000}
+
+
+class Tokens(click.ParamType):
+    """A count as people write it: 500000, 500,000, 500k or 0.5M."""
+
+    name = "n"
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        if count := _COUNT.fullmatch(str(value).strip().lower()):
+            tokens = int(Decimal(re.sub("[,_]", "", count[1])) * _SCALES[count[2]])
+            if tokens >= self._least:
+                return tokens
+        raise click.BadParameter(
+            f"give a number of tokens from {self._least} up, such as 500000, 500k or 1.5M"
+        )
+
+
+def text(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not 0 < len(value.strip()) <= 1024:
+        raise click.BadParameter("give 1 to 1,024 characters")
+    return value and value.strip()
+
+
+def address(command: Command) -> Command:
+    host = click.option("--host", default="127.0.0.1", callback=text, help="Where to listen.")
+    port = click.option("--port", default=8000, type=PORT, help="0: any.")
+    return host(port(command))
+
+
+def data_dir(help: str) -> Callable[[Command], Command]:
+    def resolve(context: click.Context, option: click.Parameter, path: Path) -> Path:
+        return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 - it never raises
+
+    return click.option(
+        "--data-dir",
+        type=click.Path(path_type=Path),
+        default=default_data_dir,
+        show_default="ACE_DATA_DIR, or ace-fleet in the user's data folder",
+        callback=resolve,
+        help=help,
+    )
+
+
+def runtimes(command: Command) -> Command:
+    def find(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
+        try:
+            return allowed_executables(given or os.environ.get("ACE_RUNTIMES", "").split(","))
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--runtime or ACE_RUNTIMES") from None
+
+    return click.option(
+        "--runtime",
+        "runtimes",
+        multiple=True,
+        callback=find,
+        metavar="NAME[=PATH]",
+        help="Let deployments run vllm, sglang or llamacpp, from this executable. Repeatable.",
+    )(command)

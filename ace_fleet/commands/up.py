@@ -1,0 +1,105 @@
+"""`ace-fleet up`, whose flags become the options of one deployment."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ace_fleet.commands import options
+from ace_fleet.commands.options import Tokens
+from ace_fleet.installation import install_engine_extra, missing_engine_modules
+from bus.catalog import DType, EngineOptions, Eviction, Quantization
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_DEFAULTS = EngineOptions()
+
+
+def _share(name: str, help: str) -> Any:
+    def number(context: click.Context, option: click.Parameter, value: float) -> float:
+        if math.isnan(value):  # it passes every range
+            raise click.BadParameter("give a number from 0 to 0.9")
+        return value
+
+    default = getattr(_DEFAULTS, f"{name}_share")
+    kind = click.FloatRange(0, 0.9)
+    return click.option(f"--{name}-share", default=default, type=kind, callback=number, help=help)
+
+
+@click.command()
+@options.address
+@options.data_dir("Holds the database, the secret and the engines' disk tiers.")
+@click.option(
+    "--model",
+    default=DEFAULT_MODEL,
+    callback=options.text,
+    metavar="ID_OR_FOLDER",
+    help="A Hugging Face model, or a folder of safetensors.",
+)
+@click.option(
+    "--alias", default="default", callback=options.text, help="The name that clients ask for."
+)
+@click.option("--no-engine", is_flag=True, help="Host no model: route to engines of your own.")
+@click.option("--engines", default=1, type=click.IntRange(1, 64), help="How many to host.")
+@click.option(
+    "--kv-tokens",
+    type=Tokens(64),
+    show_default="from free memory",
+    help="Each engine's KV cache on its device.",
+)
+@click.option(
+    "--host-kv-tokens", default=0, type=Tokens(0), help="Each engine's tier in RAM. 0: none."
+)
+@click.option(
+    "--disk-kv-tokens",
+    default=0,
+    type=Tokens(0),
+    help="Each engine's tier in the data folder, which holds prompts' tokens. 0: none.",
+)
+@click.option("--eviction", default=_DEFAULTS.eviction, type=click.Choice(get_args(Eviction)))
+@_share("pinned", "The part of the KV cache that pins may take.")
+@_share("protected", "The part that recurring static prefixes may take.")
+@click.option("--dtype", default="auto", type=click.Choice(get_args(DType)))
+@click.option("--quantization", default="none", type=click.Choice(get_args(Quantization)))
+@click.option(
+    "--speculation/--no-speculation",
+    default=_DEFAULTS.speculation,
+    help="Draft tokens from the prompt and the cache.",
+)
+@options.runtimes
+def up(
+    host: str,
+    port: int,
+    data_dir: Path,
+    model: str,
+    alias: str,
+    no_engine: bool,
+    engines: int,
+    runtimes: dict[str, Path],
+    **engine_options: Any,
+) -> None:
+    """Run the whole fleet on this machine."""
+    from ace_fleet.up import Plan, run_up
+
+    if not no_engine and missing_engine_modules():
+        raise click.ClickException(
+            f"Hosting a model needs the `engine` extra: run `{install_engine_extra()}`, "
+            "or pass --no-engine to route to engines of your own."
+        )
+    with suppress(OSError, RuntimeError):  # then it is a hub id, or the engine says what is wrong
+        model = str(Path(model).expanduser().resolve(strict=True))
+    os.environ["ACE_RUNTIMES"] = ",".join(f"{name}={path}" for name, path in runtimes.items())
+    run_up(
+        Plan(
+            host=host,
+            port=port,
+            data_dir=data_dir,
+            model=None if no_engine else model,
+            alias=alias,
+            engines=engines,
+            options=EngineOptions(**engine_options),
+        )
+    )

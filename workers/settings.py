@@ -1,0 +1,15 @@
+"""What a worker is told on its command line. No catalog can change it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    name: str
+    data_dir: Path
+    host: str = "127.0.0.1"  # where it and its engines listen
+    advertise: str = "127.0.0.1"  # where gateways reach them
+    port: int = 0  # of its own /metrics
+    executables: Mapping[str, Path] = field(default_factory=dict)
