@@ -1,6 +1,5 @@
 """The engine's process: `python -P -m workers.engine '<bus.engine.Launch as JSON>'`."""
 
-import logging
 import os
 import signal
 import sys
@@ -9,13 +8,14 @@ from importlib.util import find_spec
 import msgspec
 
 from bus.engine import Launch
+from bus.logs import start_logging
 from bus.secret import Secret, SecretError
 from workers.engine.errors import StartupError
 from workers.engine.startup.status import StatusLine
 
 CANNOT_START = 3  # tells the worker that trying again at once would not help
 
-_ENGINE_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub")
+_ENGINE_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "llguidance", "huggingface_hub")
 _QUIET_LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",  # the cores are the model's
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -34,7 +34,7 @@ def main() -> int:
     # Until the engine serves, there is nothing to finish.
     signal.signal(signal.SIGTERM, stop_at_once)
     signal.signal(signal.SIGINT, stop_at_once)
-    logging.basicConfig(format="engine: %(levelname)s %(message)s")
+    start_logging("engine")
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     exit_code = 0
@@ -68,7 +68,7 @@ def _start(status: StatusLine) -> None:
     from workers.engine.server import serve
     from workers.engine.startup.loading import load_engine
 
-    engine, vocabulary = load_engine(launch, folder, source, status)
+    engine, vocabulary = load_engine(launch, folder, source, status, secret.engine_token)
     serve(engine, vocabulary, launch, status, redis_url, secret)
 
 

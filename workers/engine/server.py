@@ -1,11 +1,9 @@
 """Serve a loaded engine until a signal says to stop."""
 
 import asyncio
-import gc
 import secrets
 import signal
 import socket
-from contextlib import suppress
 
 import uvloop
 
@@ -17,11 +15,16 @@ from workers.engine.api.http import serve_http
 from workers.engine.api.service import Service
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
+from workers.engine.figures import figures_of
 from workers.engine.reporter import Reporter
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary
+from workers.ports import authority, bind_preferring
 
 DRAIN_SECONDS = 27  # then what still runs is told so
+LEAVE_SECONDS = 10  # at most, while other engines take prefixes from this one
+SAVE_SECONDS = 100  # at most, to write what is hot to the disk tier
+FIGURES_SECONDS = 1
 GRACE_SECONDS = 1  # then a reader that has stalled is cut off
 
 
@@ -50,9 +53,8 @@ async def _serve(
     launch: Launch,
     status: StatusLine,
 ) -> None:
-    everywhere = launch.host in ("", "0.0.0.0", "::")
-    host = _bracketed(socket.gethostname() if everywhere else launch.host)
-    url, boot_id = f"http://{host}:{listener.getsockname()[1]}", secrets.token_hex(8)
+    host, (bound, port, *_) = launch.advertise or launch.host, listener.getsockname()
+    url, boot_id = f"http://{authority(host, port)}", secrets.token_hex(8)
     deployment = launch.placement.deployment
     reporter = Reporter(engine, link, endpoint=url, boot_id=boot_id, deployment=deployment)
 
@@ -62,9 +64,9 @@ async def _serve(
         await service.warm_up()
         engine.scheduler.prompt_tokens = 0  # or the warm-up would count as a miss
         reporting = group.create_task(reporter.run())
-        gc.freeze()  # a full collection over torch's objects would stall a step
+        engine.garbage.take_over()
         async with (
-            serve_grpc(service, _bracketed(listener.getsockname()[0]), GRACE_SECONDS) as grpc_port,
+            serve_grpc(service, authority(bound, 0).removesuffix(":0"), GRACE_SECONDS) as grpc_port,
             serve_http(service, listener, GRACE_SECONDS),
         ):
             stop = _stop_signal()
@@ -72,14 +74,20 @@ async def _serve(
                 "ready",
                 engine.runner.model.backend,
                 url=url,
-                grpc_url=f"grpc://{host}:{grpc_port}",
+                grpc_url=f"grpc://{authority(host, grpc_port)}",
                 boot_id=boot_id,
                 capacity_tokens=engine.cache.capacity,
                 max_model_len=engine.max_model_len,
+                figures=figures_of(engine),
             )
+            counting = group.create_task(_report_figures(engine, status))
             await stop.wait()
+            counting.cancel()
             status.report("stopping")
             await service.drain(DRAIN_SECONDS)
+            await engine.settle()
+            await reporter.leave(LEAVE_SECONDS)
+        await engine.cache.close(SAVE_SECONDS)
         stepping.cancel()
         reporting.cancel()
 
@@ -91,16 +99,17 @@ def _stop_signal() -> asyncio.Event:
     return stop
 
 
+async def _report_figures(engine: Engine, status: StatusLine) -> None:
+    last = None
+    while True:
+        await asyncio.sleep(FIGURES_SECONDS)
+        if (figures := figures_of(engine)) != last:
+            status.report("ready", engine.runner.model.backend, figures=(last := figures))
+
+
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with suppress(OSError):
-        return socket.create_server((host, port), family=family)
     try:
-        return socket.create_server((host, 0), family=family)
+        return bind_preferring(host, port)
     except OSError as error:
         message = f"Cannot listen on {host} ({error.strerror}); give an address of this machine."
         raise StartupError(message) from error
-
-
-def _bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

@@ -1,9 +1,10 @@
-"""The engine's loop, a step at a time, over a model that notices any wrong page.
+"""The engine's loop, a step at a time, over a model that notices any wrong page or state.
 
-In place of keys and values it stores a digest of the prefix at each position, and it reads all of
-them back on every step. Its next token depends on the whole prefix, as a real model's does.
+In place of keys, values and states it stores a digest of the prefix at each position, and it reads
+all of them back on every step. Its next token depends on the whole prefix, as a real model's does.
 """
 
+import asyncio
 import sys
 from contextlib import ExitStack
 from itertools import accumulate
@@ -13,74 +14,115 @@ import numpy as np
 import torch
 
 from kernels import PAGE_TOKENS
+from radix_cache import FULL, STATE, WINDOW
+from workers.engine.cache.plan import Plan
+from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.scope import Scope
 from workers.engine.engine import Engine
 from workers.engine.runner import Runner
 from workers.engine.sampling import Sampler, Sampling
-from workers.engine.scheduling.scheduler import Limits
+from workers.engine.scheduling.limits import Limits
 from workers.engine.scheduling.sequence import Sequence
 
 VOCABULARY = 5
+COUNTING = range(200, 400)  # after one of these the model says the next, so it can copy a prompt
 POISON = 666  # the model raises on a batch that holds this token
 EVERYTHING = Scope("a:a", limit=sys.maxsize)
+KINDS = {"full": {}, "window": {"window": 20}, "state": {"states": 24}}
 
 
 def extend(digest, token):
     return (digest * 1_000_003 + int(token) + 1) % (2**61 - 1)
 
 
+def next_token(last, digest):
+    return int(last) + 1 if last in COUNTING else digest % VOCABULARY
+
+
 def expected_reply(prompt, count):
     *_, digest = accumulate(prompt, extend, initial=1)
-    reply = []
+    tokens = [prompt[-1]]
     for _ in range(count):
-        reply.append(digest % VOCABULARY)
-        digest = extend(digest, reply[-1])
-    return reply
+        tokens.append(next_token(tokens[-1], digest))
+        digest = extend(digest, tokens[-1])
+    return tokens[1:]
 
 
 class DigestPool:
-    def __init__(self, pages):
-        self.pages = pages
-        self.cells = np.zeros((pages, PAGE_TOKENS, 2), np.int64)  # a token, and the digest so far
+    slot_bytes = 16
+
+    def __init__(self, slots):
+        self.slots = slots
+        self.cells = np.zeros((slots, 2), np.int64)  # a token, and the digest so far
 
     def copy_page(self, source, target):
-        self.cells[target] = self.cells[source]
+        pages = self.cells.reshape(-1, PAGE_TOKENS, 2)
+        pages[target] = pages[source]
+
+    def read(self, slots):
+        return torch.from_numpy(self.cells[np.asarray(slots)].view(np.uint8))
+
+    def write(self, slots, rows):
+        self.cells[np.asarray(slots)] = np.ascontiguousarray(rows.numpy()).view(np.int64)
+
+
+def slots_of(table, positions):
+    index, offset = np.divmod(np.asarray(positions, np.int64), PAGE_TOKENS)
+    assert (table[index] >= 0).all(), "a page that is needed is missing"
+    return table[index] * PAGE_TOKENS + offset
 
 
 class DigestModel:
     config = SimpleNamespace(vocab_size=1000, max_model_len=100_000)
-    new_pool = DigestPool
 
-    def __init__(self):
-        self.computed = 0
+    def __init__(self, window=None):
+        self.window = window
+        self.computed = self.steps = 0
 
-    def forward(self, chunks, pool):
+    def forward(self, chunks, pools):
         if any(POISON in chunk.tokens for chunk in chunks):
             raise ValueError("poisoned")
-        logits = np.zeros((len(chunks), VOCABULARY), np.float32)
-        for row, chunk in zip(logits, chunks, strict=True):
-            digest = 1
-            for token, stored in pool.cells[chunk.pages].reshape(-1, 2)[: chunk.start].tolist():
-                digest = extend(digest, token)
-                assert stored == digest, "a page holds another prefix's KV"
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                digest = extend(digest, token)
-                index, offset = divmod(position, PAGE_TOKENS)
-                pool.cells[chunk.pages[index], offset] = token, digest
-            row[digest % VOCABULARY] = 1
-            self.computed += len(chunk.tokens)
-        return torch.from_numpy(logits[[chunk.wants_logits for chunk in chunks]])
+        self.steps += 1
+        picks = [token for chunk in chunks for token in self._compute(chunk, pools)]
+        logits = np.zeros((len(picks), self.config.vocab_size), np.float32)
+        logits[:, VOCABULARY:] = -50
+        logits[np.arange(len(picks)), picks] = 2
+        return torch.from_numpy(logits)
+
+    def _compute(self, chunk, pools):
+        cells = pools[FULL].cells[slots_of(chunk.pages, range(chunk.start))].tolist()
+        digest = 1
+        for token, stored in cells:
+            digest = extend(digest, token)
+            assert stored == digest, "a page holds another prefix's KV"
+        if STATE in pools and chunk.start:
+            assert pools[STATE].cells[chunk.state[0], 1] == digest, "another prefix's state"
+        if WINDOW in pools:
+            seen = range(max(0, chunk.start - self.window + 1), chunk.start)
+            in_window = pools[WINDOW].cells[slots_of(chunk.window_pages, seen)].tolist()
+            assert in_window == cells[seen.start :], "a window page holds another prefix's KV"
+
+        new = [(token, digest := extend(digest, token)) for token in chunk.tokens.tolist()]
+        positions = range(chunk.start, chunk.end)
+        pools[FULL].cells[slots_of(chunk.pages, positions)] = new
+        if WINDOW in pools:
+            pools[WINDOW].cells[slots_of(chunk.window_pages, positions)] = new
+        if STATE in pools:
+            pools[STATE].cells[chunk.state[1]] = new[-1]
+        self.computed += len(new)
+        return [next_token(*cell) for cell in new[len(new) - chunk.logits :]]
 
 
 class Job:
-    def __init__(self, engine, prompt, max_tokens, scope):
+    def __init__(self, engine, prompt, max_tokens, scope, *, twin_of=None, ends=(), **sampling):
         self.prompt, self.max_tokens = list(prompt), max_tokens
         self.sequence = Sequence(
             np.array(prompt, np.int32),
             max_tokens=max_tokens,
-            end_tokens=frozenset(),
-            sampler=Sampler(Sampling(temperature=0)),
+            end_tokens=frozenset(ends),
+            sampler=Sampler(Sampling(**{"temperature": 0} | sampling)),
             scope=scope,
+            twin_of=twin_of and twin_of.sequence,
         )
         submission = ExitStack()
         self.next_output = submission.enter_context(engine.submit(self.sequence))
@@ -100,14 +142,24 @@ class Job:
 
 
 class Bench:
-    def __init__(self, pages, **limits):
-        self.model = DigestModel()
-        self.engine = Engine(Runner(self.model, pages), Limits(**limits))
-        self.cache, self.scheduler = self.engine.cache, self.engine.scheduler
+    """`window` and `states` add those components; `plan` takes the other fields of a Plan."""
+
+    def __init__(self, pages, *, window=None, window_pages=None, states=0, plan=None, **limits):
+        slots = {FULL: pages * PAGE_TOKENS}
+        if window:
+            slots[WINDOW] = (window_pages or pages) * PAGE_TOKENS
+        if states:
+            slots[STATE] = states
+        pools = {name: DigestPool(count) for name, count in slots.items()}
+        self.model = DigestModel(window)
+        self.cache = PrefixCache(pools, Plan(slots, window, **{"eviction": "lru"} | (plan or {})))
+        limits = Limits(**{"draft_tokens": 0} | limits)
+        self.engine = Engine(Runner(self.model, pools), self.cache, limits)
+        self.scheduler = self.engine.scheduler
         self._jobs = []  # a job that nobody refers to would be collected, and so aborted
 
-    def submit(self, prompt, max_tokens=1, scope=EVERYTHING):
-        self._jobs.append(Job(self.engine, prompt, max_tokens, scope))
+    def submit(self, prompt, max_tokens=1, scope=EVERYTHING, **options):
+        self._jobs.append(Job(self.engine, prompt, max_tokens, scope, **options))
         return self._jobs[-1]
 
     async def step(self):
@@ -116,10 +168,10 @@ class Bench:
         return busy
 
     async def finish(self):
-        while await self.step():
-            pass
-        assert not self.scheduler.waiting
-        assert self.cache.tree.locked == 0
+        async with asyncio.timeout(60):
+            while self.scheduler.running or len(self.scheduler.waiting):
+                await self.step()
+                await asyncio.sleep(0)  # copies between tiers end on the loop
 
     async def run(self, prompt, max_tokens=1, scope=EVERYTHING):
         job = self.submit(prompt, max_tokens, scope)

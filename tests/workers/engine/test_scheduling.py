@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.workers.engine.bench import POISON, Bench, words
+from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, POISON, Bench, words
 from workers.engine.cache.scope import Scope
 from workers.engine.errors import RequestError
-from workers.engine.scheduling.scheduler import chunk_sizes
+from workers.engine.scheduling.limits import chunk_sizes
+from workers.engine.scheduling.queue import AGEING_TOKENS
 
 
 @pytest.mark.parametrize("own", [5, 200])
@@ -64,13 +65,13 @@ async def test_decodes_and_short_prompts_move_during_a_long_prefill():
     await bench.step()
     long = bench.submit(words(2, 1000))
     await bench.step()
-    short = bench.submit(words(3, 30))
+    short = bench.submit(words(3, 10))
     await bench.step()
-    assert (len(decoding.reply), len(short.reply), long.sequence.computed) == (3, 1, 64 + 34)
+    assert (len(decoding.reply), len(short.reply), long.sequence.computed) == (3, 1, 16 + 16 - 10)
 
 
 def test_short_prompts_cannot_starve_the_oldest():
-    assert chunk_sizes([1000, 1, 40, 30, 50], budget=64) == [16, 1, 18, 30, 0]
+    assert chunk_sizes([1000, 40, 30, 50], budget=64) == [16, 18, 30, 0]
 
 
 @pytest.mark.parametrize("mid_step", [False, True])
@@ -119,3 +120,84 @@ async def test_requests_that_outlast_a_shutdown_are_told_so():
     for job in jobs:
         with pytest.raises(RequestError, match="Stopped"):
             await job.next_output()
+
+
+async def test_the_longest_cached_prefix_is_admitted_first():
+    bench = Bench(pages=64, running=1)
+    await bench.run(words(1, 100))
+    cold, short, long = (bench.submit([*words(1, n), 900]) for n in (1, 40, 100))
+    await bench.step()
+    assert [len(job.reply) for job in (cold, short, long)] == [0, 0, 1]
+    await bench.step()
+    assert [len(job.reply) for job in (cold, short, long)] == [0, 1, 1]
+
+
+async def test_a_cold_request_is_not_starved_by_warm_ones():
+    bench = Bench(pages=64, running=1)
+    await bench.run(words(1, 100))
+    cold = bench.submit(words(2, 10))
+    overtaken = 0
+    while not cold.reply:
+        bench.submit([*words(1, 100), 900 + overtaken])
+        await bench.step()
+        overtaken += not cold.reply
+    assert overtaken == -(-100 // AGEING_TOKENS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scope", [EVERYTHING, Scope()], ids=["kept", "not kept"])
+async def test_twins_share_one_prefill(scope, kind):
+    bench = Bench(pages=64, **KINDS[kind])
+    first = bench.submit(words(1, 75), 5, scope)
+    twins = [bench.submit(words(1, 75), 5, scope, twin_of=first) for _ in range(3)]
+    await bench.finish()
+    assert all(job.is_right for job in [first, *twins])
+    assert bench.model.computed == 75 + 4 * 4
+    assert bench.scheduler.prompt_tokens == 75
+
+
+async def test_twins_go_on_without_the_first_and_without_room_to_run_together():
+    bench = Bench(pages=64, running=2, prefill_tokens=16)
+    for abort in (True, False):
+        first = bench.submit(words(abort, 75), 5)
+        twins = [bench.submit(words(abort, 75), 5, twin_of=first) for _ in range(3)]
+        await bench.step()
+        if abort:
+            first.abort()
+        await bench.finish()
+        assert all(twin.is_right for twin in twins)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_an_exact_repeat_gets_its_first_token_with_no_forward_pass(kind):
+    bench = Bench(pages=16, **KINDS[kind])
+    await bench.run(words(1, 50), 3)
+    steps = bench.model.steps
+    assert (await bench.run(words(1, 50))).cached == 50
+    assert bench.model.steps == steps
+    await bench.run(words(1, 50), 20)
+    assert bench.model.steps == steps + 19
+
+
+@pytest.mark.parametrize("scope", [Scope("b:b", EVERYTHING.limit), Scope("a:a", limit=20), None])
+async def test_a_repeat_is_computed_for_another_tenant_a_narrower_scope_or_after_a_flush(scope):
+    bench = Bench(pages=16)
+    await bench.run(words(1, 50))
+    if scope is None:
+        bench.cache.flush(None)
+    job = await bench.run(words(1, 50), scope=scope or EVERYTHING)
+    assert bench.model.computed == 100 - job.cached >= 80
+
+
+async def test_the_next_decode_is_planned_while_this_one_runs_and_stops_at_an_end_token():
+    bench = Bench(pages=16)
+    stops = bench.submit([COUNTING[0]], 50, ends={COUNTING[20]})
+    goes_on = bench.submit(words(2, 5), 50)
+    planned = []
+    schedule = bench.scheduler.schedule
+    bench.scheduler.schedule = lambda: planned.append(None) or schedule()
+    await bench.finish()
+    assert stops.reply == list(COUNTING[1:21])
+    assert goes_on.is_right
+    assert bench.model.computed == 1 + 19 + 5 + 49
+    assert len(planned) <= 3

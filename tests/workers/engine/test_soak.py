@@ -2,78 +2,61 @@
 
 import asyncio
 import random
-import sys
 
-import numpy as np
 import pytest
 
-from radix_cache import Prefix
-from tests.workers.engine.bench import EVERYTHING, Bench, expected_reply, words
+from radix_cache import FULL, STATE, WINDOW, Prefix
+from tests.workers.engine.bench import COUNTING, EVERYTHING, POISON, Bench, expected_reply, words
+from tests.workers.engine.onlooker import Onlooker, unpack
 from workers.engine.cache.scope import Scope
 
-
-def unpack(chain):
-    return np.frombuffer(chain.hashes, "<i8").tolist()
-
-
-class Onlooker:
-    """Follows the changes, as a gateway and the console do."""
-
-    def __init__(self, cache):
-        self.cache = cache
-        self.prefixes = {}  # of every mark that was ever sent
-        self.marks, self.nodes = set(), {}
-
-    def scope(self, prompt, tenant, marks_reused):
-        namespace = f"x:{tenant}"
-        marks = []
-        for depth in range(7, len(prompt) + 1, 7):
-            marks.append((hash((tenant, *prompt[:depth])), depth))
-            self.prefixes[marks[-1][0]] = Prefix(prompt[:depth], namespace)
-        limit = sys.maxsize if marks_reused is None else 7 * marks_reused
-        return Scope(namespace, limit, protect=7, marks=tuple(marks[:marks_reused]))
-
-    def catch_up(self):
-        dropped, held = self.cache.marks.changes()
-        for gone in map(tuple, map(unpack, dropped)):
-            self.marks = {path for path in self.marks if path[: len(gone)] != gone}
-        for path in map(tuple, map(unpack, held)):
-            self.marks |= {path[: n + 1] for n in range(len(path))}
-        changes = self.cache.journal.changes(whole=False)
-        self.nodes |= {node.node_id: node for node in changes.nodes}
-        for node_id in changes.removed:
-            del self.nodes[node_id]
-
-    def check(self):
-        self.catch_up()
-        tree = self.cache.tree
-        assert {n.node_id: (n.parent, n.tokens, n.ref_count) for n in self.nodes.values()} == {
-            row.node_id: (row.parent, row.size, row.ref_count) for row in tree.snapshot()
-        }
-        told = {path[-1] for path in self.marks}
-        assert told == {mark for chain in self.cache.marks.everything() for mark in unpack(chain)}
-        whole = {mark for mark, p in self.prefixes.items() if tree.match(p).length == len(p)}
-        assert told <= whole
-        return told
+MODELS = {
+    "full": {},
+    "window": {"window": 20},
+    "state": {"states": 8},
+    "window and state": {"window": 5, "states": 12},
+}
+LOWER_TIER = {FULL: 160, WINDOW: 96, STATE: 6}
 
 
-@pytest.mark.parametrize("seed", range(6))
-async def test_soak(seed):
-    rng = random.Random(seed)
-    bench = Bench(pages=rng.choice([6, 12, 24]), prefill_tokens=rng.choice([8, 40]), running=6)
+def random_prompt(rng, earlier):
+    base = rng.choice(earlier[-8:]).sequence.tokens.tolist() if earlier else []
+    prompt = [token for token in base if token != POISON]
+    prompt = prompt[: rng.choice([len(base), rng.randint(0, len(base))])]
+    endings = [
+        rng.choices(range(3), k=rng.randint(1, 30)),
+        [*COUNTING[: rng.randint(1, 20)], COUNTING[0]],  # a reply that copies, up to a point
+        [POISON],
+    ]
+    if earlier and rng.random() < 0.15:
+        return rng.choice(earlier[-8:]).prompt
+    return prompt + rng.choices(endings, [20, 10, 1])[0]
+
+
+@pytest.mark.parametrize("tiers", [(), ("host",), ("host", "disk")], ids=lambda t: "+".join(t))
+@pytest.mark.parametrize("model", MODELS)
+async def test_soak(model, tiers, tmp_path):
+    rng = random.Random(f"{model}{tiers}")
+    plan = dict.fromkeys(tiers, LOWER_TIER) | {"folder": tmp_path}
+    bench = Bench(
+        pages=rng.choice([6, 12, 24]),
+        plan=plan | {"eviction": rng.choice(["lru", "adaptive"])},
+        prefill_tokens=rng.choice([8, 40]),
+        running=6,
+        draft_tokens=7,
+        **MODELS[model],
+    )
     onlooker, capacity = Onlooker(bench.cache), bench.cache.capacity
     jobs, aborted = [], set()
-    for _ in range(500):
-        if len(bench.scheduler.waiting) < 4 and rng.random() < 0.4:
-            base = rng.choice(jobs[-8:]).sequence.tokens.tolist() if jobs else []
-            prompt = base[: rng.choice([len(base), rng.randint(0, len(base))])]
-            prompt = (prompt + rng.choices(range(3), k=rng.randint(1, 30)))[: capacity - 1]
-            scope = onlooker.scope(
-                prompt, rng.choice([1, 1, 1, 2]), rng.choice([None] * 4 + [0, 3])
-            )
-            jobs.append(
-                bench.submit(prompt, rng.randint(1, min(30, capacity - len(prompt))), scope)
-            )
+    for _ in range(400):
+        if len(bench.scheduler.waiting) < 4 and rng.random() < rng.choice([0.1, 0.6]):
+            prompt = random_prompt(rng, jobs)[: capacity - 1]
+            marks_reused = rng.choice([None] * 4 + [0, 3])
+            scope = onlooker.scope(prompt, rng.choice([1, 1, 1, 2]), marks_reused)
+            most = rng.randint(1, min(30, capacity - len(prompt)))
+            jobs.append(first := bench.submit(prompt, most, scope))
+            for _ in range(rng.choice([0, 0, 0, 2])):
+                jobs.append(bench.submit(prompt, most, scope, twin_of=first))
         step = asyncio.create_task(bench.step())
         await asyncio.sleep(0)  # what follows happens while the model runs
         if jobs and rng.random() < 0.1:
@@ -88,7 +71,7 @@ async def test_soak(seed):
 
     for job in jobs:
         assert job.reply == expected_reply(job.prompt, len(job.reply))
-        assert job in aborted or len(job.reply) == job.max_tokens
+        assert job in aborted or POISON in job.prompt or len(job.reply) == job.max_tokens
     assert bench.scheduler.cached_tokens > 0
     bench.cache.flush(None)
     assert onlooker.check() == set()

@@ -1,0 +1,45 @@
+"""How much an engine takes on at once, and how a step's prefill is shared out."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The defaults suit a CPU."""
+
+    prefill_tokens: int = 256  # in one step; every decoding request adds its own
+    running: int = 64
+    waiting: int = 1024
+    draft_tokens: int = 7  # for one request in one step
+    rows_per_step: float = 3.0  # what an empty step costs, in rows: the time to read the weights
+
+    @classmethod
+    def of(cls, device: str, *, speculation: bool) -> Self:
+        limits = cls() if device == "cpu" else cls(4096, running=256, rows_per_step=32)
+        return limits if speculation else replace(limits, draft_tokens=0)
+
+    def break_even(self, decoding: int) -> float:
+        """The chance of acceptance at which a draft token pays for its row."""
+        return max(0.25, decoding / (decoding + self.rows_per_step))
+
+
+def chunk_sizes(pending: list[int], budget: int) -> list[int]:
+    """Share a step among requests, given oldest first with the tokens that each has pending.
+
+    Decodes always run, and beside them prefill gets a quarter of the budget, to keep them steady.
+    The shortest prefill goes first, so that a warm request does not wait behind a cold one; but
+    the oldest is sure of a quarter of what there is, so that it cannot starve.
+    """
+    sizes = [int(tokens == 1) for tokens in pending]
+    if any(sizes):
+        budget //= 4
+    prefills = [index for index, tokens in enumerate(pending) if tokens > 1]
+    if prefills:
+        sizes[prefills[0]] = min(pending[prefills[0]], max(1, budget // 4))
+        budget -= sizes[prefills[0]]
+    for index in sorted(prefills, key=pending.__getitem__):
+        more = min(pending[index] - sizes[index], budget)
+        sizes[index] += more
+        budget -= more
+    return sizes
