@@ -3,28 +3,38 @@
 import asyncio
 import gc
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import click
 import uvicorn
+from prometheus_client import Metric
 
 from ace_fleet.celery import start_celery
-from ace_fleet.environment import require_redis_url, require_secret, start_django, start_logging
+from ace_fleet.environment import require_redis_url, require_secret, start_django
+from ace_fleet.listener import local_url
+from bus.logs import start_logging
+from bus.presence import WorkerHeartbeat
 from gateway.app import Gateway
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.server import UVICORN_OPTIONS, allow_open_files
+from workers.metrics import worker_families
 
 
 class Site:
     """Hands /v1 straight to the gateway: no Django code lies on a request's way."""
 
-    def __init__(self, gateway: Gateway | None, engines_serve: Callable[[], bool]) -> None:
+    def __init__(
+        self, url: str, gateway: Gateway | None, engines_serve: Callable[[], bool]
+    ) -> None:
         from fleet import asgi
+        from fleet.metrics.scraper import Scraper
 
+        self._scraper = Scraper(self._other_roles)
         self._control: Any = asgi.application
-        self._run_background = asgi.run_background
+        self._run_background = partial(asgi.run_background, url)
         self._gateway = gateway
         self._engines_serve = engines_serve
 
@@ -37,10 +47,23 @@ class Site:
             await respond(send, 503, b'{"status":"waiting for engines"}')
         elif self._gateway and head in ("v1", "readyz"):
             await self._gateway(scope, receive, send)
+        elif head == "metrics":
+            await self._metrics(scope, send)
         elif head in ("healthz", "readyz"):
             await respond(send, 200, b'{"status":"ok"}')
         else:
             await self._control(scope, receive, send)
+
+    async def _metrics(self, scope: Scope, send: Send) -> None:
+        authorization = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
+        status, content_type, body, headers = await self._scraper.scrape(authorization)
+        await respond(send, status, body, list(headers), content_type)
+
+    def _other_roles(self, workers: list[WorkerHeartbeat]) -> Iterator[Metric]:
+        """Under `up`, the one port speaks for all three."""
+        if self._gateway:
+            yield from self._gateway.metric_families()
+            yield from worker_families(workers)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -57,7 +80,7 @@ class Site:
 @click.option("--gateway", "with_gateway", is_flag=True)
 @click.option("--engines", type=(str, int), help="The deployment that /readyz needs, and its size.")
 def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> None:
-    start_logging()
+    start_logging("control")
     start_django()
     start_celery()
     allow_open_files()
@@ -76,9 +99,11 @@ def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> 
 
     # Compressing a large tree's snapshot would stall every stream on this event loop.
     sockets: dict[str, Any] = {"ws_max_size": 65_536, "ws_per_message_deflate": False}
-    config = uvicorn.Config(Site(gateway, engines_serve), **sockets, **UVICORN_OPTIONS)
+    inherited = socket.socket(fileno=listener)
+    site = Site(local_url(inherited), gateway, engines_serve)
+    config = uvicorn.Config(site, **sockets, **UVICORN_OPTIONS)
     gc.freeze()  # a full collection over Django's objects would stall every stream
-    uvicorn.Server(config).run(sockets=[socket.socket(fileno=listener)])
+    uvicorn.Server(config).run(sockets=[inherited])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,22 @@
 """Django's settings, all taken from the environment. Importing them touches no file or server."""
 
+import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 import dj_database_url
 import django_stubs_ext
+from click import ClickException
+from django.http.request import split_domain_port
 from platformdirs import user_data_path
 
 import templates
 from ace_fleet.environment import setting
 
 django_stubs_ext.monkeypatch()  # lets Django's classes take type parameters
+
+_STOCK_POSTGRES = "django.db.backends.postgresql"
 
 
 def _database() -> dict[str, Any]:
@@ -28,8 +34,18 @@ def _database() -> dict[str, Any]:
             "init_command": "PRAGMA journal_mode=WAL",
         }
     else:
+        database["ENGINE"] = database["ENGINE"].replace(_STOCK_POSTGRES, "fleet.postgres")
         defaults = {"connect_timeout": 5}
     return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}
+
+
+def _console() -> SplitResult:
+    """Where browsers reach the console through a proxy, spelt as they spell an origin."""
+    if not (url := setting("ACE_CONSOLE_URL").lower().rstrip("/")):
+        return urlsplit("")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?", url, re.ASCII):
+        raise ClickException("Write ACE_CONSOLE_URL as https://fleet.example.com, with no path.")
+    return urlsplit(url.removesuffix(":443" if url.startswith("https") else ":80"))
 
 
 SECRET_KEY = setting("ACE_SECRET_KEY")
@@ -40,6 +56,18 @@ DATA_DIR = Path(setting("ACE_DATA_DIR") or user_data_path("ace-fleet")).expandus
 DATABASES = {"default": _database()}
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]"]
 ALLOWED_HOSTS += setting("ACE_ALLOWED_HOSTS").replace(",", " ").split()
+
+if (_CONSOLE := _console()).netloc:
+    ALLOWED_HOSTS.append(split_domain_port(_CONSOLE.netloc)[0])
+    CSRF_TRUSTED_ORIGINS = [_CONSOLE.geturl()]
+if _CONSOLE.scheme == "https":
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = True
+    SECURE_SSL_HOST = _CONSOLE.netloc
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_REDIRECT_EXEMPT = ["^api/"]  # for scripts inside the network; no cookie goes there
+    SECURE_HSTS_SECONDS = 365 * 86_400
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = True
+    SILENCED_SYSTEM_CHECKS = ["security.W021"]  # HSTS preloading is for the domain's owner to ask
 
 DEBUG = False
 USE_I18N = False
@@ -62,6 +90,7 @@ INSTALLED_APPS = [
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
+    "fleet.metrics.calls.observe",
     "fleet.middleware.browser_policy",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -146,8 +175,6 @@ SPECTACULAR_SETTINGS = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     # A refused request is the client's news; only the server's own failures are logged.
-    "loggers": {"django": {"handlers": ["stderr"], "level": "ERROR", "propagate": False}},
+    "loggers": {"django": {"handlers": [], "level": "ERROR"}},
 }

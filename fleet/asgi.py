@@ -7,10 +7,13 @@ from channels.routing import ProtocolTypeRouter, URLRouter
 from django.core.asgi import get_asgi_application
 from django.urls import re_path
 
+from fleet.access.body_limit import BodyLimit
 from fleet.bus_access import open_link
+from fleet.gateway_access import configured_gateway_url
 from fleet.live.consumer import CacheConsumer, UnknownSocket
 from fleet.live.forest import forest
 from fleet.live.observer import Observer
+from fleet.pins.keeper import Keeper
 from fleet.reconcile import reconcile_forever
 from fleet.usage.sharing import sample_forever
 
@@ -20,13 +23,15 @@ def _socket(pattern: str, consumer: Any) -> Any:
     return re_path(pattern, consumer.as_asgi())
 
 
+_pages = BodyLimit(get_asgi_application())
 _sockets = URLRouter([_socket(r"^ws/cache/?$", CacheConsumer), _socket(r"", UnknownSocket)])
-application = ProtocolTypeRouter({"http": get_asgi_application(), "websocket": _sockets})
+application = ProtocolTypeRouter({"http": _pages, "websocket": _sockets})
 
 
-async def run_background() -> None:
-    """Runs until cancelled, on the event loop that serves `application`."""
+async def run_background(own_url: str) -> None:
+    """Runs until cancelled, on the event loop that serves `application` at `own_url`."""
     async with open_link() as link, asyncio.TaskGroup() as tasks:
         tasks.create_task(reconcile_forever(link))
         tasks.create_task(sample_forever(forest))
         tasks.create_task(Observer(link, forest).run())
+        tasks.create_task(Keeper(link, configured_gateway_url() or own_url).run())

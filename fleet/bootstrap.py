@@ -155,7 +155,7 @@ def _route(name: str, destination: Destination) -> RoutingRule:
 
 def _unroute(*, keeping: RoutingRule | None) -> None:
     RoutingRule.objects.filter(made_by_up=True).exclude(pk=keeping.pk if keeping else 0).delete()
-    ModelAlias.objects.filter(made_by_up=True, rules=None).delete()
+    ModelAlias.objects.filter(made_by_up=True, rules=None, pins=None).delete()
 
 
 def _retire(deployment: Deployment) -> None:

@@ -43,20 +43,27 @@ def publish() -> bool:
 
 
 def build(version: str = "") -> wire.Catalog:
-    rules = models.RoutingRule.objects.select_related("model_alias", "destination", "tenant")
     destinations = models.Destination.objects.select_related("deployment")
     deployments = models.Deployment.objects.select_related("destination")
-    tokens = models.ApiToken.usable()
     return wire.Catalog(
         version=version,
         keys=tuple(map(wire_key, models.DevKey.unrevoked().order_by("id"))),
         aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
-        rules=tuple(map(_rule, rules.order_by("id"))),
+        rules=rules(),
         destinations=tuple(map(_destination, destinations.order_by("id"))),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
         placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
-        token_digests=tuple(tokens.order_by("id").values_list("digest", flat=True)),
+        token_digests=token_digests(),
     )
+
+
+def token_digests() -> tuple[str, ...]:
+    return tuple(models.ApiToken.usable().order_by("id").values_list("digest", flat=True))
+
+
+def rules() -> tuple[wire.Rule, ...]:
+    stored = models.RoutingRule.objects.select_related("model_alias", "destination", "tenant")
+    return tuple(map(_rule, stored.order_by("id")))
 
 
 def wire_key(key: models.DevKey) -> wire.DevKey:

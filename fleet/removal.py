@@ -2,7 +2,7 @@
 
 from django.db.models import Model, ProtectedError
 
-from fleet.models import Deployment, Destination, DevKey, Drain, User
+from fleet.models import Deployment, Destination, DevKey, Drain, Pin, User
 
 LAST_ADMIN = "“{}” is the only admin. Make another user an admin first."
 
@@ -29,6 +29,9 @@ def remove(target: Model) -> None:
             case Destination():
                 target.delete()
                 forget_drains(target.endpoints)
+            case Pin():  # locked first, so that no new copy of it slips in between
+                Pin.objects.select_for_update().filter(pk=target.pk).exists()
+                target.delete()
             case User(is_last_admin=True):
                 raise InUse(LAST_ADMIN.format(target))
             case _:

@@ -6,7 +6,6 @@ from math import inf
 from typing import Any
 
 import msgspec
-from django.conf import settings
 from django.http import HttpRequest, StreamingHttpResponse
 from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework import serializers
@@ -17,6 +16,7 @@ from rest_framework.views import APIView
 from bus.catalog import DevKey, Skills
 from fleet import catalog, models
 from fleet.api.fields import DevKeyId, Name, Strict
+from fleet.gateway_access import configured_gateway_url
 from fleet.playground import samples
 from fleet.playground.chat import Caller, Event
 from gateway.job import MAX_MODEL_LENGTH
@@ -29,8 +29,8 @@ _NDJSON = "application/x-ndjson"
 
 def gateway_url(request: HttpRequest | Request) -> str:
     """Under `up`, the socket that this request came in on: never the Host, which clients choose."""
-    if configured := settings.GATEWAY_INTERNAL_URL or settings.GATEWAY_URL:
-        return str(configured).rstrip("/").removesuffix("/v1")
+    if configured := configured_gateway_url():
+        return configured
     host, port = request.META["SERVER_NAME"], request.META["SERVER_PORT"]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

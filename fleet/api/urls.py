@@ -20,6 +20,7 @@ from fleet.api import (
     keys,
     misses,
     people,
+    pins,
     plans,
     playground,
     requests,
@@ -46,6 +47,7 @@ router.register("model_aliases", routing.AliasViewSet)
 router.register("routing_rules", routing.RuleViewSet)
 router.register("dev_keys", keys.DevKeyViewSet)
 router.register("deployments", deployments.DeploymentViewSet)
+router.register("cache/pins", pins.PinViewSet)
 router.register("workers", workers.WorkerViewSet, basename="worker")
 router.register("requests", requests.RequestViewSet)
 router.register("plans", plans.PlanViewSet)

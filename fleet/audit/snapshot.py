@@ -11,6 +11,7 @@ from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
 
 # Columns that the fleet keeps for itself, and those of Django's user that it has no use for.
 _BOOKKEEPING = {"id", "created_at", "made_by_up", "placed_on", "hint", "ref", "last_login"}
+_PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
 _NAMED_BY: dict[object, str] = {models.User: "username", models.Deployment: "destination__name"}
@@ -25,7 +26,8 @@ class Watched:
 
     def read(self) -> Iterator[tuple[int, Stored]]:
         columns = self.objects.model._meta.concrete_fields
-        kept = [column for column in columns if column.name not in _BOOKKEEPING | _UNUSED]
+        skipped = _BOOKKEEPING | _PIN_TEXT | _UNUSED
+        kept = [column for column in columns if column.name not in skipped]
         names_of_related = {
             column.name: f"{column.name}__{_NAMED_BY.get(related, 'name')}"
             for column in kept
@@ -53,6 +55,7 @@ WATCHED = (
         models.RoutingRule.objects.all(),
         "{model_alias__name} → {destination__name}",
     ),
+    Watched("pin", models.Pin.objects.all(), "{model_alias__name} for {tenant__name}"),
     Watched("settings", models.UsageSettings.objects.all(), "usage"),
     Watched("user", models.User.objects.all(), "{username}"),
     Watched("api_token", models.ApiToken.objects.all()),

@@ -74,6 +74,8 @@ def _admits(headers: Mapping[str, str]) -> bool:
 def _same_origin(headers: Mapping[str, str]) -> bool:
     """Browsers send the cookie from any site's page, so the cookie alone proves nothing."""
     host = headers.get("host", "").lower()
+    if headers.get("origin") in settings.CSRF_TRUSTED_ORIGINS:  # a proxy may rewrite the host
+        return True
     try:
         origin = urlsplit(headers.get("origin", "")).netloc.lower()
     except ValueError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from bus import cache as wire
+from bus.grant import WARM_UP_PREFIX
 from gateway.index import Index
 from radix_cache import Prefix, events
 
@@ -43,9 +44,11 @@ class Estimates:
             self._now = fact.at
             self._index.fold(fact)
             urls.add(fact.endpoint)
+            if isinstance(fact, wire.Restarted) or fact.request_id.startswith(WARM_UP_PREFIX):
+                continue  # a pin's warm-up fills the tree, but is no part of the hit rate
             if isinstance(fact, wire.Dispatched):
                 self._file(fact)
-            if isinstance(fact, wire.Answered) and fact.cached_tokens is not None:
+            elif fact.cached_tokens is not None:
                 self._ledgers[fact.endpoint].prompt_tokens += fact.prompt_tokens or 0
                 self._ledgers[fact.endpoint].cached_tokens += fact.cached_tokens
         return [self._report(url) for url in urls if self._ledgers[url].next_report]

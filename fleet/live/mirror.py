@@ -8,13 +8,23 @@ from bus.cache import Node, TreeReport
 from fleet.live.thrash import Thrash
 from fleet.live.trails import Trails
 
+# The field of a Summary that counts each tier and retention.
+_TOTALS = {"device": "used_tokens"} | {
+    name: f"{name}_tokens" for name in ("host", "disk", "session", "protected", "pinned")
+}
+
 
 class Summary(msgspec.Struct, kw_only=True):
     url: str
     exact: bool  # False: estimated from the requests that gateways sent there
     destination: str = ""
     capacity_tokens: int = 0
-    used_tokens: int = 0
+    used_tokens: int = 0  # on the device
+    host_tokens: int = 0  # like the next: of the nodes that have no faster copy
+    disk_tokens: int = 0
+    session_tokens: int = 0  # like the next two: in any tier
+    protected_tokens: int = 0
+    pinned_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     thrash: Thrash | None = None
@@ -60,9 +70,10 @@ class Mirror:
         self.trails.follow(report)
         summary = self.summary
         for node_id in removed:
-            summary.used_tokens -= _on_device(self.nodes.pop(node_id, None))
+            _tally(summary, self.nodes.pop(node_id, None), -1)
         for node in nodes:
-            summary.used_tokens += _on_device(node) - _on_device(self.nodes.get(node.node_id))
+            _tally(summary, self.nodes.get(node.node_id), -1)
+            _tally(summary, node, +1)
             self.nodes[node.node_id] = node
         summary.capacity_tokens = report.capacity_tokens
         summary.prompt_tokens, summary.cached_tokens = report.prompt_tokens, report.cached_tokens
@@ -73,5 +84,8 @@ class Mirror:
         return Tree(**msgspec.structs.asdict(self.summary), nodes=list(self.nodes.values()))
 
 
-def _on_device(node: Node | None) -> int:
-    return node.tokens if node and node.tier == "device" else 0
+def _tally(summary: Summary, node: Node | None, sign: int) -> None:
+    if node is None:
+        return
+    for total in filter(None, (_TOTALS[node.tier], _TOTALS.get(node.retention))):
+        setattr(summary, total, getattr(summary, total) + sign * node.tokens)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from bus.grant import WARM_UP_PREFIX
 from bus.link import BusError, Link
 from bus.served import Served, Verdict
 from bus.topics import SERVED, VERDICTS
@@ -33,8 +34,10 @@ async def judge_forever(
         verdicts = []
         for number, served in enumerate(batch, 1):
             try:
-                verdicts.append(history.judge(served, time.time()))
-                on_verdict(served, verdicts[-1])
+                verdict = history.judge(served, time.time())
+                if not served.request_id.startswith(WARM_UP_PREFIX):  # remembered, but no traffic
+                    verdicts.append(verdict)
+                    on_verdict(served, verdict)
             except Exception:
                 log.exception("Could not explain request %s.", served.request_id)
             if number % _JUDGED_A_TURN == 0:

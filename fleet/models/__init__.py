@@ -6,6 +6,7 @@ from fleet.models.destinations import Destination, Drain
 from fleet.models.installation import Installation
 from fleet.models.keys import DevKey, Tenant
 from fleet.models.people import ApiToken, PasswordAttempt, Role, User
+from fleet.models.pins import CopyState, Pin, PinCopy
 from fleet.models.plans import Plan
 from fleet.models.requests import MissTally, RequestRecord
 from fleet.models.routing import ModelAlias, RoutingRule
@@ -14,6 +15,7 @@ from fleet.models.usage import PrefillPace, Rollup, UsageSettings
 __all__ = [
     "ApiToken",
     "AuditEntry",
+    "CopyState",
     "Deployment",
     "Destination",
     "DevKey",
@@ -22,6 +24,8 @@ __all__ = [
     "MissTally",
     "ModelAlias",
     "PasswordAttempt",
+    "Pin",
+    "PinCopy",
     "Plan",
     "PrefillPace",
     "RequestRecord",

@@ -69,10 +69,18 @@ class Editor(View):
                 target, self.payload(target), partial=bool(target), context={"request": request}
             )
             if not serializer.is_valid():
-                filled = forms.from_posted(self.inputs(target), request.POST, serializer.errors)
-                return self._render(target, filled)
-            saved = serializer.save()
-        announce(request, f"{'Saved' if target else 'Created'} {saved}.", self.in_catalog)
+                return self.refuse(target, serializer.errors)
+            serializer.save()
+        return self.conclude(target, serializer)
+
+    def refuse(self, target: Any, errors: Any) -> HttpResponse:
+        filled = forms.from_posted(self.inputs(target), self.request.POST, errors)
+        return self._render(target, filled)
+
+    def conclude(self, target: Any, serializer: Serializer[Any]) -> HttpResponse:
+        """The change has been stored. `target` is None if the object is new."""
+        saved = serializer.instance
+        announce(self.request, f"{'Saved' if target else 'Created'} {saved}.", self.in_catalog)
         return redirect(self.section) if target else self.created(saved)
 
     def _find(self, pk: int | None) -> Any:

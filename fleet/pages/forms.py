@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 from django.http import QueryDict
 
+Kind = Literal["text", "number", "lines", "prose", "select", "secret", "moment", "checkbox", "file"]
+
 
 @dataclass(frozen=True)
 class Input:
     name: str  # the serializer's field
     label: str
     help: str = ""
-    kind: Literal["text", "number", "lines", "select", "secret", "moment", "checkbox", "file"] = (
-        "text"
-    )
+    kind: Kind = "text"
     placeholder: str = ""
     required: bool = False
     nullable: bool = False  # blank clears the value; otherwise blank leaves it as it is

@@ -14,6 +14,7 @@ from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.pages import forms
 from fleet.pages.charts import Chart, Line
+from fleet.pages.listing import page_of
 
 _PLANS = Plan.objects.defer("trace").order_by("-id")
 _ENOUGH = 0.95  # of the ceiling
@@ -73,7 +74,7 @@ class PlannerPage(View):
             "section": "planner",
             "fields": fields,
             "recent": len(traffic.recent()),
-            "plans": _PLANS.all(),
+            "page": page_of(self.request, _PLANS.all()),
         }
         return render(self.request, "planner/index.html", context)
 

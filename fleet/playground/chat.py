@@ -12,11 +12,11 @@ from msgspec import Struct
 from bus.catalog import DevKey
 from bus.grant import Grants
 from fleet.bus_access import fleet_secret
+from fleet.gateway_access import WAY_OUT
 from gateway.token_counts import Counts, reported_in
 
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
 _MAX_ERROR_BYTES = 65_536
-_WAY_OUT = "Set ACE_GATEWAY_URL, or ACE_GATEWAY_INTERNAL_URL, to an address that control can reach."
 
 
 class Text(Struct, tag="text"):
@@ -83,13 +83,13 @@ class Caller:
                 async for event in _events(reply, sent_at):
                     yield event
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL):
-            yield Failed(f"No gateway answers at {self.gateway_url}. {_WAY_OUT}")
+            yield Failed(f"No gateway answers at {self.gateway_url}. {WAY_OUT}")
         except (aiohttp.ClientError, TimeoutError):
             yield Failed("The gateway broke off before the reply's end.")
 
     async def _refusal(self, reply: aiohttp.ClientResponse) -> Failed:
         error = _parse(await reply.content.read(_MAX_ERROR_BYTES)).error
-        return Failed(error.message if error else f"{self.gateway_url} is no gateway. {_WAY_OUT}")
+        return Failed(error.message if error else f"{self.gateway_url} is no gateway. {WAY_OUT}")
 
 
 async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:

@@ -4,6 +4,7 @@ TEST_DATABASE_URL runs these tests on PostgreSQL.
 """
 
 import os
+import subprocess
 import tempfile
 from unittest import mock
 
@@ -14,7 +15,9 @@ from django.core.management import call_command
 from django.db import connection
 from django.test import Client, override_settings
 
+from benchmarks.running_fleet import ACE_FLEET, clean_environment
 from tests.browser import signed_in
+from tests.parts import SECRET_KEY, free_port
 
 _data_dir = tempfile.TemporaryDirectory(prefix="ace-fleet-tests-")
 _environment = {
@@ -76,6 +79,18 @@ def api(server):
     from tests.fleet.control import Api
 
     return Api(server.port)
+
+
+@pytest.fixture(scope="module")
+def gateway_url(shared_redis):
+    port = free_port()
+    environment = clean_environment() | {
+        "REDIS_URL": shared_redis.url,
+        "ACE_SECRET_KEY": SECRET_KEY,
+    }
+    with subprocess.Popen([ACE_FLEET, "gateway", f"--port={port}"], env=environment) as gateway:
+        yield f"http://127.0.0.1:{port}"
+        gateway.terminate()
 
 
 @pytest.fixture

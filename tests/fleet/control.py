@@ -10,7 +10,9 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 import uvicorn
+from django.apps import apps
 
+from ace_fleet.asgi import Site
 from bus.cache import Node, NodeEvent, SendSnapshot, TreeReport
 from bus.presence import (
     EndpointStatus,
@@ -20,7 +22,7 @@ from bus.presence import (
     WorkerHeartbeat,
 )
 from bus.topics import CATALOG, COMMANDS, GATEWAYS, TREES, WORKERS, Roster
-from fleet.asgi import application, run_background
+from fleet.asgi import run_background
 from fleet.bus_access import on_bus
 from fleet.live.forest import Forest, forest
 from tests.parts import free_port, wait_for
@@ -39,7 +41,8 @@ class Server:
     def __enter__(self):
         vars(forest).update(vars(Forest()))
         self.background = None
-        config = uvicorn.Config(application, port=self.port, lifespan="off", log_config=None)
+        site = Site(self.url, gateway=None, engines_serve=lambda: True)
+        config = uvicorn.Config(site, port=self.port, lifespan="off", log_config=None)
         self.uvicorn = uvicorn.Server(config)
         self.thread = threading.Thread(target=asyncio.run, args=[self._serve()])
         self.thread.start()
@@ -52,8 +55,14 @@ class Server:
         self.uvicorn.should_exit = True
         self.thread.join()
 
+    def get(self, path, headers):
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", path, headers=headers)
+            reply = connection.getresponse()
+            return Reply(reply.status, reply.read().decode())
+
     def start_background(self):
-        self.background = asyncio.run_coroutine_threadsafe(run_background(), self.loop)
+        self.background = asyncio.run_coroutine_threadsafe(run_background(self.url), self.loop)
 
     async def _serve(self):
         self.loop = asyncio.get_running_loop()
@@ -110,6 +119,11 @@ def catalog():
 
 def commands():
     return [each for _, batch in bus(lambda link: link.oldest(COMMANDS, 1000)) for each in batch]
+
+
+def every_row():
+    """All that the database holds."""
+    return [list(model.objects.values()) for model in apps.get_models()]
 
 
 def announce(roster, heartbeat):

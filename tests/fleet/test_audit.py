@@ -15,7 +15,7 @@ from tests.fleet.control import BACKEND, OUTSIDE, PASSWORD
 from tests.fleet.people import add_user
 
 NOT_CONFIGURATION = {
-    *("AuditEntry", "Installation", "PasswordAttempt", "Tenant"),
+    *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy", "Tenant"),
     *("MissTally", "Plan", "PrefillPace", "RequestRecord", "Rollup"),
 }
 

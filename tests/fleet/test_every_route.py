@@ -123,6 +123,40 @@ def test_each_caller_gets_what_their_role_allows(callers, harmless):
     assert wrong == []
 
 
+def test_a_login_changes_nothing_without_the_csrf_token(callers, harmless):
+    browser = callers["admin"]
+    browser.handler.enforce_csrf_checks = True
+    replies = {
+        (method, path): browser.generic(method, path)
+        for path, view in ROUTES.items()
+        for method in methods(view)
+        if method in UNSAFE
+    }
+    assert [call for call, reply in replies.items() if reply.status_code != 403] == []
+    browser.get("/password/")
+    proof = {"X-CSRFToken": browser.cookies["csrftoken"].value}
+    assert browser.generic("POST", "/api/v1/model_aliases", headers=proof).status_code == ADMITTED
+    elsewhere = proof | {"Origin": "https://example.net"}
+    assert browser.generic("POST", "/api/v1/model_aliases", headers=elsewhere).status_code == 403
+
+
+def test_every_reply_forbids_foreign_code_and_framing(callers):
+    for name in ("stranger", "admin"):
+        for path in ROUTES:
+            reply = callers[name].get(path)
+            policy = reply["Content-Security-Policy"]
+            assert policy.startswith("default-src 'self';"), path
+            assert ("frame-ancestors 'none'" in policy, "unsafe" in policy) == (True, False), path
+            assert reply["X-Content-Type-Options"] == "nosniff", path
+
+
+def test_the_paths_in_front_of_django(server, callers):
+    for name, caller in callers.items():
+        proof = {"Authorization": caller.defaults.get("HTTP_AUTHORIZATION", "")}
+        statuses = [server.get(path, proof).status for path in ("/healthz", "/readyz", "/metrics")]
+        assert statuses == [200, 200, 200 if "token" in name else 401], name
+
+
 def test_a_viewer_is_shown_no_control_that_would_be_refused(api, callers):
     api.create("routing_rules", model_alias="a", destination="d", endpoint="127.0.0.1:9001")
     api.create("deployments", name="hosted", model="m")

@@ -10,6 +10,7 @@ from tests.parts import wait_for
 
 TENANT = "<script>alert(1)</script>"
 LOCKED, PINNED, HOST = [240, 177, 62], [240, 79, 176], [108, 195, 238]
+SESSION = [242, 118, 46]
 
 
 def pixels(page, colour):
@@ -35,7 +36,7 @@ def test_a_tree_is_watched_selected_zoomed_coloured_and_filtered(page):
         node(2, tokens=300, hits=1, tenant=TENANT, retention="pinned"),
         node(1, 2, ref_count=1, tenant=TENANT),
         node(3, 2, 50, tier="host", tenant=TENANT),
-        node(4),
+        node(4, retention="session"),
         requests=(("first", 1), ("second", 3), ("elsewhere", 4)),
         prompt_tokens=750,
         cached_tokens=300,
@@ -43,7 +44,9 @@ def test_a_tree_is_watched_selected_zoomed_coloured_and_filtered(page):
     for request_id in ("first", "second", "elsewhere"):
         log_request(request_id, {})
     expect(page.locator("#gauges")).to_contain_text("Hit rate 40.0%")
-    wait_for(lambda: pixels(page, LOCKED) and pixels(page, PINNED))
+    parts = "300 pinned · 100 held for sessions · 50 in host memory"
+    expect(page.locator("#gauges")).to_contain_text(parts)
+    wait_for(lambda: pixels(page, LOCKED) and pixels(page, PINNED) and pixels(page, SESSION))
     assert not pixels(page, HOST)
     page.get_by_text("Tier", exact=True).click()
     wait_for(lambda: pixels(page, HOST))
@@ -58,6 +61,7 @@ def test_a_tree_is_watched_selected_zoomed_coloured_and_filtered(page):
     expect(panel).to_contain_text("Now, by 1 request")
     canvas.press("ArrowDown")
     expect(panel).to_contain_text("50, from token 300")
+    expect(panel).to_contain_text("In host memory")
     expect(panel.get_by_role("link")).to_have_attribute("href", "/requests/second/")
     canvas.press("Enter")
     wait_for(lambda: pixels(page, HOST) > 10_000 and not pixels(page, PINNED))

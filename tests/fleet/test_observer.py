@@ -57,6 +57,10 @@ def test_the_tree_follows_reports_and_counts_only_the_device(api, engine):
     wait_for(lambda: shape(api, engine.url) == {2: (None, 40), 1: (2, 60), 4: (2, 9)})
     tree = api.trees()[engine.url]
     assert (tree["exact"], tree["used_tokens"], tree["capacity_tokens"]) == (True, 100, 1000)
+    engine.report(node(2, tokens=40, retention="pinned"), node(4, 2, 9, tier="disk"))
+    wait_for(lambda: api.trees()[engine.url]["disk_tokens"] == 9)
+    tree = api.trees()[engine.url]
+    assert (tree["used_tokens"], tree["host_tokens"], tree["pinned_tokens"]) == (100, 0, 40)
 
 
 def test_a_gap_brings_a_snapshot(server, api, engine):

@@ -14,7 +14,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.utils import timezone
 
-from ace_fleet.simulate import simulate
+from ace_fleet.commands.simulate import simulate
 from fleet.api.plans import Counts
 from fleet.live.traffic import traffic
 from fleet.models import Plan

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from datetime import UTC, datetime
 from urllib.request import Request, urlopen
 
@@ -12,7 +11,6 @@ from django.conf import settings
 from django.core.management import call_command
 from django.test import override_settings
 
-from benchmarks.running_fleet import ACE_FLEET, clean_environment
 from bus.topics import GATEWAYS
 from fleet import catalog
 from fleet.playground import samples
@@ -20,21 +18,9 @@ from fleet.playground.script import SHOP, sample_script
 from fleet.usage.store import store_waiting_usage
 from tests.fleet.control import TOKEN, bus
 from tests.mock_engine import MockEngine
-from tests.parts import SECRET_KEY, free_port, wait_for
+from tests.parts import free_port, wait_for
 
 MESSAGES = [{"role": "system", "content": SHOP}, {"role": "user", "content": "A zebra?"}]
-
-
-@pytest.fixture(scope="module")
-def gateway_url(shared_redis):
-    port = free_port()
-    environment = clean_environment() | {
-        "REDIS_URL": shared_redis.url,
-        "ACE_SECRET_KEY": SECRET_KEY,
-    }
-    with subprocess.Popen([ACE_FLEET, "gateway", f"--port={port}"], env=environment) as gateway:
-        yield f"http://127.0.0.1:{port}"
-        gateway.terminate()
 
 
 @pytest.fixture

@@ -9,6 +9,11 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 export const percent = (part, all) => (all ? `${((100 * part) / all).toFixed(1)}%` : "–");
 export const hostOf = (url) => url.replace(/^\w+:\/\//, "");
 
+const TIERS = { device: "On the device", host: "In host memory", disk: "On disk" };
+const RETENTIONS = { normal: "", session: ", for a session", protected: ", protected", pinned: ", pinned" };
+
+export const kept = ({ tier, retention }) => TIERS[tier] + RETENTIONS[retention];
+
 export function duration(seconds) {
   if (seconds < 90) return `${Math.max(0, Math.round(seconds))} s`;
   if (seconds < 5400) return `${Math.round(seconds / 60)} min`;

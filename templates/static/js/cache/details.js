@@ -1,6 +1,6 @@
 // The panel for the selected node, with the requests that ran through it.
 
-import { count, duration, hostOf, plural, show } from "../format.js";
+import { count, duration, hostOf, kept, plural, show } from "../format.js";
 
 const ASK_EVERY_MS = 2000;
 
@@ -34,7 +34,7 @@ export class Details {
       hits: count(hits),
       age: ref_count ? `Now, by ${plural(ref_count, "request")}` : `${duration(Date.now() / 1000 - last_accessed)} ago`,
       below: `${plural(total - tokens, "token")} in ${plural(members - 1, "node")}`,
-      kept: `${tier}, ${retention}`,
+      kept: kept({ tier, retention }),
       tenant,
       endpoint: hostOf(url),
     });

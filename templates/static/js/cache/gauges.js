@@ -2,6 +2,14 @@
 
 import { compact, count, duration, fromTemplate, hostOf, percent, plural, show } from "../format.js";
 
+const PARTS = {
+  pinned_tokens: "pinned",
+  protected_tokens: "protected",
+  session_tokens: "held for sessions",
+  host_tokens: "in host memory",
+  disk_tokens: "on disk",
+};
+
 export function showTotals(element, endpoints) {
   const sized = endpoints.filter((each) => each.capacity_tokens);
   const sum = (field, among = endpoints) => among.reduce((total, each) => total + each[field], 0);
@@ -25,6 +33,7 @@ export function showGauges(list, endpoints) {
       url: hostOf(url),
       accuracy: exact ? "Exact" : "Estimated",
       occupancy: capacity ? `${count(used)} of ${count(capacity)} tokens` : `${count(used)} tokens, capacity unknown`,
+      breakdown: breakdown(tokens),
       hitRate: percent(tokens.cached_tokens, tokens.prompt_tokens),
     });
     row.querySelector("meter").value = used / (capacity || Infinity);
@@ -32,6 +41,11 @@ export function showGauges(list, endpoints) {
     badge.classList.toggle("warning", !exact);
     badge.title = exact ? "Reported by the engine" : "Worked out from the requests sent to this engine";
   });
+}
+
+function breakdown(tokens) {
+  const parts = Object.entries(PARTS).filter(([field]) => tokens[field]);
+  return parts.map(([field, words]) => `${compact(tokens[field])} ${words}`).join(" · ");
 }
 
 export function showThrash(list, endpoints) {
@@ -42,7 +56,7 @@ export function showThrash(list, endpoints) {
       period: duration(thrash.seconds),
       requests: plural(thrash.requests, "request"),
       share: percent(thrash.lost_tokens, thrash.prompt_tokens),
-      knob: exact ? "raise its deployment's kv_tokens" : "give the engine more memory for its KV cache",
+      knob: exact ? "raise its deployment's kv_tokens or host_kv_tokens" : "give the engine more memory for its KV cache",
     });
   });
 }

@@ -79,7 +79,7 @@ export class Icicle {
       if (ghost) paintEvent(pen, palette, kind, ghost, strength(at));
     }
     for (const bar of this.bars.values()) {
-      paintBar(pen, palette, palette[this.#colours.swatchOf(bar)], bar, boxAt(bar, progress));
+      paintBar(pen, palette, this.#colours.swatchOf(bar), bar, boxAt(bar, progress));
     }
     for (const { kind, key, at } of this.#events) {
       const bar = this.bars.get(key);

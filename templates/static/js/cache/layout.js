@@ -47,10 +47,10 @@ function place({ summary: { url }, tops, start: offset }, scale, bars) {
     let { siblings, start, row } = pending.pop();
     for (const group of rowsOf(siblings, scale.y)) {
       const { last, length, ...bar } = group.length > 1 ? bundle(group) : run(group[0], scale.x);
-      const { node_id: id, tenant, tier, parent, last_accessed } = group[0].facts;
+      const { node_id: id, tenant, tier, retention, parent, last_accessed } = group[0].facts;
       const [x, y] = [start * scale.x, scale.top + row * scale.y];
       const [width, height] = [length * scale.x, bar.branches * scale.y];
-      bars.push({ url, id, tenant, tier, parent, last_accessed, start: offset + start, x, y, width, height, ...bar });
+      bars.push({ url, id, tenant, tier, retention, parent, last_accessed, start: offset + start, x, y, width, height, ...bar });
       if (last?.children.size && start + length < scale.span) pending.push({ siblings: [...last.children], start: start + length, row });
       row += bar.branches;
     }

@@ -5,6 +5,10 @@ import { MARKS } from "./tree.js";
 
 export const AXIS_HEIGHT = 22;
 
+const OFF_DEVICE_OPACITY = 0.35;
+const RETENTIONS = ["pinned", "protected", "session"]; // the strongest first
+const OUTLINES = { hit: "locked", demote: "tier-host", promote: "tier-device", pin: "pinned", unpin: "pinned" };
+
 export function paintAxis(pen, palette, { start, span, step }, width, height) {
   pen.font = palette.font;
   pen.textBaseline = "middle";
@@ -24,23 +28,28 @@ export function paintCaption(pen, palette, { name, url, y }) {
   pen.fillText(`${name || "Engine"} · ${hostOf(url)}`, 6, y + 14);
 }
 
-export function paintBar(pen, palette, colours, bar, box) {
+export function paintBar(pen, palette, swatch, bar, box) {
+  const colours = palette[swatch];
+  const faded = bar.tier !== "device" && !swatch.startsWith("tier-");
+  pen.globalAlpha = faded ? OFF_DEVICE_OPACITY : 1;
   fill(pen, box, colours.fill);
+  pen.globalAlpha = 1;
   if (bar.marks) paintMarks(pen, palette, bar.marks, box);
   if (box.height < 14 || box.width < 28) return;
   const size = compact(bar.tokens);
-  const full = `${size} tokens${bar.hits ? ` · ${bar.hits}×` : ""}`;
+  const full = `${size} tokens${bar.hits ? ` · ${bar.hits}×` : ""}${bar.tier === "device" ? "" : ` · ${bar.tier}`}`;
   const labels = [bar.parent === null ? `${bar.tenant} · ${full}` : full, full, `${size} tokens`, size];
   const label = labels.find((text) => pen.measureText(text).width < box.width - 16);
-  pen.fillStyle = colours.label;
+  pen.fillStyle = faded ? palette["heat-0"].label : colours.label;
   if (label) pen.fillText(label, box.x + 9, box.y + Math.min(box.height, 28) / 2);
 }
 
 /** On the bar's edges, so that they show under any colouring. */
 function paintMarks(pen, palette, marks, { x, y, width, height }) {
   const [across, down] = [Math.max(width - 1.5, 2), Math.max(height - 1.5, 2)];
-  if (marks & (MARKS.pinned | MARKS.protected)) {
-    pen.fillStyle = palette[marks & MARKS.pinned ? "pinned" : "protected"].fill;
+  const retention = RETENTIONS.find((name) => marks & MARKS[name]);
+  if (retention) {
+    pen.fillStyle = palette[retention].fill;
     pen.fillRect(x, y, Math.min(across, 5), down);
   }
   if (marks & MARKS.locked) {
@@ -55,7 +64,7 @@ export function paintEvent(pen, palette, kind, box, strength) {
   pen.globalAlpha = strength;
   if (kind === "evict") fill(pen, box, palette.evicted.fill);
   else if (kind === "split") fill(pen, { ...box, x: box.x + box.width - 3, width: 5 }, palette.locked.fill);
-  else outline(pen, box, kind === "hit" ? palette.locked.fill : palette["heat-3"].fill);
+  else outline(pen, box, palette[OUTLINES[kind] ?? "heat-3"].fill);
   pen.globalAlpha = 1;
 }
 

@@ -1,6 +1,6 @@
 // Pointing at bars, with a mouse, a finger or the arrow keys: the tooltip, selecting, zooming.
 
-import { count, duration, plural } from "../format.js";
+import { count, duration, kept, plural } from "../format.js";
 
 const EDGE = 0.01; // bars that touch may differ by this much
 
@@ -63,9 +63,9 @@ function neighbour(bars, bar, way) {
   return nearest;
 }
 
-function summaryOf({ members, tokens, start, branches, hits, last_accessed, tenant }) {
+function summaryOf({ members, tokens, start, branches, hits, last_accessed, tenant, ...node }) {
   const place = `From token ${count(start)}, on ${count(branches)} ${branches === 1 ? "branch" : "branches"}`;
   if (members > 1) return [plural(tokens, "token"), `In ${count(members)} nodes: zoom in to see them`, place];
   const use = `${plural(hits, "hit")}, last used ${duration(Date.now() / 1000 - last_accessed)} ago`;
-  return [plural(tokens, "token"), place, use, `Tenant ${tenant}`];
+  return [plural(tokens, "token"), place, use, kept(node), `Tenant ${tenant}`];
 }

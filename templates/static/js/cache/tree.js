@@ -1,7 +1,7 @@
 // One endpoint's tree, with sums over each subtree. A change makes only the path above it stale,
 // so keeping up costs what changed, not what there is. Nothing recurses: a chain may be very deep.
 
-export const MARKS = { locked: 1, protected: 2, pinned: 4 };
+export const MARKS = { locked: 1, session: 2, protected: 4, pinned: 8 };
 
 export const marksOf = ({ ref_count, retention }) => (ref_count ? MARKS.locked : 0) | (MARKS[retention] ?? 0);
 

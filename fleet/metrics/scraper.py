@@ -1,0 +1,62 @@
+"""Answers `GET /metrics`, also while Redis or the database is away: that is when it matters."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from django.db import Error as DatabaseError
+from prometheus_client import Metric
+
+from bus.link import BusError
+from bus.metrics import REFUSED, Scrape, exposition, may_scrape
+from bus.presence import WorkerHeartbeat
+from fleet.bus_access import open_link
+from fleet.catalog import token_digests
+from fleet.metrics import gauges
+from fleet.metrics.calls import call_families
+from fleet.sql_thread import SqlThread
+
+_PATIENCE_SECONDS = 3  # for each of three reads, within the ten that Prometheus allows
+
+Neighbours = Callable[[list[WorkerHeartbeat]], Iterable[Metric]]
+
+
+class Scraper:
+    def __init__(self, neighbours: Neighbours = lambda workers: ()) -> None:
+        """`neighbours` gives the families of other roles that share control's port."""
+        self._neighbours = neighbours
+        self._sql = SqlThread("metrics")
+        self._digests: tuple[str, ...] = ()  # as last read
+
+    async def scrape(self, authorization: str) -> Scrape:
+        database_up = False
+        with suppress(DatabaseError, TimeoutError):
+            self._digests = await _soon(self._sql.call(token_digests))
+            database_up = True
+        if not may_scrape(authorization, self._digests):
+            return REFUSED
+        bus = await _read_bus()
+        families = [*call_families(), *gauges.of_process()]
+        if bus:
+            families += gauges.of_bus(bus)
+        if bus and database_up:
+            with suppress(DatabaseError, TimeoutError):
+                families += await _soon(self._sql.call(gauges.of_configuration, bus))
+        families += [
+            gauges.gauge("database_up", "1 while the database answers.", database_up),
+            gauges.gauge("redis_up", "1 while Redis answers.", bus is not None),
+            *self._neighbours(bus.presence.workers if bus else []),
+        ]
+        return exposition(families)
+
+
+_soon = partial(asyncio.wait_for, timeout=_PATIENCE_SECONDS)
+
+
+async def _read_bus() -> gauges.BusState | None:
+    try:
+        async with open_link() as link:
+            return await _soon(gauges.BusState.read(link))
+    except (BusError, TimeoutError):
+        return None

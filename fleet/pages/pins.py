@@ -1,0 +1,116 @@
+"""The pages of pins: the list with each one's standing, and the form that makes one."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from rest_framework.serializers import Serializer
+
+from fleet.api.pins import PinSerializer, Refused
+from fleet.models import CopyState, ModelAlias, Pin, Tenant
+from fleet.models.keys import DEFAULT_TENANT
+from fleet.pages.editor import Editor, announce
+from fleet.pages.forms import Input
+from fleet.pages.listing import page_of
+from fleet.pins.copies import PINS
+from fleet.pins.standing import Standing
+from fleet.pins.targets import Reach
+from fleet.status import Presence
+
+_TENANTS_OFFERED = 500
+_NAME = Input("name", "Name", "Its text is never shown again.", placeholder="Support prompt")
+_LIFETIME = Input(
+    "ttl_seconds", "Lifetime", "In seconds, from now.", "number", "Until deleted", nullable=True
+)
+
+
+def index(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, PINS.prefetch_related("copies").order_by("-id"))
+    reach = Reach(Presence.now())
+    rows = [(pin, Standing.of(pin, reach)) for pin in page]
+    return render(request, "pins/index.html", {"section": "pins", "page": page, "rows": rows})
+
+
+class PinEditor(Editor):
+    noun = "pin"
+    section = "pins"
+    objects = PINS
+    serializer = PinSerializer
+    template = "pins/form.html"
+    removal_effect = "Its text is erased, and engines may evict the prefix like any other."
+
+    def inputs(self, target: Pin | None) -> Sequence[Input]:
+        if target:
+            return [_NAME, _LIFETIME]
+        aliases = ModelAlias.objects.order_by("name").values_list("name", flat=True)
+        tenants = Tenant.objects.order_by("name").values_list("name", flat=True)
+        return [
+            _NAME,
+            Input(
+                "model_alias",
+                "Model alias",
+                kind="select",
+                required=True,
+                choices={name: name for name in aliases} or {"": "No alias yet"},
+            ),
+            Input(
+                "tenant",
+                "Tenant",
+                "Only its keys reuse the pin, as far as their skills allow.",
+                placeholder=DEFAULT_TENANT,
+                suggestions=tenants[:_TENANTS_OFFERED],
+            ),
+            Input(
+                "messages",
+                "Prompt",
+                "A system prompt exactly as clients send it, or a JSON list of messages.",
+                "prose",
+                required=True,
+            ),
+            Input("tools", "Tools", "As clients send them: a JSON list, in their order.", "prose"),
+            _LIFETIME,
+        ]
+
+    def payload(self, target: Pin | None) -> dict[str, object]:
+        body = super().payload(target)
+        if target is None:
+            body["messages"] = _messages(self.request.POST.get("messages", ""))
+        if "tools" in body:
+            body["tools"] = _json_or_text(str(body["tools"]))
+        return body
+
+    def context(self, target: Pin | None) -> dict[str, Any]:
+        return {"standing": Standing.of(target, Reach(Presence.now()))} if target else {}
+
+    def conclude(self, target: Pin | None, serializer: Serializer[Any]) -> HttpResponse:
+        if target:
+            return super().conclude(target, serializer)
+        assert isinstance(serializer, PinSerializer)
+        try:
+            standing = serializer.confirm()
+        except Refused as refusal:
+            return self.refuse(None, {"messages": [refusal.detail]})
+        if standing.status == CopyState.PINNED:
+            announce(self.request, f"Pinned {standing.tokens or 0:,} tokens.")
+        else:
+            messages.info(self.request, f"Saved. {standing.detail}")
+        return redirect(self.section)
+
+
+def _messages(typed: str) -> object:
+    """A browser sends each line break as CRLF, which no client's prompt would match."""
+    text = typed.removeprefix("\ufeff").replace("\r\n", "\n")
+    if "".join(text[:200].split()).startswith('[{"'):
+        return _json_or_text(text)
+    return [{"role": "system", "content": text}] if text.strip() else []
+
+
+def _json_or_text(text: str) -> object:
+    """Text that is no JSON is passed on, for the serializer to refuse."""
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return text

@@ -1,0 +1,1 @@
+"""Pins: prefixes that control prefills on every engine of an alias, and keeps there."""

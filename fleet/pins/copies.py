@@ -1,0 +1,130 @@
+"""The ledger of pins' copies: which warm-ups are due, and which holds must be let go."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from django.utils import timezone
+
+from bus.engine import Hold
+from fleet.audit.changes import Change
+from fleet.audit.log import record
+from fleet.models import CopyState, Pin, PinCopy
+from fleet.pins.prefix import request_body
+from fleet.pins.targets import Reach, Target
+from fleet.pins.warm_up import Outcome
+from fleet.status import Presence
+
+KEEP_WARM_SECONDS = 30.0
+RETRY_SECONDS = 3.0
+REFUSED_SECONDS = 600.0  # or sooner, when another pin leaves that engine
+ABSENT_SECONDS = 60.0  # heartbeats also go missing while an engine lives, as when Redis restarts
+
+PINS = Pin.objects.select_related("model_alias", "tenant").defer("encrypted_prefix")
+
+
+@dataclass(frozen=True)
+class Due:
+    copy: int
+    target: Target
+
+
+def any_stored() -> bool:
+    return Pin.objects.exists() or PinCopy.objects.exists()
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._absent_since: dict[str, float] = {}
+
+    def survey(self, presence: Presence) -> dict[str, list[Due]]:
+        """Brings the copies in line with pins and endpoints. Returns what is due, by URL."""
+        _expire()
+        reach, now = Reach(presence), time.time()
+        copies = {(c.pin_id, c.endpoint): c for c in PinCopy.objects.exclude(pin=None)}
+        due = defaultdict(list)
+        for pin in PINS.order_by("id"):
+            for url, target in reach.targets(pin).items():
+                copy = copies.pop((pin.pk, url), None)
+                if not target.endpoint.healthy:
+                    _doubt(copy)
+                elif not target.endpoint.draining:
+                    copy = _on_terms(copy or PinCopy(pin=pin, endpoint=url), target.terms(pin))
+                    if copy.due_at is not None and copy.due_at <= now:
+                        due[url].append(Due(copy.pk, target))
+        self._disown(list(copies.values()), reach.urls, now)
+        return due
+
+    def _disown(self, strays: Sequence[PinCopy], present: Collection[str], now: float) -> None:
+        absent = {copy.endpoint for copy in strays if copy.endpoint not in present}
+        self._absent_since = {url: self._absent_since.get(url, now) for url in absent}
+        spared = {url for url, since in self._absent_since.items() if now - since < ABSENT_SECONDS}
+        if ended := [copy.pk for copy in strays if copy.endpoint not in spared]:
+            PinCopy.objects.filter(pk__in=ended).update(pin=None)
+
+
+def _expire() -> None:
+    for pin in PINS.filter(expires_at__lte=timezone.now()):
+        pin.delete()
+        record(Change("expired", "pin", f"{pin.model_alias} for {pin.tenant}"))
+
+
+def _on_terms(copy: PinCopy, terms: str) -> PinCopy:
+    if copy.pk is None:
+        copy.terms = terms
+        copy.save()
+    elif copy.terms != terms:
+        copy.terms, copy.state, copy.detail, copy.due_at = terms, CopyState.WARMING, "", 0.0
+        copy.save(update_fields=["terms", "state", "detail", "due_at"])
+    return copy
+
+
+def _doubt(copy: PinCopy | None) -> None:
+    """An outside engine that is down may come back empty."""
+    if copy and copy.state == CopyState.WARM:
+        PinCopy.objects.filter(pk=copy.pk).update(state=CopyState.WARMING, due_at=0.0)
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that one warm-up sends."""
+
+    hold: Hold
+    body: bytes
+    terms: str
+
+
+def order_for(due: Due) -> Order | None:
+    """None if the pin has ended since the survey."""
+    copy = PinCopy.objects.select_related("pin__model_alias").filter(pk=due.copy).first()
+    if copy is None or (pin := copy.pin) is None:
+        return None
+    seconds = (pin.expires_at - timezone.now()).total_seconds() if pin.expires_at else None
+    if seconds is not None and seconds <= 0:
+        return None
+    body = request_body(pin.encrypted_prefix, pin.model_alias.name)
+    return Order(Hold(copy.hold, seconds), body, due.target.terms(pin))
+
+
+def settle(due: Due, order: Order, outcome: Outcome) -> None:
+    """An outcome counts only if the terms still are those that it was sent on."""
+    lasts = outcome.state == CopyState.PINNED and due.target.boot_id
+    pauses = {CopyState.FAILED: RETRY_SECONDS, CopyState.REFUSED: REFUSED_SECONDS}
+    PinCopy.objects.filter(pk=due.copy, terms=order.terms).update(
+        state=outcome.state,
+        tokens=outcome.tokens,
+        detail=outcome.detail,
+        due_at=None if lasts else time.time() + pauses.get(outcome.state, KEEP_WARM_SECONDS),
+    )
+
+
+def disowned() -> list[PinCopy]:
+    return list(PinCopy.objects.filter(pin=None))
+
+
+def forget(released: Sequence[PinCopy]) -> None:
+    """The room that they leave may now fit a pin that was refused."""
+    PinCopy.objects.filter(pk__in=[copy.pk for copy in released]).delete()
+    roomier = {copy.endpoint for copy in released if copy.state == CopyState.PINNED}
+    PinCopy.objects.filter(endpoint__in=roomier, state=CopyState.REFUSED).update(due_at=0.0)

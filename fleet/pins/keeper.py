@@ -1,0 +1,73 @@
+"""Keeps each pin on every engine that should hold it, and takes it off the others."""
+
+import asyncio
+import logging
+
+from django.db import Error as DatabaseError
+
+from bus.cache import Unpin
+from bus.link import BusError, Link
+from bus.topics import COMMANDS
+from fleet.pins import copies
+from fleet.pins.warm_up import warm_up
+from fleet.sql_thread import SqlThread
+from fleet.status import Presence
+
+_PERIOD_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    """Endpoints are warmed side by side, and each is given one pin at a time, the oldest first."""
+
+    def __init__(self, link: Link, gateway_url: str) -> None:
+        self._link = link
+        self._gateway_url = gateway_url
+        self._ledger = copies.Ledger()
+        self._sql = SqlThread("pins")
+        self._busy: set[str] = set()  # URLs
+        self._under_way: set[int] = set()  # copies
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                while True:
+                    try:
+                        await self._round()
+                    except (BusError, DatabaseError) as error:
+                        log.debug("Pins wait for Redis or the database: %s", error)
+                    await asyncio.sleep(_PERIOD_SECONDS)
+        finally:
+            self._sql.close()
+
+    async def _round(self) -> None:
+        if not await self._sql.call(copies.any_stored):
+            return
+        busy = set(self._busy)  # what the survey says of these is stale if they finish meanwhile
+        due = await self._sql.call(self._ledger.survey, await Presence.read(self._link))
+        await self._release()
+        for url in due.keys() - busy:
+            self._busy.add(url)
+            self._tasks.create_task(self._warm(url, due[url]))
+
+    async def _release(self) -> None:
+        """Not while its warm-up is under way, which would pin it again."""
+        under_way = set(self._under_way)
+        if ended := [c for c in await self._sql.call(copies.disowned) if c.pk not in under_way]:
+            await self._link.publish(COMMANDS, [Unpin(name=copy.hold) for copy in ended])
+            await self._sql.call(copies.forget, ended)
+
+    async def _warm(self, url: str, batch: list[copies.Due]) -> None:
+        try:
+            for due in batch:
+                self._under_way.add(due.copy)
+                if order := await self._sql.call(copies.order_for, due):
+                    outcome = await warm_up(self._gateway_url, due.target, order.hold, order.body)
+                    await self._sql.call(copies.settle, due, order, outcome)
+                self._under_way.remove(due.copy)
+        except DatabaseError as error:
+            log.debug("Pins wait for the database: %s", error)
+        finally:
+            self._under_way -= {due.copy for due in batch}
+            self._busy.remove(url)

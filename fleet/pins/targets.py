@@ -1,0 +1,56 @@
+"""Which endpoints should hold each pin: all that its alias leads to, for its tenant."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from bus.catalog import Catalog, DevKey
+from fleet import catalog, models
+from fleet.status import Endpoint, Presence, endpoints
+from gateway.errors import ApiError
+from gateway.rules import Rulebook
+
+
+@dataclass(frozen=True)
+class Target:
+    endpoint: Endpoint
+    key: DevKey  # one whose rules lead there
+    boot_id: str  # empty where a restart cannot be seen
+
+    def terms(self, pin: models.Pin) -> str:
+        """A copy that was made on other terms is made again."""
+        return f"{self.boot_id} {pin.expires_at.timestamp() if pin.expires_at else ''}"
+
+
+class Reach:
+    """The fleet's rules and endpoints, as they are now."""
+
+    def __init__(self, presence: Presence) -> None:
+        rules = catalog.rules()
+        self._rulebook = Rulebook(Catalog(rules=rules))
+        self._boot_ids = {each.status.url: each.status.boot_id for each in presence.engines()}
+        self._endpoints: dict[str, list[Endpoint]] = defaultdict(list)
+        for endpoint in endpoints(presence):
+            self._endpoints[endpoint.destination].append(endpoint)
+        ruled = models.DevKey.objects.exclude(rules=None)
+        self._keys_with_rules = list(ruled.values_list("id", "tenant_id"))
+        self.urls = {each.url for listed in self._endpoints.values() for each in listed}
+
+    def targets(self, pin: models.Pin) -> dict[str, Target]:
+        """By URL. A key of the tenant may have rules of its own, and those count too."""
+        anyone = DevKey(id=0, name="pin", digest="", tenant=pin.tenant.name)
+        own = (pk for pk, tenant in self._keys_with_rules if tenant == pin.tenant_id)
+        found: dict[str, Target] = {}
+        for key in (anyone, *(replace(anyone, id=pk) for pk in own)):
+            for endpoint in self._reached(key, pin.model_alias.name):
+                boot_id = self._boot_ids.get(endpoint.url, "")
+                found.setdefault(endpoint.url, Target(endpoint, key, boot_id))
+        return found
+
+    def _reached(self, key: DevKey, alias: str) -> list[Endpoint]:
+        try:
+            rules = self._rulebook.rules(key, alias)
+        except ApiError:
+            return []
+        return [endpoint for rule in rules for endpoint in self._endpoints[rule.destination]]
