@@ -110,6 +110,7 @@ class TreeReport(EngineReport, frozen=True, kw_only=True):
     removed: tuple[int, ...] = ()
     events: tuple[NodeEvent, ...] = ()
     requests: tuple[tuple[str, int], ...] = ()  # each one's id, and the node that it ended on
+    pins: dict[str, int] | None = None  # every pin's tokens, by name; None: as last reported
     prompt_tokens: int = 0  # both since boot
     cached_tokens: int = 0
 

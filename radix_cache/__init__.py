@@ -11,6 +11,7 @@ from radix_cache.calls import (
     Lease,
     Match,
     PinRefused,
+    Run,
     Transfer,
 )
 from radix_cache.components import FULL, STATE, WINDOW, Component, Full, Segments, State, Window
@@ -45,6 +46,7 @@ __all__ = [
     "Prefix",
     "RadixTree",
     "Retention",
+    "Run",
     "Segments",
     "Slots",
     "State",

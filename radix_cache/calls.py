@@ -47,6 +47,14 @@ class Lease:
 
 
 @dataclass(slots=True)
+class Run:
+    """Consecutive elements' slots, in one tier."""
+
+    tier: Tier
+    slots: Slots
+
+
+@dataclass(slots=True)
 class Insert:
     prefix: Prefix
     slots: Mapping[str, Slots]
@@ -112,4 +120,4 @@ class PinRefused(ValueError):
             f"this pin needs {needed:,} more slots of the {component} pool, where pins hold "
             f"{pinned:,} and may hold {limit:,}: remove a pin, shorten this one or enlarge the pool"
         )
-        self.needed, self.pinned, self.limit = needed, pinned, limit
+        self.component, self.needed, self.pinned, self.limit = component, needed, pinned, limit

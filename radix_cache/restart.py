@@ -19,6 +19,7 @@ class StoredNode:
     key: bytes
     slots: dict[str, Slots]  # on disk, by component; empty for a node that only leads to others
     last_accessed: float
+    node_id: int = 0  # in the tree that listed it
 
 
 def stored(trie: Trie) -> list[StoredNode]:
@@ -36,12 +37,13 @@ def stored(trie: Trie) -> list[StoredNode]:
             node.edge,
             {name: e.slots for name, disk in disks.items() if (e := node.entries[disk.index])},
             node.last_accessed,
+            node.node_id,
         )
         for node in positions
     ]
 
 
-def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> None:
+def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> list[Node]:
     if trie.node_count:
         raise ValueError("only an empty tree can be restored")
     _check_nodes(trie, records)
@@ -61,6 +63,7 @@ def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> None:
             disk.vacant.reset(taken[store.name])
     for node in nodes:
         trie.announce(EventKind.INSERT, node)
+    return nodes
 
 
 def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:

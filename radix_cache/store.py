@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from radix_cache.calls import Freed
+from radix_cache.calls import Freed, Run
 from radix_cache.components import Component
 from radix_cache.keys import Layout
 from radix_cache.node import Node, Slots, Tier
@@ -60,6 +60,15 @@ class Store:
                     return node
             node = node.parent
         return None
+
+    def locate(self, end: Node, length: int) -> list[Run]:
+        start, runs = self.start(length), []
+        for node in end.upward(start):
+            if (entry := self.fastest(node)) is None:
+                raise LookupError(f"{node} has no {self.name} slots in any tier: match again")
+            first = node.depth - len(entry.slots)
+            runs.append(Run(entry.pool.tier, entry.slots[max(0, start - first) : length - first]))
+        return runs[::-1]
 
     def attach(self, pool: Pool, node: Node, slots: Slots) -> None:
         pool.add(Entry(pool, node, slots, self.component.size(slots)))

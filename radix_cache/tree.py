@@ -16,6 +16,7 @@ from radix_cache.calls import (
     Inserted,
     Lease,
     Match,
+    Run,
     Transfer,
 )
 from radix_cache.components import FULL, Component
@@ -75,8 +76,12 @@ class RadixTree:
             above = above.parent
         return Match(length, size, node)
 
-    def acquire(self, prefix: Prefix, now: float, tier: Tier = Tier.DEVICE) -> Lease:
-        """Match, split at the match's end, count a hit, and lock until `release`."""
+    def acquire(
+        self, prefix: Prefix, now: float, tier: Tier = Tier.DEVICE, *, hit: bool = True
+    ) -> Lease:
+        """Match, split at the match's end, and lock until `release`. Housekeeping is no `hit`."""
+        if not hit:
+            return self._leases.take(self._usable_end(prefix, tier), now, EventKind.TOUCH)
         lease = self._leases.take(self._usable_end(prefix, tier), now, EventKind.HIT)
         whole = lease.length == self._trie.layout.floor(self._trie.layout.elements(prefix))
         lease.visit = Visit(prefix, len(prefix), lease.length, now, served=whole)
@@ -111,6 +116,20 @@ class RadixTree:
         """Unlock a prefix, which becomes the most recently used."""
         self._leases.release(lease, now)
         self._prune_empty(lease.node, now)
+
+    # Reading on, with no lock and no change
+
+    def known(self, prefix: Prefix) -> int:
+        """How many leading elements the tree has seen, usable or not: where `prefix` branches."""
+        return self._trie.walk(prefix, self._trie.root)[1]
+
+    def continuation(self, prefix: Prefix, most: int) -> Prefix:
+        """Up to `most` ids that followed all of `prefix`, along the newest branch."""
+        return Prefix(self._trie.continuation(prefix, most), prefix.namespace)
+
+    def locate(self, found: Match | Lease, component: str = FULL) -> list[Run]:
+        """Where the fastest copy of each slot that a usable prefix needs lies, in order."""
+        return self._trie.store(component).locate(found.node, found.length)
 
     # Making room
 
@@ -186,9 +205,9 @@ class RadixTree:
             raise ValueError("the disk is not written yet: finish every transfer first")
         return restart.stored(self._trie)
 
-    def restore(self, records: Sequence[restart.StoredNode], now: float) -> None:
-        """Fill an empty tree from `stored`. A list that does not fit changes nothing."""
-        restart.restore(self._trie, records, now)
+    def restore(self, records: Sequence[restart.StoredNode], now: float) -> list[Node]:
+        """Fill an empty tree, a node for each record. A list that does not fit changes nothing."""
+        return restart.restore(self._trie, records, now)
 
     # Retention. Each call covers the head of `prefix` that is usable, and returns its length.
 

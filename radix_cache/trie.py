@@ -73,6 +73,16 @@ class Trie:
                 break
         return node, length
 
+    def continuation(self, prefix: Prefix, most: int) -> bytes:
+        node, length = self.walk(prefix, self.root)
+        if not 0 < length == self.layout.elements(prefix):
+            return b""
+        ids = node.edge[(prefix.count - node.parent.depth) * WIDTH :][: most * WIDTH]
+        while len(ids) < most * WIDTH and node.children:
+            node = next(reversed(node.children.values()))
+            ids += node.edge[self.layout.overlap * WIDTH :][: most * WIDTH - len(ids)]
+        return ids
+
     def add(self, parent: Node, namespace: str, edge: bytes, now: float) -> Node:
         """Hang a leaf without slots under `parent`. The caller fills and announces it."""
         length = len(edge) // WIDTH - self.layout.overlap

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, Generic, TypeVar
 
-from bus.cache import Flush, IndexFact, MarksReport, SendSnapshot, TreeReport
+from bus.cache import CloseSession, Flush, IndexFact, MarksReport, SendSnapshot, TreeReport, Unpin
 from bus.link import BusError, Link
-from bus.topics import COMMANDS, INDEX, TREES, Stream
+from bus.topics import COMMANDS, INDEX, TREES, WORKERS, Stream
 from workers.engine.engine import Engine
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ T = TypeVar("T")
 MARKS_DELAY_SECONDS = 0.005
 TREE_DELAY_SECONDS = 0.05
 RETRY_SECONDS = 0.5
+ROSTER_SECONDS = 1.0  # a stop does not wait longer to learn of the other engines
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +34,12 @@ class Reporter:
         self._deployment = deployment
         self._mark_numbers, self._tree_numbers = count(), count()
         self._totals = (0, 0)
+        self._pins: dict[str, int] = {}
         self._feeds: tuple[_Feed[Any], ...] = (
             _Feed(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
             _Feed(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
         )
-        engine.on_change = self._wake
+        engine.on_change = engine.cache.on_change = self._wake
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -46,7 +48,20 @@ class Reporter:
                 tasks.create_task(feed.run())
 
     async def leave(self, seconds: float) -> None:
-        await self._engine.cache.linger(seconds)
+        """Leave the hot prefixes to the deployment's other engines, if there are any."""
+        try:
+            async with asyncio.timeout(ROSTER_SECONDS):
+                workers = await self._link.present(WORKERS)
+        except (BusError, TimeoutError):
+            return
+        ready = {
+            engine.status.url
+            for worker in workers
+            for engine in worker.engines
+            if engine.deployment == self._deployment and engine.status.state == "ready"
+        }
+        siblings = sorted(ready - {self._endpoint})
+        await self._engine.cache.exchange.leave(self._endpoint, siblings, seconds)
 
     async def _obey(self) -> None:
         async for commands in self._link.follow(COMMANDS, replay=False):
@@ -56,7 +71,11 @@ class Reporter:
                         self._wake(whole=True)
                     case Flush() if command.destination in (None, self._deployment):
                         self._engine.cache.flush(command.tenant)
-                        self._wake()
+                    case Unpin():
+                        self._engine.cache.retention.unpin(command.name)
+                    case CloseSession():
+                        self._engine.cache.retention.close_session(command.name)
+            self._wake()
 
     def _wake(self, *, whole: bool = False) -> None:
         for feed in self._feeds:
@@ -75,7 +94,9 @@ class Reporter:
         cache, scheduler = self._engine.cache, self._engine.scheduler
         changes = cache.journal.changes(whole=whole)
         before, self._totals = self._totals, (scheduler.prompt_tokens, scheduler.cached_tokens)
-        if not (whole or changes.nodes or changes.events or self._totals != before):
+        pins_before, self._pins = self._pins, cache.retention.pins
+        pins_due = whole or self._pins != pins_before
+        if not (pins_due or changes.nodes or changes.events or self._totals != before):
             return None
         return TreeReport(
             **self._heading(self._tree_numbers, whole),
@@ -84,6 +105,7 @@ class Reporter:
             removed=changes.removed,
             events=changes.events,
             requests=changes.requests,
+            pins=self._pins if pins_due else None,
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
         )

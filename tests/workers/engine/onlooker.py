@@ -43,11 +43,15 @@ class Onlooker:
     def check(self):
         self.catch_up()
         tree = self.cache.tree
-        assert {n.node_id: (n.parent, n.tokens, n.ref_count) for n in self.nodes.values()} == {
-            row.node_id: (row.parent, row.size, row.ref_count) for row in tree.snapshot()
+        assert {
+            n.node_id: (n.parent, n.tokens, n.ref_count, n.tier, n.retention)
+            for n in self.nodes.values()
+        } == {
+            row.node_id: (row.parent, row.size, row.ref_count, row.tier, row.retention)
+            for row in tree.snapshot()
         }
         told = {path[-1] for path in self.marks}
         assert told == {mark for chain in self.cache.marks.everything() for mark in unpack(chain)}
-        whole = {mark for mark, p in self.prefixes.items() if tree.match(p).length == len(p)}
+        whole = {mark for mark, p in self.prefixes.items() if tree.known(p) == len(p)}
         assert told <= whole
         return told

@@ -2,26 +2,48 @@
 
 import pytest
 
+from bus.catalog import EngineOptions
 from workers.engine.errors import StartupError
-from workers.engine.startup.memory import Footprint, cgroup_rooms, pool_tokens
+from workers.engine.startup.memory import cgroup_rooms
+from workers.engine.startup.sizing import Footprint, check_host_tier, pool_tokens
 
 GB = 1 << 30
-MODEL = Footprint(weight_bytes=GB, token_bytes=40_960)
+MODEL = Footprint(weight_bytes=GB, slot_bytes={"full": 40_960})
+
+
+def size(available, *, model=MODEL, neighbours=1, on_cpu=True, **options):
+    return pool_tokens(model, EngineOptions(**options), available, neighbours, on_cpu=on_cpu)
 
 
 def test_the_default_is_a_share_that_leaves_room_for_neighbours():
-    assert pool_tokens(MODEL, None, 64 * GB, 1, on_cpu=True) == 65_536
-    assert pool_tokens(MODEL, None, 64 * GB, 1, on_cpu=False) > 1_000_000
-    tokens = pool_tokens(MODEL, None, 8 * GB, 4, on_cpu=True)
-    assert 4 * GB < 4 * (MODEL.weight_bytes + tokens * MODEL.token_bytes) < 7 * GB
+    assert size(64 * GB) == 65_536
+    assert size(64 * GB, on_cpu=False) > 1_000_000
+    assert 4 * GB < 4 * MODEL.total_bytes(size(8 * GB, neighbours=4)) < 8 * GB
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        MODEL,
+        Footprint(GB, {"full": 3_000, "window": 15_000}, window=512),
+        Footprint(GB, {"full": 0, "window": 15_000}, window=512),
+        Footprint(GB, {"full": 4_000, "state": 20_000_000}),
+    ],
+)
+def test_a_fraction_of_free_memory_covers_the_pools_of_all_components(model):
+    tokens = size(64 * GB, model=model, kv_fraction=0.25)
+    assert model.slots(tokens).keys() == model.slot_bytes.keys()
+    assert 0.249 < model.pool_bytes(tokens) / (64 * GB - model.total_bytes(0)) <= 0.25
 
 
 def test_a_refusal_names_a_size_that_fits():
-    with pytest.raises(StartupError, match=r"2,048 MB is available; lower --kv-tokens to 19660 "):
-        pool_tokens(MODEL, 19_661, 2 * GB, 1, on_cpu=True)
-    assert pool_tokens(MODEL, 19_660, 2 * GB, 1, on_cpu=True) == 19_660
+    with pytest.raises(StartupError, match=r"2,048 MB is available; lower --kv-tokens to 19648 "):
+        size(2 * GB, kv_tokens=19_664)
+    assert size(2 * GB, kv_tokens=19_648) == 19_648
     with pytest.raises(StartupError, match="smaller --model"):
-        pool_tokens(MODEL, None, GB, 1, on_cpu=True)
+        size(GB)
+    with pytest.raises(StartupError, match="lower --host-kv-tokens to 26208 "):
+        check_host_tier(MODEL, 30_000, GB)
 
 
 def test_limits_of_both_cgroup_versions_and_of_parents_count(tmp_path):

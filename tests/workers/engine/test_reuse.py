@@ -16,7 +16,7 @@ async def test_a_prefix_is_reused_to_the_exact_token(shared):
     before = bench.model.computed
     branch = await bench.run([*first[:shared], 900, 901])
     assert (branch.cached, bench.model.computed - before) == (shared, 2)
-    assert (await bench.run(first, 5)).cached == 49  # the branch did not write over it
+    assert (await bench.run([*first, 902], 5)).cached == 50  # the branch did not write over it
 
 
 async def test_the_reply_is_reused_by_the_next_turn():

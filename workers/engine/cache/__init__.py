@@ -1,1 +1,1 @@
-"""Which KV pages hold which tokens. Bookkeeping only: no tensors."""
+"""Which slots hold which tokens, in every tier. `PrefixCache` is the one door to it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from bus import cache as bus
-from radix_cache import Event, EventKind, NodeRow
+from radix_cache import Event, EventKind, NodeRow, Tier
 from radix_cache.events import apply
 from workers.engine.cache.scope import tenant_of
 
@@ -67,7 +67,7 @@ def _node(row: NodeRow) -> bus.Node:
         ref_count=row.ref_count,
         last_accessed=row.last_accessed,
         hits=row.hits,
-        tier=cast(bus.Tier, str(row.tier)),
+        tier=cast(bus.Tier, str(row.tier or Tier.DISK)),  # None: its copy just failed
         retention=cast(bus.Retention, str(row.retention)),
         tenant=tenant_of(row.namespace),
     )

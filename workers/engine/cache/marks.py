@@ -1,17 +1,28 @@
 """Know which of the gateway's marks the tree holds, and what changed since it was last told.
 
-A mark is anchored to the slot of its last token. The tree drops leaves first, so while it owns
-that slot it holds the whole prefix, however the nodes above were split.
+A mark is anchored to the node of its last token, through splits and merges, in whichever tier.
+The tree removes leaves first, so while that node lives, so does the whole prefix.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from bus.cache import Chain
-from radix_cache import Slots
+from radix_cache import Event, EventKind, Node
+from workers.engine.cache.scope import MarkDepths, tenant_of
+
+MarkHash = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class SavedMark(Struct, frozen=True, array_like=True):
+    hash: MarkHash
+    parent: int | None  # its position in the list, always an earlier one
+    anchors: dict[int, int]  # its depth, by node id
 
 
 @dataclass(eq=False, slots=True)
@@ -20,8 +31,8 @@ class _Mark:
     hash: int
     parent: "_Mark | None"
     depth: int
-    # Several, when what follows a mark changes how the text before it is rendered or tokenized.
-    anchors: set[int] = field(default_factory=set)
+    # Its depth by node id: several, when what follows it changes how the text before is tokenized.
+    anchors: dict[int, int] = field(default_factory=dict)
 
 
 class MarkLedger:
@@ -33,31 +44,42 @@ class MarkLedger:
         self._stored: set[_Mark] = set()
         self._dropped: set[_Mark] = set()
 
-    def hold(self, tenant: str, marks: Iterable[tuple[int, int]], slots: Slots) -> None:
-        """Record the marks that lie within a stored prefix, given that prefix's slots."""
+    def hold(self, marks: MarkDepths, end: Node) -> None:
+        """Record the marks that lie within the stored prefix that ends with this node."""
+        tenant, path = tenant_of(end.namespace), list(end.upward())
         chain: dict[tuple[str, int], _Mark] = {}
         last = None
         for hash_, depth in marks:
-            if depth > len(slots):
+            while path and path[-1].depth < depth:
+                path.pop()
+            if not path:
                 break
-            key, slot = (tenant, hash_), int(slots[max(depth, 1) - 1])
-            last = self._marks.setdefault(key, _Mark(tenant, hash_, last, depth))
-            last.anchors.add(slot)
-            self._anchored.setdefault(slot, set()).add(last)
-            chain[key] = last
+            key = tenant, hash_
+            if key not in self._marks:
+                self._marks[key] = _Mark(tenant, hash_, last, depth)
+            last = chain[key] = self._marks[key]
+            self._anchor(last, path[-1].node_id, depth)
         for key in reversed(chain):
             self._marks.move_to_end(key)
         if last:
             self._stored.add(last)
         while len(self._marks) > self._limit:
             oldest = next(iter(self._marks.values()))
-            for slot in list(oldest.anchors):
-                self._unanchor(oldest, slot)
+            for node_id in list(oldest.anchors):
+                self._unanchor(oldest, node_id)
 
-    def lose(self, slots: Slots) -> None:
-        for slot in self._anchored.keys() & slots.tolist():
-            for mark in list(self._anchored[slot]):
-                self._unanchor(mark, slot)
+    def follow(self, event: Event) -> None:
+        node_id = event.node.node_id
+        if event.kind is EventKind.EVICT:
+            for mark in list(self._anchored.get(node_id, ())):
+                self._unanchor(mark, node_id)
+        elif event.child is not None:
+            split = event.kind is EventKind.SPLIT
+            old, new = (event.child, node_id) if split else (node_id, event.child)
+            for mark in list(self._anchored.get(old, ())):
+                if mark.anchors[old] <= event.node.depth:
+                    self._anchor(mark, new, mark.anchors[old])
+                    self._unanchor(mark, old)
 
     def changes(self) -> tuple[tuple[Chain, ...], tuple[Chain, ...]]:
         """The chains dropped, and those stored, since the last call."""
@@ -70,11 +92,45 @@ class MarkLedger:
         parents = {mark.parent for mark in self._marks.values()}
         return tuple(_chain(mark) for mark in self._marks.values() if mark not in parents)
 
-    def _unanchor(self, mark: _Mark, slot: int) -> None:
-        self._anchored[slot].remove(mark)
-        if not self._anchored[slot]:
-            del self._anchored[slot]
-        mark.anchors.remove(slot)
+    def along(self, end: Node) -> MarkDepths:
+        """The longest chain of marks on the way to this node."""
+        for node in end.upward():
+            if marks := self._anchored.get(node.node_id):
+                longest = max(map(_lineage, marks), key=len)
+                return tuple((mark.hash, mark.depth) for mark in longest)
+        return ()
+
+    def saved(self) -> list[SavedMark]:
+        positions: dict[_Mark | None, int | None] = {None: None}
+        saved: list[SavedMark] = []
+        for mark in reversed(self._marks.values()):
+            if mark.parent in positions:
+                positions[mark] = len(saved)
+                saved.append(SavedMark(mark.hash, positions[mark.parent], dict(mark.anchors)))
+        return saved
+
+    def restore(self, saved: Iterable[SavedMark], nodes: Mapping[int, Node]) -> None:
+        """Take back the marks whose nodes came back. `nodes` goes by their former ids."""
+        restored: dict[int | None, _Mark | None] = {None: None}
+        for position, each in enumerate(saved):
+            for former_id, depth in each.anchors.items():
+                node = nodes.get(former_id)
+                if node and each.parent in restored and 0 <= depth <= node.depth:
+                    key = tenant_of(node.namespace), each.hash
+                    mark = self._marks.setdefault(key, _Mark(*key, restored[each.parent], depth))
+                    self._marks.move_to_end(key, last=False)
+                    self._anchor(mark, node.node_id, depth)
+                    restored[position] = mark
+
+    def _anchor(self, mark: _Mark, node_id: int, depth: int) -> None:
+        mark.anchors[node_id] = depth
+        self._anchored.setdefault(node_id, set()).add(mark)
+
+    def _unanchor(self, mark: _Mark, node_id: int) -> None:
+        self._anchored[node_id].remove(mark)
+        if not self._anchored[node_id]:
+            del self._anchored[node_id]
+        del mark.anchors[node_id]
         if not mark.anchors:
             del self._marks[mark.tenant, mark.hash]
             self._dropped.add(mark)
@@ -86,11 +142,15 @@ def _deepest_held(mark: _Mark | None) -> _Mark | None:
     return mark
 
 
-def _chain(last: _Mark) -> Chain:
+def _lineage(last: _Mark) -> list[_Mark]:
     marks = [last]
     while parent := marks[-1].parent:
         marks.append(parent)
-    marks.reverse()
+    return marks[::-1]
+
+
+def _chain(last: _Mark) -> Chain:
+    marks = _lineage(last)
     depths = np.maximum.accumulate([mark.depth for mark in marks])
     hashes = np.array([mark.hash for mark in marks], "<i8")
     return Chain(last.tenant, hashes.tobytes(), np.diff(depths, prepend=0).astype("<i8").tobytes())

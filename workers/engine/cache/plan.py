@@ -4,15 +4,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernels import PAGE_TOKENS
 from radix_cache import FULL, STATE, WINDOW, Component, Full, State, Window
 
 SlotCounts = Mapping[str, int]  # by component; a slot is a token's KV, or one checkpoint
+
+SLIDE_TOKENS = 128  # a request gives up the pages behind its window this many tokens at a time
+
+
+def window_span(window: int, step_tokens: int) -> int:
+    """The most tokens that one request has in the window pool, besides its leased window."""
+    return window + PAGE_TOKENS + SLIDE_TOKENS + step_tokens
+
+
+@dataclass(frozen=True)
+class PagedWindow(Window):
+    """A window that begins where a page does, since attention reads whole pages."""
+
+    def start(self, length: int) -> int:
+        return super().start(length) // PAGE_TOKENS * PAGE_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     device: SlotCounts
     window: int | None = None
+    step_tokens: int = 256  # the longest chunk
     host: SlotCounts = field(default_factory=dict)
     disk: SlotCounts = field(default_factory=dict)
     folder: Path | None = None  # of the disk tier
@@ -22,16 +39,23 @@ class Plan:
     protected_share: float = 0.25
     peer_token: str = ""  # opens other engines, to pull prefixes from them
 
-    def components(self) -> list[Component]:
-        def tiers(name: str) -> tuple[int, int, int]:
-            return self.device[name], self.host.get(name, 0), self.disk.get(name, 0)
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether every head of a cached prefix is usable too, as under full attention alone."""
+        return len(self.device) == 1
 
-        device, host, disk = tiers(FULL)
-        components: list[Component] = [Full(device, host=host, disk=disk)]
+    def components(self) -> list[Component]:
+        def lower(name: str) -> tuple[int, int]:
+            return self.host.get(name, 0), self.disk.get(name, 0)
+
+        host, disk = lower(FULL)
+        components: list[Component] = [Full(self.device[FULL], host=host, disk=disk)]
         if self.window:
-            device, host, disk = tiers(WINDOW)
-            components.append(Window(device, host=host, disk=disk, window=self.window))
+            host, disk = lower(WINDOW)
+            components += [
+                PagedWindow(self.device[WINDOW], host=host, disk=disk, window=self.window)
+            ]
         if STATE in self.device:
-            device, host, disk = tiers(STATE)
-            components.append(State(device, host=host, disk=disk))
+            host, disk = lower(STATE)
+            components += [State(self.device[STATE], host=host, disk=disk)]
         return components

@@ -1,247 +1,274 @@
-"""The engine's one door to cached KV: the tree, the pages under it, and the marks beside it.
+"""The engine's one door to cached KV. The scheduler knows no component, tier or other engine."""
 
-The tree keeps a slot per token, but attention reads whole pages. So a request that continues a
-prefix in the middle of a page gets a copy of that page. It follows that the page of a path's
-deepest token in each logical page holds all of that path's tokens there. When nobody else has a
-use for the rest of the page, as between two turns of a conversation, the request writes on in it.
-"""
-
+import asyncio
 import sys
 import time
-from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kernels import PAGE_TOKENS, Chunk, Pools
-from radix_cache import FULL, Evict, Freed, Insert, Lease, Prefix, RadixTree, Slots
+from kernels import Chunk, Pools
+from radix_cache import FULL, STATE, Event, Prefix, RadixTree
+from workers.engine.cache.claim import Claim
+from workers.engine.cache.device import Device
+from workers.engine.cache.fetcher import Fetcher
 from workers.engine.cache.journal import TreeJournal
 from workers.engine.cache.marks import MarkLedger
-from workers.engine.cache.pages import PageLedger, Pages, pages_for, pages_of
+from workers.engine.cache.peers.client import PeerClient
+from workers.engine.cache.peers.exchange import Exchange
 from workers.engine.cache.plan import Plan
-from workers.engine.cache.scope import Scope, tenant_of
+from workers.engine.cache.retention import Retention
+from workers.engine.cache.scope import Scope, Tokens, tenant_of, tokens_of
+from workers.engine.cache.tables import Preparation
+from workers.engine.cache.tiers.archive import Archive
+from workers.engine.cache.tiers.mover import Mover
 
-Tokens = NDArray[np.int32]
+__all__ = ["Claim", "PrefixCache", "Tokens"]
 
-MOST_SIGHTED = 10_000  # static prefixes that are remembered, to tell when one recurs
-
-
-@dataclass(eq=False, slots=True)
-class Claim:
-    """All that one running request holds."""
-
-    scope: Scope
-    lease: Lease  # on those of its tokens that are in the tree
-    table: Pages  # position p lives in table[p // PAGE_TOKENS]
-    held: Pages  # the table's pages, and any others that the lease keeps from being freed
-    length: int  # tokens that need no computing
+LEAST_PREFILL_TOKENS = 32  # the time of a smaller step is mostly that of reading the weights
+SECONDS_BETWEEN_INDEXES = 30.0  # while idle, so that a crash keeps what was demoted
 
 
 class PrefixCache:
+    """Call it from the event loop's thread only."""
+
     def __init__(self, pools: Pools, plan: Plan) -> None:
         self.capacity = plan.device[FULL]
-        self.can_rewind = True
-        self.moving = False
-        self.on_ready: Callable[[], None] = lambda: None
-        self._pools = pools
-        self.marks = MarkLedger(limit=self.capacity)
+        self.can_rewind = STATE not in plan.device  # a recurrent state cannot forget a token
+        self.on_ready: Callable[[], None] = lambda: None  # a claim may be ready, or room free
+        self.on_change: Callable[[], None] = lambda: None  # the tree changed, and not for a step
+        lower_tiers = plan.host.get(FULL, 0) + plan.disk.get(FULL, 0)
+        self.marks = MarkLedger(limit=self.capacity + lower_tiers)
         self.journal = TreeJournal()
         self.tree = RadixTree(
-            *plan.components(), policy=plan.eviction, on_event=self.journal.record
+            *plan.components(),
+            policy=plan.eviction,
+            protected_share=plan.protected_share,
+            pinned_share=plan.pinned_share,
+            on_event=self._follow,
         )
-        self._pages = PageLedger(self.capacity // PAGE_TOKENS)
+        sizes = {name: pool.slot_bytes for name, pool in pools.items()}
+        self._archive = Archive(plan, sizes, self.tree, self.marks) if plan.disk else None
+        self.mover = Mover(pools, plan.host, self._archive.shelves if self._archive else {})
+        self._device = Device(self.tree, plan, self.mover)
+        self._client = PeerClient(plan)
+        self.retention = Retention(self._device, plan)
+        self.fetcher = Fetcher(self._device, self._client, self._fetch_ended)
+        self.exchange = Exchange(self._device, plan, self.fetcher, self._client, self.marks)
+        self._pools = pools
+        self._plan = plan
         self._claims: set[Claim] = set()
-        self._copies: list[tuple[int, int]] = []
-        self._sighted: OrderedDict[int, bool] = OrderedDict()
+        self._preparation = Preparation()
+        self._untidy = self._unindexed = False
+        self._next_index = 0.0
+
+    # Admission
+
+    @property
+    def moving(self) -> bool:
+        """Whether a fetch holds pages that it will soon give up."""
+        return bool(self.fetcher.running)
 
     def reusable(self, tokens: Tokens, scope: Scope) -> int:
-        """How many of these tokens need no computing. Changes nothing."""
-        return self.tree.match(_reusable_prefix(tokens, scope)).length
+        """How many of these tokens the device has. Changes nothing."""
+        return self.tree.match(scope.prefix(tokens[:-1])).length
 
     def claim(
         self, tokens: Tokens, scope: Scope, *, spare_pages: int, whole: bool = False
     ) -> Claim | None:
-        """Lock the cached prefix and take pages for the rest, or else change nothing.
+        """Take the cached prefix and room for the rest, or else change nothing.
 
-        The caller must make `take_copies` before the model reads the claim's pages.
+        The last token is left to compute, for its logits, unless the `whole` may be reused.
         """
-        prefix = _reusable_prefix(tokens, scope)
-        if not self._fits(len(tokens), self._matched_slots(prefix), spare_pages):
-            if self._claims:
-                return None
-            # Nothing to wait for: the prefix is scattered over more pages than can be spared.
-            prefix = prefix.head(0)
-
-        lease = self.tree.acquire(prefix, time.time())
-        slots = self.tree.slots(lease)
-        table = _page_table(slots)
-        shares_last_page = self._shares_last_page(slots)
-        claim = Claim(
-            scope, lease, table[:-1] if shares_last_page else table, pages_of(slots), lease.length
-        )
+        self.retention.expire()
+        if not all(each.seated or each.fetching for each in self._claims):
+            return None  # one that was admitted earlier has its prefix now, and waits for room
+        if scope.pin and not self._plan.resumes_anywhere:
+            scope = replace(scope, limit=min(scope.limit, scope.header))
+        prefix = scope.prefix(tokens if whole else tokens[:-1])
+        claim = Claim(self._device, self._plan, scope, prefix, len(tokens))
+        if not self._proceed(claim, spare_pages):
+            return None
         self._claims.add(claim)
-        self._pages.hold(claim.held)
-        self._add_pages(claim, pages_for(len(tokens)) - len(claim.table))
-        if shares_last_page:
-            self._copies.append((int(table[-1]), int(claim.table[len(table) - 1])))
         return claim
 
-    def take_copies(self) -> Callable[[], None]:
-        copies, self._copies = self._copies, []
-
-        def make() -> None:
-            for source, target in copies:
-                self._pools[FULL].copy_page(source, target)
-
-        return make
-
     def ready(self, claim: Claim) -> bool:
-        return True
-
-    def stop_at(self, claim: Claim, start: int) -> int:
-        return sys.maxsize
-
-    def chunk(self, claim: Claim, tokens: Tokens, start: int, logits: int) -> Chunk:
-        return Chunk(tokens, start, claim.table, logits)
-
-    def advance(self, claim: Claim, computed: Tokens) -> None:
-        pass
-
-    def prompt_done(self, claim: Claim, prompt: Tokens) -> None:
-        recurs = self.sight_static_prefix(claim, prompt)
-        self.store(claim, prompt)
-        if recurs:
-            self.protect(prompt, claim.scope)
-
-    def finish(self, claim: Claim, computed: Tokens) -> None:
-        self.store(claim, computed)
-        self.release(claim)
-
-    def continuation(self, claim: Claim, tokens: Tokens, most: int) -> Tokens:
-        return tokens[:0]
-
-    def pinned_tokens(self, name: str) -> int:
-        return 0
-
-    def step_took(self, tokens: int, seconds: float) -> None:
-        pass
+        """Whether the claim's fetches are over, and so `claim.length` is final."""
+        waiting = not (claim.seated or claim.fetching or self._proceed(claim, spare_pages=0))
+        if waiting and self._nothing_to_wait_for():
+            claim.seat(claim.prefix)  # pins have taken its room since: `grow` will say so
+        return claim.seated
 
     def fork(self, claim: Claim, length: int) -> Claim | None:
-        return None
+        """Another claim on the same `length` computed tokens, or None if there is no room."""
+        scope = replace(claim.scope, pin=None, session=None, request_id="")
+        twin = Claim(self._device, self._plan, scope, claim.prefix, length)
+        if not twin.seat_beside(claim, length):
+            twin.vacate()
+            return None
+        self._claims.add(twin)
+        return twin
 
-    def branch_at(self, claim: Claim, depth: int) -> None:
-        pass
-
-    async def linger(self, seconds: float) -> None:
-        pass
-
-    def idle(self) -> None:
-        pass
-
-    async def export(self, body: bytes) -> bytes:
-        return b""
-
-    async def close(self, seconds: float = 20) -> None:
-        pass
+    # A step
 
     def grow(self, claim: Claim, length: int) -> bool:
-        """Make room for `length` tokens, evicting if need be. False if requests hold it all."""
-        if (missing := pages_for(length) - len(claim.table)) > 0:
-            if missing > self._pages.unheld(besides=claim.held):
-                return False
-            self._add_pages(claim, missing)
-        return True
+        """Make room for `length` tokens, evicting if need be. False if too much is held."""
+        return claim.grow(length)
 
-    def sight_static_prefix(self, claim: Claim, tokens: Tokens) -> bool:
-        """Note a new request's static prefix. True if it recurs, even if it was evicted since."""
+    def branch_at(self, claim: Claim, depth: int) -> None:
+        """Another request shares `depth` tokens with this one: make them usable."""
+        claim.branch_at(depth)
+
+    def stop_at(self, claim: Claim, start: int) -> int:
+        """The position that a chunk from `start` must not pass."""
+        return claim.stop_at(start)
+
+    def chunk(self, claim: Claim, tokens: Tokens, start: int, logits: int) -> Chunk:
+        return claim.chunk(tokens, start, logits, self._preparation)
+
+    def take_copies(self) -> Callable[[], None]:
+        """What the model's thread must call before it runs the chunks made since the last."""
+        preparation, self._preparation = self._preparation, Preparation()
+
+        def prepare() -> None:
+            self.mover.wait(preparation.fence)
+            for name, source, target in preparation.copies:
+                self._pools[name].copy_page(source, target)
+
+        return prepare
+
+    def advance(self, claim: Claim, computed: Tokens) -> None:
+        """A chunk was computed: store the checkpoints that it reached, and slide the window."""
+        claim.advance(computed)
+
+    def step_took(self, tokens: int, seconds: float) -> None:
+        if tokens >= LEAST_PREFILL_TOKENS:
+            self.fetcher.prefill_pace.record(tokens, seconds)
+
+    def continuation(self, claim: Claim, tokens: Tokens, most: int) -> Tokens:
+        """What followed these tokens before, if the request may reuse that far."""
         scope = claim.scope
-        if not scope.protect:
-            return False
-        fingerprint = hash((scope.namespace, tokens[: scope.protect].tobytes()))
-        seen = self._sighted.pop(fingerprint, False)
-        self._sighted[fingerprint] = True
-        if len(self._sighted) > MOST_SIGHTED:
-            self._sighted.popitem(last=False)
-        return seen or claim.length >= scope.protect
+        if (most := min(most, scope.limit - len(tokens))) <= 0:
+            return tokens[:0]
+        return tokens_of(self.tree.continuation(scope.prefix(tokens), most))
 
-    def protect(self, tokens: Tokens, scope: Scope) -> None:
-        self.tree.protect(Prefix(tokens[: scope.protect], scope.namespace), time.time())
+    # What a request leaves behind
 
-    def store(self, claim: Claim, computed: Tokens) -> None:
-        """Offer the tokens whose KV the claim's pages hold to later requests."""
-        scope, lease = claim.scope, claim.lease
-        prefix = Prefix(computed[: scope.limit], scope.namespace)
-        if len(prefix) > lease.length:
-            index, offset = np.divmod(np.arange(lease.length, len(prefix)), PAGE_TOKENS)
-            mine = claim.table[index] * PAGE_TOKENS + offset
-            self.tree.insert(Insert(prefix, {FULL: mine}, time.time(), lease=lease))
-            self._adopt_path(claim)
-        if lease.length:
-            self.marks.hold(tenant_of(scope.namespace), scope.marks, self.tree.slots(lease))
+    def store(self, claim: Claim, computed: Tokens, *, last: bool = False) -> None:
+        """Offer the computed tokens to later requests."""
+        claim.store(computed, last=last)
+        self.marks.hold(claim.scope.marks, claim.lease.node)
+
+    def prompt_done(self, claim: Claim, prompt: Tokens) -> None:
+        """Store, protect and pin. Raises RequestError if the pin is refused."""
+        self.store(claim, prompt)
+        if (scope := claim.scope).protect:
+            static = Prefix(prompt[: scope.protect], scope.namespace)
+            self.retention.protect_if_recurring(static, cached=claim.length >= scope.protect)
+        if scope.pin:
+            self.retention.pin(scope.pin, scope.prefix(prompt))
+
+    def finish(self, claim: Claim, computed: Tokens) -> None:
+        if claim.seated:
+            self.store(claim, computed, last=True)
+            if claim.scope.session:
+                self.retention.hold_session(claim.scope.session, claim.scope, computed)
+        self.release(claim)
 
     def release(self, claim: Claim) -> None:
         self._claims.remove(claim)
-        if claim.scope.request_id and claim.lease.length:
+        if claim.seated and claim.lease.length and claim.scope.request_id:
             self.journal.ended(claim.scope.request_id, claim.lease.node.node_id)
-        self.tree.release(claim.lease, time.time())
-        self._pages.let_go(claim.held)
+        claim.vacate()
+
+    def pinned_tokens(self, name: str) -> int:
+        return self.retention.pins.get(name, 0)
+
+    # Apart from requests
+
+    async def export(self, body: bytes) -> bytes:
+        """Answer another engine's call."""
+        answer = await self.exchange.answer(body)
+        self.on_change()
+        return answer
 
     def flush(self, tenant: str | None) -> None:
+        """Empty every tier, but for pins and what requests are using."""
+        self.retention.expire()
         namespaces = {node.namespace for node in self.tree.nodes()}
         chosen = {name for name in namespaces if tenant in (None, tenant_of(name))}
-        self._reclaim(self.tree.flush(time.time(), chosen))
+        self._device.reclaim(self.tree.flush(time.time(), chosen))
+        self._next_index = 0.0  # or a crash would bring it back
+        self._save_index()
+
+    def idle(self) -> None:
+        self.retention.expire()
+        if self._device.settle() and self._untidy:
+            self.tree.compress()
+            self._untidy = False
+            self.on_change()
+        self._save_index()
+
+    async def close(self, seconds: float) -> None:
+        """Save what is hot to the disk tier, if there is one, within about that time."""
+        began = time.monotonic()
+        await self.fetcher.close()
+        await self._client.close()
+        await asyncio.wrap_future(self.mover.submit(lambda: None))
+        self._device.settle(wait=True)
+        if archive := self._archive:
+            self._archive = None
+            await archive.close(self.mover, seconds - (time.monotonic() - began))
 
     def audit(self) -> None:
         """Raises AuditError unless every slot and page is accounted for exactly once."""
-        outside_the_tree = self._pages.audit([claim.held for claim in self._claims])
-        self.tree.audit(free={FULL: outside_the_tree})
+        claimed = [holding for claim in self._claims for holding in claim.holdings]
+        self._device.audit([*claimed, *self.fetcher.holdings, *self.retention.holdings])
 
-    def _matched_slots(self, prefix: Prefix) -> Slots:
-        """The slots that `acquire` would lock, read without counting a hit."""
-        match = self.tree.match(prefix)
-        runs = [node.value for node in match.node.upward() if node.value is not None]
-        return np.concatenate([np.empty(0, np.int64), *reversed(runs)])[: match.length]
+    def _proceed(self, claim: Claim, spare_pages: int) -> bool:
+        """Begin the claim's next fetch, or else seat it. False if there is no room."""
+        prefix = claim.prefix
+        if not claim.fits(match := self.tree.match(prefix), spare_pages):
+            # With nothing to wait for, the prefix lies scattered over too many pages.
+            cold = prefix.head(0)
+            if self._nothing_to_wait_for() and claim.fits(self.tree.match(cold), spare_pages=0):
+                claim.seat(cold)
+        elif fetch := self._next_fetch(claim, match.length):
+            claim.fetching = True
+            fetch.add_done_callback(lambda _: self._resume(claim))
+        else:
+            claim.seat(prefix)
+        return claim.seated or claim.fetching
 
-    def _fits(self, length: int, reused: Slots, spare_pages: int) -> bool:
-        needed = pages_for(length) - pages_for(len(reused)) + self._shares_last_page(reused)
-        return needed + spare_pages <= self._pages.unheld(besides=pages_of(reused))
+    def _next_fetch(self, claim: Claim, have: int) -> asyncio.Task[None] | None:
+        scope, prefix, fetcher = claim.scope, claim.prefix, self.fetcher
+        if have == len(prefix):
+            return None
+        fetch = fetcher.under_way(prefix, have) or fetcher.load(prefix, have)
+        if fetch is None and scope.pull_from and not claim.pulled:
+            claim.pulled = True
+            return fetcher.pull(prefix, scope.pull_from, insist=scope.most_cached < sys.maxsize)
+        return fetch
 
-    def _shares_last_page(self, slots: Slots) -> bool:
-        return len(slots) % PAGE_TOKENS > 0 and not self._pages.is_open_after(int(slots[-1]))
+    def _resume(self, claim: Claim) -> None:
+        """At once, before anything can evict what was fetched."""
+        claim.fetching = False
+        if claim in self._claims:
+            self._proceed(claim, spare_pages=0)
 
-    def _add_pages(self, claim: Claim, count: int) -> None:
-        while (missing := count - self._pages.free) > 0:
-            freed = self.tree.evict(Evict(missing * PAGE_TOKENS, time.time())).freed
-            assert len(freed[FULL]), "A page that no request holds can always be evicted."
-            self._reclaim(freed)
-        pages = self._pages.take(count)
-        claim.table = np.concatenate([claim.table, pages])
-        claim.held = np.concatenate([claim.held, pages])
+    def _fetch_ended(self) -> None:
+        self.on_change()
+        self.on_ready()
 
-    def _reclaim(self, freed: Freed) -> None:
-        slots = freed[FULL]
-        self._pages.disown(slots)
-        self.marks.lose(slots)
+    def _nothing_to_wait_for(self) -> bool:
+        return not (self.moving or any(claim.seated for claim in self._claims))
 
-    def _adopt_path(self, claim: Claim) -> None:
-        """Read the tree's pages from now on, which frees any that the claim computed twice."""
-        slots = self.tree.slots(claim.lease)
-        self._pages.own(slots)
-        full = len(slots) // PAGE_TOKENS
-        claim.table = np.concatenate([_page_table(slots)[:full], claim.table[full:]])
-        before, claim.held = claim.held, np.union1d(pages_of(slots), claim.table)
-        self._pages.hold(claim.held)
-        self._pages.let_go(before)
+    def _follow(self, event: Event) -> None:
+        self.journal.record(event)
+        self.marks.follow(event)
+        self._untidy = self._unindexed = True
 
-
-def _reusable_prefix(tokens: Tokens, scope: Scope) -> Prefix:
-    """The last token is always computed, for its logits."""
-    return Prefix(tokens[: min(scope.limit, len(tokens) - 1)], scope.namespace)
-
-
-def _page_table(slots: Slots) -> Pages:
-    """For each logical page of a path, the page of its deepest token there."""
-    ends = np.arange(PAGE_TOKENS, len(slots) + PAGE_TOKENS, PAGE_TOKENS)
-    return np.asarray(slots[np.minimum(ends, len(slots)) - 1] // PAGE_TOKENS, np.int32)
+    def _save_index(self) -> None:
+        due = self._unindexed and time.monotonic() >= self._next_index
+        if self._archive and due and self._device.settle():
+            self._archive.save_index(self.mover)
+            self._unindexed, self._next_index = False, time.monotonic() + SECONDS_BETWEEN_INDEXES

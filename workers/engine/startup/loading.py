@@ -1,5 +1,7 @@
 """Check that a model is supported and fits; only then fetch and load its weights."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,29 +11,39 @@ from workers.engine.cache.plan import Plan
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
-from workers.engine.models import PAGE_TOKENS, ModelError, load_model, read_config
+from workers.engine.models import ModelError, load_model, read_config
 from workers.engine.runner import Runner
 from workers.engine.scheduling.limits import Limits
-from workers.engine.startup.memory import Footprint, available_host_bytes, pool_tokens
+from workers.engine.startup.identity import weights_digest
+from workers.engine.startup.memory import available_host_bytes
+from workers.engine.startup.sizing import Footprint, check_host_tier, pool_tokens
 from workers.engine.startup.source import ModelSource
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary, read_vocabulary
 
 
 def load_engine(
-    launch: Launch, folder: Path, source: ModelSource, status: StatusLine
+    launch: Launch, folder: Path, source: ModelSource, status: StatusLine, peer_token: str
 ) -> tuple[Engine, Vocabulary]:
     """The architecture is checked first: no tokenizer or template could make up for it."""
-    dtype = launch.placement.options.dtype
+    options = launch.placement.options
+    limits = Limits.of(launch.device, speculation=options.speculation)
     try:
-        pages = _pool_pages(launch, folder)
+        plan = _plan(launch, folder, limits)
         vocabulary = read_vocabulary(folder)
         source.fetch_weights()
         status.report("loading", launch.placement.model)
-        model = load_model(folder, dtype=dtype, threads=launch.threads, device=launch.device)
-        limits = Limits.of(launch.device, speculation=launch.placement.options.speculation)
-        plan = Plan({"full": pages * PAGE_TOKENS})
-        pools = model.new_pools(dict(plan.device))
+        with ThreadPoolExecutor(1) as beside:
+            digest = beside.submit(weights_digest, folder)
+            model = load_model(
+                folder,
+                dtype=options.dtype,
+                quantization=options.quantization,
+                threads=launch.threads,
+                device=launch.device,
+            )
+            pools = model.new_pools(plan.device)
+        plan = replace(plan, identity=f"{digest.result()} {model.kv_format}", peer_token=peer_token)
         return Engine(Runner(model, pools), PrefixCache(pools, plan), limits), vocabulary
     except ModelError as error:
         raise StartupError(str(error)) from error
@@ -39,20 +51,30 @@ def load_engine(
         raise StartupError("Memory ran out while loading the model; lower --kv-tokens.") from error
 
 
-def _pool_pages(launch: Launch, folder: Path) -> int:
+def _plan(launch: Launch, folder: Path, limits: Limits) -> Plan:
     options, device = launch.placement.options, launch.device
-    if options.kv_tokens is not None and options.kv_tokens < PAGE_TOKENS:
-        raise StartupError(f"--kv-tokens must be at least {PAGE_TOKENS}, not {options.kv_tokens}.")
     config = read_config(folder)
-    available = _available_bytes(device)
-    footprint = Footprint(
+    available, on_cpu = _available_bytes(device), device == "cpu"
+    model = Footprint(
         config.weight_bytes(options.dtype, options.quantization, device),
-        config.slot_bytes(options.dtype, device)["full"],
+        config.slot_bytes(options.dtype, device),
+        config.window,
+        limits.prefill_tokens,
     )
-    tokens = pool_tokens(
-        footprint, options.kv_tokens, available, launch.neighbours, on_cpu=device == "cpu"
+    tokens = pool_tokens(model, options, available, launch.neighbours, on_cpu=on_cpu)
+    host_left = available - model.total_bytes(tokens) if on_cpu else available_host_bytes()
+    check_host_tier(model, options.host_kv_tokens, host_left)
+    return Plan(
+        device=model.slots(tokens),
+        window=config.window,
+        step_tokens=limits.prefill_tokens,
+        host=model.slots(options.host_kv_tokens),
+        disk=model.slots(options.disk_kv_tokens),
+        folder=Path(launch.kv_folder) if launch.kv_folder else None,
+        eviction=options.eviction,
+        pinned_share=options.pinned_share,
+        protected_share=options.protected_share,
     )
-    return tokens // PAGE_TOKENS
 
 
 def _available_bytes(device: str) -> int:

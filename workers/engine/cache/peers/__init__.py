@@ -1,0 +1,1 @@
+"""Prefixes that move between engines: on demand, and when an engine stops."""

@@ -1,0 +1,105 @@
+"""What outlasts a request: pins, sessions, and static prefixes that recur."""
+
+import math
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from bus.engine import Hold
+from radix_cache import STATE, PinRefused, Prefix
+from workers.engine.cache.device import Device, Holding, hold_resident
+from workers.engine.cache.plan import Plan
+from workers.engine.cache.scope import Scope, Tokens
+from workers.engine.errors import RequestError
+
+MOST_SIGHTED = 10_000  # static prefixes that are remembered, to tell when one recurs
+
+
+@dataclass(frozen=True, slots=True)
+class _Pin:
+    tokens: int
+    expires: float
+    holdings: list[Holding]  # so that admission does not count on these pages
+
+
+class Retention:
+    def __init__(self, device: Device, plan: Plan) -> None:
+        self._device = device
+        self._tree = device.tree
+        self._plan = plan
+        self._pins: dict[str, _Pin] = {}
+        self._next_expiry = math.inf
+        self._sighted: OrderedDict[int, bool] = OrderedDict()
+
+    @property
+    def pins(self) -> dict[str, int]:
+        """Each pin's tokens, by name."""
+        return {name: pin.tokens for name, pin in self._pins.items()}
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [holding for pin in self._pins.values() for holding in pin.holdings]
+
+    def protect_if_recurring(self, static: Prefix, *, cached: bool) -> None:
+        """A static prefix recurs if it was `cached`, or was sighted before and evicted since."""
+        fingerprint = hash((static.namespace, static.packed))
+        seen = self._sighted.pop(fingerprint, False)
+        self._sighted[fingerprint] = True
+        if len(self._sighted) > MOST_SIGHTED:
+            self._sighted.popitem(last=False)
+        if seen or cached:
+            self._tree.protect(static, time.time())
+
+    def pin(self, hold: Hold, prefix: Prefix) -> None:
+        now = time.time()
+        try:
+            tokens = self._tree.pin(hold.name, prefix, now)
+        except PinRefused as refusal:
+            raise _refused(refusal) from refusal
+        if tokens:
+            holdings = hold_resident(self._device, self._tree.match(prefix))
+            self._forget(hold.name)
+            self._pins[hold.name] = _Pin(tokens, now + _lifetime(hold), list(holdings.values()))
+            self._next_expiry = min(self._next_expiry, self._pins[hold.name].expires)
+
+    def unpin(self, name: str) -> None:
+        self._tree.unpin(name)
+        self._forget(name)
+
+    def hold_session(self, hold: Hold, scope: Scope, computed: Tokens) -> None:
+        prefix, now, seconds = scope.prefix(computed), time.time(), _lifetime(hold)
+        self._tree.hold_session(f"reply:{hold.name}", prefix, now, seconds)
+        if not self._plan.resumes_anywhere:  # the next turn may have to resume before the reply
+            self._tree.hold_session(f"prompt:{hold.name}", prefix.head(scope.header), now, seconds)
+
+    def close_session(self, name: str) -> None:
+        self._tree.close_session(f"reply:{name}")
+        self._tree.close_session(f"prompt:{name}")
+
+    def expire(self) -> None:
+        now = time.time()
+        self._tree.expire(now)
+        if now >= self._next_expiry:
+            for name in [name for name, pin in self._pins.items() if pin.expires <= now]:
+                self.unpin(name)
+            self._next_expiry = min((pin.expires for pin in self._pins.values()), default=math.inf)
+
+    def _forget(self, name: str) -> None:
+        if pin := self._pins.pop(name, None):
+            for holding in pin.holdings:
+                holding.end()
+
+
+def _lifetime(hold: Hold) -> float:
+    return math.inf if hold.seconds is None else hold.seconds
+
+
+def _refused(refusal: PinRefused) -> RequestError:
+    unit = "checkpoints" if refusal.component == STATE else "tokens"
+    return RequestError(
+        f"This pin needs {refusal.needed:,} more {unit} of the {refusal.component} pool, where "
+        f"pins hold {refusal.pinned:,} and may hold {refusal.limit:,}. Remove a pin, shorten this "
+        "one, or raise kv_tokens or pinned_share.",
+        status=409,
+        code="pin_refused",
+    )

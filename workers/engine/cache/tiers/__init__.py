@@ -1,0 +1,1 @@
+"""Host memory and disk below the device, and the thread that copies between them."""

@@ -1,0 +1,24 @@
+"""Name a model's KV by its contents, so that no other model's is ever taken for it."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from workers.engine.errors import StartupError
+
+MOST_READERS = 8
+
+
+def weights_digest(folder: Path) -> str:
+    """Of the config and every byte of the weights: a fine-tune may differ in a single tensor."""
+    files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
+    with ThreadPoolExecutor(MOST_READERS) as readers:
+        return hashlib.sha256(b"".join(readers.map(_digest, files))).hexdigest()
+
+
+def _digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read ({error.strerror}); fetch it again.") from error
