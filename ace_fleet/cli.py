@@ -2,6 +2,8 @@
 
 import click
 
+from ace_fleet.commands.data import backup, reset_password, restore
+from ace_fleet.commands.doctor import doctor
 from ace_fleet.commands.roles import control, gateway, worker
 from ace_fleet.commands.simulate import simulate
 from ace_fleet.commands.up import up
@@ -11,7 +13,11 @@ from bus.logs import LogSettingError, start_logging
 
 
 @click.group(
-    commands=[up, control, gateway, worker, export, apply, simulate],
+    commands=[
+        *(up, control, gateway, worker),
+        *(doctor, backup, restore, reset_password),
+        *(export, apply, simulate),
+    ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name=DISTRIBUTION)

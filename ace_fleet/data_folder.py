@@ -4,69 +4,138 @@ import fcntl
 import json
 import os
 import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
+import msgspec
+import psutil
 from click import ClickException
 from platformdirs import user_data_path
 
 from ace_fleet.environment import setting
+
+FORMAT = 1  # of the folder's layout; the database and the disk tiers carry their own
 
 
 def default_data_dir() -> Path:
     return Path(setting("ACE_DATA_DIR") or user_data_path("ace-fleet"))
 
 
+class Running(msgspec.Struct, frozen=True):
+    """How other commands reach the `up` that has the folder."""
+
+    url: str
+    redis_url: str
+    pid: int
+    started_at: float  # tells it from a later process with its id
+
+
 class DataFolder:
-    """Locked for as long as this object lives, so that two fleets never share one."""
+    """Making one writes nothing. It refuses a folder that a later version has laid out."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
-        try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (self.path / "up.lock").open("a")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        self.path = path
+        self.database = path / "fleet.sqlite3"
+        self._secret_is_new = False
+        if (found := self._read("format") or str(FORMAT)) != str(FORMAT):
             raise ClickException(
-                f"Another `ace-fleet up` is using {self.path}. Stop it, or pass another --data-dir."
-            ) from None
+                f"{path} has format {found[:20]}, and this version of ACE Fleet reads {FORMAT}. "
+                "Install the version that wrote it, or pass another --data-dir."
+            )
+
+    def create(self) -> None:
+        with self._explained():
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not (setting("DATABASE_URL") or self.database.exists()):
+                self.database.touch(0o600)  # the folder may be one that others can enter
+        if not self._read("format"):
+            self._write("format", str(FORMAT))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two fleets never share a folder. The lock ends with its process, however that ends."""
+        self.create()
+        with self._explained():
+            lock = (self.path / "up.lock").open("a")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ClickException(
+                    f"Another `ace-fleet up` is using {self.path}. Stop it, or pass another "
+                    "--data-dir."
+                ) from None
+            try:
+                yield
+            finally:
+                (self.path / "running.json").unlink(missing_ok=True)
+
+    def note_running(self, url: str, redis_url: str) -> None:
+        running = Running(url, redis_url, os.getpid(), psutil.Process().create_time())
+        self._write("running.json", msgspec.json.encode(running).decode())
+
+    def running(self) -> Running | None:
+        with suppress(msgspec.DecodeError, psutil.Error):
+            noted = msgspec.json.decode(self._read("running.json") or "", type=Running)
+            if abs(psutil.Process(noted.pid).create_time() - noted.started_at) < 5:
+                return noted
+        return None
+
+    def secret(self) -> str | None:
+        return self._read("secret_key")
+
+    def keep_secret(self, secret: str) -> None:
+        self._write("secret_key", secret)
+
+    def new_secret(self) -> str:
+        self.keep_secret(secret := secrets.token_hex(32))
+        self._secret_is_new = True
+        return secret
+
+    def discard_new_secret(self) -> None:
+        """The database turned out to belong to a secret that is kept elsewhere."""
+        if self._secret_is_new:
+            (self.path / "secret_key").unlink()
+
+    def hold_credentials(self, new: dict[str, str]) -> dict[str, str]:
+        """Returns these and earlier ones: a start that fails must not swallow the only copy."""
+        held: dict[str, str] = json.loads(self._read("unshown_credentials.json") or "{}") | new
+        if new:
+            self._write("unshown_credentials.json", json.dumps(held))
+        return held
+
+    def forget_credentials(self) -> None:
+        (self.path / "unshown_credentials.json").unlink(missing_ok=True)
+
+    def _read(self, name: str) -> str | None:
+        with self._explained(), suppress(FileNotFoundError):
+            return (self.path / name).read_text("utf-8-sig", "replace").strip()
+        return None
+
+    def _write(self, name: str, text: str) -> None:
+        with self._explained(), replacing(self.path / name) as file:
+            file.write(f"{text}\n".encode())
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise ClickException(
                 f"Cannot keep data in {self.path}: {error.strerror}. Pass another --data-dir."
             ) from None
-        self._secret = self.path / "secret_key"
-        self._unshown = self.path / "unshown_credentials.json"
-        self._secret_is_new = False
-
-    def secret_key(self) -> str:
-        if not self._secret.exists():
-            _write_private(self._secret, secrets.token_hex(32) + "\n")
-            self._secret_is_new = True
-        return self._secret.read_text(encoding="utf-8-sig").strip()
-
-    def discard_new_secret_key(self) -> None:
-        """The database turned out to belong to a secret that is kept elsewhere."""
-        if self._secret_is_new:
-            self._secret.unlink()
-
-    def hold_credentials(self, new: dict[str, str]) -> dict[str, str]:
-        """Returns these and earlier ones: a start that fails must not swallow the only copy."""
-        held: dict[str, str] = (
-            json.loads(self._unshown.read_text()) if self._unshown.exists() else {}
-        )
-        if new:
-            held |= new
-            _write_private(self._unshown, json.dumps(held))
-        return held
-
-    def forget_credentials(self) -> None:
-        self._unshown.unlink(missing_ok=True)
 
 
-def _write_private(path: Path, text: str) -> None:
-    draft = path.with_suffix(".draft")
-    draft.touch(mode=0o600)
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file that takes the place of `path` once it is whole, and on the disk."""
+    with tempfile.TemporaryDirectory(prefix=".ace-", dir=path.parent) as scratch:
+        (draft := Path(scratch, path.name)).touch(0o600)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)

@@ -1,6 +1,5 @@
 """Reads the variables that every role needs, and names what is wrong with them."""
 
-import logging
 import os
 
 import redis
@@ -30,10 +29,6 @@ def require_redis_url() -> str:
         raise ClickException(f"REDIS_URL is not valid: {error}") from None
     os.environ["REDIS_URL"] = url
     return url
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
 def start_django() -> None:

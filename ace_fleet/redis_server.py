@@ -10,11 +10,14 @@ from platformdirs import user_cache_path
 _NAMES = ("redis-server", "valkey-server")
 
 
+def installed_redis_server() -> str | None:
+    return next(filter(None, map(shutil.which, _NAMES)), None)
+
+
 def find_redis_server() -> Path:
     """One on PATH, or else conda-forge's Valkey, installed once into the user's cache."""
-    for name in _NAMES:
-        if found := shutil.which(name):
-            return Path(found)
+    if found := installed_redis_server():
+        return Path(found)
     prefix = user_cache_path("ace-fleet") / "valkey"
     installed = prefix / "installed"
     if not installed.exists():

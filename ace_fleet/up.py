@@ -48,16 +48,19 @@ class Up:
     def __init__(self, plan: Plan, resources: ExitStack) -> None:
         self._plan = plan
         self._folder = DataFolder(plan.data_dir)
+        resources.enter_context(self._folder.locked())
         self._listener: socket.socket = resources.enter_context(listen(plan.host, plan.port))
         self._redis = None if setting("REDIS_URL") else _private_redis(resources)
         os.environ["ACE_DATA_DIR"] = str(self._folder.path)
-        os.environ["ACE_SECRET_KEY"] = setting("ACE_SECRET_KEY") or self._folder.secret_key()
+        secret = setting("ACE_SECRET_KEY") or self._folder.secret() or self._folder.new_secret()
+        os.environ["ACE_SECRET_KEY"] = secret
         self._link = Link(require_redis_url(), require_secret())
         try:
             self._folder.hold_credentials(control.prepare(plan.host))
         except click.ClickException:
-            self._folder.discard_new_secret_key()
+            self._folder.discard_new_secret()
             raise
+        self._folder.note_running(local_url(self._listener), setting("REDIS_URL"))
 
         from fleet import bootstrap
 

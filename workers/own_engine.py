@@ -8,6 +8,7 @@ import msgspec
 from bus.presence import EngineStatus
 from workers.children import python_module
 from workers.run import Run, grace_seconds
+from workers.watchdog import Watchdog
 
 
 async def run_own_engine(run: Run) -> int:
@@ -17,7 +18,10 @@ async def run_own_engine(run: Run) -> int:
             command, grace_seconds=grace_seconds(run.launch.placement), stdout=PIPE, stderr=log
         ) as engine:
             assert engine.stdout is not None
-            async for line in engine.stdout:
-                with suppress(msgspec.DecodeError):  # a library's stray print
-                    run.report(msgspec.json.decode(line, type=EngineStatus))
-            return await engine.wait()
+            with Watchdog(engine, run.launch.host, run.logbook) as watchdog:
+                async for line in engine.stdout:
+                    with suppress(msgspec.DecodeError):  # a library's stray print
+                        run.report(status := msgspec.json.decode(line, type=EngineStatus))
+                        if status.state == "ready":
+                            watchdog.watch(status.url)
+                return await engine.wait()

@@ -24,6 +24,7 @@ from workers.devices import visible_as
 from workers.ports import authority, bind_preferring, from_this_machine
 from workers.run import CannotStart, Run
 from workers.runtimes import Command, Start, command_for
+from workers.watchdog import Watchdog
 
 _POLL_SECONDS = 0.25
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)  # SGLang's check generates a token
@@ -49,7 +50,9 @@ async def run_program(run: Run) -> int:
         ) as program:
             try:
                 if await _await_health(run, program, start):
-                    return await program.wait()
+                    with Watchdog(program, start.host, run.logbook) as watchdog:
+                        watchdog.watch(f"http://{authority(start.host, start.port)}")
+                        return await program.wait()
             except asyncio.CancelledError:
                 await _let_requests_finish(program.pid, start.port)
                 raise

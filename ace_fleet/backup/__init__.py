@@ -1,0 +1,1 @@
+"""`backup` and `restore`: the archive, and what is done with it."""

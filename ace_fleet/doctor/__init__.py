@@ -1,0 +1,1 @@
+"""`doctor`'s checks: of this machine, of what is stored, and of the running fleet."""

@@ -1,0 +1,27 @@
+"""Runs `ace-fleet` to its end, as a user would."""
+
+import json
+import subprocess
+
+from benchmarks.running_fleet import ACE_FLEET, clean_environment
+
+
+def ace_fleet(*words, status=0, stdin="", executable=ACE_FLEET, **environment):
+    done = subprocess.run(
+        [executable, *map(str, words)],
+        env=clean_environment() | environment,
+        input=stdin,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.stdout + done.stderr
+
+
+def doctor(*flags, **options):
+    """What it did not find in order, by the name of the check."""
+    findings = json.loads(ace_fleet("doctor", "--json", "--port=0", *flags, **options))
+    troubles = [each for each in findings if each["level"] != "ok"]
+    assert all(each["fix"] for each in troubles)
+    return {each["check"]: f"{each['level']}: {each['detail']} {each['fix']}" for each in troubles}
