@@ -1,66 +1,115 @@
 """The structures and entry points of the native library, as native/abi.h declares them."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_float, c_int32, c_void_p
+from ctypes import POINTER, c_bool, c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
+from kernels.shapes import FULL, WINDOW
+
 NONE = -1
+NO_WINDOW = 2**31 - 1
+FORMATS = ("none", "int8", "mxfp4")
+KV_POOLS = (FULL, WINDOW)
 
 
 class Opcode(IntEnum):
     EMBED = 0
     ANGLES = 1
     LINEAR = 2
-    ROTATE_AND_STORE = 3
-    ATTEND = 4
-    KEEP_SAMPLED = 5
+    ADD_NORMED = 3
+    ROTATE_AND_STORE = 4
+    ATTEND = 5
+    SCAN = 6
+    KEEP_SAMPLED = 7
+
+
+class Gate(IntEnum):
+    SILU = 0
+    GELU = 1
+
+
+def _all(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (
-        ("strips", c_void_p),
-        ("scales", c_void_p),
-        ("biases", c_void_p),
-        ("inputs", c_int32),
-        ("outputs", c_int32),
-        ("gated", c_int32),
+        ("streams", c_void_p),
+        ("stream_bytes", c_size_t),
+        *_all(c_void_p, "scales biases"),
+        *_all(c_int32, "format inputs outputs gated"),
     )
 
 
-class Batch(ctypes.Structure):
+class Norm(ctypes.Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
+
+
+class Embedding(ctypes.Structure):
+    _fields_ = (("matrix", POINTER(Matrix)), ("scale", c_float))
+
+
+class Rotary(ctypes.Structure):
+    _fields_ = (("frequencies", c_void_p),)
+
+
+class Projection(ctypes.Structure):
+    _fields_ = (("matrix", POINTER(Matrix)), ("norm", Norm), ("gate", c_int32))
+
+
+class AttentionLayer(ctypes.Structure):
     _fields_ = (
-        ("tokens", c_void_p),
-        ("positions", c_void_p),
-        ("sequences", c_void_p),
-        ("page_tables", c_void_p),
-        ("table_width", c_int32),
-        ("rows", c_int32),
+        *_all(c_int32, "pool layer"),
+        ("scale", c_float),
+        *_all(Norm, "query_norm key_norm"),
     )
 
 
-class Pool(ctypes.Structure):
+class MambaLayer(ctypes.Structure):
     _fields_ = (
-        ("storage", c_void_p),
-        ("layers", c_int32),
-        ("heads", c_int32),
-        ("kv_heads", c_int32),
-        ("head_dim", c_int32),
+        ("layer", c_int32),
+        *_all(c_void_p, "taps conv_bias step_bias decay skip"),
+        ("norm", Norm),
     )
 
 
 class Instruction(ctypes.Structure):
     _fields_ = (
-        ("opcode", c_int32),
-        ("sampled_only", c_int32),
-        ("input", c_int32),
-        ("second_input", c_int32),
-        ("output", c_int32),
-        ("width", c_int32),
-        ("layer", c_int32),
-        ("epsilon", c_float),
-        ("vector", c_void_p),
-        ("matrix", POINTER(Matrix)),
+        *_all(c_int32, "opcode sampled_only input second_input output width"),
+        ("parameters", c_void_p),
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (*_all(c_void_p, "positions sequences"), ("rows", c_int32))
+
+
+class KVPool(ctypes.Structure):
+    _fields_ = (
+        ("storage", c_void_p),
+        *_all(c_int32, "layers heads kv_heads head_dim window table_width"),
+        ("page_tables", c_void_p),
+    )
+
+
+class StatePool(ctypes.Structure):
+    _fields_ = (
+        ("storage", c_void_p),
+        *_all(c_int32, "layers heads head_dim groups state_dim taps"),
+        ("slots", c_void_p),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        ("tokens", c_void_p),
+        ("batch", Batch),
+        ("sampled_rows", c_void_p),
+        ("sampled_count", c_int32),
+        ("result", c_void_p),
+        ("kv_pools", KVPool * len(KV_POOLS)),
+        ("state_pool", StatePool),
     )
 
 
@@ -68,15 +117,15 @@ def load_library(path: Path) -> ctypes.CDLL:
     """Calls into it release the GIL."""
     library = ctypes.CDLL(str(path))
     machine = array = c_void_p
-    library.create_machine.argtypes = [c_int32]
-    library.create_machine.restype = machine
-    library.destroy_machine.argtypes = [machine]
-    library.destroy_machine.restype = None
-    library.pack_rows.argtypes = [machine, POINTER(Matrix), array, array, c_int32, c_int32]
-    library.pack_rows.restype = None
-    library.run_step.argtypes = [
-        *(machine, POINTER(Instruction), c_int32),
-        *(POINTER(Batch), POINTER(Batch), array, POINTER(Pool), array),
-    ]
-    library.run_step.restype = c_bool
+    rows = (array, c_size_t, array, array, c_int32, c_int32)
+    slots = (POINTER(KVPool), array, c_size_t, array)
+    for function, result, arguments in (
+        (library.create_machine, machine, (c_int32,)),
+        (library.destroy_machine, None, (machine,)),
+        (library.pack_rows, None, (machine, POINTER(Matrix), *rows)),
+        (library.run_step, c_bool, (machine, POINTER(Instruction), c_int32, POINTER(Step))),
+        (library.read_slots, None, slots),
+        (library.write_slots, None, slots),
+    ):
+        function.restype, function.argtypes = result, arguments
     return library

@@ -1,4 +1,4 @@
-"""Pack weights for the native library, and run recorded steps on it."""
+"""The native back end: it loads the library, and runs recorded steps on it."""
 
 import functools
 import threading
@@ -8,26 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernels.batch import PAGE_TOKENS, Batch
+from kernels.batch import Batch
 from kernels.cpu import abi
 from kernels.cpu.compiler import BuildError, Compiler
 from kernels.cpu.forms import Form
 from kernels.cpu.memory import Arena, reserve
-from kernels.cpu.program import Node, Packed, Program, Recorder
-from kernels.interface import AttentionShape, KVPool, Operations, Step
-
-# As in native/element.h and native/tile.h.
-GROUP = 16
-STRIP = 16
-PANEL = 32
-
-PACKING_ROWS = 1024  # Weights pass through float32 this many rows at a time.
-
-
-def page_bytes(head_dim: int, element_bytes: int) -> int:
-    """The size of one head's page, as native/pages.h lays it out."""
-    elements = _round_up(head_dim, GROUP) + _round_up(head_dim, PANEL)
-    return PAGE_TOKENS * (elements * element_bytes + 2 * torch.float32.itemsize)
+from kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
+from kernels.cpu.program import Node, Program, Recorder
+from kernels.cpu.weights import Packed, Packer
+from kernels.interface import Operations, Step
+from kernels.pools import KVPool, Pools, StatePool
+from kernels.quantization import Quantization
+from kernels.shapes import STATE, AttentionShape, Shape, StateShape
 
 
 class NativeBackend:
@@ -36,8 +28,9 @@ class NativeBackend:
     def __init__(self, compiler: Compiler, form: Form, *, fixed_point: bool, threads: int) -> None:
         numbers = "16-bit fixed point" if fixed_point else "float32"
         self.description = f"native {form.name}, {numbers}, {threads} thread{'s' * (threads > 1)}"
+        # Forms share one layout, and their results differ only by rounding.
+        self.format = f"native-1, {numbers}"
         self._element_bytes = 2 if fixed_point else 4
-        self._arena = Arena()
         self._lock = threading.Lock()
         try:
             self._library = abi.load_library(compiler.build(form, fixed_point=fixed_point))
@@ -48,74 +41,62 @@ class NativeBackend:
             raise BuildError(f"the system refused {threads} threads")
         # At exit, a daemon thread may still be inside a step.
         weakref.finalize(self, self._library.destroy_machine, self._machine).atexit = False
+        pack_rows = functools.partial(self._library.pack_rows, self._machine)
+        self._packer = Packer(pack_rows, self._element_bytes, Arena())
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
-        rows, inputs = weight.shape
-        outputs = rows // 2 if gated else rows
-        columns = 2 * _round_up(outputs, STRIP) if gated else _round_up(outputs, PANEL)
-        vector_bytes = columns * torch.float32.itemsize
-        strip_bytes = columns * _round_up(inputs, GROUP) * self._element_bytes
-        memory = self._arena.take(2 * vector_bytes + strip_bytes)
-        parts = memory.tensor_split([vector_bytes, 2 * vector_bytes])
-        scales, biases, strips = (part.data_ptr() for part in parts)
-        matrix = abi.Matrix(strips, scales, biases, inputs, outputs, gated)
-
-        bias = torch.zeros(rows) if bias is None else bias.float().contiguous()
-        for first in range(0, rows, PACKING_ROWS):
-            part = weight[first : first + PACKING_ROWS].float().contiguous()
-            with self._lock:
-                self._library.pack_rows(
-                    self._machine,
-                    matrix,
-                    part.data_ptr(),
-                    bias[first:].data_ptr(),
-                    first,
-                    len(part),
-                )
-        return Packed(matrix, memory)
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        quantization: Quantization = "none",
+    ) -> Packed:
+        with self._lock:
+            return self._packer.pack(weight, bias, gated=gated, quantization=quantization)
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         size = page_bytes(shape.head_dim, self._element_bytes)
         storage = reserve(pages * shape.layers * shape.kv_heads * size)
-        return KVPool(shape, storage.view(pages, shape.layers, shape.kv_heads, size))
+        heads = storage.view(pages, shape.layers, shape.kv_heads, size)
+        return NativeKVPool(shape, heads, self._library)
+
+    def new_state_pool(self, shape: StateShape, slots: int) -> StatePool:
+        storage = reserve(slots * shape.layers * shape.layer_floats * torch.float32.itemsize)
+        states = storage.view(torch.float32).view(slots, shape.layers, shape.layer_floats)
+        return StatePool(shape, states)
 
     def compile(self, forward: Callable[[Operations[Node, Packed]], Node]) -> Step:
         @functools.cache
-        def record(shape: AttentionShape) -> Program:
-            recorder = Recorder(shape)
+        def record(*shapes: tuple[str, Shape]) -> Program:
+            recorder = Recorder(dict(shapes))
             forward(recorder)
             return Program(recorder.nodes)
 
-        return lambda batch, pool: self._run(record(pool.shape), batch, pool)
+        def step(batch: Batch, pools: Pools) -> Tensor:
+            program = record(*((component, pool.shape) for component, pool in pools.items()))
+            return self._run(program, batch, pools)
 
-    def _run(self, program: Program, batch: Batch, pool: KVPool) -> Tensor:
-        shape, sampled = pool.shape, batch.only_sampled()
-        rows = len((sampled if program.sampled_only else batch).tokens)
+        return step
+
+    def _run(self, program: Program, batch: Batch, pools: Pools) -> Tensor:
+        rows = len(batch.sampled if program.sampled_only else batch.tokens)
         result = torch.empty(rows, program.width, dtype=torch.float32)
-        native_pool = abi.Pool(
-            pool.storage.data_ptr(), shape.layers, shape.heads, shape.kv_heads, shape.head_dim
+        step = abi.Step(
+            batch.tokens.ctypes.data,
+            abi.Batch(batch.positions.ctypes.data, batch.sequences.ctypes.data, len(batch.tokens)),
+            batch.sampled.ctypes.data,
+            len(batch.sampled),
+            result.data_ptr(),
         )
+        for index, component in enumerate(abi.KV_POOLS):
+            if component in pools:
+                step.kv_pools[index] = describe_kv(pools[component], batch.tables(component))
+        if STATE in pools:
+            step.state_pool = describe_state(pools[STATE], batch.state_slots())
+        instructions = program.instructions
         with self._lock:
-            finished = self._library.run_step(
-                self._machine,
-                program.instructions,
-                len(program.instructions),
-                _native_batch(batch),
-                _native_batch(sampled),
-                batch.sampled.ctypes.data,
-                native_pool,
-                result.data_ptr(),
-            )
+            finished = self._library.run_step(self._machine, instructions, len(instructions), step)
         if not finished:
             raise MemoryError(f"There is no memory for a step of {len(batch.tokens)} tokens.")
         return result
-
-
-def _native_batch(batch: Batch) -> abi.Batch:
-    arrays = (batch.tokens, batch.positions, batch.sequences, batch.page_tables)
-    addresses = (array.ctypes.data for array in arrays)
-    return abi.Batch(*addresses, batch.page_tables.shape[1], len(batch.tokens))
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple

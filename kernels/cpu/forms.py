@@ -35,6 +35,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 FORMS = (
     Form("avx512-vnni", "AVX512", 16, 12, 2, (*_AVX512, "avx512vnni")),
     Form("avx512", "AVX512", 16, 12, 2, _AVX512),
+    Form("avx2-vnni", "AVX2", 8, 6, 2, (*_AVX2, "avxvnni")),
     Form("avx2", "AVX2", 8, 6, 2, _AVX2),
     Form("neon", "NEON", 4, 4, 4, other_macros=("__aarch64__",)),
     Form("portable", "PORTABLE", 4, 2, 4),

@@ -11,6 +11,10 @@ CACHE_LINE = 64
 ARENA_BYTES = 256 << 20
 
 
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
 def reserve(size: int) -> Tensor:
     try:
         mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -31,7 +35,7 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        size += -size % CACHE_LINE
+        size = round_up(size, CACHE_LINE)
         if size > len(self._free):
             self._free = reserve(max(size, ARENA_BYTES))
         taken, self._free = self._free[:size], self._free[size:]

@@ -4,18 +4,15 @@ import ctypes
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor
 
 from kernels.cpu import abi
-from kernels.cpu.abi import Opcode
-from kernels.interface import AttentionShape, Norm
-
-
-@dataclass(frozen=True, slots=True)
-class Packed:
-    matrix: abi.Matrix
-    memory: Tensor  # What the matrix points into.
+from kernels.cpu.abi import Gate, Opcode
+from kernels.cpu.weights import Packed
+from kernels.interface import Attention, Mamba, Norm
+from kernels.shapes import STATE, AttentionShape, Shapes, StateShape
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,48 +22,82 @@ class Node:
     opcode: Opcode
     width: int
     inputs: tuple["Node", ...] = ()
-    packed: Packed | None = None
-    vector: Tensor | None = None
-    epsilon: float = 0.0
-    layer: int = 0
+    parameters: ctypes.Structure | None = None
+    owners: object = None  # Of the memory that the parameters point into.
 
 
 class Recorder:
-    def __init__(self, shape: AttentionShape) -> None:
-        self._shape = shape
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
         self._sampled_only = False
         self.nodes: dict[Node, bool] = {}  # In order, each with whether it has only sampled rows.
 
-    def embed(self, table: Packed) -> Node:
-        return self._record(Node(Opcode.EMBED, table.matrix.inputs, packed=table))
+    def embed(self, table: Packed, scale: float = 1.0) -> Node:
+        embedding = abi.Embedding(ctypes.pointer(table.matrix), scale)
+        return self._record(Node(Opcode.EMBED, table.matrix.inputs, (), embedding, table))
 
     def angles(self, frequencies: Tensor) -> Node:
-        return self._record(Node(Opcode.ANGLES, 2 * len(frequencies), vector=frequencies))
+        rotary = abi.Rotary(frequencies.data_ptr())
+        return self._record(Node(Opcode.ANGLES, 2 * len(frequencies), (), rotary, frequencies))
 
     def norm_linear(self, x: Node, norm: Norm, matrix: Packed) -> Node:
-        width = matrix.matrix.outputs
-        return self._record(Node(Opcode.LINEAR, width, (x,), matrix, norm.weight, norm.epsilon))
+        return self._linear((x,), matrix, norm)
 
     def norm_swiglu(self, x: Node, norm: Norm, gate_up: Packed) -> Node:
-        return self.norm_linear(x, norm, gate_up)  # The packed matrix knows that it is gated.
+        return self._linear((x,), gate_up, norm, Gate.SILU)
+
+    def norm_geglu(self, x: Node, norm: Norm, gate_up: Packed) -> Node:
+        return self._linear((x,), gate_up, norm, Gate.GELU)
 
     def add_linear(self, residual: Node, x: Node, matrix: Packed) -> Node:
-        return self._record(Node(Opcode.LINEAR, residual.width, (x, residual), matrix))
+        return self._linear((x, residual), matrix)
 
-    def rotate_and_store(self, qkv: Node, angles: Node, layer: int) -> Node:
-        width = self._shape.heads * self._shape.head_dim
-        return self._record(Node(Opcode.ROTATE_AND_STORE, width, (qkv, angles), layer=layer))
+    def add_normed_linear(self, residual: Node, x: Node, matrix: Packed, norm: Norm) -> Node:
+        inputs = (self._linear((x,), matrix), residual)
+        return self._record(Node(Opcode.ADD_NORMED, residual.width, inputs, _norm(norm), norm))
 
-    def attend(self, queries: Node, layer: int) -> Node:
-        return self._record(Node(Opcode.ATTEND, queries.width, (queries,), layer=layer))
+    def rotate_and_store(self, qkv: Node, angles: Node | None, attention: Attention) -> Node:
+        inputs = (qkv,) if angles is None else (qkv, angles)
+        return self._attention(Opcode.ROTATE_AND_STORE, inputs, attention)
+
+    def attend(self, queries: Node, attention: Attention) -> Node:
+        return self._attention(Opcode.ATTEND, (queries,), attention)
+
+    def scan(self, projected: Node, mamba: Mamba) -> Node:
+        vectors = (mamba.taps, mamba.conv_bias, mamba.step_bias, mamba.decay, mamba.skip)
+        layer = abi.MambaLayer(mamba.layer, *map(Tensor.data_ptr, vectors), _norm(mamba.norm))
+        width = cast(StateShape, self._shapes[STATE]).inner
+        return self._record(Node(Opcode.SCAN, width, (projected,), layer, mamba))
 
     def keep_sampled(self, *activations: Node) -> list[Node]:
         self._sampled_only = True
         return [self._record(Node(Opcode.KEEP_SAMPLED, x.width, (x,))) for x in activations]
 
+    def _linear(
+        self,
+        inputs: tuple[Node, ...],
+        packed: Packed,
+        norm: Norm | None = None,
+        gate: Gate = Gate.SILU,
+    ) -> Node:
+        projection = abi.Projection(ctypes.pointer(packed.matrix), _norm(norm), gate)
+        width = packed.matrix.outputs
+        return self._record(Node(Opcode.LINEAR, width, inputs, projection, (packed, norm)))
+
+    def _attention(self, opcode: Opcode, inputs: tuple[Node, ...], attention: Attention) -> Node:
+        shape = cast(AttentionShape, self._shapes[attention.component])
+        pool = abi.KV_POOLS.index(attention.component)
+        norms = map(_norm, attention.head_norms or ())
+        layer = abi.AttentionLayer(pool, attention.layer, attention.scale, *norms)
+        return self._record(Node(opcode, shape.heads * shape.head_dim, inputs, layer, attention))
+
     def _record(self, node: Node) -> Node:
         self.nodes[node] = self._sampled_only
         return node
+
+
+def _norm(norm: Norm | None) -> abi.Norm:
+    return abi.Norm() if norm is None else abi.Norm(norm.weight.data_ptr(), norm.epsilon)
 
 
 class Program:
@@ -105,8 +136,5 @@ def _instruction(node: Node, sampled_only: bool, buffers: dict[Node, int]) -> ab
         second_input=inputs[1],
         output=buffers[node],
         width=node.width,
-        layer=node.layer,
-        epsilon=node.epsilon,
-        vector=None if node.vector is None else node.vector.data_ptr(),
-        matrix=None if node.packed is None else ctypes.pointer(node.packed.matrix),
+        parameters=None if node.parameters is None else ctypes.addressof(node.parameters),
     )

@@ -1,172 +1,165 @@
-// Paged causal attention for a whole batch: how it divides into tasks, and how blocks combine.
+// Paged causal attention for a whole batch: how threads share a plan, and how blocks combine.
 #pragma once
 
-#include <vector>
-
 #include "block.h"
+#include "threads.h"
 
 struct Attention {
-  const Batch& batch;
-  const Pool& pool;
-  int layer;
+  const Plan& plan;
+  const KVPool& pool;
+  const AttentionLayer& attention;
   const float* queries;
   float* out;
 
   void run(Threads& threads, Scratch<Softmax>& softmax_scratch,
            Scratch<float>& value_scratch) const {
-    const std::vector<Bundle> bundles = make_bundles();
-    const int count = static_cast<int>(bundles.size());
-    std::vector<Piece> pieces;
-    std::vector<size_t> first_results;
-    size_t results = 0;
-    for (const Bundle& bundle : bundles) {
-      first_results.push_back(results);
-      for (int block = 0; block < bundle.blocks; block++, results += bundle.queries)
-        pieces.push_back({&bundle, block, results});
-    }
+    const int bundles = plan.bundles.size(), count = bundles * pool.kv_heads;
+    const size_t results = plan.results * pool.kv_heads;
     if (count >= kBundlesPerThread * threads.count() || results * stride() > kMostSplitFloats)
-      return threads.for_each(count, [&](int i) { attend_whole(bundles[i]); });
+      return threads.for_each(
+          count, [&](int i) { attend_whole(plan.bundles[i % bundles], i / bundles); });
 
-    // Too few bundles to share out evenly, as in decode or a short turn on a long prefix. Each
-    // block becomes a task, and the results combine in the same order, so to the same bits.
+    // Too few bundles to share out evenly, as in decode or a short turn on a long prefix. Threads
+    // divide the pieces, and the results combine in the same order, so to the same bits.
     Softmax* softmaxes = softmax_scratch.reserve(results);
     float* values = value_scratch.reserve(results * stride());
-    threads.for_each(static_cast<int>(pieces.size()), [&](int i) {
-      const auto [bundle, block, at] = pieces[i];
-      attend_block(*bundle, encode(*bundle), block, softmaxes + at, values + at * stride());
+    const auto result_of = [&](int piece, int kv_head) {
+      const size_t at = kv_head * plan.results + plan.pieces[piece].first_result;
+      return Results{softmaxes + at, values + at * stride()};
+    };
+    const int parts = ceil_div(kPartsPerThread * threads.count(), count);
+    threads.for_each(count * parts, [&](int task) {
+      const Plan::Bundle& bundle = plan.bundles[task / parts % bundles];
+      const int kv_head = task / parts / bundles;
+      const auto cut = [&](int part) {
+        return bundle.pieces.first + bundle.pieces.size() * part / parts;
+      };
+      const Range pieces = {cut(task % parts), cut(task % parts + 1)};
+      if (!pieces.size()) return;
+      const Encoded encoded = encode(bundle, kv_head);
+      for (int piece = pieces.first; piece < pieces.end; piece++)
+        attend_piece(encoded, piece, kv_head, result_of(piece, kv_head));
     });
     threads.for_each(count, [&](int i) {
-      Totals totals(bundles[i].queries, stride());
-      size_t at = first_results[i];
-      for (int block = 0; block < bundles[i].blocks; block++, at += bundles[i].queries)
-        totals.add(softmaxes + at, values + at * stride());
-      finish(bundles[i], totals);
+      const Plan::Bundle& bundle = plan.bundles[i % bundles];
+      Totals totals(bundle.queries, stride());
+      for (int piece = bundle.pieces.first; piece < bundle.pieces.end; piece++)
+        totals.add(plan.pieces[piece].queries, result_of(piece, i / bundles));
+      finish(totals, i / bundles);
     });
   }
 
  private:
-  static constexpr int kBundleQueries = 192;
   static constexpr int kBundlesPerThread = 4;
+  static constexpr int kPartsPerThread = 12;
   static constexpr size_t kMostSplitFloats = 16 << 20;
 
-  // Consecutive queries of one sequence that share a KV head, and so read each block together.
-  // They count through a row's heads first, then through the rows.
-  struct Bundle {
-    int kv_head, first_query, queries, blocks;
-  };
-
-  // One bundle over one block.
-  struct Piece {
-    const Bundle* bundle;
-    int block;
-    size_t first_result;
-  };
-
+  // A bundle's queries, from `first_query`.
   struct Encoded {
+    int first_query;
     const Element* tiles;
     float scales[kBundleQueries];
   };
 
-  // Each query's softmax over the blocks so far.
+  // Those of a piece's queries.
+  struct Results {
+    Softmax* softmaxes;
+    float* values;
+  };
+
+  // Each of a bundle's queries' softmax over the blocks so far.
   struct Totals {
     Softmax softmaxes[kBundleQueries];
     float* values;
-    int queries, stride;
+    Range queries;
+    int stride;
 
-    Totals(int queries, int stride) : queries(queries), stride(stride) {
+    Totals(Range queries, int stride) : queries(queries), stride(stride) {
       static thread_local Scratch<float> scratch;
-      values = scratch.reserve(queries * stride);
-      std::fill_n(values, queries * stride, 0);
+      values = scratch.reserve(queries.size() * stride);
+      std::fill_n(values, queries.size() * stride, 0);
     }
 
-    void add(const Softmax* parts, const float* part_values) {
-      for (int q = 0; q < queries; q++) {
-        Softmax& all = softmaxes[q];
-        const Softmax& part = parts[q];
-        if (part.total == 0) continue;
+    void add(Range readers, Results results) {
+      for (int q = 0; q < readers.size(); q++) {
+        const int index = readers.first - queries.first + q;
+        Softmax& all = softmaxes[index];
+        const Softmax& part = results.softmaxes[q];
         const float ratio = power_of_two(splat(-std::abs(all.peak - part.peak)))[0];
         const float ratios[] = {1, ratio};  // Indexed, since a branch here would be a coin toss.
         const float keep = ratios[part.peak > all.peak], take = ratios[part.peak <= all.peak];
         all.peak = std::max(all.peak, part.peak);
         all.total = all.total * keep + part.total * take;
         const Floats factor = splat(take * part.value_scale);
-        for (int i = q * stride; i < (q + 1) * stride; i += kLanes)
-          store(values + i, multiply_add(load(part_values + i), factor, load(values + i) * keep));
+        const float* added = results.values + q * stride;
+        float* sums = values + index * stride;
+        for (int i = 0, end = stride; i < end; i += kLanes)
+          store(sums + i, multiply_add(load(added + i), factor, load(sums + i) * keep));
       }
     }
   };
 
-  int sharing() const { return pool.heads / pool.kv_heads; }
-  int stride() const { return round_up(pool.head_dim, kPanel); }
+  int stride() const { return Page::value_columns(pool.head_dim); }
   int groups() const { return ceil_div(pool.head_dim, kGroup); }
-  int row_of(const Bundle& bundle, int q) const { return (bundle.first_query + q) / sharing(); }
 
-  size_t offset_of(const Bundle& bundle, int q) const {
-    const size_t head = bundle.kv_head * sharing() + (bundle.first_query + q) % sharing();
-    return (size_t{1} * row_of(bundle, q) * pool.heads + head) * pool.head_dim;
+  size_t offset_of(int q, int kv_head) const {
+    const Plan::Query& query = plan.queries[q];
+    const size_t head = kv_head * (pool.heads / pool.kv_heads) + query.head;
+    return (size_t{1} * query.row * pool.heads + head) * pool.head_dim;
   }
 
-  std::vector<Bundle> make_bundles() const {
-    std::vector<Bundle> bundles;
-    for (int first = 0, end = 0; first < batch.rows; first = end) {
-      while (end < batch.rows && batch.sequences[end] == batch.sequences[first]) end++;
-      for (int kv_head = 0; kv_head < pool.kv_heads; kv_head++)
-        for (int q = first * sharing(); q < end * sharing(); q += kBundleQueries) {
-          const int count = std::min(kBundleQueries, end * sharing() - q);
-          const int last_position = batch.positions[(q + count - 1) / sharing()];
-          bundles.push_back({kv_head, q, count, last_position / kBlockTokens + 1});
-        }
-    }
-    return bundles;
-  }
-
-  Encoded encode(const Bundle& bundle) const {
+  Encoded encode(const Plan::Bundle& bundle, int kv_head) const {
     static thread_local Scratch<Element> scratch;
     Element* tiles = scratch.reserve(round_up(kBundleQueries, kTileRows) * groups() * kGroup);
-    const float softmax_scale = kLog2E / std::sqrt(static_cast<float>(pool.head_dim));
     Encoded encoded;
+    encoded.first_query = bundle.queries.first;
     encoded.tiles = tiles;
-    for (int q = 0; q < bundle.queries; q++)
-      encoded.scales[q] = softmax_scale * encode_row(queries + offset_of(bundle, q), pool.head_dim,
-                                                     tiles + tile_index(q, groups()), kTileGroup);
+    for (int i = 0; i < bundle.queries.size(); i++) {
+      const float* query = queries + offset_of(bundle.queries.first + i, kv_head);
+      Element* to = tiles + tile_index(i, groups());
+      encoded.scales[i] = kLog2E * attention.scale * encode_row(query, pool.head_dim, to, kTileGroup);
+    }
     return encoded;
   }
 
-  // A query that lies before the block gets a softmax whose total is zero.
-  void attend_block(const Bundle& bundle, const Encoded& encoded, int index, Softmax* softmaxes,
-                    float* values) const {
-    const auto visible_to = [&](int q) {
-      return std::min(kBlockTokens, batch.positions[row_of(bundle, q)] + 1 - index * kBlockTokens);
-    };
-    const int32_t* pages = batch.pages_of(row_of(bundle, 0)) + index * kBlockPages;
-    Block block(pool, layer, bundle.kv_head, pages, visible_to(bundle.queries - 1));
-    for (int first = 0; first < bundle.queries; first += kTileRows) {
-      const int rows = std::min(kTileRows, bundle.queries - first);
-      int visible[kTileRows];
-      for (int i = 0; i < rows; i++) visible[i] = std::max(visible_to(first + i), 1);
-      block.attend(encoded.tiles + tile_index(first, groups()), encoded.scales + first, visible,
-                   rows, softmaxes + first, values + first * stride());
+  void attend_piece(const Encoded& encoded, size_t index, int kv_head, Results results) const {
+    const Plan::Piece& piece = plan.pieces[index];
+    Block block({pool, attention.layer, kv_head, piece}, piece.tokens);
+    // Threads take consecutive tasks, so this is almost always what comes next.
+    const size_t after = (index + 1) % plan.pieces.size();
+    const int next_head = std::min(kv_head + (after == 0), pool.kv_heads - 1);
+    const BlockPages next(pool, attention.layer, next_head, plan.pieces[after]);
+
+    for (int q = piece.queries.first, rows; q < piece.queries.end; q += rows) {
+      const int in_bundle = q - encoded.first_query, in_piece = q - piece.queries.first;
+      rows = std::min(kTileRows - in_bundle % kTileRows, piece.queries.end - q);
+      Range visible[kTileRows];
+      for (int i = 0; i < rows; i++)
+        visible[i] = visible_tokens(plan.queries[q + i].position, pool.window, piece.block);
+      block.attend(encoded.tiles + tile_index(in_bundle, groups()), encoded.scales + in_bundle,
+                   visible, rows, results.softmaxes + in_piece,
+                   results.values + in_piece * stride(),
+                   q + rows == piece.queries.end ? &next : nullptr);
     }
-    for (int q = 0; visible_to(q) <= 0; q++) softmaxes[q].total = 0;
   }
 
-  void attend_whole(const Bundle& bundle) const {
+  void attend_whole(const Plan::Bundle& bundle, int kv_head) const {
     static thread_local Scratch<float> scratch;
-    float* values = scratch.reserve(bundle.queries * stride());
     Softmax softmaxes[kBundleQueries];
-    const Encoded encoded = encode(bundle);
+    const Results results = {softmaxes, scratch.reserve(bundle.queries.size() * stride())};
+    const Encoded encoded = encode(bundle, kv_head);
     Totals totals(bundle.queries, stride());
-    for (int block = 0; block < bundle.blocks; block++) {
-      attend_block(bundle, encoded, block, softmaxes, values);
-      totals.add(softmaxes, values);
+    for (int piece = bundle.pieces.first; piece < bundle.pieces.end; piece++) {
+      attend_piece(encoded, piece, kv_head, results);
+      totals.add(plan.pieces[piece].queries, results);
     }
-    finish(bundle, totals);
+    finish(totals, kv_head);
   }
 
-  void finish(const Bundle& bundle, const Totals& totals) const {
-    for (int q = 0; q < bundle.queries; q++) {
+  void finish(const Totals& totals, int kv_head) const {
+    for (int q = 0; q < totals.queries.size(); q++) {
       const float inverse = 1 / totals.softmaxes[q].total;
-      float* head = out + offset_of(bundle, q);
+      float* head = out + offset_of(totals.queries.first + q, kv_head);
       for (int i = 0; i < pool.head_dim; i += kLanes)
         store_within(head, i, pool.head_dim, load(totals.values + q * stride() + i) * inverse);
     }

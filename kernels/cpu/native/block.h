@@ -6,9 +6,8 @@
 
 #include <limits>
 
-#include "pages.h"
+#include "plan.h"
 
-constexpr int kBlockPages = kBlockTokens / kPageTokens;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // A softmax over some of the tokens. Its weighted values, not yet divided by `total`, lie beside
@@ -19,85 +18,136 @@ struct Softmax {
   float value_scale = 1;
 };
 
-class Block {
- public:
-  // The block that starts at `pages`, of which the first `tokens` are written.
-  Block(const Pool& pool, int layer, int kv_head, const int32_t* pages, int tokens)
-      : dim_(pool.head_dim) {
-    const int count = ceil_div(tokens, kPageTokens);
-    for (int i = 0; i < kBlockPages + kPagesAhead; i++) {
-      const Page page = page_of(pool, pages[std::min(i, count - 1)], layer, kv_head);
-      keys_[i] = page.keys();
-      if (i >= kBlockPages) continue;
-      values_[i] = page.values();
-      std::copy_n(page.key_scales(), kPageTokens, key_scales_ + i * kPageTokens);
-      std::copy_n(page.value_scales(), kPageTokens, value_scales_ + i * kPageTokens);
-    }
-    if (!kFixedPoint && tokens % kPageTokens) {
-      // A weight of zero does not cancel a stale NaN, so read a copy that has zeros there.
-      static thread_local Scratch<Element> scratch;
-      const int strips = round_up(dim_, kPanel) / kStrip;
-      Element* copy = scratch.reserve(strips * kStripGroup);
-      std::fill_n(copy, strips * kStripGroup, 0);
-      for (int at = 0; at < strips * kStripGroup; at += kStripGroup)
-        std::copy_n(values_[count - 1] + at, tokens % kPageTokens * kStrip, copy + at);
-      values_[count - 1] = copy;
-    }
+// Where a piece's pages lie. The nearest of them stands in for each page that it may not read.
+struct BlockPages {
+  Page pages[kBlockPages];
+
+  BlockPages(const KVPool& pool, int layer, int kv_head, const Plan::Piece& piece) {
+    const int first = piece.tokens.first / kPageTokens, last = (piece.tokens.end - 1) / kPageTokens;
+    for (int i = 0; i < kBlockPages; i++)
+      pages[i] = page_of(pool, piece.pages[std::clamp(i, first, last)], layer, kv_head);
+  }
+};
+
+// Reads a strip of values, which has one group in each page.
+struct ValueReader {
+  static constexpr int kTerms = kPageTokens;
+
+  const Element* const* pages;
+  const Element* const* pages_ahead;  // Null when there is nothing to prefetch.
+  int offset;
+  const Element* group = nullptr;
+
+  ALWAYS_INLINE void advance() {
+    group = *pages++ + offset;
+    if (pages_ahead) prefetch(*pages_ahead++ + offset, kStripGroupLines);
   }
 
-  // Query i sees the first visible[i] tokens: at least one, and no fewer than the query before.
-  // Its weighted values go to values[i * round_up(head_dim, kPanel)].
-  void attend(const Element* queries, const float* query_scales, const int* visible, int rows,
-              Softmax* softmaxes, float* values) {
+  ALWAYS_INLINE Sums words(int k, int column) const {
+    return load<Sums>(group + strip_index(k, column));
+  }
+};
+
+// Memory is kept busy throughout: the first tile fetches the values while it reads the keys, and
+// the last fetches the next block's keys while it reads the values.
+class Block {
+ public:
+  Block(const BlockPages& block, Range tokens) : dim_(block.pages[0].head_dim) {
+    for (int i = 0; i < kBlockPages; i++) {
+      const Page& page = block.pages[i];
+      keys_[i] = page.keys();
+      values_[i] = page.values();
+      std::memcpy(key_scales_ + i * kPageTokens, page.key_scales(), sizeof(float[kPageTokens]));
+      std::memcpy(value_scales_ + i * kPageTokens, page.value_scales(), sizeof(float[kPageTokens]));
+    }
+    if (!kFixedPoint) hide_stale_values(tokens);
+  }
+
+  // Query i sees the tokens of visible[i], which is not empty. Its weighted values go to
+  // values[i * Page::value_columns]. `next` is null except for the last tile.
+  void attend(const Element* queries, const float* query_scales, const Range* visible, int rows,
+              Softmax* softmaxes, float* values, const BlockPages* next) {
+    Range pages = {kBlockPages, 0};
+    for (int i = 0; i < rows; i++)
+      pages = {std::min(pages.first, visible[i].first / kPageTokens),
+               std::max(pages.end, ceil_div(visible[i].end, kPageTokens))};
+
     alignas(kCacheLine) float scores[kTileRows][kBlockTokens];
     alignas(kCacheLine) Element weights[kBlockPages * kTileGroup];
-    const int pages = ceil_div(visible[rows - 1], kPageTokens);
-
-    // The block's first reader brings it in from memory: keys a little ahead, and the values.
-    const int lines = cached_ ? 0 : kStripGroupLines;
-    cached_ = true;
-    for (int page = 0; page < pages; page += 2) {
-      const auto locate = [this, page, lines](int strip, int group) {
-        prefetch(keys_[page + strip + kPagesAhead] + group * kStripGroup, lines);
-        prefetch(values_[page + strip] + group * kStripGroup, lines);
-        return keys_[page + strip] + group * kStripGroup;
-      };
-      multiply_tile(queries, rows, ceil_div(dim_, kGroup), locate, scores[0] + page * kPageTokens,
-                    kBlockTokens);
-    }
-
+    score(queries, rows, pages, scores[0]);
     for (int i = 0; i < rows; i++)
       softmaxes[i].peak = scale(scores[i], visible[i]) * query_scales[i];
     for (int i = 0; i < rows; i++)
       exponentiate(scores[i], visible[i], query_scales[i], softmaxes[i]);
     for (int i = 0; i < rows; i++)
       encode(scores[i], visible[i], pages, softmaxes[i].value_scale, weights + i * kGroup);
-
-    for (int first = 0; first < dim_; first += kPanel) {
-      const auto locate = [this, first](int strip, int page) {
-        return values_[page] + (first / kStrip + strip) * kStripGroup;
-      };
-      multiply_tile(weights, rows, pages, locate, values + first, round_up(dim_, kPanel));
-    }
+    sum_values(weights, rows, pages, values, next);
   }
 
  private:
-  static constexpr int kPagesAhead = 2;
+  // A weight of zero does not cancel a stale NaN, so the edge pages are read from clean copies.
+  void hide_stale_values(Range tokens) {
+    static thread_local Scratch<Element> scratch;
+    const int size = Page::value_columns(dim_) * kPageTokens;
+    Element* copy = scratch.reserve(2 * size);
+    for (const int page : {tokens.first / kPageTokens, (tokens.end - 1) / kPageTokens}) {
+      const int start = page * kPageTokens;
+      const Range kept = {std::max(tokens.first - start, 0),
+                          std::min(tokens.end - start, kPageTokens)};
+      if (kept.size() == kPageTokens) continue;
+      std::fill_n(copy, size, 0);
+      for (int at = kept.first * kStrip; at < size; at += kStripGroup)
+        std::copy_n(values_[page] + at, kept.size() * kStrip, copy + at);
+      values_[page] = copy;
+      copy += size;
+    }
+  }
+
+  ALWAYS_INLINE void score(const Element* queries, int rows, Range pages, float* scores) {
+    const int lines = values_fetched_ ? 0 : kStripGroupLines;
+    values_fetched_ = true;
+    const auto reader = [&](int page) {
+      return PlainReader{Cursor::straight(keys_[page], kStripGroupBytes),
+                         {Cursor::straight(values_[page], kStripGroupBytes), lines}};
+    };
+    for (int page = pages.first / 2 * 2; page < pages.end; page += 2) {
+      const PlainReader readers[] = {reader(page), reader(page + 1)};
+      multiply_tile(queries, rows, ceil_div(dim_, kGroup), readers, scores + page * kPageTokens,
+                    kBlockTokens);
+    }
+  }
+
+  ALWAYS_INLINE void sum_values(const Element* weights, int rows, Range pages, float* values,
+                                const BlockPages* next) const {
+    const Element* next_keys[kBlockPages];
+    for (int i = 0; next && i < kBlockPages; i++) {
+      next_keys[i] = next->pages[i].keys();
+      prefetch(next->pages[i].key_scales(), 2);
+    }
+    const auto reader = [&](int column) {
+      return ValueReader{values_ + pages.first, next ? next_keys : nullptr, column * kPageTokens};
+    };
+    for (int column = 0; column < dim_; column += kPanel) {
+      const ValueReader readers[] = {reader(column), reader(column + kStrip)};
+      multiply_tile(weights + pages.first * kTileGroup, rows, pages.size(), readers,
+                    values + column, Page::value_columns(dim_));
+    }
+  }
 
   // Applies the keys' scales, and returns the largest score.
-  ALWAYS_INLINE float scale(float* scores, int count) const {
+  ALWAYS_INLINE float scale(float* scores, Range tokens) const {
     Floats peak = splat(-kInfinity);
     const auto step = [&](int i, auto mask) {
       const Floats score = load(scores + i) * load(key_scales_ + i);
       store(scores + i, score);
       peak = maximum(peak, mask(score, -kInfinity));
     };
-    for_each_vector(count, step);
+    for_each_vector(tokens, step);
     return maximum_of(peak);
   }
 
   // Turns scores into weights that include the values' scales.
-  ALWAYS_INLINE void exponentiate(float* scores, int count, float query_scale,
+  ALWAYS_INLINE void exponentiate(float* scores, Range tokens, float query_scale,
                                   Softmax& softmax) const {
     Floats total = {}, squares = {};
     const Floats factor = splat(query_scale), offset = splat(-softmax.peak);
@@ -108,35 +158,42 @@ class Block {
       squares = multiply_add(weight, weight, squares);
       store(scores + i, weight);
     };
-    for_each_vector(count, step);
+    for_each_vector(tokens, step);
     softmax.total = sum_of(total);
     softmax.value_scale =
         kFixedPoint ? std::max(std::sqrt(sum_of(squares)) / kLargestElement, kSmallestScale) : 1;
   }
 
-  static ALWAYS_INLINE void encode(float* weights, int count, int pages, float scale, Element* to) {
-    for (int i = round_up(count, kLanes); i < pages * kPageTokens; i += kLanes)
+  static ALWAYS_INLINE void encode(float* weights, Range tokens, Range pages, float scale,
+                                   Element* to) {
+    for (int i = pages.first * kPageTokens; i + kLanes <= tokens.first; i += kLanes)
+      store(weights + i, Floats{});
+    for (int i = round_up(tokens.end, kLanes); i < pages.end * kPageTokens; i += kLanes)
       store(weights + i, Floats{});
     const float inverse = 1 / scale;
-    for (int page = 0; page < pages; page++)
+    for (int page = pages.first; page < pages.end; page++)
       store_group(to + page * kTileGroup, weights + page * kPageTokens, inverse);
   }
 
-  // Calls step(index, mask), where mask(vector, filler) hides the lanes at `count` and beyond.
+  // Calls step(index, mask), where mask(vector, filler) hides the lanes outside `tokens`.
   template <class Step>
-  static ALWAYS_INLINE void for_each_vector(int count, const Step& step) {
-    const int whole = count / kLanes * kLanes;
+  static ALWAYS_INLINE void for_each_vector(Range tokens, const Step& step) {
+    const auto edge = [&](int i) __attribute__((always_inline)) {
+      step(i, [&](Floats value, float filler) {
+        return keep_between(value, tokens.first - i, tokens.end - i, filler);
+      });
+    };
+    int i = round_up(tokens.first, kLanes);
+    if (i > tokens.first) edge(i - kLanes);
 #pragma GCC unroll 2
-    for (int i = 0; i < whole; i += kLanes) step(i, [](Floats value, float) { return value; });
-    if (whole < count)
-      step(whole,
-           [&](Floats value, float filler) { return keep_first(value, count - whole, filler); });
+    for (; i + kLanes <= tokens.end; i += kLanes) step(i, [](Floats value, float) { return value; });
+    if (i < tokens.end) edge(i);
   }
 
   alignas(kCacheLine) float key_scales_[kBlockTokens];
   alignas(kCacheLine) float value_scales_[kBlockTokens];
-  const Element* keys_[kBlockPages + kPagesAhead];
+  const Element* keys_[kBlockPages];
   const Element* values_[kBlockPages];
   int dim_;
-  bool cached_ = false;
+  bool values_fetched_ = false;
 };

@@ -19,7 +19,7 @@ using Sums = std::conditional_t<kFixedPoint, Ints, Floats>;
 constexpr int kWordElements = 4 / sizeof(Element);
 
 constexpr float kLargestElement = 32700;
-constexpr float kLargestNorm = 46000;  // Leaves room for rounding, in rows of up to 400,000.
+constexpr float kLargestNorm = 46000;  // Leaves room for rounding, in rows of up to 100,000.
 constexpr float kSmallestScale = 1e-30f;
 
 ALWAYS_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
@@ -30,6 +30,12 @@ ALWAYS_INLINE Ints add_products(Ints sums, Ints a, Ints b) { return add_pair_pro
 ALWAYS_INLINE Floats splat_word(const float* word) { return splat(*word); }
 ALWAYS_INLINE Ints splat_word(const int16_t* word) { return Ints{} + load<int32_t>(word); }
 
+// The scale, of at least `least`, that fits a row's L2 norm within kLargestNorm.
+inline float scale_to_fit(float sum_of_squares, float least) {
+  // A NaN comes first, so that it survives std::max and shows in the result.
+  return std::max({std::sqrt(sum_of_squares) / kLargestNorm, least, kSmallestScale});
+}
+
 // The scale that fits a row's elements within `largest` and its L2 norm within kLargestNorm.
 inline float scale_for(const float* row, int width, float largest = kLargestElement) {
   if (!kFixedPoint) return 1;
@@ -39,9 +45,7 @@ inline float scale_for(const float* row, int width, float largest = kLargestElem
     squares += value * value;
     peak = maximum(peak, maximum(value, -value));
   }
-  // A NaN comes first, so that it survives std::max and shows in the result.
-  const float by_norm = std::sqrt(sum_of(squares)) / kLargestNorm;
-  return std::max({by_norm, maximum_of(peak) / largest, kSmallestScale});
+  return scale_to_fit(sum_of(squares), maximum_of(peak) / largest);
 }
 
 // Sums run in groups of this many terms, and rows are padded with zeros to whole groups.

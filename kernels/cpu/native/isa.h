@@ -1,4 +1,4 @@
-// All that differs between instruction sets: the vector width, the register tile, and three
+// All that differs between instruction sets: the vector width, the register tile, and five
 // operations. The other files use only these and the compiler's generic vector arithmetic.
 #pragma once
 
@@ -16,17 +16,20 @@ constexpr int kLanes = LANES;
 constexpr int kTileRows = TILE_ROWS;
 constexpr int kTileVectors = TILE_VECTORS;
 
-// How far ahead to fetch a stream of weights. On AVX2 cores, reaching further slows it down.
-constexpr int kPrefetchBytes = kLanes == 16 ? 2048 : 512;
+// How far ahead to fetch each stream of weights. On AVX2 cores, reaching further slows it down.
+constexpr int kPrefetchBytes = kLanes == 16 ? 1024 : 512;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
 // multiply_add(a, b, c) is a * b + c. maximum(a, b) is the larger, lane by lane.
 // add_pair_products(sums, a, b) reads each lane of a and b as two int16, and adds both products.
+// scale_pairs(a, b) is a * b / 2^15 for each int16, rounded to nearest with ties upward.
+// look_up(table, indices) replaces each byte, which is below 16, with that entry of the table.
 
 #if defined(FORM_AVX512)
 
@@ -41,16 +44,35 @@ ALWAYS_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
   asm("" : "+v"(sums));  // Or the compiler reorders the additions, and runs out of registers.
   return sums;
 }
+ALWAYS_INLINE Ints scale_pairs(Ints a, Ints b) {
+  return (Ints)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b);
+}
+ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
+  const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
+  return (Ints)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}
 
 #elif defined(FORM_AVX2)
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 ALWAYS_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+#if defined(__AVXVNNI__)
+  sums = (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+  asm("" : "+x"(sums));
+#else
   // Given intrinsics, compilers hoist the multiplies and spill the sums.
   Ints products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+#endif
   return sums;
+}
+ALWAYS_INLINE Ints scale_pairs(Ints a, Ints b) {
+  return (Ints)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b);
+}
+ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (Ints)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
 #elif defined(FORM_NEON)
@@ -62,6 +84,12 @@ ALWAYS_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
   sums = vmlal_s16(sums, vmovn_s32(a), vmovn_s32(b));
   return vmlal_s16(sums, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
 }
+ALWAYS_INLINE Ints scale_pairs(Ints a, Ints b) {
+  return (Ints)vqrdmulhq_s16((int16x8_t)a, (int16x8_t)b);
+}
+ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
+  return (Ints)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
+}
 
 #else
 
@@ -70,9 +98,19 @@ ALWAYS_INLINE Floats maximum(Floats a, Floats b) {
   const Ints larger = a > b;
   return (Floats)(((Ints)a & larger) | ((Ints)b & ~larger));
 }
+ALWAYS_INLINE Ints low_of(Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; }
 ALWAYS_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
-  const auto low = [](Ints pairs) { return (Ints)((Bits)pairs << 16) >> 16; };
-  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+  return sums + low_of(a) * low_of(b) + (a >> 16) * (b >> 16);
+}
+ALWAYS_INLINE Ints scale_pairs(Ints a, Ints b) {
+  const auto scale = [](Ints x, Ints y) { return (Bits)((x * y + 0x4000) >> 15); };
+  return (Ints)((scale(low_of(a), low_of(b)) & 0xFFFF) | scale(a >> 16, b >> 16) << 16);
+}
+ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
+  typedef int8_t Bytes __attribute__((vector_size(sizeof(Ints))));
+  Bytes bytes = (Bytes)indices;
+  for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+  return (Ints)bytes;
 }
 
 #endif

@@ -1,142 +1,162 @@
-// Packed matrices, and their multiply with the norm, bias, gate and residual fused in.
+// The multiply by a packed matrix, with the norm, bias, gate and residual fused in.
 #pragma once
 
-#include "abi.h"
+#include "norm.h"
 #include "threads.h"
-#include "tile.h"
+#include "weights.h"
 
-// The column that holds one of the source matrix's rows.
-inline int column_of(const Matrix& matrix, int source_row) {
-  if (!matrix.gated) return source_row;
-  const int output = source_row % matrix.outputs, is_up = source_row / matrix.outputs;
-  return output / kStrip * kPanel + is_up * kStrip + output % kStrip;
-}
+// out = residual + matrix(norm(input)). The residual may be null.
+class Linear {
+ public:
+  Linear(const Projection& projection, const float* input, const float* residual, float* out,
+         int rows)
+      : matrix_(*projection.matrix),
+        norm_(projection.norm),
+        gate_(projection.gate),
+        input_(input),
+        residual_(residual),
+        out_(out),
+        rows_(rows),
+        groups_(padded_inputs(matrix_) / kGroup),
+        tile_count_(ceil_div(rows, kTileRows)),
+        tile_rows_(ceil_div(rows, tile_count_)) {}
 
-inline Element* strip_of(const Matrix& matrix, size_t column) {
-  const size_t strip_elements = round_up(matrix.inputs, kGroup) * kStrip;
-  return static_cast<Element*>(matrix.strips) + column / kStrip * strip_elements;
-}
-
-inline void pack_row(const Matrix& matrix, int source_row, const float* weights, float bias) {
-  static thread_local Scratch<Element> scratch;
-  Element* encoded = scratch.reserve(round_up(matrix.inputs, kGroup));
-  const int column = column_of(matrix, source_row);
-  matrix.scales[column] = encode_row(weights, matrix.inputs, encoded, kGroup);
-  matrix.biases[column] = bias;
-  store_column(strip_of(matrix, column), column % kStrip, encoded, matrix.inputs);
-}
-
-// Reading embeddings from the packed matrix lets tied weights exist once.
-inline void unpack_row(const Matrix& matrix, int column, float* out) {
-  const Element* strip = strip_of(matrix, column);
-  for (int k = 0; k < matrix.inputs; k++)
-    out[k] = strip[strip_index(k, column % kStrip)] * matrix.scales[column];
-}
-
-// out = residual + matrix(norm(input)). The norm's weight and the residual may be null.
-struct Linear {
-  const Matrix& matrix;
-  const float* input;
-  const float* norm_weight;
-  float epsilon;
-  const float* residual;
-  float* out;
-  int rows;
-
-  void run(Threads& threads, Scratch<Element>& tile_scratch, Scratch<float>& scale_scratch) const {
-    const int tile_count = ceil_div(rows, kTileRows);
-    Element* tiles = tile_scratch.reserve(size_t{1} * tile_count * groups() * kTileGroup);
-    float* scales = scale_scratch.reserve(rows);
-    threads.for_each(tile_count, [&](int tile) {
-      for (int row = tile * kTileRows; row < std::min(rows, (tile + 1) * kTileRows); row++)
-        scales[row] = encode_input(row, tiles + tile_index(row, groups()));
+  void run(Threads& threads, Scratch<Element>& tile_scratch, Scratch<float>& scale_scratch) {
+    tiles_ = tile_scratch.reserve(size_t{1} * tile_count_ * groups_ * kTileGroup);
+    scales_ = scale_scratch.reserve(rows_);
+    threads.for_each(tile_count_, [&](int tile) {
+      for (int i = 0; i < rows_in(tile); i++)
+        encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
     });
 
     // A block of tiles stays in the L2 cache while every panel passes over it.
-    const int tile_bytes = groups() * kTileGroup * sizeof(Element);
-    const int blocks = ceil_div(tile_count, std::max(kBlockBytes / tile_bytes, 8));
-    const int panels = ceil_div(matrix.outputs, matrix.gated ? kStrip : kPanel);
-    threads.for_each(blocks * panels, [&](int task) {
-      const int block = task / panels;
-      multiply_panel(task % panels, tiles, scales, tile_count * block / blocks,
-                     tile_count * (block + 1) / blocks);
+    const int tile_bytes = groups_ * kTileGroup * sizeof(Element);
+    const int blocks = ceil_div(tile_count_, std::max(kBlockBytes / tile_bytes, 8));
+    const int panels = ceil_div(matrix_.outputs, matrix_.gated ? kStrip : kPanel);
+    with_reader(matrix_, [&](auto reader) {
+      threads.for_each(blocks * panels, [&](int task) {
+        const int block = task / panels;
+        multiply_panel<decltype(reader)>(task % panels, tile_count_ * block / blocks,
+                                         tile_count_ * (block + 1) / blocks);
+      });
     });
   }
 
  private:
   static constexpr int kBlockBytes = 192 << 10;
-  static constexpr int kStreamAhead = kPrefetchBytes / sizeof(Element);
+  // Beyond so many rows, widening in the multiply runs out of registers.
+  static constexpr int kWideningRows = kTileRows * 2 / 3;
 
-  int groups() const { return ceil_div(matrix.inputs, kGroup); }
+  int rows_in(int tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
+  Element* tile_at(size_t tile) const { return tiles_ + tile * groups_ * kTileGroup; }
 
-  float encode_input(size_t row, Element* to) const {
-    const int width = matrix.inputs;
-    const float* x = input + row * width;
-    if (!norm_weight) return encode_row(x, width, to, kTileGroup);
+  void encode_input(size_t row, Element* to) const {
+    const int width = matrix_.inputs;
+    for (int group = ceil_div(width, kGroup); group < groups_; group++)
+      std::fill_n(to + group * kTileGroup, kGroup, 0);
+    const float* x = input_ + row * width;
+    if (!norm_.weight) {
+      scales_[row] = encode_row(x, width, to, kTileGroup);
+      return;
+    }
     static thread_local Scratch<float> scratch;
     float* weighted = scratch.reserve(round_up(width, kLanes));
-    Floats squares = {};
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats value = load_within(x, i, width);
-      squares += value * value;
-      store(weighted + i, value * load_within(norm_weight, i, width));
-    }
-    const float rms = std::sqrt(sum_of(squares) / width + epsilon);
-    return encode_row(weighted, width, to, kTileGroup) / rms;
+    for (int i = 0; i < width; i += kLanes)
+      store(weighted + i, load_within(x, i, width) * load_within(norm_.weight, i, width));
+    scales_[row] = encode_row(weighted, width, to, kTileGroup) * inverse_rms(x, width, norm_.epsilon);
   }
 
-  void multiply_panel(int panel, const Element* tiles, const float* scales, int first_tile,
-                      int end_tile) const {
-    const Element* weights = strip_of(matrix, panel * kPanel);
-    const size_t strip_elements = groups() * kStripGroup;
-    // A lone tile is bound by memory, and fetches just ahead of itself. Several have time to
-    // fetch the next panel, a part each.
-    const int tile_count = end_tile - first_tile;
-    const int lines = ceil_div(kStripGroupLines, tile_count);
-    const size_t step = lines * kLineElements;
-    for (int tile = first_tile; tile < end_tile; tile++) {
-      const size_t part = (tile - first_tile) * groups() * step;
-      const Element* ahead = weights + (tile_count == 1 ? kStreamAhead : 2 * strip_elements + part);
-      const int fetched = part < strip_elements ? lines : 0;
-      const auto locate = [=](int strip, int group) {
-        prefetch(ahead + strip * strip_elements + group * step, fetched);
-        return weights + strip * strip_elements + group * kStripGroup;
-      };
-      const int first_row = tile * kTileRows, count = std::min(kTileRows, rows - first_row);
-      for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
-      alignas(kCacheLine) float sums[kTileRows][kPanel];
-      multiply_tile(tiles + tile_index(first_row, groups()), count, groups(), locate, sums[0],
-                    kPanel);
-      for (int i = 0; i < count; i++) finish(panel, first_row + i, sums[i], scales[first_row + i]);
+  template <class Reader>
+  void multiply_panel(int panel, int first_tile, int end_tile) const {
+    constexpr bool kPlain = std::is_same_v<Reader, PlainReader>;
+    const Cursor stored[] = {spans_of<Reader>(matrix_, 2 * panel),
+                             spans_of<Reader>(matrix_, 2 * panel + 1)};
+    const auto ahead = [&](int strip, size_t offset, int lines, int stride) {
+      return Ahead{{stored[strip].at + offset, stored[strip].hop, stride}, lines};
+    };
+
+    // A lone tile is bound by memory, and fetches just ahead of itself.
+    constexpr int kLoneRows = kPlain ? kTileRows : kWideningRows;
+    if (rows_ <= kLoneRows) {
+      constexpr int kLines = ceil_div(Reader::kBytes, kCacheLine);
+      const Reader readers[] = {{stored[0], ahead(0, kPrefetchBytes, kLines, Reader::kBytes)},
+                                {stored[1], ahead(1, kPrefetchBytes, kLines, Reader::kBytes)}};
+      return multiply<kLoneRows>(panel, 0, readers);
     }
+
+    Cursor plain[] = {stored[0], stored[1]};
+    if constexpr (!kPlain) {
+      static thread_local Scratch<Element> scratch;
+      Element* strips = scratch.reserve(2 * groups_ * kStripGroup);
+      widen_panel<Reader>(matrix_, panel, strips);
+      for (int strip = 0; strip < 2; strip++)
+        plain[strip] = Cursor::straight(strips + strip * groups_ * kStripGroup, kStripGroupBytes);
+    }
+
+    // Several tiles have time to fetch the next panel, a part each.
+    const int bytes = panel_bytes<Reader>(matrix_), fetches = groups_ / 2;
+    const int lines = ceil_div(bytes, (end_tile - first_tile) * fetches * kCacheLine);
+    for (int tile = first_tile; tile < end_tile; tile++) {
+      const int step = lines * kCacheLine, part = (tile - first_tile) * fetches * step;
+      const int fetched = part < bytes ? lines : 0;
+      const PlainReader readers[] = {{plain[0], ahead(0, bytes + part, fetched, step)},
+                                     {plain[1], ahead(1, bytes + part, fetched, step)}};
+      multiply<kTileRows>(panel, tile, readers);
+    }
+  }
+
+  template <int MostRows, class Reader>
+  ALWAYS_INLINE void multiply(int panel, int tile, const Reader (&readers)[2]) const {
+    const int first_row = tile * tile_rows_, count = rows_in(tile);
+    for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
+    alignas(kCacheLine) float sums[kTileRows][kPanel];
+    multiply_tile<MostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
+    finish(panel, first_row, count, sums);
   }
 
   ALWAYS_INLINE void prefetch_output(int panel, size_t row) const {
-    const size_t at = row * matrix.outputs + panel * (matrix.gated ? kStrip : kPanel);
-    prefetch(out + at, matrix.gated ? 1 : 2);
-    if (residual) prefetch(residual + at, 2);
+    const size_t at = row * matrix_.outputs + panel * (matrix_.gated ? kStrip : kPanel);
+    prefetch(out_ + at, matrix_.gated ? 1 : 2);
+    if (residual_) prefetch(residual_ + at, 2);
   }
 
-  ALWAYS_INLINE void finish(int panel, size_t row, const float* sums, float row_scale) const {
-    const int width = matrix.outputs;
-    const float* scales = matrix.scales + panel * kPanel;
-    const float* biases = matrix.biases + panel * kPanel;
-    float* out_row = out + row * width;
-    const auto scaled = [&](int i) {
-      return multiply_add(load(sums + i), load(scales + i) * row_scale, load(biases + i));
-    };
-    if (matrix.gated) {
-      for (int i = 0; i < kStrip; i += kLanes) {
-        const Floats gate = scaled(i), up = scaled(kStrip + i);
-        const Floats decay = power_of_two(-maximum(splat(-60), gate * kLog2E));
-        store_within(out_row, panel * kStrip + i, width, gate * up / (1.0f + decay));
+  void finish(int panel, size_t first_row, int count, const float (*sums)[kPanel]) const {
+    const int width = matrix_.outputs;
+    const float* scales = matrix_.scales + panel * kPanel;
+    const float* biases = matrix_.biases + panel * kPanel;
+    for (size_t row = first_row; row < first_row + count; row++, sums++) {
+      float* out = out_ + row * width;
+      const float row_scale = scales_[row];
+      const auto scaled = [&](int i) {
+        return multiply_add(load(*sums + i), load(scales + i) * row_scale, load(biases + i));
+      };
+      if (matrix_.gated) {
+        for (int i = 0; i < kStrip; i += kLanes)
+          store_within(out, panel * kStrip + i, width, activate(scaled(i)) * scaled(kStrip + i));
+        continue;
       }
-      return;
-    }
-    for (int i = 0; i < kPanel; i += kLanes) {
-      Floats value = scaled(i);
-      if (residual) value += load_within(residual + row * width, panel * kPanel + i, width);
-      store_within(out_row, panel * kPanel + i, width, value);
+      for (int i = 0; i < kPanel; i += kLanes) {
+        Floats value = scaled(i);
+        if (residual_) value += load_within(residual_ + row * width, panel * kPanel + i, width);
+        store_within(out, panel * kPanel + i, width, value);
+      }
     }
   }
+
+  ALWAYS_INLINE Floats activate(Floats x) const {
+    if (gate_ == Gate::kSilu) return times_sigmoid(x, x);
+    constexpr float kSlope = 1.59576912f;  // 2 sqrt(2 / pi), as (1 + tanh(y)) / 2 is sigmoid(2y).
+    return times_sigmoid(x, x * multiply_add(x * x, splat(0.044715f * kSlope), splat(kSlope)));
+  }
+
+  const Matrix& matrix_;
+  const Norm norm_;
+  const Gate gate_;
+  const float* const input_;
+  const float* const residual_;
+  float* const out_;
+  const int rows_, groups_, tile_count_;
+  const int tile_rows_;  // Tiles are equally tall, so that each has the same time to prefetch.
+  Element* tiles_ = nullptr;
+  float* scales_ = nullptr;
 };

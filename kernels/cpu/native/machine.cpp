@@ -1,18 +1,13 @@
-// The library's entry points: pack a matrix, and run a recorded step in one call.
+// The library's entry points: pack a matrix, run a recorded step in one call, and copy KV slots.
 
 #include <deque>
 #include <exception>
+#include <optional>
 
 #include "attention.h"
 #include "linear.h"
-
-struct Step {
-  const Batch& all;
-  const Batch& sampled;
-  const int32_t* sampled_rows;
-  const Pool& pool;
-  float* result;
-};
+#include "rotary.h"
+#include "scan.h"
 
 // The threads and working memory of one back end. It runs one call at a time.
 struct Machine {
@@ -30,32 +25,80 @@ struct Machine {
     while (activations.size() <= buffer) activations.emplace_back();
     return activations[buffer].reserve(count);
   }
+};
 
-  void execute(const Instruction& op, const Step& step) {
-    const Batch& batch = op.sampled_only ? step.sampled : step.all;
+// One step's run through a program.
+class Replay {
+ public:
+  Replay(Machine& machine, const Step& step) : machine_(machine), step_(step) {
+    for (int i = 0; i < step.sampled_count; i++) {
+      sampled_positions_.push_back(step.batch.positions[step.sampled_rows[i]]);
+      sampled_sequences_.push_back(step.batch.sequences[step.sampled_rows[i]]);
+    }
+    sampled_ = {sampled_positions_.data(), sampled_sequences_.data(), step.sampled_count};
+  }
+
+  void execute(const Instruction& op) {
+    const Batch& batch = op.sampled_only ? sampled_ : step_.batch;
     if (batch.rows == 0) return;
     const size_t width = op.width;
-    float* out = op.output == kNone ? step.result : write(op.output, batch.rows * width);
-    const float *input = read(op.input), *second = read(op.second_input);
+    float* out = op.output == kNone ? step_.result : machine_.write(op.output, batch.rows * width);
+    const float *input = machine_.read(op.input), *second = machine_.read(op.second_input);
+    Threads& threads = machine_.threads;
     switch (op.opcode) {
-      case Opcode::kEmbed:
+      case Opcode::kEmbed: {
+        const auto& table = parameters<Embedding>(op);
         return threads.for_each(batch.rows, [&](int row) {
-          unpack_row(*op.matrix, batch.tokens[row], out + row * width);
+          const int token = step_.tokens[op.sampled_only ? step_.sampled_rows[row] : row];
+          unpack_row(*table.matrix, token, table.scale, out + row * width);
         });
+      }
       case Opcode::kAngles:
-        return compute_angles(threads, batch, op.vector, op.width, out);
+        return threads.for_each(batch.rows, [&](int row) {
+          const float* frequencies = parameters<Rotary>(op).frequencies;
+          compute_angles(batch.positions[row], frequencies, width, out + row * width);
+        });
       case Opcode::kLinear:
-        return Linear{*op.matrix, input, op.vector, op.epsilon, second, out, batch.rows}.run(
-            threads, tiles, floats);
-      case Opcode::kRotateAndStore:
-        return RotateAndStore{batch, step.pool, op.layer, input, second, out}.run(threads);
-      case Opcode::kAttend:
-        return Attention{batch, step.pool, op.layer, input, out}.run(threads, softmaxes, floats);
+        return Linear(parameters<Projection>(op), input, second, out, batch.rows)
+            .run(threads, machine_.tiles, machine_.floats);
+      case Opcode::kAddNormed:
+        return threads.for_each(batch.rows, [&](int row) {
+          const size_t at = row * width;
+          normalize(input + at, width, parameters<Norm>(op), second + at, out + at);
+        });
+      case Opcode::kRotateAndStore: {
+        const auto& layer = parameters<AttentionLayer>(op);
+        const KVPool& pool = step_.kv_pools[layer.pool];
+        return RotateAndStore{batch, pool, layer, input, second, out}.run(threads);
+      }
+      case Opcode::kAttend: {
+        const auto& layer = parameters<AttentionLayer>(op);
+        const KVPool& pool = step_.kv_pools[layer.pool];
+        std::optional<Plan>& plan = plans_[op.sampled_only][layer.pool];
+        if (!plan) plan.emplace(batch, pool);
+        return Attention{*plan, pool, layer, input, out}.run(threads, machine_.softmaxes,
+                                                             machine_.floats);
+      }
+      case Opcode::kScan:
+        return Scan{batch, step_.state_pool, parameters<MambaLayer>(op), input, out}.run(
+            threads, machine_.floats);
       case Opcode::kKeepSampled:
         for (int row = 0; row < batch.rows; row++)
-          std::copy_n(input + step.sampled_rows[row] * width, width, out + row * width);
+          std::copy_n(input + step_.sampled_rows[row] * width, width, out + row * width);
     }
   }
+
+ private:
+  template <class Parameters>
+  static const Parameters& parameters(const Instruction& op) {
+    return *static_cast<const Parameters*>(op.parameters);
+  }
+
+  Machine& machine_;
+  const Step& step_;
+  std::vector<int32_t> sampled_positions_, sampled_sequences_;
+  Batch sampled_;
+  std::optional<Plan> plans_[2][kKVPools];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -69,21 +112,38 @@ EXPORT Machine* create_machine(int32_t threads) try {
 
 EXPORT void destroy_machine(Machine* machine) { delete machine; }
 
-// Packs `count` rows of a source matrix, the first of which is its row `first`.
-EXPORT void pack_rows(Machine* machine, const Matrix* matrix, const float* weights,
-                      const float* biases, int32_t first, int32_t count) {
-  machine->threads.for_each(count, [&](size_t i) {
-    pack_row(*matrix, first + i, weights + i * matrix->inputs, biases[i]);
+// Packs `count` rows of a source matrix, the first of which is its row `first`. Each is
+// `row_bytes` of floats, or of codes with a scale in `group_scales` for every 32.
+EXPORT void pack_rows(Machine* machine, const Matrix* matrix, const char* rows, size_t row_bytes,
+                      const float* group_scales, const float* biases, int32_t first,
+                      int32_t count) {
+  const int groups = group_scales ? ceil_div(matrix->inputs, QuantizedReader<8>::kTerms) : 0;
+  with_reader(*matrix, [&](auto reader) {
+    machine->threads.for_each(count, [&](size_t i) {
+      const int column = column_of(*matrix, first + i);
+      matrix->biases[column] = biases[i];
+      matrix->scales[column] =
+          pack_column(reader, *matrix, column, rows + i * row_bytes, group_scales + i * groups);
+    });
   });
 }
 
 // Returns false if memory runs out.
-EXPORT bool run_step(Machine* machine, const Instruction* program, int32_t length, const Batch* all,
-                     const Batch* sampled, const int32_t* sampled_rows, const Pool* pool,
-                     float* result) try {
-  const Step step{*all, *sampled, sampled_rows, *pool, result};
-  for (int i = 0; i < length; i++) machine->execute(program[i], step);
+EXPORT bool run_step(Machine* machine, const Instruction* program, int32_t length,
+                     const Step* step) try {
+  Replay replay(*machine, *step);
+  for (int i = 0; i < length; i++) replay.execute(program[i]);
   return true;
 } catch (const std::bad_alloc&) {
   return false;
+}
+
+// These two use no machine, so they may run beside a step.
+
+EXPORT void read_slots(const KVPool* pool, const int64_t* slots, size_t count, char* rows) {
+  copy_slots<false>(*pool, slots, count, rows);
+}
+
+EXPORT void write_slots(const KVPool* pool, const int64_t* slots, size_t count, char* rows) {
+  copy_slots<true>(*pool, slots, count, rows);
 }

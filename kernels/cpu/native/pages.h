@@ -1,8 +1,7 @@
-// The layout of a KV page, and the operation that rotates keys and writes them to one.
+// The layout of a KV page, and how one token's part of it is copied out and in.
 #pragma once
 
 #include "abi.h"
-#include "threads.h"
 #include "tile.h"
 
 constexpr int kPageTokens = 16;
@@ -11,93 +10,64 @@ static_assert(kPageTokens == kStrip && kPageTokens == kGroup);
 // Attention sums the values of at most kBlockTokens at a time. With elements this small, their
 // L2 norm is under 2^16, which leaves 2^15 for that of the probabilities.
 constexpr int kBlockTokens = 256;
+constexpr int kBlockPages = kBlockTokens / kPageTokens;
 constexpr float kLargestValue = 4095;
 
 // One head's page: the keys' scales, the values' scales, the keys as a strip whose columns are
-// tokens, and the values as strips whose columns are dimensions. page_bytes in backend.py agrees.
+// tokens, and the values as strips whose columns are dimensions. page_bytes in pools.py agrees.
 struct Page {
   char* start;
-  int key_groups;
+  int head_dim;
+
+  static int key_terms(int head_dim) { return round_up(head_dim, kGroup); }
+  static int value_columns(int head_dim) { return round_up(head_dim, kPanel); }
+  static size_t token_bytes(int head_dim) {
+    return 2 * sizeof(float) + (key_terms(head_dim) + value_columns(head_dim)) * sizeof(Element);
+  }
 
   float* key_scales() const { return reinterpret_cast<float*>(start); }
   float* value_scales() const { return key_scales() + kPageTokens; }
   Element* keys() const { return reinterpret_cast<Element*>(value_scales() + kPageTokens); }
-  Element* values() const { return keys() + key_groups * kStripGroup; }
-};
+  Element* values() const { return keys() + key_terms(head_dim) * kPageTokens; }
 
-inline Page page_of(const Pool& pool, size_t page, int layer, int kv_head) {
-  const int key_groups = ceil_div(pool.head_dim, kGroup);
-  const size_t elements = key_groups * kStripGroup + round_up(pool.head_dim, kPanel) * kPageTokens;
-  const size_t bytes = 2 * kPageTokens * sizeof(float) + elements * sizeof(Element);
-  return {pool.storage + ((page * pool.layers + layer) * pool.kv_heads + kv_head) * bytes,
-          key_groups};
-}
-
-// Each row of `out` is the cosines and then the sines of its position's angles.
-inline void compute_angles(Threads& threads, const Batch& batch, const float* frequencies,
-                           int width, float* out) {
-  threads.for_each(batch.rows, [&](size_t row) {
-    for (int i = 0; i < width / 2; i++) {
-      const float angle = batch.positions[row] * frequencies[i];
-      out[row * width + i] = std::cos(angle);
-      out[row * width + width / 2 + i] = std::sin(angle);
-    }
-  });
-}
-
-struct RotateAndStore {
-  const Batch& batch;
-  const Pool& pool;
-  int layer;
-  const float* qkv;
-  const float* angles;
-  float* queries;
-
-  // Tokens of a page share cache lines, so threads divide the heads before the rows.
-  void run(Threads& threads) const {
-    const int runs = ceil_div(batch.rows, kPageTokens);
-    threads.for_each(pool.kv_heads * runs, [&](int task) {
-      const int first = task % runs * kPageTokens;
-      for (int row = first; row < std::min(batch.rows, first + kPageTokens); row++)
-        store_head(row, task / runs);
-    });
-  }
-
- private:
-  void rotate(const float* head, size_t row, float* out) const {
-    const int half = pool.head_dim / 2;
-    const float* cosines = angles + row * pool.head_dim;
-    for (int i = 0; i < half; i += kLanes) {
-      const Floats cos = load_within(cosines, i, half), sin = load_within(cosines + half, i, half);
-      const Floats low = load_within(head, i, half), high = load_within(head + half, i, half);
-      store_within(out, i, half, low * cos - high * sin);
-      store_within(out + half, i, half, high * cos + low * sin);
-    }
-  }
-
-  void store_head(size_t row, int kv_head) const {
-    const int dim = pool.head_dim, sharing = pool.heads / pool.kv_heads;
-    const float* heads = qkv + row * (pool.heads + 2 * pool.kv_heads) * dim;
-    for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; head++)
-      rotate(heads + head * dim, row, queries + (row * pool.heads + head) * dim);
-
-    static thread_local Scratch<float> key_scratch;
-    static thread_local Scratch<Element> encoded_scratch;
-    float* key = key_scratch.reserve(dim);
-    Element* encoded = encoded_scratch.reserve(round_up(dim, kGroup));
-    const int position = batch.positions[row], slot = position % kPageTokens;
-    const Page page = page_of(pool, batch.pages_of(row)[position / kPageTokens], layer, kv_head);
-
-    rotate(heads + (pool.heads + kv_head) * dim, row, key);
-    page.key_scales()[slot] = encode_row(key, dim, encoded, kGroup);
-    store_column(page.keys(), slot, encoded, round_up(dim, kGroup));
-
-    const float* value = heads + (pool.heads + pool.kv_heads + kv_head) * dim;
-    page.value_scales()[slot] = encode_row(value, dim, encoded, kGroup, kLargestValue);
-    for (int first = 0; first < dim; first += kStrip) {
-      Element* term = page.values() + first / kStrip * kStripGroup + strip_index(slot, 0);
+  // Calls visit(element, dimension) along one token's value.
+  template <class Visit>
+  ALWAYS_INLINE void for_each_value(int token, int dimensions, const Visit& visit) const {
+    Element* term = values() + strip_index(token, 0);
+    for (int first = 0; first < dimensions; first += kStrip, term += kStripGroup)
+#pragma GCC unroll 16
       for (int column = 0; column < kStrip; column++)
-        term[column * kWordElements] = encoded[first + column];
-    }
+        visit(term[column * kWordElements], first + column);
   }
 };
+
+inline Page page_of(const KVPool& pool, size_t page, int layer, int kv_head) {
+  const size_t index = (page * pool.layers + layer) * pool.kv_heads + kv_head;
+  return {pool.storage + index * kPageTokens * Page::token_bytes(pool.head_dim), pool.head_dim};
+}
+
+// Copies between slots and rows. A row has, for each layer and head: both scales, key, value.
+template <bool kToPool>
+void copy_slots(const KVPool& pool, const int64_t* slots, size_t count, char* rows) {
+  const auto copy = [](void* in_pool, char* in_row, size_t bytes) {
+    std::memcpy(kToPool ? in_pool : in_row, kToPool ? in_row : in_pool, bytes);
+  };
+  const int dim = pool.head_dim, heads = pool.layers * pool.kv_heads;
+  // Tokens of a page share cache lines, so a page's worth of them goes head by head.
+  for (size_t first = 0; first < count; first += kPageTokens)
+    for (int head = 0; head < heads; head++)
+      for (size_t i = first; i < std::min(count, first + kPageTokens); i++) {
+        const Page page =
+            page_of(pool, slots[i] / kPageTokens, head / pool.kv_heads, head % pool.kv_heads);
+        const int token = slots[i] % kPageTokens;
+        char* at = rows + (i * heads + head) * Page::token_bytes(dim);
+        copy(page.key_scales() + token, at, sizeof(float));
+        copy(page.value_scales() + token, at + sizeof(float), sizeof(float));
+        at += 2 * sizeof(float);
+        for (int k = 0; k < Page::key_terms(dim); k += kWordElements, at += 4)
+          copy(page.keys() + strip_index(k, token), at, 4);
+        page.for_each_value(token, Page::value_columns(dim), [&](Element& element, int dimension) {
+          copy(&element, at + dimension * sizeof element, sizeof element);
+        });
+      }
+}

@@ -39,12 +39,19 @@ ALWAYS_INLINE void store_within(float* row, int index, int width, Floats value) 
   if (index < width) std::copy(padded, padded + width - index, row + index);
 }
 
+// Loads an int16 for each lane, into both of its halves.
+ALWAYS_INLINE Ints load_as_pairs(const void* from) {
+  typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  const Bits wide = __builtin_convertvector(load<Shorts>(from), Bits);
+  return (Ints)(wide | wide << 16);
+}
+
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }  // Unlike + 0, this is free.
 
-// The first `count` lanes of `value`, then `filler`.
-ALWAYS_INLINE Floats keep_first(Floats value, int count, float filler) {
+// The lanes of `value` from `first` to before `end`, and `filler` in the others.
+ALWAYS_INLINE Floats keep_between(Floats value, int first, int end, float filler) {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const Ints kept = load<Ints>(kIndices) < count;
+  const Ints kept = (load<Ints>(kIndices) >= first) & (load<Ints>(kIndices) < end);
   return (Floats)(((Ints)value & kept) | ((Ints)splat(filler) & ~kept));
 }
 
@@ -91,6 +98,16 @@ ALWAYS_INLINE Floats power_of_two(Floats x) {
   for (size_t i = 1; i < sizeof kTerms / sizeof *kTerms; i++)
     power = multiply_add(power, fraction, splat(kTerms[i]));
   return (Floats)((Bits)power + ((Bits)rounded << 23));
+}
+
+// x * sigmoid(argument)
+ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats argument) {
+  return x / (1.0f + power_of_two(-maximum(splat(-60), argument * kLog2E)));
+}
+
+ALWAYS_INLINE void prefetch(const void* start, int lines) {
+  for (int line = 0; line < lines; line++)
+    __builtin_prefetch(static_cast<const char*>(start) + line * kCacheLine);
 }
 
 // Aligned working memory that only grows. Growing discards its contents.

@@ -1,0 +1,71 @@
+// Quantized weights, which widen in registers to the elements of plain ones.
+//
+// A span is 32 terms of a strip: an element for each column, its multiplier, then the codes.
+// A code's value, as a byte, times multiplier / 128 is the weight in units of its row's scale. So
+// fixed-point sums stay exact, and the inputs of the multiply keep all their 16 bits.
+#pragma once
+
+#include "tile.h"
+
+template <int CodeBits>
+struct QuantizedReader {
+  static constexpr int kTerms = 32;
+  static constexpr int kMultiplierBytes = kStrip * sizeof(Element);
+  static constexpr int kBytes = kMultiplierBytes + kTerms * kStrip * CodeBits / 8;
+
+  // E2M1 floats, in sixteenths.
+  static constexpr int8_t kE2M1[] = {0, 8,  16,  24,  32,  48,  64,  96,
+                                     0, -8, -16, -24, -32, -48, -64, -96};
+  static constexpr float kUnit = CodeBits == 4 ? 1.0f / 16 : 1;
+
+  Cursor cursor;
+  Ahead ahead;
+  const char* span = nullptr;
+
+  ALWAYS_INLINE void advance() {
+    span = cursor.next();
+    ahead.fetch();
+  }
+
+  ALWAYS_INLINE Sums words(int k, int column) const {
+    // Each code moves to the high byte of its int16.
+    const Halves fields = load<Halves>(span + offset_of(k, column));
+    const int shift = shift_of(k);
+    Ints values = (Ints)((shift < 8 ? fields << (8 - shift) : fields >> (shift - 8)) & kHighCode);
+    if (CodeBits == 4) values = look_up(kE2M1, values);
+    const char* multipliers = span + column * sizeof(Element);
+#if FIXED_POINT
+    return scale_pairs(values, load_as_pairs(multipliers));
+#else
+    const Ints high = (Ints)(k % 2 ? (Bits)values & 0xFFFF0000 : (Bits)values << 16);
+    return __builtin_convertvector(high, Floats) * (load(multipliers) * 0x1p-31f);
+#endif
+  }
+
+  // Of a row as kernels/quantization.py stores it.
+  static int code_at(const uint8_t* codes, int k) {
+    return codes[k * CodeBits / 8] >> (k * CodeBits % 8) & kCodeMask;
+  }
+
+  static int value_of(int code) { return CodeBits == 4 ? kE2M1[code] : static_cast<int8_t>(code); }
+
+  static void store_column(char* span, int column, float multiplier, const uint8_t* codes) {
+    const Element rounded = kFixedPoint ? std::lrint(multiplier) : multiplier;
+    store(span + column * sizeof(Element), rounded);
+    uint16_t fields[kTerms / kLineTerms][2] = {};
+    for (int k = 0; k < kTerms; k++) fields[k / kLineTerms][k % 2] |= code_at(codes, k) << shift_of(k);
+    for (int k = 0; k < kTerms; k += kLineTerms)
+      std::memcpy(span + offset_of(k, column), fields[k / kLineTerms], 4);
+  }
+
+ private:
+  static constexpr int kCodeMask = (1 << CodeBits) - 1;
+  static constexpr uint16_t kHighCode = kCodeMask << 8;
+  static constexpr int kLineTerms = 32 / CodeBits;
+
+  // A column has a word in each line. Even terms lie in the word's first half, odd in its second.
+  static constexpr int offset_of(int k, int column) {
+    return kMultiplierBytes + k / kLineTerms * kCacheLine + 4 * column;
+  }
+  static constexpr int shift_of(int k) { return k % kLineTerms / 2 * CodeBits; }
+};
