@@ -10,6 +10,7 @@ from bus.engine import Hold
 from bus.secret import Secret
 
 GRANT_PREFIX = "ace-grant."
+WARM_UP_PREFIX = "warm_"  # of the id of a request that has a pin
 LIFETIME_SECONDS = 60  # a request must begin within it, by the gateway's clock
 
 _TOPIC = "grant"

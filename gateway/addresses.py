@@ -1,9 +1,7 @@
 """Which endpoints there are, given the catalog, the workers' heartbeats and DNS."""
 
-import asyncio
 import ipaddress
 import logging
-import socket
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import urlsplit
 
@@ -13,6 +11,7 @@ from bus.catalog import Catalog, Destination
 from bus.presence import HostedEngine, WorkerHeartbeat
 from bus.secret import Secret, SecretError
 from gateway.endpoint_url import normalize
+from gateway.guard import ForbiddenHost, permitted_addresses
 
 MAX_ADDRESSES = 256
 
@@ -38,9 +37,9 @@ def addresses(
     secret: Secret,
 ) -> Iterator[Address]:
     """`resolved` maps a configured URL to the several that its host name stands for."""
-    ready = [each for worker in workers for each in worker.engines if each.status.state == "ready"]
+    serving = [each for worker in workers for each in worker.engines if _serves(each)]
     for destination in catalog.destinations:
-        for engine in ready if destination.hosted else ():
+        for engine in serving if destination.hosted else ():
             if engine.deployment == destination.name:
                 yield _hosted(engine, secret)
         for address in _configured(destination, secret):
@@ -54,21 +53,25 @@ async def resolve(url: str) -> tuple[str, ...]:
     if parts.scheme == "https":
         return ()
     try:
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM)
-    except OSError:
+        return with_addresses(url, await permitted_addresses(parts.hostname or ""))
+    except (OSError, ForbiddenHost):
         return ()
-    return with_addresses(url, [str(entry[4][0]) for entry in found])
 
 
 def with_addresses(url: str, hosts: Iterable[str]) -> tuple[str, ...]:
     """One family only, as a machine's IPv4 and IPv6 addresses lead to the same engine."""
     parts = urlsplit(url)
-    found = {host for host in map(ipaddress.ip_address, hosts) if not host.is_link_local}
+    found = set(map(ipaddress.ip_address, hosts))
     names = [str(host) for host in found if host.version == 4] or [f"[{host}]" for host in found]
     port = f":{parts.port}" if parts.port else ""
     urls = sorted(f"{parts.scheme}://{name}{port}{parts.path}" for name in names)
     return tuple(urls[:MAX_ADDRESSES])
+
+
+def _serves(engine: HostedEngine) -> bool:
+    """An ACE engine that is stopping takes no requests, but its peers still pull from it."""
+    status = engine.status
+    return status.state == "ready" or (status.state == "stopping" and bool(status.boot_id))
 
 
 def _hosted(engine: HostedEngine, secret: Secret) -> Address:

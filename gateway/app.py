@@ -1,34 +1,51 @@
-"""The gateway as a raw ASGI application: /v1, /healthz and /readyz."""
+"""The gateway as a raw ASGI application: /v1, /healthz, /readyz and /metrics."""
 
 import asyncio
 import random
 import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import msgspec
+from prometheus_client import Metric
 
+from bus.cache import CloseSession
 from bus.catalog import DevKey
-from bus.grant import GRANT_PREFIX, Grants
-from bus.link import Link
+from bus.grant import GRANT_PREFIX, WARM_UP_PREFIX, Grant, Grants
+from bus.link import BusError, Link
+from bus.metrics import REFUSED, exposition, may_scrape
 from bus.secret import Secret
+from bus.topics import COMMANDS
+from gateway import sessions
 from gateway.apis import APIS, ClientApi
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.errors import ApiError
 from gateway.exchange import Exchange, refuse
 from gateway.job import MAX_MODEL_LENGTH
+from gateway.metrics.families import families
+from gateway.metrics.siblings import Siblings
 from gateway.models import model_card, model_list
 from gateway.replica import Replica
 from gateway.rules import Rulebook
 from gateway.sync import Sync
 
+_METHODS = {"models": "GET", "sessions": "DELETE"}  # the routes that reach no engine
+
 
 class Gateway:
     """Runs under a server's lifespan, or within `async with` when another application mounts it."""
 
-    def __init__(self, redis_url: str, secret: Secret) -> None:
+    def __init__(self, redis_url: str, secret: Secret, siblings_folder: Path | None = None) -> None:
+        """Processes that share a port are given one `siblings_folder`."""
         self.replica = Replica(secret)
-        self._sync = Sync(self.replica, Link(redis_url, secret))
+        self._link = Link(redis_url, secret)
+        self._sync = Sync(self.replica, self._link)
+        self._siblings = siblings_folder and Siblings(
+            siblings_folder, lambda: exposition(self.metric_families()).body
+        )
         self._grants = Grants(secret)
 
     async def __aenter__(self) -> Self:
@@ -45,12 +62,15 @@ class Gateway:
         endpoints = self.replica.endpoints.of(destination)
         return sum(each.health.up and each.probed.is_set() for each in endpoints)
 
+    def metric_families(self) -> Iterable[Metric]:
+        return families(self.replica)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
             await receive()
-            async with self:
+            async with self, self._siblings.joined() if self._siblings else nullcontext():
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
             await send({"type": "lifespan.shutdown.complete"})
@@ -62,6 +82,9 @@ class Gateway:
         if path == "/healthz" or (path == "/readyz" and rulebook):
             await respond(send, 200, b'{"status":"ok"}')
             return
+        if path == "/metrics":
+            await self._scrape(dict(scope["headers"]), send)
+            return
         route = path.removeprefix("/v1/")
         request_id = f"req_{random.getrandbits(96):024x}"
         id_header = [(b"x-request-id", request_id.encode())]
@@ -72,35 +95,66 @@ class Gateway:
                 message = "This gateway has no catalog yet. Check that control and Redis are up."
                 raise ApiError(503, "not_ready", message, retry_after=1)
             headers = dict(scope["headers"])
-            key = self._key(_credential(headers), rulebook)
+            key, grant = self._caller(_credential(headers), rulebook)
+            if grant and grant.pin:
+                request_id = request_id.replace("req_", WARM_UP_PREFIX)
             if route in APIS:
-                exchange = Exchange(self.replica, key, route, request_id, headers, receive, send)
-                await exchange.run(rulebook)
+                await Exchange(
+                    self.replica, key, grant, route, request_id, headers, receive, send
+                ).run(rulebook)
                 return
-            if name := route.partition("/")[2][:MAX_MODEL_LENGTH]:
-                answer = model_card(rulebook, self.replica.endpoints, key, name)
-            else:
-                answer = model_list(rulebook, self.replica.endpoints, key)
+            answer = await self._answer_here(route, key, rulebook)
             await respond(send, 200, msgspec.json.encode(answer), id_header)
         except ApiError as error:
+            if path != "/readyz":
+                self.replica.tally.add_refusal(route if route in APIS else "", error.status)
             await refuse(send, APIS.get(route, ClientApi), error, id_header)
 
-    def _key(self, credential: str, rulebook: Rulebook) -> DevKey:
+    async def _answer_here(self, route: str, key: DevKey, rulebook: Rulebook) -> object:
+        head, _, name = route.partition("/")
+        if head == "sessions":
+            return await self._close_session(key, sessions.checked(name, "session_id"))
+        if name:
+            return model_card(rulebook, self.replica.endpoints, key, name[:MAX_MODEL_LENGTH])
+        return model_list(rulebook, self.replica.endpoints, key)
+
+    async def _scrape(self, headers: dict[bytes, bytes], send: Send) -> None:
+        authorization = headers.get(b"authorization", b"").decode(errors="replace")
+        if not may_scrape(authorization, self.replica.token_digests):
+            scrape = REFUSED
+        elif self._siblings:
+            scrape = exposition(())._replace(body=await self._siblings.page())
+        else:
+            scrape = exposition(self.metric_families())
+        await respond(send, scrape.status, scrape.body, scrape.headers, scrape.content_type)
+
+    async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
+        """Only engines know which sessions there are, so an unknown id gets the same answer."""
+        loads, salt = self.replica.loads, self.replica.secret.tenant_salt(key.tenant)
+        loads.admit(key, time.time())
+        try:
+            command = CloseSession(name=sessions.hold_name(salt, session))
+            await self._link.publish(COMMANDS, [command])
+        except BusError:
+            message = "Redis is away, so the session is still open. Try again, or let it time out."
+            raise ApiError(503, "not_ready", message, retry_after=1) from None
+        finally:
+            loads.dismiss(key, 0, time.time())
+        return {"id": session, "object": "session", "deleted": True}
+
+    def _caller(self, credential: str, rulebook: Rulebook) -> tuple[DevKey, Grant | None]:
         if not credential.startswith(GRANT_PREFIX):
-            return rulebook.key(credential, time.time())
+            return rulebook.key(credential, time.time()), None
         if grant := self._grants.redeem(credential, time.time()):
-            return grant.key
+            return grant.key, grant
         message = "This grant is forged or has expired. Control's secret and clock must match ours."
         raise ApiError(401, "invalid_api_key", message)
 
 
 def _check_route(route: str, method: str) -> None:
-    if route in APIS:
-        allowed = "POST"
-    elif route.partition("/")[0] == "models":
-        allowed = "GET"
-    else:
-        routes = ", ".join(f"/v1/{name}" for name in (*APIS, "models"))
+    allowed = "POST" if route in APIS else _METHODS.get(route.partition("/")[0])
+    if allowed is None:
+        routes = ", ".join(f"/v1/{name}" for name in (*APIS, *_METHODS))
         raise ApiError(404, "unknown_route", f"There is no such route. The gateway has {routes}.")
     if method != allowed:
         raise ApiError(405, "method_not_allowed", f"This route takes {allowed}, not {method}.")

@@ -9,12 +9,12 @@ from bus.cache import Answered, Chain, Dispatched
 from bus.catalog import Rule
 from gateway.dialects import GENERIC
 from gateway.dialects.dialect import CHAT
-from gateway.endpoint import Endpoint
 from gateway.engine_errors import Crowded, refusal, status_of_event
 from gateway.errors import ApiError
 from gateway.injection import ADDED_FIELDS, HINTS, upstream_body
 from gateway.job import Job
 from gateway.replica import Replica
+from gateway.selection import Choice
 from gateway.sse import ERROR_EVENT
 from gateway.token_counts import Counts
 from gateway.upstream import Call, Unreachable, UpstreamError
@@ -36,13 +36,14 @@ class Attempt:
         job: Job,
         rule: Rule,
         chain: Chain,
-        endpoint: Endpoint,
-        own_tokens: int,
+        choice: Choice,
         on_stall: Callable[[], None],
     ) -> None:
         self.rule = rule
-        self.endpoint = endpoint
-        self.own_tokens = own_tokens
+        self.endpoint = endpoint = choice.endpoint
+        self.held_tokens = choice.held_tokens
+        self.own_tokens = choice.own_tokens
+        self.pull_from = choice.pull_from
         self.first_byte_at: float | None = None
         self.is_stream = False
         self.content_type = b""
@@ -58,7 +59,7 @@ class Attempt:
         self.sent_at = self._heard_at = time.time()
 
         endpoint.running.add(self)
-        replica.loads.change(endpoint.url, 1, own_tokens)
+        replica.loads.change(endpoint.url, 1, self.own_tokens)
         replica.tell(
             Dispatched(
                 request_id=job.request_id,
@@ -90,11 +91,13 @@ class Attempt:
                 self.blame(error)
                 raise
             # Only a mend that worked is kept: a client's own mistake can name our fields too.
-            endpoint.unwanted = self._left_out or endpoint.unwanted
+            if self._left_out and self._job.stream_options.keys() <= {"include_usage"}:
+                endpoint.unwanted = self._left_out
             self.first_byte_at = time.time()
             endpoint.health.succeeded(self.first_byte_at)
             self._replica.loads.change(endpoint.url, 0, -self.own_tokens)
             self._replica.has_news.set()
+            self._replica.tally.pulls += bool(self.pull_from)
             return body
 
     async def read(self) -> bytes:
@@ -155,8 +158,11 @@ class Attempt:
         if self.aborted:
             raise UpstreamError(self.aborted)
         self._model = self.rule.upstream_model or endpoint.model_name(job.model)
-        request = upstream_body(job, self.chain, self._model, endpoint.dialect, self._left_out)
-        call = self._call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id)
+        request = upstream_body(
+            job, self.chain, self._model, endpoint.dialect, self._left_out, self.pull_from
+        )
+        call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id, job.trace)
+        self._call = call
         del request
         await call.start()
         body = await self.read()
@@ -176,8 +182,7 @@ class Attempt:
             status, body = status_of_event(failure[1]), failure[1]
         if 200 <= status < 300:
             return body
-        if credential := endpoint.address.credential:
-            body = body.replace(credential.encode(), b"***")
+        body = endpoint.redaction.of_error(body)
         raise refusal(status, body, call.retry_after, job.prompt.tokens, endpoint.window)
 
     def _mend(self, error: ApiError) -> bool:
@@ -199,6 +204,8 @@ class Attempt:
         if error.status in (400, 422) and endpoint.dialect is GENERIC:
             named = {name for name in ADDED_FIELDS if _is_called_unknown(name, words)}
             before = self._left_out
+            # The salt keeps tenants apart, so it goes only once nothing else can be the cause.
+            named = named - before - {"cache_salt"} or named
             self._left_out = before.union(named, () if named.isdisjoint(HINTS) else HINTS)
             return self._left_out != before
         return False

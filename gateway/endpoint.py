@@ -5,10 +5,12 @@ import math
 import zlib
 from typing import Protocol
 
+from bus.catalog import Role
 from bus.presence import EndpointStatus
 from gateway.addresses import Address
 from gateway.dialects import DIALECTS, GENERIC
-from gateway.health import Health
+from gateway.health import Health, State
+from gateway.redaction import Redaction
 from gateway.token_counts import Counts
 from gateway.upstream import transport_for
 
@@ -21,7 +23,11 @@ SILENT_REPLIES = 3
 class Waiting(Protocol):
     """A request that an endpoint is working on."""
 
+    sent_at: float
+
     def look_after(self, now: float, endpoint_stalled: bool) -> None: ...
+
+    def abort(self, cause: str) -> None: ...
 
 
 class Endpoint:
@@ -31,7 +37,11 @@ class Endpoint:
         self.seed = zlib.crc32(address.url.encode())
         self.transport = transport_for(address.url, address.configured_url, address.credential)
         self.health = Health()
+        self.redaction = Redaction(address.credential)
         self.draining = False
+        self.role: Role = "both"
+        # A pull carries the fleet's token, so an engine's own claim to be ACE is not enough.
+        self.pulls = address.engine == "ace"
 
         self.dialect = DIALECTS.get(address.engine, GENERIC)
         self.probed = asyncio.Event()  # set once the dialect has had its chance to be detected
@@ -54,6 +64,15 @@ class Endpoint:
     @property
     def window(self) -> int | None:
         return min(filter(None, self.models.values()), default=None)
+
+    @property
+    def lends(self) -> bool:
+        """Whether other engines can pull from it. One that is stopping may refuse all else."""
+        health = self.health
+        answers = health.up or (
+            self.draining and health.refused_at is None and health.state is not State.STALLED
+        )
+        return self.pulls and answers and self.url.startswith("http")
 
     def model_name(self, asked: str) -> str:
         if self.insists_on_name and len(self.models) == 1:

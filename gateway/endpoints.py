@@ -5,12 +5,13 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from bus.catalog import Catalog
-from bus.presence import WorkerHeartbeat
+from bus.presence import HostedEngine, WorkerHeartbeat
 from bus.secret import Secret
 from gateway.addresses import Address, addresses, resolve
 from gateway.endpoint import Endpoint
 
 DNS_INTERVAL = 5.0
+NEWS_SECONDS = 2.0  # within this, a worker's word that an engine is ready is here
 
 
 class Endpoints:
@@ -23,6 +24,7 @@ class Endpoints:
         self._workers: Sequence[WorkerHeartbeat] = ()
         self._resolved: dict[str, tuple[str, ...]] = {}
         self._catalog_changed = asyncio.Event()
+        self._reconciled = asyncio.Event()
         self._current: dict[Address, Endpoint] = {}
         self._by_destination: dict[str, list[Endpoint]] = {}
         self._watchers: dict[Endpoint, asyncio.Future[None]] = {}
@@ -42,6 +44,19 @@ class Endpoints:
         if workers != self._workers:
             self._workers = workers
             self._reconcile()
+
+    async def await_newcomer(self, destination: str) -> None:
+        """Gives an engine that was last heard of as loading a moment to be heard of as ready.
+
+        A rolling restart stops one engine as soon as the one before is back.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(NEWS_SECONDS):
+                while any(
+                    engine.deployment == destination and engine.status.state == "loading"
+                    for _, engine in self._hosted()
+                ):
+                    await self._reconciled.wait()
 
     async def follow_dns(self) -> None:
         while True:
@@ -78,9 +93,21 @@ class Endpoints:
         }
         self._by_destination = {}
         draining = set(self._catalog.draining)
+        placed = {(each.worker, each.name): each.role for each in self._catalog.placements}
+        roles = {}
+        for worker, engine in self._hosted():
+            roles[engine.status.url] = placed.get((worker, engine.name), "both")
+            if engine.status.state == "stopping":
+                draining.add(engine.status.url)
         for address, endpoint in self._current.items():
             endpoint.draining = address.url in draining or address.configured_url in draining
+            endpoint.role = roles.get(address.url, "both")
             self._by_destination.setdefault(address.destination, []).append(endpoint)
+        self._reconciled.set()
+        self._reconciled.clear()
+
+    def _hosted(self) -> Iterator[tuple[str, HostedEngine]]:
+        return ((worker.name, engine) for worker in self._workers for engine in worker.engines)
 
     def _open(self, address: Address) -> Endpoint:
         endpoint = Endpoint(address)

@@ -5,6 +5,7 @@ import logging
 import time
 
 from bus.catalog import DevKey
+from bus.grant import Grant
 from bus.usage import UsageRecord
 from gateway.apis import APIS, ClientApi
 from gateway.asgi import JSON, Headers, Receive, Send, respond
@@ -14,10 +15,12 @@ from gateway.errors import ApiError, ClientGone, Overflow
 from gateway.fields import parse
 from gateway.job import Job, model_of
 from gateway.replica import Replica
+from gateway.request_log import log_request
 from gateway.rules import Rulebook
 from gateway.served import describe
 from gateway.sse import EventReader
 from gateway.token_counts import Counts, reported_in
+from gateway.tracing import trace_of
 from gateway.upstream import UpstreamError
 
 HUNG_UP = 499
@@ -36,6 +39,7 @@ class Exchange:
         self,
         replica: Replica,
         key: DevKey,
+        grant: Grant | None,
         path: str,
         request_id: str,
         headers: dict[bytes, bytes],
@@ -44,11 +48,13 @@ class Exchange:
     ) -> None:
         self._replica = replica
         self._key = key
+        self._grant = grant
         self._path = path
         self._request_id = request_id
         self._headers = headers
         self._receive = receive
         self._send = send
+        self._trace = trace_of(headers)
         self._started_at = time.time()
         self._model = self._alias = ""
         self._job: Job | None = None
@@ -68,12 +74,12 @@ class Exchange:
             del body, fields
             await self._serve(api, rulebook)
         except ApiError as error:
-            self._close(error.status)
+            self._close(error.status, error)
             await refuse(self._send, api_type, error, self._reply_headers())
         except ClientGone:
             pass
         except Exception:
-            log.exception("Request %s failed.", self._request_id)
+            log.exception("The gateway failed.", extra={"request_id": self._request_id})
             self._close(500)
             failure = ApiError(500, "internal_error", "The gateway failed. Its log says why.")
             await refuse(self._send, api_type, failure, self._reply_headers())
@@ -84,7 +90,9 @@ class Exchange:
     async def _serve(self, api: ClientApi, rulebook: Rulebook) -> None:
         replica = self._replica
         self._model = model_of(api)
-        job = self._job = Job(api, self._key, self._model, replica.secret)
+        job = self._job = Job(api, self._key, self._model, replica.secret, self._trace)
+        if self._grant:
+            job.obey(self._grant)
         rules = rulebook.rules(self._key, self._model)
         self._alias = rules[0].model_alias
         if (answer := api.answer_at_once(job.prompt.tokens)) is not None:
@@ -113,6 +121,7 @@ class Exchange:
             await self._relay_whole(api, dispatch.attempt, body)
 
     async def _relay_whole(self, api: ClientApi, attempt: Attempt, body: bytes) -> None:
+        body = attempt.endpoint.redaction.of_reply(body)
         reported = reported_in(body)
         self._counts = reported.counts()
         attempt.settle(self._counts)
@@ -121,14 +130,15 @@ class Exchange:
         await respond(self._send, 200, body, self._reply_headers(), attempt.content_type or JSON)
 
     async def _relay_stream(self, api: ClientApi, job: Job, attempt: Attempt, chunk: bytes) -> None:
-        send = self._send
+        send, redacted = self._send, attempt.endpoint.redaction.of_reply
+        failure: ApiError | None = None
         headers = [*_STREAM_HEADERS, *self._reply_headers()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         reader = EventReader(shows_usage=bool(job.stream_options.get("include_usage")))
         try:
             while True:
                 events = reader.feed(chunk) if chunk else reader.flush()
-                events = api.events(events) if events else b""
+                events = api.events(redacted(events)) if events else b""
                 if reader.done or not chunk:
                     break
                 if events:
@@ -140,13 +150,13 @@ class Exchange:
             attempt.settle(reader.counts)
         except UpstreamError as error:
             attempt.blame(error)
-            broken = ApiError(502, "engine_failed", f"The engine stopped mid-reply: {error}.")
-            status, last = HUNG_UP if self._hung_up else 502, api.interrupt(broken)
+            failure = ApiError(502, "engine_failed", f"The engine stopped mid-reply: {error}.")
+            status, last = HUNG_UP if self._hung_up else 502, api.interrupt(failure)
         except ApiError as error:
             status, last = error.status, api.interrupt(error)
         finally:
             self._counts, self._events = reader.counts, reader.events
-        self._close(status)
+        self._close(status, failure)
         await send({"type": "http.response.body", "body": last})
 
     def _watch(self) -> None:
@@ -165,7 +175,7 @@ class Exchange:
             headers.append((b"x-ace-endpoint", self._dispatch.attempt.endpoint.url.encode()))
         return headers
 
-    def _close(self, status: int) -> None:
+    def _close(self, status: int, error: ApiError | None = None) -> None:
         """Settles the books, once, before the last byte: the client's next request sees them."""
         if self._closed:
             return
@@ -180,6 +190,10 @@ class Exchange:
             self._replica.loads.dismiss(self._key, self._spent(attempt), now)
             self._replica.has_news.set()
         first_byte_at = attempt.first_byte_at if attempt else None
+        prompt_tokens = counts.prompt
+        cut_short = status == HUNG_UP or (first_byte_at and status != 200)
+        if prompt_tokens is None and cut_short and attempt and self._job:
+            prompt_tokens = self._job.prompt.tokens  # an estimate: an engine's count comes last
         record = UsageRecord(
             request_id=self._request_id,
             at=self._started_at,
@@ -192,14 +206,17 @@ class Exchange:
             endpoint=attempt.endpoint.url if attempt else "",
             status=status,
             stream=bool(self._job and self._job.stream),
-            prompt_tokens=counts.prompt,
+            prompt_tokens=prompt_tokens,
             cached_tokens=counts.cached,
             completion_tokens=counts.completion,
             ttft_ms=(first_byte_at - self._started_at) * 1000 if first_byte_at else None,
             duration_ms=(now - self._started_at) * 1000,
             user_agent=self._headers.get(b"user-agent", b"")[:256].decode(errors="replace"),
         )
-        self._replica.usage.add(record)
+        log_request(record, self._trace, error)
+        if not (self._grant and self._grant.pin):
+            self._replica.usage.add(record)
+            self._replica.tally.add(record)
 
     def _log_served(self) -> None:
         job, dispatch = self._job, self._dispatch

@@ -17,6 +17,7 @@ _METADATA_ADDRESSES = frozenset(
             "168.63.129.16",  # Azure
             "100.100.100.200",  # Alibaba
             "192.0.0.192",  # Oracle
+            "fd00:c1::a9fe:a9fe",  # Oracle
         ),
     )
 )

@@ -53,7 +53,7 @@ def steering_fields(fields: Fields) -> list[str]:
 
 
 def upstream_body(
-    job: Job, chain: Chain, model: str, dialect: Dialect, unwanted: Collection[str] = ()
+    job: Job, chain: Chain, model: str, dialect: Dialect, unwanted: Collection[str], pull_from: str
 ) -> bytes:
     """`unwanted` names the ADDED_FIELDS that this endpoint has refused."""
     body: dict[str, object] = dict(job.fields)
@@ -62,13 +62,15 @@ def upstream_body(
     if model != job.model:
         body["model"] = model
     if job.prompt.hashes:
-        body.update(_additions(job, chain, dialect))
+        body.update(_additions(job, chain, dialect, pull_from))
         for name in unwanted:
             body.pop(name, None)
     return msgspec.json.encode(body)
 
 
-def _additions(job: Job, chain: Chain, dialect: Dialect) -> Iterable[tuple[str, object]]:
+def _additions(
+    job: Job, chain: Chain, dialect: Dialect, pull_from: str
+) -> Iterable[tuple[str, object]]:
     if job.stream:
         yield "stream_options", {**job.stream_options, "include_usage": True}
     if dialect.takes_hints:
@@ -76,14 +78,14 @@ def _additions(job: Job, chain: Chain, dialect: Dialect) -> Iterable[tuple[str, 
             yield "cache_prefix_id", turn_hash
         yield "enable_radix_attention", job.key.skills.radix_cache_attention
     if dialect.takes_directive:
-        yield DIRECTIVE_FIELD, _directive(job, chain)
+        yield DIRECTIVE_FIELD, _directive(job, chain, pull_from)
     if job.route in dialect.salted_routes:
         yield "cache_salt", job.salt if job.covered else secrets.token_hex(32)
     if not job.covered:
         yield from dialect.reuse_off.items()
 
 
-def _directive(job: Job, chain: Chain) -> CacheDirective:
+def _directive(job: Job, chain: Chain, pull_from: str) -> CacheDirective:
     skills, hashes = job.key.skills, memoryview(chain.hashes).cast("q")
     marks = zip(hashes, job.prompt.places, strict=False)
     both = skills.prefix_kv_cache and skills.radix_cache_attention
@@ -94,4 +96,8 @@ def _directive(job: Job, chain: Chain) -> CacheDirective:
         reuse_marks=None if skills.radix_cache_attention else job.covered,
         protect_marks=job.prompt.static if both else 0,
         request_id=job.request_id,
+        session=job.session,
+        pin=job.pin,
+        pull_from=pull_from,
+        most_cached=job.most_cached,
     )

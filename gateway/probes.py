@@ -28,6 +28,10 @@ TOKEN_SECONDS = 5.0  # for the one-token probe, and more behind queued prefill
 SLOW_PREFILL_TOKENS_PER_SECOND = 200
 MAX_TOKEN_SECONDS = 30.0
 MAX_RETRY_SECONDS = 4.0
+# How long requests wait on an engine that was found hung. While one from before the finding is
+# still there, the engine may only be busy with that one.
+HUNG_SECONDS = 20.0
+MAYBE_BUSY_SECONDS = 240.0
 
 _MODELS = "/v1/models"
 _NO_SUCH_PAGE = (404, 405, 501)
@@ -50,6 +54,7 @@ class Prober:
         self._started: float | None = None
         self._metrics_read_at = 0.0
         self._silent_since: float | None = None
+        self._hung_since: float | None = None
         self._patience = PATIENCE_SECONDS
         self._retry_seconds = DOWN_INTERVAL
 
@@ -60,8 +65,22 @@ class Prober:
             now = time.time()
             for request in list(self._endpoint.running):
                 request.look_after(now, not self._health.up)
+            self._give_up_if_hung(now)
             self._endpoint.transport.tidy()
             await asyncio.sleep(UP_INTERVAL if self._health.up else DOWN_INTERVAL)
+
+    def _give_up_if_hung(self, now: float) -> None:
+        if self._health.state is not State.STALLED:
+            self._hung_since = None
+            return
+        since = self._hung_since = self._hung_since or now
+        running, patience = list(self._endpoint.running), HUNG_SECONDS
+        if any(request.sent_at < since for request in running):
+            prefill_seconds = self._queued_tokens() / SLOW_PREFILL_TOKENS_PER_SECOND
+            patience = max(MAYBE_BUSY_SECONDS, prefill_seconds)
+        for request in running:
+            if now - max(since, request.sent_at) > patience:
+                request.abort(HUNG)
 
     async def _check(self) -> None:
         try:

@@ -16,6 +16,7 @@ from gateway.endpoints import Endpoints
 from gateway.health import HUNG, State
 from gateway.index import Exact, Index
 from gateway.loads import Loads
+from gateway.metrics.tally import Tally
 from gateway.probes import Prober
 from gateway.rules import Rulebook
 from gateway.served_log import ServedLog
@@ -36,9 +37,11 @@ class Replica:
         self.loads = Loads(self.name)
         self.uploads = Uploads()
         self.usage = UsageBuffer(self.name)
+        self.tally = Tally()
         self.served = ServedLog(secret)
         self.unsent: deque[IndexFact] = deque(maxlen=MAX_UNSENT_FACTS)
         self.has_news = asyncio.Event()  # facts, or a change of load
+        self.token_digests: tuple[str, ...] = ()
         self._catalog_version = ""
         self._hung_elsewhere: set[str] = set()
 
@@ -46,6 +49,7 @@ class Replica:
         self.rulebook = Rulebook(catalog)
         self.destinations = {each.name: each for each in catalog.destinations}
         self.endpoints.set_catalog(catalog)
+        self.token_digests = catalog.token_digests
         self._catalog_version = catalog.version
 
     def tell(self, fact: IndexFact) -> None:

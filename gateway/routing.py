@@ -8,6 +8,8 @@ from msgspec import Struct
 # A token prefilled costs more than a token waited for: it takes the engine's time from everyone,
 # and its KV displaces some that must be computed again.
 PREFILL_WEIGHT = 4
+# A token pulled from a peer is not computed, but its KV takes the same room.
+PULL_SHARE = 0.25  # of the cost of prefilling it
 # What a conversation gives up, beyond its prompt, when it leaves the endpoint that it is on.
 MOVE_TOKENS = 4096
 # An endpoint may lead another by this many recent requests before it counts as ahead.
@@ -27,6 +29,7 @@ class Demand(Struct, frozen=True, gc=False):
     tie_breaker: int = 0  # the same for every turn of a conversation
     spreads: bool = True  # False: stay with a static prefix while its endpoint is idle
     is_rare: bool = False  # only one conversation has used that prefix: no cause to copy it yet
+    pullable_tokens: int = 0  # the head that any candidate can pull from a peer
 
 
 class Candidate(Struct, frozen=True, gc=False):
@@ -61,15 +64,18 @@ def costs(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
     The request waits behind queued prefill and running replies, and then prefills its own part.
     Where it has a choice of how much that is, the difference also delays each running request.
     """
-    longest = max(map(_CACHED, candidates))
+    longest, pullable = max(map(_CACHED, candidates)), demand.pullable_tokens
     if longest > demand.static_tokens:
-        prices, avoidable = _moves(demand, candidates, longest), longest
+        prices, avoidable = _moves(demand, candidates, longest), max(longest, pullable)
     else:
         prices, avoidable = _leads(demand, candidates), demand.tokens
     for number, each in enumerate(candidates):
         waiting = each.queued_tokens + demand.reply_tokens * each.in_flight
-        own = PREFILL_WEIGHT * (demand.tokens - each.cached_tokens)
-        delaying = (avoidable - each.cached_tokens) * each.in_flight
+        spared: float = each.cached_tokens
+        if pullable > spared:
+            spared += (pullable - spared) * (1 - PULL_SHARE)
+        own = PREFILL_WEIGHT * (demand.tokens - spared)
+        delaying = (avoidable - spared) * each.in_flight
         prices[number] += (waiting + own + delaying) * each.slowness
     return prices
 

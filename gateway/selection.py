@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from math import inf
 
+from msgspec import Struct
+
 from bus.cache import Chain
 from gateway.endpoint import Endpoint
 from gateway.job import Job
+from gateway.pulls import MIN_PULL_TOKENS, NO_DONOR, find_donor
 from gateway.replica import Replica
 from gateway.routing import Candidate, Demand, cheapest, costs
 from radix_cache import Prefix
@@ -14,17 +17,41 @@ NOTICEABLY_SLOWER = 1.5
 MAX_SLOWNESS = 8.0
 
 
+class Choice(Struct, frozen=True, gc=False):
+    endpoint: Endpoint
+    held_tokens: int
+    own_tokens: int  # those that it is expected to prefill
+    pull_from: str = ""
+
+
 def select(
     replica: Replica, job: Job, chain: Chain, endpoints: Sequence[Endpoint], now: float
-) -> tuple[Endpoint, int]:
-    """The endpoint for this job, and the tokens that it is expected to have to prefill."""
-    prompt, index = job.prompt, replica.index
-    prefix = Prefix(chain.hashes, chain.tenant)
-    if len(endpoints) == 1:
+) -> Choice:
+    """The best of these endpoints, which are all of one destination."""
+    prompt, prefix, donor = job.prompt, Prefix(chain.hashes, chain.tenant), NO_DONOR
+    endpoint = endpoints[0]
+    if endpoint.pulls and len(peers := replica.endpoints.of(endpoint.address.destination)) > 1:
+        donor = find_donor(replica.index, prompt, prefix, peers)
+    if len(endpoints) > 1:
+        endpoint, held = _weigh(replica, job, prefix, endpoints, donor.reported_tokens, now)
+    else:
         job.weighed = None
-        segments = index.held(endpoints[0].url, prefix).segments
-        return endpoints[0], prompt.tokens - sum(prompt.sizes[:segments])
+        held = sum(prompt.sizes[: replica.index.held(endpoint.url, prefix).segments])
+    if donor.tokens - held >= MIN_PULL_TOKENS and endpoint.pulls:
+        return Choice(endpoint, held, prompt.tokens - max(held, donor.reported_tokens), donor.url)
+    return Choice(endpoint, held, prompt.tokens - held)
 
+
+def _weigh(
+    replica: Replica,
+    job: Job,
+    prefix: Prefix,
+    endpoints: Sequence[Endpoint],
+    pullable_tokens: int,
+    now: float,
+) -> tuple[Endpoint, int]:
+    """The cheapest endpoint, and the tokens that it holds."""
+    prompt, index = job.prompt, replica.index
     urls = [endpoint.url for endpoint in endpoints]
     best_pace = min([endpoint.pace or inf for endpoint in endpoints])
     candidates = []
@@ -53,8 +80,9 @@ def select(
         tie_breaker=job.tie_breaker,
         is_rare=bool(static_forks) and not any(static_forks),
         spreads=job.key.skills.radix_cache_attention or not job.covered,
+        pullable_tokens=pullable_tokens,
     )
     prices = costs(demand, candidates)
     job.weighed = urls, candidates, prices
     chosen = cheapest(demand, candidates, prices)
-    return endpoints[chosen], prompt.tokens - candidates[chosen].cached_tokens
+    return endpoints[chosen], candidates[chosen].cached_tokens

@@ -51,7 +51,7 @@ def _weighed(job: Job, attempt: Attempt) -> list[Considered]:
     """The chosen endpoint, among those that routing compared with it."""
     chosen = attempt.endpoint.url
     if job.weighed is None or chosen not in job.weighed[0]:
-        return [Considered(chosen, "chosen", job.prompt.tokens - attempt.own_tokens)]
+        return [Considered(chosen, "chosen", attempt.held_tokens)]
     return [
         Considered(
             url,
@@ -78,7 +78,9 @@ def _left_out(
                 yield Considered(endpoint.url, "draining")
             elif endpoint in tried:
                 yield Considered(endpoint.url, "failed")
-            elif not endpoint.health.up or rule.destination == attempt.rule.destination:
+            elif not endpoint.health.up or (
+                rule.destination == attempt.rule.destination and endpoint.role != "prefill"
+            ):
                 yield Considered(endpoint.url, "down")
             else:
                 yield Considered(endpoint.url, "standby")

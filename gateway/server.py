@@ -2,24 +2,28 @@
 
 import contextlib
 import gc
-import logging
 import os
 import resource
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import uvicorn
 
+from bus.logs import start_logging
 from bus.secret import Secret
 from gateway.app import Gateway
 from gateway.downstream import ClientConnection
 
 GRACE_SECONDS = 30  # for running requests, after SIGINT or SIGTERM
 OPEN_FILES = 65_536
+_SIBLINGS_VARIABLE = "_ACE_GATEWAY_SIBLINGS"  # uvicorn gives its processes no arguments
 UVICORN_OPTIONS: dict[str, Any] = {
     "loop": "uvloop",
     "http": "httptools",
     "lifespan": "on",
     "interface": "asgi3",
+    "log_config": None,
     "log_level": "warning",
     "access_log": False,
     "server_header": False,
@@ -30,23 +34,29 @@ UVICORN_OPTIONS: dict[str, Any] = {
 
 
 def serve(host: str, port: int, processes: int = 1) -> None:
-    uvicorn.run(
-        f"{__name__}:{application.__name__}",
-        factory=True,
-        host=host,
-        port=port,
-        workers=processes,
-        ws="none",
-        proxy_headers=False,
-        **{**UVICORN_OPTIONS, "http": ClientConnection},
-    )
+    start_logging("gateway")
+    with contextlib.ExitStack() as stack:
+        if processes > 1:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ace-gateway-"))
+            os.environ[_SIBLINGS_VARIABLE] = folder
+        uvicorn.run(
+            f"{__name__}:{application.__name__}",
+            factory=True,
+            host=host,
+            port=port,
+            workers=processes,
+            ws="none",
+            proxy_headers=False,
+            **{**UVICORN_OPTIONS, "http": ClientConnection},
+        )
 
 
 def application() -> Gateway:
     """Called once in each process."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    start_logging("gateway")
     allow_open_files()
-    gateway = Gateway(os.environ["REDIS_URL"], Secret.from_environment())
+    folder = Path(os.environ[_SIBLINGS_VARIABLE]) if _SIBLINGS_VARIABLE in os.environ else None
+    gateway = Gateway(os.environ["REDIS_URL"], Secret.from_environment(), folder)
     gc.freeze()
     gc.set_threshold(20_000, 10, 10)  # requests leave no cycles, so frequent passes find nothing
     return gateway

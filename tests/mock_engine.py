@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from bus.engine import DIRECTIVE_FIELD
 from tests.parts import free_port
 
 BLOCK_TOKENS = 16
@@ -84,6 +85,7 @@ class MockEngine:
     # "die": closes after the first event. "stall": stops after the first event, until `resume`.
     fault: str | None = None
     refusal: tuple[int, dict] | None = None  # the status and body of every answer to a POST
+    headers: dict = field(default_factory=dict)  # sent with a refusal
     script: list[bytes] | None = None  # the exact chunks of every stream
     respond: object = None  # a function from a body to a (status, JSON) answer, or to None
     pages: dict = field(default_factory=dict)  # more GET routes: path -> (status, text)
@@ -166,7 +168,7 @@ class MockEngine:
             request.transport.abort()
             return web.Response()
         if fixed := self.refusal or (self.respond and self.respond(body)) or self._other(received):
-            return web.json_response(fixed[1], status=fixed[0])
+            return web.json_response(fixed[1], status=fixed[0], headers=self.headers)
         usage = self._prefill(received)
         await asyncio.sleep(
             self.prefill_seconds * (received.prompt_tokens - received.cached_tokens)
@@ -199,7 +201,8 @@ class MockEngine:
     def _prefill(self, received):
         text = render(received.body)
         prompt = received.prompt_tokens = len(text) // CHARACTERS_PER_TOKEN + 1
-        salt = received.body.get("cache_salt")
+        directive = received.body.get(DIRECTIVE_FIELD) if self.owned_by == "ace" else None
+        salt = directive["namespace"] if directive else received.body.get("cache_salt")
         received.cached_tokens = self.cache.serve(salt, text, self.capacity_tokens)
         reply = len(self.reply.split(" "))
         usage = {"prompt_tokens": prompt, "completion_tokens": reply}

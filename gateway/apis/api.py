@@ -7,6 +7,7 @@ import msgspec
 from gateway.dialects.dialect import CHAT
 from gateway.errors import ApiError, Overflow
 from gateway.fields import Fields
+from gateway.sessions import session_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -24,6 +25,7 @@ class ClientApi:
     def __init__(self, fields: Fields, request_id: str) -> None:
         self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.
         self.request_id = request_id
+        self.session = session_of(fields)
 
     def answer_at_once(self, estimated_tokens: int) -> bytes | None:
         """The whole reply, for a request that needs no engine."""

@@ -10,6 +10,7 @@ from gateway.apis.completion import Completion, Step, bad_reply
 from gateway.apis.conversation import Json
 from gateway.errors import ApiError
 from gateway.fields import Fields, raw, read
+from gateway.sessions import session_of
 from gateway.sse import DONE, data_of
 
 # Engines agree on three levels of effort, and templates on no one name for thinking.
@@ -34,6 +35,7 @@ class Translated(ClientApi, ABC):
             chat["stream_options"] = {"include_usage": True}
         body |= {name: raw(value) for name, value in chat.items() if value is not None}
         super().__init__(body, request_id)
+        self.session = session_of(fields)
         self.optional_fields = frozenset(body.keys() - _ESSENTIAL)
         self.model = read(fields, "model", str)
         self.completion = Completion(request_id)

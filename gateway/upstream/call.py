@@ -3,6 +3,9 @@
 import asyncio
 from abc import ABC, abstractmethod
 
+from gateway.guard import ForbiddenHost, permitted_addresses
+from gateway.tracing import Trace
+
 MAX_REPLY_BYTES = 256 << 20
 CONNECT_SECONDS = 5.0
 
@@ -17,6 +20,17 @@ class Unreachable(UpstreamError):
     def __init__(self, cause: str, *, refused: bool = False) -> None:
         super().__init__(cause)
         self.refused = refused  # nothing listens there, so whatever was cached is gone
+
+
+async def look_up(host: str) -> list[str]:
+    """The only addresses that a transport may connect to. Raises Unreachable."""
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            return await permitted_addresses(host)
+    except ForbiddenHost as error:
+        raise Unreachable(str(error).rstrip(".")) from None
+    except OSError as error:
+        raise Unreachable(f"{host} cannot be looked up: {error.strerror or 'no answer'}") from None
 
 
 class Call(ABC):
@@ -53,7 +67,9 @@ class Call(ABC):
 
 class Transport(ABC):
     @abstractmethod
-    def call(self, path: str, body: bytes | None = None, request_id: str = "") -> Call:
+    def call(
+        self, path: str, body: bytes | None = None, request_id: str = "", trace: Trace = ()
+    ) -> Call:
         """A POST of `body`, or without one a GET. Call `start` on it next."""
 
     async def fetch(

@@ -2,12 +2,15 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import urlsplit
 
 import grpc
 import msgspec
 
 from bus import engine
-from gateway.upstream.call import Call, Transport, Unreachable, UpstreamError
+from gateway.redaction import Redaction
+from gateway.tracing import Trace
+from gateway.upstream.call import Call, Transport, Unreachable, UpstreamError, look_up
 
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -22,24 +25,49 @@ _OPTIONS = (
 
 class GrpcTransport(Transport):
     def __init__(self, url: str, credential: str) -> None:
-        self._channel = grpc.aio.insecure_channel(url.removeprefix("grpc://"), _OPTIONS)
-        self._method: Any = self._channel.unary_stream(engine.GRPC_METHOD)
-        self._metadata = (("authorization", f"Bearer {credential}"),)
+        self.redaction = Redaction(credential)
+        self.in_doubt = True  # whether the host still has the addresses that the channel has
+        self._parts = urlsplit(url)
+        self._authorization = ("authorization", f"Bearer {credential}")
+        self._target = ""
+        self._channel: Any = None
 
-    def call(self, path: str, body: bytes | None = None, request_id: str = "") -> Call:
+    def call(
+        self, path: str, body: bytes | None = None, request_id: str = "", trace: Trace = ()
+    ) -> Call:
         request = msgspec.msgpack.encode(engine.Call(path, body or b""))
-        return GrpcCall(self._method(request, metadata=self._metadata))
+        return GrpcCall(self, request, (self._authorization, ("x-request-id", request_id), *trace))
+
+    async def method(self) -> Any:
+        """The channel is given addresses: given a name, grpc would look it up past the guard."""
+        if self.in_doubt:
+            target = _target(await look_up(self._parts.hostname or ""), self._parts.port)
+            self.in_doubt = False
+            if target != self._target:
+                self._target, outdated = target, self._channel
+                self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
+                if outdated:
+                    await outdated.close()
+        return self._channel.unary_stream(engine.GRPC_METHOD)
 
     async def close(self) -> None:
-        await self._channel.close()
+        if self._channel:
+            await self._channel.close()
 
 
 class GrpcCall(Call):
-    def __init__(self, rpc: Any) -> None:
-        self._rpc = rpc
+    def __init__(self, transport: GrpcTransport, request: bytes, metadata: Trace) -> None:
+        self._transport = transport
+        self._request = request
+        self._metadata = metadata
+        self._rpc: Any = None
         self._failure: str | None = None
 
     async def start(self) -> None:
+        method = await self._transport.method()
+        if self._failure:
+            raise UpstreamError(self._failure)
+        self._rpc, self._request = method(self._request, metadata=self._metadata), b""
         try:
             head = msgspec.msgpack.decode(await self.read(), type=engine.Head)
         except msgspec.DecodeError:
@@ -51,8 +79,10 @@ class GrpcCall(Call):
             while (message := await self._rpc.read()) == b"":
                 pass
         except grpc.aio.AioRpcError as error:
-            cause = error.details() or error.code().name
+            details = (error.details() or error.code().name).encode(errors="replace")
+            cause = self._transport.redaction.of_error(details).decode(errors="replace")
             if "failed to connect" in cause:
+                self._transport.in_doubt = True
                 refused = "refused" in cause
                 raise Unreachable(
                     "connection refused" if refused else cause, refused=refused
@@ -61,11 +91,19 @@ class GrpcCall(Call):
         except asyncio.CancelledError:
             # grpc tells the reader of a cancelled call so by the exception of a cancelled task.
             task = asyncio.current_task()
-            if self._failure is None or (task and task.cancelling()):
+            if task and task.cancelling():
                 raise
-            raise UpstreamError(self._failure) from None
+            raise UpstreamError(self._failure or "its channel was closed") from None
         return message if isinstance(message, bytes) else b""
 
     def abort(self, cause: str) -> None:
         self._failure = cause
-        self._rpc.cancel()
+        if self._rpc:
+            self._rpc.cancel()
+
+
+def _target(addresses: list[str], port: int | None) -> str:
+    """A target lists addresses of one family."""
+    if ipv4 := [f"{each}:{port}" for each in addresses if ":" not in each]:
+        return "ipv4:" + ",".join(sorted(ipv4))
+    return "ipv6:" + ",".join(sorted(f"[{each}]:{port}" for each in addresses))

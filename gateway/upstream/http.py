@@ -5,7 +5,7 @@ and uses no proxy, cookie or compression.
 """
 
 import asyncio
-import errno
+import contextlib
 import ssl
 import time
 from functools import cache
@@ -15,7 +15,15 @@ from urllib.parse import urlsplit
 import httptools
 
 from gateway.endpoint_url import DEFAULT_PORTS
-from gateway.upstream.call import CONNECT_SECONDS, Call, Transport, Unreachable, UpstreamError
+from gateway.tracing import Trace
+from gateway.upstream.call import (
+    CONNECT_SECONDS,
+    Call,
+    Transport,
+    Unreachable,
+    UpstreamError,
+    look_up,
+)
 
 IDLE_SECONDS = 3.0  # engines close idle connections after 5, and a request must not race that
 # Some servers close a connection right after a reply, without saying that they will. For a while
@@ -40,12 +48,15 @@ class HttpTransport(Transport):
         self.finishing: dict[Connection, float] = {}  # released, with their last bytes to come
         self.wary_until = 0.0
 
-    def call(self, path: str, body: bytes | None = None, request_id: str = "") -> Call:
+    def call(
+        self, path: str, body: bytes | None = None, request_id: str = "", trace: Trace = ()
+    ) -> Call:
         if body is None:
             head = f"GET {self._prefix}{path} HTTP/1.1\r\n{self._headers}\r\n"
         else:
+            traced = "".join([f"{name}: {value}\r\n" for name, value in trace]) if trace else ""
             head = (
-                f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+                f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{traced}"
                 f"x-request-id: {request_id}\r\ncontent-type: application/json\r\n"
                 f"content-length: {len(body)}\r\n\r\n"
             )
@@ -63,19 +74,29 @@ class HttpTransport(Transport):
         return oldest
 
     async def connect(self) -> "Connection":
-        loop = asyncio.get_running_loop()
+        *first, last = await look_up(self._host)
+        for address in first:
+            with contextlib.suppress(Unreachable):
+                return await self._connect_to(address)
+        return await self._connect_to(last)
+
+    async def _connect_to(self, address: str) -> "Connection":
+        loop, name = asyncio.get_running_loop(), self._host if self._tls else None
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls
+                    lambda: Connection(self),
+                    address,
+                    self._port,
+                    ssl=self._tls,
+                    server_hostname=name,
                 )
         except TimeoutError:
             raise Unreachable(f"no connection within {CONNECT_SECONDS:.0f} s") from None
+        except ConnectionRefusedError:
+            raise Unreachable("connection refused", refused=True) from None
         except OSError as error:
-            # A name with an IPv4 and an IPv6 address fails with both causes in one message.
-            refused = f"[Errno {errno.ECONNREFUSED}]" in str(error)
-            cause = "connection refused" if refused else str(error.strerror or error)
-            raise Unreachable(cause, refused=refused) from None
+            raise Unreachable(str(error.strerror or error)) from None
         return connection
 
     def tidy(self) -> None:

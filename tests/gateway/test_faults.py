@@ -40,6 +40,7 @@ async def test_a_hang_up_cancels_the_call_and_is_recorded(rig, fault, stream):
     (record,) = await rig.usage(1)
     assert (record.status, record.endpoint) == (499, engine.url)
     assert record.completion_tokens == (1 if fault == "stall" else None)
+    assert (record.prompt_tokens, record.cached_tokens) == (5, None)  # by the gateway's estimate
     assert not rig.replica.loads.busy
     assert rig.status_of(engine).healthy
 
@@ -138,6 +139,26 @@ async def test_a_prefill_that_outlasts_every_probe_is_still_served(rig, impatien
     first.resume.set()
     assert (await request).endpoint == first.url
     await eventually(lambda: not rig.replica.loads.busy)
+
+
+async def test_requests_to_a_lone_hung_engine_end_and_it_may_come_back(rig, impatient, monkeypatch):
+    engine = await rig.start(fault="hang")
+    monkeypatch.setattr(probes, "HUNG_SECONDS", 0.0)
+    first = asyncio.create_task(rig.chat())
+    await eventually(lambda: not rig.status_of(engine).healthy)
+    probed = len(engine.requests)
+    await eventually(lambda: len(engine.requests) > probed + 1)
+    assert not first.done()  # it may be what keeps the engine busy
+
+    monkeypatch.setattr(probes, "MAYBE_BUSY_SECONDS", 0.0)
+    assert (await first).status == 504
+    monkeypatch.setattr(probes, "MAYBE_BUSY_SECONDS", 3600.0)
+    later = await rig.chat()
+    assert (later.status, "generates nothing" in later.message) == (504, True)
+
+    engine.fault = None
+    await eventually(lambda: rig.status_of(engine).healthy)
+    assert (await rig.chat()).status == 200
 
 
 async def test_three_minutes_of_prefill_are_borne_but_not_an_hour(rig):

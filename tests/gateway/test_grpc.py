@@ -19,7 +19,7 @@ async def bridge(rig):
 
     async def relay(raw, context):
         call = msgspec.msgpack.decode(raw, type=Call)
-        headers = {"Authorization": dict(context.invocation_metadata())["authorization"]}
+        headers = dict(context.invocation_metadata())
         method, url = "POST" if call.body else "GET", engine.url + call.path
         async with rig.http.request(method, url, data=call.body, headers=headers) as reply:
             yield msgspec.msgpack.encode(Head(reply.status, reply.content_type))
@@ -46,6 +46,14 @@ async def test_replies_streams_and_refusals_come_through(rig, bridge):
     assert engine.requests[0].headers["authorization"] == f"Bearer {rig.secret.engine_token}"
     engine.refusal = (400, {"error": {"message": "no"}})
     assert (await rig.chat()).status == 400
+
+
+async def test_the_trace_and_the_request_id_travel_as_metadata(rig, bridge):
+    parent = f"00-{'a' * 32}-{'b' * 16}-01"
+    body = {"model": "chat", "messages": [user("Hi")]}
+    answer = await rig.post(body, headers={"traceparent": parent})
+    sent = rig.engines[0].requests[0].headers
+    assert (sent["traceparent"], sent["x-request-id"]) == (parent, answer.headers["x-request-id"])
 
 
 @pytest.mark.parametrize("fault", ["hang", "stall"])

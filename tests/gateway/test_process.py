@@ -8,7 +8,9 @@ import sys
 
 import aiohttp
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from bus.secret import credential_digest
 from bus.topics import GATEWAYS
 from tests.gateway.rig import user
 from tests.parts import eventually, free_port, listens
@@ -76,10 +78,17 @@ async def test_a_stream_that_never_ends_does_not_hold_up_shutdown(rig):
     assert [record.status for record in await rig.usage(1)] == [499]
 
 
-async def test_several_processes_share_one_port(rig):
+async def test_several_processes_share_one_port_and_one_scrape(rig):
     await rig.start(gateways=0)
+    await rig.publish(token_digests=(credential_digest("token"),))
     async with gateway_process(rig, processes=2):
         answers = await asyncio.gather(*(rig.chat() for _ in range(20)))
+        pages = await asyncio.gather(*(rig.get("/metrics", "token") for _ in range(4)))
+    for page in pages:
+        families = {each.name: each for each in text_string_to_metric_families(page.body.decode())}
+        assert sum(each.value for each in families["ace_gateway_requests"].samples) == 20
+        processes = [each.labels for each in families["ace_gateway_retries"].samples]
+        assert processes == [{"process": "0"}, {"process": "1"}]
     assert {answer.status for answer in answers} == {200}
     assert len(await rig.usage(20)) == 20
     assert await rig.link.present(GATEWAYS) == []

@@ -10,6 +10,7 @@ from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
 from gateway.apis.translated import Translated
 from gateway.errors import ApiError, BadRequest, Overflow
 from gateway.fields import Fields
+from gateway.sessions import session_in_metadata
 
 # Clients keep a thinking block only if it is signed. Nothing checks the signature here.
 SIGNATURE = "dW5zaWduZWQ="
@@ -37,6 +38,7 @@ class Messages(Translated):
         if self.needs_max_tokens and chat["max_tokens"] is None:
             raise BadRequest("`max_tokens` is required: the longest reply wanted.", "max_tokens")
         super().__init__(fields, request_id, OWN_FIELDS, chat)
+        self.session = self.session or session_in_metadata(fields)
         self.completion.keeps_thoughts = thinks(fields) is not False
         self._stop_sequences: list[str] = chat["stop"] or []
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from ace_fleet.simulate import simulate
+from ace_fleet.commands.simulate import simulate
 from gateway.simulator.routers import ROUTERS
 from radix_cache import POLICIES
 from tests.gateway.simulator.traces import line, saved

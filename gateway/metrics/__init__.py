@@ -1,0 +1,1 @@
+"""The gateway's /metrics: plain counts on a request's way, made into families at a scrape."""

@@ -1,0 +1,98 @@
+"""A replica's state as Prometheus families. No label's value is a client's choice."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import TypeVar
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from bus import codec
+from gateway.endpoint import Endpoint
+from gateway.metrics.tally import BUCKET_SECONDS, Tally
+from gateway.replica import Replica
+
+_Labels = TypeVar("_Labels", bound=tuple[str, ...])
+
+_PREFIX = "ace_gateway_"
+_ROUTE = ("model_alias", "destination")
+_BOUNDS = [*map(str, BUCKET_SECONDS), "+Inf"]
+_STATES = ("up", "down", "draining")
+
+_TOKENS = {
+    "prompt_tokens": "Prompt tokens, cached ones included.",
+    "cached_tokens": "Prompt tokens that engines said they reused.",
+    "completion_tokens": "Tokens generated.",
+}
+_TIMINGS = {
+    "first_token": "From a request's arrival to its engine's first bytes.",
+    "duration": "From a request's arrival to its end, if an engine began to answer.",
+}
+
+
+def families(replica: Replica) -> Iterator[Metric]:
+    yield from _traffic(replica.tally)
+    yield from _endpoints(replica)
+    tally, usage = replica.tally, replica.usage
+    yield _counter("retries", "Further tries, after a failure or a stall.", {(): tally.retries})
+    yield _counter("pulls", "Calls told to pull their prefix from a peer.", {(): tally.pulls})
+    yield _counter("split_prefills", "Prompts prefilled apart.", {(): tally.split_prefills})
+    yield _gauge("usage_buffered", "Usage records not yet stored.", {(): usage.kept})
+    yield _counter("usage_dropped", "Usage records lost to a full buffer.", {(): usage.dropped})
+    ignored = {(reason,): count for reason, count in codec.ignored.items()}
+    yield _counter("bus_ignored", "Messages in Redis that were ignored.", ignored, "reason")
+
+
+def _traffic(tally: Tally) -> Iterator[Metric]:
+    routes = tally.routes.items()
+    requests = {
+        (*route, api, str(status)): count
+        for route, traffic in routes
+        for (api, status), count in traffic.requests.items()
+    }
+    yield _counter("requests", "Requests ended; 499: hung up.", requests, *_ROUTE, "api", "status")
+    for name, meaning in _TOKENS.items():
+        yield _counter(
+            name, meaning, {route: getattr(each, name) for route, each in routes}, *_ROUTE
+        )
+    for name, meaning in _TIMINGS.items():
+        family = HistogramMetricFamily(f"{_PREFIX}{name}_seconds", meaning, labels=_ROUTE)
+        for route, traffic in routes:
+            timings = getattr(traffic, name)
+            if any(timings.buckets):
+                buckets = zip(_BOUNDS, accumulate(timings.buckets), strict=True)
+                family.add_metric(route, list(buckets), timings.seconds)
+        yield family
+
+
+def _endpoints(replica: Replica) -> Iterator[Metric]:
+    states = Counter({(name, state): 0 for name in replica.destinations for state in _STATES})
+    in_flight = Counter({(name,): 0 for name in replica.destinations})
+    for endpoint in replica.endpoints:
+        states[endpoint.address.destination, _state(endpoint)] += 1
+        in_flight[endpoint.address.destination,] += len(endpoint.running)
+    yield _gauge("endpoints", "Endpoints, as seen from here.", states, "destination", "state")
+    yield _gauge("in_flight", "Calls that engines are working on.", in_flight, "destination")
+
+
+def _state(endpoint: Endpoint) -> str:
+    if endpoint.draining:
+        return "draining"
+    return "up" if endpoint.health.up else "down"
+
+
+def _counter(name: str, meaning: str, values: Mapping[_Labels, int], *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(_PREFIX + name, meaning, labels=labels), values)
+
+
+def _gauge(name: str, meaning: str, values: Mapping[_Labels, int], *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), values)
+
+
+def _filled(
+    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[_Labels, int]
+) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

@@ -1,0 +1,30 @@
+"""One log line for each request that ends: ids, counts and times, never text."""
+
+import logging
+
+from msgspec import structs
+
+from bus.usage import UsageRecord
+from gateway.errors import ApiError
+from gateway.tracing import Trace, trace_id
+
+_LEFT_OUT = ("at", "model", "user_agent")
+_IN_OUR_WORDS = ("engine_failed", "engine_refused_key", "no_endpoint")  # others may quote a prompt
+
+log = logging.getLogger(__name__)
+
+
+def log_request(record: UsageRecord, trace: Trace, error: ApiError | None) -> None:
+    level = logging.WARNING if record.status >= 500 else logging.INFO
+    if not log.isEnabledFor(level):
+        return
+    fields = {
+        name: round(value, 1) if isinstance(value, float) else value
+        for name, value in structs.asdict(record).items()
+        if value not in (None, "") and name not in _LEFT_OUT
+    }
+    if trace:
+        fields["trace_id"] = trace_id(trace)
+    if error:
+        fields["error"] = error.message if error.code in _IN_OUR_WORDS else error.code
+    log.log(level, "Answered %d.", record.status, extra=fields)

@@ -1,0 +1,23 @@
+"""W3C trace context, passed on to engines as it came: the gateway adds no span of its own."""
+
+import re
+
+Trace = tuple[tuple[str, str], ...]  # headers
+
+_PARENT = re.compile(rb"(?!ff)[\da-f]{2}-(?!0{32})[\da-f]{32}-(?!0{16})[\da-f]{16}-[\da-f]{2}")
+_STATE = re.compile(rb"[ -~]{1,512}")
+
+
+def trace_of(headers: dict[bytes, bytes]) -> Trace:
+    """A malformed header is dropped, as the standard says."""
+    parent = headers.get(b"traceparent")
+    if parent is None or not _PARENT.fullmatch(parent := parent.strip()):
+        return ()
+    trace: Trace = (("traceparent", parent.decode()),)
+    if _STATE.fullmatch(state := headers.get(b"tracestate", b"").strip()):
+        trace += (("tracestate", state.decode()),)
+    return trace
+
+
+def trace_id(trace: Trace) -> str:
+    return trace[0][1].split("-")[1]
