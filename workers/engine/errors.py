@@ -19,6 +19,11 @@ class RequestError(Exception):
         self.code = code
 
     @classmethod
+    def unsupported(cls, what: str, param: str) -> Self:
+        message = f"The ACE engine does not support {what}; leave it out."
+        return cls(message, param=param, code="unsupported_parameter")
+
+    @classmethod
     def too_long(cls, limit: int, tokens: int, param: str, *, estimated: bool = False) -> Self:
         """Agents look for OpenAI's own wording to know when to shorten their history."""
         return cls(

@@ -69,6 +69,17 @@ class Sampler:
         penalised = any(penalties) or sampling.repetition_penalty != 1
         self._history = _History(sampling, prompt) if penalised else None
 
+    @property
+    def argmax_only(self) -> bool:
+        """Whether the next pick is simply the largest logit, so that `take` can stand in."""
+        sampling = self._sampling
+        edited = self._constraint or self._history or len(self._biased) or self._too_short
+        return not edited and sampling.temperature < _GREEDY_BELOW and sampling.top_logprobs is None
+
+    def take(self, token: int) -> Pick:
+        self._picked += 1
+        return Pick(token)
+
     def pick(self, logits: Logits) -> Pick | None:
         """Call it once for each token of the reply, in order. It leaves `logits` as they are.
 
@@ -100,18 +111,21 @@ class Sampler:
         top = tuple((int(each), float(logits[each]) - total) for each in best)
         return Pick(token, float(logits[token]) - total, top, ends)
 
+    @property
+    def _too_short(self) -> bool:
+        return self._picked < self._sampling.min_tokens
+
     def _scores(self, logits: Logits) -> Logits:
-        too_short = self._picked < self._sampling.min_tokens
         if self._constraint:
             scores = np.where(self._constraint.allowed(), logits, np.float32(-np.inf))
-        elif too_short or self._history or len(self._biased):
+        elif self._too_short or self._history or len(self._biased):
             scores = logits.copy()
         else:
             return logits
         scores[self._biased] += self._biases
         if self._history:
             self._history.penalise(scores)
-        if too_short:
+        if self._too_short:
             scores[self._end_tokens] = -np.inf
         return scores
 

@@ -17,8 +17,6 @@ from tests.workers.engine.parts import (
     text_of,
     user,
 )
-from workers.engine.api.requests import ChatRequest, parse
-from workers.engine.sampling import Sampling
 
 HELLO = [user("Hello")]
 
@@ -79,12 +77,6 @@ async def test_max_tokens_is_clamped_to_what_fits(engine):
     assert reply["usage"]["total_tokens"] == 4096
 
 
-def test_the_models_defaults_fill_what_the_request_leaves_out():
-    request = parse(json.dumps(chat(HELLO, top_k=None)).encode(), ChatRequest)
-    defaults = {"temperature": 0.6, "top_k": 20, "eos_token_id": 2}
-    assert request.sampling(defaults) == Sampling(temperature=0, top_k=20)
-
-
 async def test_the_same_messages_in_another_form_are_the_same_prompt(engine):
     cache = directive("forms")
     plain = await engine.ask([system("Be brief."), user("Hi \ufffd 🦜 \\ud83d")], cache)
@@ -105,8 +97,6 @@ async def test_a_tool_loop_is_served(engine):
     marks = [[n, n - 1, None] for n in range(4)]
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert text_of(await engine.ask(messages, directive("loop", marks=marks), tools=tools))
-    shaped = parse(json.dumps(chat(messages)).encode(), ChatRequest).template_messages()
-    assert shaped[1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
 
 
 async def test_reuse_marks_keep_only_the_static_prefix(engine, vocabulary):
@@ -132,9 +122,25 @@ async def test_reuse_marks_keep_only_the_static_prefix(engine, vocabulary):
         (chat([user(7)]), "content"),
         (chat([user([{"type": "image_url", "image_url": {}}])]), "image_url"),
         (chat(HELLO, n=10_000), "'n'"),
-        (chat(HELLO, logprobs=True), "logprobs"),
-        (chat(HELLO, frequency_penalty=0.5), "frequency_penalty"),
-        (chat(HELLO, response_format={"type": "json_object"}), "response_format"),
+        (chat(HELLO, n=2, best_of=3), "best_of"),
+        (chat(HELLO, top_logprobs=2), "logprobs"),
+        (chat(HELLO, logprobs=True, top_logprobs=21), "top_logprobs"),
+        (chat(HELLO, frequency_penalty=2.5), "frequency_penalty"),
+        (chat(HELLO, logit_bias={"49152": 1}), "logit_bias"),
+        (chat(HELLO, logit_bias={"word": 1}), "logit_bias"),
+        (chat(HELLO, stop_token_ids=[49152]), "stop_token_ids"),
+        (chat(HELLO, min_tokens=5), "min_tokens"),
+        (chat(HELLO, echo=True), "echo"),
+        (chat(HELLO, guided_regex="a"), "guided_regex"),
+        (chat(HELLO, documents=[{"text": "a"}]), "documents"),
+        (chat(HELLO, response_format={"type": "yaml"}), "response_format"),
+        (chat(HELLO, response_format={"type": "json_schema"}), "json_schema.schema"),
+        (chat(HELLO, response_format={"type": "json_object"}, ignore_eos=True), "ignore_eos"),
+        (chat(HELLO, tools=[{"type": "web_search"}]), "web_search"),
+        (chat(HELLO, tools=[{"function": {"name": 'a"b'}}]), "'name'"),
+        (chat(HELLO, tools=[{"function": {"name": "f"}}] * 2), "same name"),
+        (chat(HELLO, tool_choice={"type": "function", "function": {"name": "f"}}), "tool_choice"),
+        (chat([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
         (chat(HELLO, tool_choice="required"), "tool_choice"),
         (chat(HELLO, temperature=-1, stream=True), "temperature"),
         (chat(HELLO, max_tokens=0), "max_tokens"),

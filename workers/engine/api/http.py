@@ -51,3 +51,5 @@ async def _read(request: web.Request) -> bytes:
     except web.HTTPRequestEntityTooLarge:
         message = f"The body is over {MAX_BODY_BYTES >> 20} MB; send a shorter prompt."
         raise RequestError(message, status=413) from None
+    except (ConnectionError, web.RequestPayloadError) as error:
+        raise RequestError(f"The body did not arrive whole ({error}); send it again.") from None

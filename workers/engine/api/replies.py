@@ -1,66 +1,85 @@
-"""Write replies in OpenAI's shapes, whole or as server-sent events."""
+"""Write replies as OpenAI does, whole or as server-sent events."""
 
 import secrets
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 from msgspec.json import encode
 
-from workers.engine.api.requests import ChatRequest, Request
+from workers.engine.api.choice import Delta
+from workers.engine.api.planning import Plan
+from workers.engine.api.requests import ChatRequest
+from workers.engine.api.shapes import ChatShape, Json, Spell, TextShape
 from workers.engine.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """What one token added to a reply, and the counts so far."""
-
-    text: str
-    finish_reason: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    stop_string: str = ""
-
-
 class ReplyWriter:
-    def __init__(self, request: Request, default_model: str) -> None:
-        self._chat = isinstance(request, ChatRequest)
+    def __init__(self, plan: Plan, default_model: str, spell: Spell, extras: Json) -> None:
+        """`extras` stand at the top level of the reply, and of each chunk."""
+        request = plan.request
+        is_chat = isinstance(request, ChatRequest)
+        self._shape = shape = ChatShape(spell) if is_chat else TextShape(spell, plan.echo)
+        self._choices = plan.choices
+        self._unbegun = set(range(len(plan.choices)))
+        self._unfinished = len(plan.choices)
+        self._has_logprobs = request.alternatives() is not None
         options = request.stream_options
         self._streams_usage = bool(request.stream and options and options.include_usage)
-        chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._envelope = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat_object if self._chat else "text_completion",
+            "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+            "object": shape.chunk_object if request.stream else shape.whole_object,
             "created": int(time.time()),
             "model": request.model or default_model,
+            **extras,
         }
+        if self._streams_usage:
+            self._envelope["usage"] = None
 
-    def whole(self, text: str, last: Delta) -> bytes:
-        message = {"role": "assistant", "content": text}
-        choice = _choice({"message": message} if self._chat else {"text": text}, last)
-        return encode(self._envelope | {"choices": [choice], "usage": _usage(last)})
+    def whole(self, deltas: Sequence[Delta]) -> bytes:
+        choices = []
+        for index in range(len(self._choices)):
+            own = [delta for delta in deltas if delta.index == index]
+            choices.append(self._choice(index, self._shape.whole(own), own) | _ending(own[-1]))
+        return encode(self._envelope | {"choices": choices, "usage": self._usage()})
 
     def events(self, delta: Delta) -> bytes:
         """All that one token sends, which may be nothing."""
-        events = b""
-        if delta.completion_tokens == 1:
-            events += self._chunk({"role": "assistant", "content": delta.text})
-        elif delta.text:
-            events += self._chunk({"content": delta.text})
+        shape, index, events = self._shape, delta.index, b""
+        change = shape.change(delta, first=index in self._unbegun)
+        self._unbegun.discard(index)
+        if change or (self._has_logprobs and delta.pick):
+            events += self._chunk(self._choice(index, change or shape.no_change(), [delta]))
         if delta.finish_reason is None:
             return events
-        events += self._chunk({}, delta)
+        events += self._chunk(self._choice(index, shape.no_change(), []) | _ending(delta))
+        self._unfinished -= 1
+        if self._unfinished:
+            return events
         if self._streams_usage:
-            events += event(encode(self._envelope | {"choices": [], "usage": _usage(delta)}))
+            events += event(encode(self._envelope | {"choices": [], "usage": self._usage()}))
         return events + DONE
 
-    def _chunk(self, change: dict[str, str], last: Delta | None = None) -> bytes:
-        content = {"delta": change} if self._chat else {"text": change.get("content", "")}
-        chunk = self._envelope | {"choices": [_choice(content, last)]}
-        return event(encode(chunk | {"usage": None} if self._streams_usage else chunk))
+    def _choice(self, index: int, content: Json, deltas: Sequence[Delta]) -> Json:
+        logprobs = None
+        if self._has_logprobs and deltas:
+            logprobs = self._shape.logprobs(index, [each.pick for each in deltas if each.pick])
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
+
+    def _chunk(self, choice: Json) -> bytes:
+        return event(encode(self._envelope | {"choices": [choice]}))
+
+    def _usage(self) -> Json:
+        first, replied = self._choices[0].sequence, sum(each.tokens for each in self._choices)
+        reasoned = sum(each.reasoning_tokens for each in self._choices)
+        return {
+            "prompt_tokens": first.prompt_tokens,
+            "completion_tokens": replied,
+            "total_tokens": first.prompt_tokens + replied,
+            "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoned},
+        }
 
 
 def event(data: bytes) -> bytes:
@@ -78,17 +97,7 @@ def models_body(model: str, max_model_len: int) -> bytes:
     return encode({"object": "list", "data": [card | {"max_model_len": max_model_len}]})
 
 
-def _choice(content: dict[str, Any], last: Delta | None) -> dict[str, Any]:
-    choice = {"index": 0, **content, "logprobs": None, "finish_reason": last and last.finish_reason}
-    if last and last.stop_string:
-        choice["stop_reason"] = last.stop_string  # as vLLM names it
-    return choice
-
-
-def _usage(delta: Delta) -> dict[str, Any]:
-    return {
-        "prompt_tokens": delta.prompt_tokens,
-        "completion_tokens": delta.completion_tokens,
-        "total_tokens": delta.prompt_tokens + delta.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": delta.cached_tokens},
-    }
+def _ending(last: Delta) -> Json:
+    if last.stop_reason is None:
+        return {"finish_reason": last.finish_reason}
+    return {"finish_reason": last.finish_reason, "stop_reason": last.stop_reason}  # as vLLM has it

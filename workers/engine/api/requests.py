@@ -2,54 +2,32 @@
 
 import codecs
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from bus.engine import DIRECTIVE_FIELD, CacheDirective
+from workers.engine.api.unsupported import UNSUPPORTED
 from workers.engine.errors import RequestError
-from workers.engine.sampling import Sampling
+from workers.engine.grammar.schemas import Schema
 from workers.engine.text.template import Message
+from workers.engine.text.vocabulary import Defaults
+from workers.engine.tools.offer import MAX_TOOLS, Offer, read_offer
 
 MAX_BODY_BYTES = 64 << 20
+MAX_FIELD_BYTES = 2 << 20  # of a field that is no part of the prompt
 MAX_MESSAGES = 20_000
+MAX_CHOICES = 16
 
-# Fields that would change the reply but are not built, with the values at which they do nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "tool_choice": ("auto", "none"),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "audio": (),
-    "echo": (False,),
-    "suffix": ("",),
-    "chat_template": (),
-}
-
-_Share = Annotated[float, Meta(ge=0, le=1)]
-_Count = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(max_length=1_000)]
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Count = Annotated[int, Meta(ge=1)]
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_Biases = Annotated[dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1_024)]
 
+_PROMPT_FIELDS = ("messages", "tools", "documents", "prompt")
 # An escaped backslash or a whole pair is matched only to be stepped over.
 _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
@@ -58,147 +36,155 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Request(Struct, kw_only=True):
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # where llama.cpp's clients put it
+
+
+class Request(Defaults, kw_only=True):
     """What both APIs share. Unknown fields are ignored, and null means the default."""
 
-    model: str | None = None
+    model: Annotated[str, Meta(max_length=1_000)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: _Share | None = None
-    min_p: _Share | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    best_of: int | None = None
     seed: int | None = None
+    logit_bias: _Biases | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
+    stop_token_ids: Annotated[list[_TokenId], Meta(max_length=1_024)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     ignore_eos: bool | None = None
+    echo: bool | None = None
+    response_format: ResponseFormat | None = None
     directive: CacheDirective | None = field(default=None, name=DIRECTIVE_FIELD)
 
     def __post_init__(self) -> None:
         marks = self.directive.marks if self.directive else ()
         if not all(-(2**63) <= mark.hash < 2**63 for mark in marks):
             raise ValueError(f"each hash in {DIRECTIVE_FIELD} must be a signed 64-bit number")
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError.unsupported("a 'best_of' other than 'n'", "best_of")
 
-    def sampling(self, model_defaults: Mapping[str, Any]) -> Sampling:
-        chosen = {}
-        for name in ("temperature", "top_k", "top_p", "min_p"):
-            for value in (model_defaults.get(name), getattr(self, name)):
-                if value is not None:
-                    chosen[name] = value
-        return Sampling(**chosen, seed=self.seed)
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to list at each step. None: no log probabilities."""
+        return None
+
+    def offer(self) -> Offer | None:
+        return None
 
     def stop_strings(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [stop for stop in stops if stop]
 
+    def schema(self) -> Schema | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        given = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        if given is None and wanted.type == "json_schema":
+            message = "A 'response_format' of type json_schema needs json_schema.schema."
+            raise RequestError(message, param="response_format")
+        return {"type": "object"} if given is None else given
+
 
 class ChatRequest(Request, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: list[dict[str, Any]] | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: _Alternatives | None = None
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def template_messages(self) -> list[Message]:
-        return [_for_template(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.echo:
+            raise RequestError.unsupported("'echo' in a chat", "echo")
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
+
+    def alternatives(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else None
+
+    def offer(self) -> Offer | None:
+        return read_offer(self.tools or (), self.tool_choice, self.parallel_tool_calls)
 
     def template_variables(self) -> dict[str, Any]:
-        variables = {**(self.chat_template_kwargs or {}), "tools": self.tools or None}
-        for name in ("add_generation_prompt", "continue_final_message"):
-            if (value := getattr(self, name)) is not None:
-                variables[name] = value
-        return variables
+        variables = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        variables |= self.chat_template_kwargs or {}
+        names = "reasoning_effort", "documents", "add_generation_prompt", "continue_final_message"
+        own = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {**variables, **own, "tools": self.tools or None}
 
 
 class CompletionRequest(Request, kw_only=True):
-    prompt: str | list[_TokenId]
+    prompt: str | list[_TokenId | str | list[_TokenId]]
     max_tokens: _Count | None = 16
+    logprobs: _Alternatives | bool | None = None
+    tools: list[Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tools:
+            raise RequestError.unsupported("'tools' outside a chat", "tools")
+        if self.echo and self.alternatives() is not None:
+            what = "'echo' beside 'logprobs', which asks for the prompt's log probabilities"
+            raise RequestError.unsupported(what, "echo")
+
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+    def only_prompt(self) -> str | list[int]:
+        match self.prompt:
+            case str(prompt) | [str(prompt)]:
+                return prompt
+            case [list(tokens)]:
+                return tokens
+        tokens = [each for each in self.prompt if isinstance(each, int)]
+        if len(tokens) < len(self.prompt):
+            raise RequestError.unsupported("several prompts in one request", "prompt")
+        return tokens
 
 
 R = TypeVar("R", bound=Request)
 
 
-def parse(body: bytes, kind: type[R]) -> R:
-    fields = _decode(body)
-    for name, neutral in UNSUPPORTED.items():
-        if fields.get(name) is not None and fields[name] not in neutral:
-            raise _unsupported(f"this value of '{name}'", name)
-    if kind is CompletionRequest and "prompt" in fields:
-        fields["prompt"] = _only_prompt(fields["prompt"])
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        named = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
-        raise RequestError(
-            f"Invalid request: {error}.", param=named[1] if named else None
-        ) from None
-
-
-def _decode(body: bytes) -> dict[str, Any]:
+def parse(body: bytes, kind: type[R], refuse_oversize: Callable[[memoryview, str], None]) -> R:
+    """Decoding holds up every thread, so each field's size is checked first."""
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(body, type=dict[str, Any])
+        try:
+            return _parse(body, kind, refuse_oversize)
+        except msgspec.DecodeError as error:
+            if isinstance(error, msgspec.ValidationError):
+                raise
         # Half an emoji, cut by a client that counts in UTF-16, is valid JSON but not valid text.
         repaired = _SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], body)
-        return msgspec.json.decode(repaired, type=dict[str, Any])
+        return _parse(repaired, kind, refuse_oversize)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"The body must be a JSON object: {error}.") from None
+        if named := re.search(r"(?:`\$\.|field `)(\w+)", str(error)):
+            raise RequestError(f"Invalid '{named[1]}': {error}.", param=named[1]) from None
+        raise RequestError(f"The body must be a valid JSON object: {error}.") from None
 
 
-def _only_prompt(prompt: object) -> object:
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return prompt
-    if len(prompt) > 1:
-        raise _unsupported("several prompts in one request", "prompt")
-    return prompt[0]
-
-
-def _for_template(message: Message, where: str) -> Message:
-    """Templates expect text as a string, no nulls, and a tool call's arguments as an object."""
-    if not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} needs a 'role'.", param=f"{where}.role")
-    shaped = {name: value for name, value in message.items() if value is not None}
-    shaped["content"] = _text(shaped.get("content", ""), f"{where}.content")
-    if calls := shaped.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            raise RequestError(f"{where}.tool_calls must be a list.", param=f"{where}.tool_calls")
-        shaped["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return shaped
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RequestError(f"{where} must be a string, null or a list of parts.", param=where)
-    return "".join(_part_text(part, where) for part in content)
-
-
-def _part_text(part: object, where: str) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise _unsupported(f"content of type '{kind[:50]}'", where)
-    raise RequestError(f"Each part of {where} needs a 'type' and its 'text'.", param=where)
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(arguments)} as function}:
-            with suppress(msgspec.DecodeError, RecursionError):  # then it stays as it was written
-                parsed = msgspec.json.decode(arguments or "{}")
-                return call | {"function": {**function, "arguments": parsed}}
-    return call
-
-
-def _unsupported(what: str, param: str) -> RequestError:
-    return RequestError(
-        f"The ACE engine does not support {what}; leave it out.",
-        param=param,
-        code="unsupported_parameter",
-    )
+def _parse(body: bytes, kind: type[R], refuse_oversize: Callable[[memoryview, str], None]) -> R:
+    for name, raw in msgspec.json.decode(body, type=dict[str, Raw]).items():
+        if name in _PROMPT_FIELDS:
+            refuse_oversize(memoryview(raw), name)
+        elif len(raw) > MAX_FIELD_BYTES:
+            message = f"'{name[:50]}' is over {MAX_FIELD_BYTES >> 20} MB; send less."
+            raise RequestError(message, param=name[:50])
+        elif name in UNSUPPORTED and msgspec.json.decode(raw) not in (None, *UNSUPPORTED[name]):
+            raise RequestError.unsupported(f"this value of '{name}'", name)
+    return msgspec.json.decode(body, type=kind)

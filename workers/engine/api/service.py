@@ -2,26 +2,32 @@
 
 import asyncio
 import hmac
+import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
 from bus.engine import Head
 from workers.engine.api import replies
-from workers.engine.api.replies import Delta, ReplyWriter
-from workers.engine.api.requests import ChatRequest, CompletionRequest, parse
-from workers.engine.cache.scope import Scope
+from workers.engine.api.choice import Delta, generate
+from workers.engine.api.planning import Plan, Planner
+from workers.engine.api.replies import ReplyWriter
+from workers.engine.api.requests import ChatRequest, CompletionRequest
 from workers.engine.engine import Engine
 from workers.engine.errors import RequestError, StartupError
-from workers.engine.sampling import Sampler
-from workers.engine.scheduling.sequence import Sequence
-from workers.engine.text.detokenizer import Detokenizer
-from workers.engine.text.prompts import PromptBuilder
 from workers.engine.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 _JSON = "application/json"
 _EVENTS = "text/event-stream"
+_BYTES = "application/octet-stream"
+_PREFIX = "/ace/prefix"
+_REQUESTS: dict[str, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +40,7 @@ class Reply:
 class Service:
     def __init__(self, engine: Engine, vocabulary: Vocabulary, model: str, token: str) -> None:
         self._engine = engine
-        self._vocabulary = vocabulary
-        self._prompts = PromptBuilder(vocabulary, engine.vocab_size, engine.max_model_len)
+        self._planner = Planner(vocabulary, engine.vocab_size, engine.max_model_len)
         self._model = model
         self._authorization = f"Bearer {token}"
         self._open_calls = 0
@@ -51,8 +56,9 @@ class Service:
             async with AsyncExitStack() as cleanup:
                 try:
                     reply = await self._route(path.rstrip("/"), authorization, read_body, cleanup)
-                except RequestError as error:
-                    reply = Reply(Head(error.status, _JSON), replies.error_body(error))
+                except Exception as error:
+                    refusal = _refusal(error)
+                    reply = Reply(Head(refusal.status, _JSON), replies.error_body(refusal))
                 yield reply
         finally:
             self._open_calls -= 1
@@ -82,7 +88,7 @@ class Service:
         read_body: Callable[[], Awaitable[bytes]],
         cleanup: AsyncExitStack,
     ) -> Reply:
-        if self._draining:
+        if self._draining and path != _PREFIX:  # others fetch what a stopping engine holds
             raise RequestError("This engine is stopping; use another.", status=503)
         if path == "/health":
             return Reply(Head(200, _JSON), b'{"status":"ok"}')
@@ -94,56 +100,24 @@ class Service:
         if path == "/v1/models":
             listing = replies.models_body(self._model, self._engine.max_model_len)
             return Reply(Head(200, _JSON), listing)
-        if path not in ("/v1/chat/completions", "/v1/completions"):
+        if path == _PREFIX:
+            return Reply(Head(200, _BYTES), await self._engine.cache.export(await read_body()))
+        if path not in _REQUESTS:
             message = "An ACE engine serves /v1/chat/completions, /v1/completions and /v1/models."
             raise RequestError(message, status=404, code="not_found")
+        body = await read_body()
+        plan = await self._planner.plan(_REQUESTS[path], body, alone=self._open_calls == 1)
+        return await self._complete(plan, cleanup)
 
-        # On a thread, so that a long prompt does not hold up the streams of others.
-        request, sequence = await asyncio.to_thread(self._prepare, path, await read_body())
-        deltas = await cleanup.enter_async_context(aclosing(self._generate(request, sequence)))
-        writer = ReplyWriter(request, self._model)
-        if request.stream:
-            first = writer.events(await anext(deltas))
-            return Reply(Head(200, _EVENTS), first, _events(deltas, writer))
-        every = [delta async for delta in deltas]
-        return Reply(Head(200, _JSON), writer.whole("".join(d.text for d in every), every[-1]))
-
-    def _prepare(self, path: str, body: bytes) -> tuple[ChatRequest | CompletionRequest, Sequence]:
-        request: ChatRequest | CompletionRequest
-        if path == "/v1/completions":
-            request = parse(body, CompletionRequest)
-            prompt = self._prompts.completion(request.prompt, request.directive)
-        else:
-            request = parse(body, ChatRequest)
-            messages, variables = request.template_messages(), request.template_variables()
-            prompt = self._prompts.chat(messages, variables, request.directive)
-        room = self._engine.max_model_len - len(prompt.tokens)
-        return request, Sequence(
-            prompt.tokens,
-            max_tokens=min(room, request.max_completion_tokens or request.max_tokens or room),
-            end_tokens=frozenset() if request.ignore_eos else self._vocabulary.end_tokens,
-            sampler=Sampler(request.sampling(self._vocabulary.generation_defaults)),
-            scope=Scope.of(request.directive, prompt.mark_depths),
-        )
-
-    async def _generate(
-        self, request: ChatRequest | CompletionRequest, sequence: Sequence
-    ) -> AsyncGenerator[Delta]:
-        continues = isinstance(request, CompletionRequest) or request.continue_final_message
-        after = int(sequence.tokens[-1]) if continues else None
-        detokenizer = Detokenizer(self._vocabulary.tokenizer, request.stop_strings(), after)
-        count, reason = 0, None
-        with self._engine.submit(sequence) as next_output:
-            while reason is None:
-                token, reason = await next_output()
-                count += 1
-                text = "" if reason == "stop" else detokenizer.add(token)
-                if reason:
-                    text += detokenizer.finish()
-                if detokenizer.stopped:
-                    reason = "stop"
-                counts = sequence.prompt_tokens, sequence.cached_tokens, count
-                yield Delta(text, reason, *counts, detokenizer.stopped)
+    async def _complete(self, plan: Plan, cleanup: AsyncExitStack) -> Reply:
+        deltas = await cleanup.enter_async_context(aclosing(generate(self._engine, plan.choices)))
+        first, extras = await anext(deltas), {}
+        if (directive := plan.request.directive) and directive.pin:
+            extras["ace_pinned_tokens"] = self._engine.cache.pinned_tokens(directive.pin.name)
+        writer = ReplyWriter(plan, self._model, self._planner.lexicon.spell, extras)
+        if plan.request.stream:
+            return Reply(Head(200, _EVENTS), writer.events(first), _events(deltas, writer))
+        return Reply(Head(200, _JSON), writer.whole([first, *[delta async for delta in deltas]]))
 
 
 async def _events(deltas: AsyncIterator[Delta], writer: ReplyWriter) -> AsyncIterator[bytes]:
@@ -151,5 +125,15 @@ async def _events(deltas: AsyncIterator[Delta], writer: ReplyWriter) -> AsyncIte
         async for delta in deltas:
             if events := writer.events(delta):
                 yield events
-    except RequestError as error:
-        yield replies.event(replies.error_body(error))
+    except Exception as error:
+        yield replies.event(replies.error_body(_refusal(error)))
+
+
+def _refusal(error: Exception) -> RequestError:
+    """Whatever goes wrong with one call, it alone fails, and is told so."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, RecursionError):
+        return RequestError("The body's JSON nests too deep; flatten it.")
+    log.error("A call failed", exc_info=error)
+    return RequestError("The engine failed on this request; its log has the cause.", status=500)

@@ -1,6 +1,6 @@
 """Turn a reply's tokens into text as they come, never showing half a character or stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -9,11 +9,23 @@ _MOST_UNFINISHED_TOKENS = 16  # a run of bytes this long is not going to become 
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], after: int | None = None) -> None:
-        """`after` is the token that the reply continues, if it continues a text."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        after: int | None = None,
+        markers: Mapping[int, str] | None = None,
+        min_tokens: int = 0,
+    ) -> None:
+        """`after` is the token that the reply continues, if it continues a text.
+
+        Special tokens have no text, except `markers`. The first `min_tokens` end no stop string.
+        """
         self.stopped = ""  # the stop string that ended the reply
         self._tokenizer = tokenizer
         self._stop = stop
+        self._markers = markers or {}
+        self._until_stoppable = min_tokens + 1
         # How a token is spelled (a leading space, say) can depend on the one before it.
         self._context = (
             [after] if after is not None and _BROKEN not in self._decode([after]) else []
@@ -23,6 +35,10 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that is now safe to show. Sets `stopped` on a stop string."""
+        self._until_stoppable -= 1
+        if marker := self._markers.get(token):
+            text, self._unfinished = self._unfinished_text().rstrip(_BROKEN), []
+            return self._release(text + marker)
         self._unfinished.append(token)
         text = self._unfinished_text()
         if not text or (text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS):
@@ -45,15 +61,16 @@ class Detokenizer:
 
     def _release(self, new_text: str) -> str:
         text = self._withheld + new_text
-        if found := [(at, stop) for stop in self._stop if (at := text.find(stop)) >= 0]:
+        stops = self._stop if self._until_stoppable <= 0 else ()
+        if found := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
             (end, self.stopped), self._withheld = min(found), ""
             return text[:end]
-        safe = min((_possible_start(text, stop) for stop in self._stop), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self._stop), default=len(text))
         self._withheld = text[safe:]
         return text[:safe]
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """The first offset from which `text` could still grow into `stop`, or else its length."""
     offsets = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((at for at in offsets if stop.startswith(text[at:])), len(text))

@@ -1,16 +1,16 @@
-"""Turn text into token ids, without tokenizing again the turns that were seen before."""
+"""Turn text into token ids, without tokenizing again the pieces that were seen before."""
 
-import re
-import threading
-from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
+from workers.engine.text.cuts import Cuts
+from workers.engine.text.memo import Memo
+
 MEMO_BYTES = 32 << 20
-_ENTRY_BYTES = 600  # what Python spends on an entry, beside its text and arrays
 _SLICE_CHARACTERS = 16_384
 
 
@@ -23,31 +23,44 @@ class Encoded:
 class Encoder:
     """Gives the ids that tokenizing the text whole would. Any thread may call it.
 
-    A tokenizer never looks across a special token, so the text is cut before each one that the
-    chat template writes, and the pieces are remembered.
+    Pieces are remembered under a namespace, or not at all if that is None.
     """
 
     def __init__(self, tokenizer: Tokenizer, template_text: str) -> None:
         self._tokenizer = tokenizer
-        self._cuts = re.compile("|".join(map(re.escape, _cuts(tokenizer, template_text))) or "(?!)")
-        self._memo: OrderedDict[tuple[str, str], Encoded] = OrderedDict()
-        self._memo_bytes = 0
-        self._lock = threading.Lock()
+        self._cuts = Cuts(tokenizer, template_text)
+        self._memo = Memo[Encoded](MEMO_BYTES)
+        sample = tokenizer.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        first, last = (own[0], own[-1] + 1) if own else (len(sample), len(sample))
+        self._opening = np.array(sample.ids[:first], np.int32)
+        self._closing = np.array(sample.ids[last:], np.int32)
 
-    def encode_plain(self, text: str) -> Encoded:
+    def encode_plain(self, text: str, namespace: Hashable) -> Encoded:
         """With what the tokenizer adds by itself, such as a beginning-of-text token."""
-        return _arrays(self._tokenize(text, add_special_tokens=True))
+        inner, opening, closing = (
+            self.encode_rendered(text, namespace),
+            self._opening,
+            self._closing,
+        )
+        ends = [np.zeros_like(opening), inner.ends, np.full_like(closing, len(text))]
+        return Encoded(np.concatenate([opening, inner.ids, closing]), np.concatenate(ends))
 
-    def encode_rendered(self, text: str, namespace: str | None) -> Encoded:
-        """Pieces are remembered by namespace, so that timing tells nothing of another's prompts."""
-        if namespace is None:
-            return _arrays(self._tokenize(text))
-        starts = [0, *(cut.start() for cut in self._cuts.finditer(text, 1))]
-        spans = zip(starts, [*starts[1:], len(text)], strict=True)
-        pieces = [(start, self._piece(namespace, text[start:end])) for start, end in spans]
+    def encode_rendered(self, text: str, namespace: Hashable) -> Encoded:
+        spans = self._cuts.spans(text)
+        texts = [text[start:end] for start, end in spans]
+        known = {each: piece for each in texts if (piece := self._memo.get(namespace, each))}
+        new = [each for each in dict.fromkeys(texts) if each not in known]
+        for each, encoding in zip(new, self._tokenize(new), strict=True):
+            piece = known[each] = _arrays(encoding)
+            if namespace is not None:
+                self._memo.put(namespace, each, piece, each.__sizeof__() + 2 * piece.ids.nbytes)
+        pieces = [known[each] for each in texts]
+        starts = np.array([start for start, _ in spans], np.int32)
+        shifts = starts.repeat([len(piece.ids) for piece in pieces])
         return Encoded(
-            np.concatenate([piece.ids for _, piece in pieces]),
-            np.concatenate([piece.ends + start for start, piece in pieces]),
+            np.concatenate([piece.ids for piece in pieces]),
+            np.concatenate([piece.ends for piece in pieces]) + shifts,
         )
 
     def estimate_past(self, text: str, limit: int) -> int | None:
@@ -57,49 +70,21 @@ class Encoder:
         tokens = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):
             end = min(start + _SLICE_CHARACTERS, len(text))
-            tokens += len(self._tokenize(text[start:end]))
+            tokens += len(self._tokenize([text[start:end]])[0])
             if tokens > 2 * limit and end < len(text):
                 return tokens * len(text) // end
         return None
 
-    def _piece(self, namespace: str, text: str) -> Encoded:
-        key = (namespace, text)
-        with self._lock:
-            if known := self._memo.get(key):
-                self._memo.move_to_end(key)
-                return known
-        piece = _arrays(self._tokenize(text))
-        with self._lock:
-            if self._memo.setdefault(key, piece) is piece:
-                self._memo_bytes += _size(text, piece)
-            while self._memo_bytes > MEMO_BYTES:
-                (_, oldest_text), oldest = self._memo.popitem(last=False)
-                self._memo_bytes -= _size(oldest_text, oldest)
-        return piece
+    def estimate(self, data: memoryview) -> int:
+        """About how many tokens some UTF-8 has, going by its start."""
+        sample = bytes(data[:_SLICE_CHARACTERS])
+        return len(self._tokenize([sample.decode(errors="ignore")])[0]) * len(data) // len(sample)
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool = False) -> Encoding:
+    def _tokenize(self, texts: list[str]) -> list[Encoding]:
         # Unlike `encode`, the batch form lets other threads run meanwhile.
-        return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-
-
-def _cuts(tokenizer: Tokenizer, template_text: str) -> list[str]:
-    """The template's special tokens that stand alone, whatever text comes before them."""
-    added = tokenizer.get_added_tokens_decoder().values()
-    tails = {token.content[i:] for token in added for i in range(1, len(token.content))}
-    return [
-        token.content
-        for token in added
-        if token.special
-        and token.content in template_text
-        and not (token.lstrip or token.single_word or token.normalized)
-        and not any(token.content.startswith(t) or t.startswith(token.content) for t in tails)
-    ]
+        return self._tokenizer.encode_batch(texts, add_special_tokens=False) if texts else []
 
 
 def _arrays(encoding: Encoding) -> Encoded:
     ends = np.array([end for _, end in encoding.offsets], np.int32)
     return Encoded(np.array(encoding.ids, np.int32), np.maximum.accumulate(ends))
-
-
-def _size(text: str, piece: Encoded) -> int:
-    return _ENTRY_BYTES + text.__sizeof__() + piece.ids.nbytes + piece.ends.nbytes

@@ -1,26 +1,40 @@
 """Build a request's prompt: its token ids, and the token depth of each of its marks."""
 
+import hashlib
+import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from bus.engine import CacheDirective
 from workers.engine.errors import RequestError
 from workers.engine.text.encoder import Encoded, Encoder
+from workers.engine.text.memo import Memo
+from workers.engine.text.messages import for_template
 from workers.engine.text.positions import mark_positions
 from workers.engine.text.template import Message
+from workers.engine.text.thoughts import Stage, ThoughtTags
 from workers.engine.text.vocabulary import Vocabulary
+from workers.engine.tools.prompting import ToolTemplate
+
+MEMO_BYTES = 16 << 20
+# No prompt that fits takes more JSON than this, so a longer one is refused before it is decoded.
+_SPARE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 64
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    tokens: NDArray[np.int32]
+    tokens: NDArray[np.int32]  # shared by the requests that repeat it, so never written to
     mark_depths: Sequence[int]  # for each mark, how many tokens lie wholly before it
+    header_depth: int = sys.maxsize  # the same for the reply's header, which may be rewritten
+    stage: Stage = "after"  # where it leaves the model's reasoning
 
 
 class PromptBuilder:
@@ -28,10 +42,25 @@ class PromptBuilder:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, max_model_len: int) -> None:
         self._template = vocabulary.template
+        self._with_tools = ToolTemplate(self._template)
+        self.form = self._with_tools.form
+        self.thought_tags = ThoughtTags.of(self._template.source)
         written = "".join([self._template.source, *vocabulary.special_tokens.values()])
         self._encoder = Encoder(vocabulary.tokenizer, written)
+        self._repeats = Memo[Prompt](MEMO_BYTES)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
+
+    def recall(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        directive: CacheDirective | None,
+    ) -> Prompt | None:
+        """What `chat` would return, if it lately did. This costs one hash of the messages."""
+        if directive is None or (namespace := _namespace(directive)) is None:
+            return None
+        return self._repeats.get(namespace, self._digest(messages, variables, directive))
 
     def chat(
         self,
@@ -39,21 +68,33 @@ class PromptBuilder:
         variables: Mapping[str, Any],
         directive: CacheDirective | None,
     ) -> Prompt:
-        render = partial(self._template.render, variables=variables)
-        text = render(messages)
+        shaped = self._with_tools.spell_out(for_template(messages))
+        render = partial(self._with_tools.render, variables=variables)
+        text = render(shaped)
         self._refuse_huge(text, "messages")
-        keeps = directive is not None and directive.reuse_marks != 0
-        namespace = directive.namespace if directive and keeps else None
+        namespace = _namespace(directive)
         encoded = self._encoder.encode_rendered(text, namespace)
         self._check(encoded.ids, "messages")
-        marks = directive.marks if directive and keeps else ()
-        return _prompt(encoded, mark_positions(marks, messages, text, render) if marks else [])
+
+        marks = directive.marks if directive and namespace else ()
+        positions = mark_positions(marks, shaped, text, render) if marks else []
+        header = self._template.header_of(text, variables)
+        *depths, header_depth = _depths(encoded, [*positions, len(text) - len(header)])
+        begun = shaped[-1]["content"] if variables.get("continue_final_message") else ""
+        stage = self.thought_tags.stage_after(header + begun)
+        prompt = Prompt(
+            encoded.ids, depths, header_depth, "after" if begun and stage == "before" else stage
+        )
+        if directive and namespace:
+            size = encoded.ids.nbytes + 40 * len(depths)
+            self._repeats.put(namespace, self._digest(messages, variables, directive), prompt, size)
+        return prompt
 
     def completion(self, prompt: str | list[int], directive: CacheDirective | None) -> Prompt:
         """In a prompt of token ids, a mark's offset counts tokens."""
         if isinstance(prompt, str):
             self._refuse_huge(prompt, "prompt")
-            encoded = self._encoder.encode_plain(prompt)
+            encoded = self._encoder.encode_plain(prompt, _namespace(directive))
         else:
             encoded = Encoded(
                 np.array(prompt, np.int32), np.arange(len(prompt), dtype=np.int32) + 1
@@ -61,7 +102,19 @@ class PromptBuilder:
         self._check(encoded.ids, "prompt")
         marks = directive.marks if directive else ()
         offsets = (len(prompt) if mark.offset is None else mark.offset for mark in marks)
-        return _prompt(encoded, list(accumulate(offsets, max)))
+        return Prompt(encoded.ids, _depths(encoded, list(accumulate(offsets, max))))
+
+    def refuse_oversize(self, json: memoryview, param: str) -> None:
+        if len(json) > _SPARE_BYTES + _BYTES_PER_TOKEN * self._max_model_len:
+            tokens = self._encoder.estimate(json)
+            raise RequestError.too_long(self._max_model_len, tokens, param, estimated=True)
+
+    def _digest(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], directive: CacheDirective
+    ) -> bytes:
+        minute = int(time.time() // 60) if self._template.reads_clock else 0
+        inputs = msgspec.json.encode((messages, variables, directive.marks, minute))
+        return hashlib.sha256(inputs).digest()
 
     def _refuse_huge(self, text: str, param: str) -> None:
         if tokens := self._encoder.estimate_past(text, self._max_model_len):
@@ -79,5 +132,13 @@ class PromptBuilder:
             )
 
 
-def _prompt(encoded: Encoded, positions: Sequence[int]) -> Prompt:
-    return Prompt(encoded.ids, np.searchsorted(encoded.ends, positions, side="right").tolist())
+def _namespace(directive: CacheDirective | None) -> tuple[str, str] | None:
+    """Text is remembered only for those who could share its KV."""
+    if directive is None or directive.reuse_marks == 0:
+        return None
+    return directive.namespace, directive.tenant
+
+
+def _depths(encoded: Encoded, positions: Sequence[int]) -> list[int]:
+    depths: list[int] = np.searchsorted(encoded.ends, positions, side="right").tolist()
+    return depths

@@ -27,6 +27,7 @@ class ChatTemplate:
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
         self._template = environment.from_string(source)
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self.reads_clock = "strftime_now" in source
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt, up to where the reply begins: in a new message, or in the last one."""
@@ -47,6 +48,18 @@ class ChatTemplate:
                 param="continue_final_message",
             )
         return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def header_of(self, prompt: str, variables: Mapping[str, Any]) -> str:
+        """The end of `prompt` that only opens the reply, such as `<|im_start|>assistant`."""
+        question, variables = [{"role": "user", "content": "?"}], {**variables, "tools": None}
+        if variables.get("continue_final_message"):
+            return ""
+        try:
+            bare = self._render(question, {**variables, "add_generation_prompt": False})
+            header = self._render(question, variables).removeprefix(bare)
+        except RequestError:
+            return ""
+        return header if prompt.endswith(header) else ""
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         if not self._knows_developer:

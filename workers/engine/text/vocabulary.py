@@ -1,15 +1,33 @@
 """Read what a model's folder says about text: tokenizer, chat template, how a reply ends."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from jinja2 import TemplateSyntaxError
+from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
 from workers.engine.errors import StartupError
 from workers.engine.text.template import ChatTemplate
+
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Defaults(Struct, kw_only=True):
+    """The settings that a model may give in generation_config.json, and a request override."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +36,13 @@ class Vocabulary:
     template: ChatTemplate
     special_tokens: dict[str, str]  # as templates name them: bos_token, eos_token…
     end_tokens: frozenset[int]
-    generation_defaults: dict[str, Any]
+    defaults: Defaults
+    max_new_tokens: int | None
+
+    def added(self, texts: Collection[str]) -> dict[int, str]:
+        """Those of the texts that the tokenizer has as added tokens, by id."""
+        tokens = self.tokenizer.get_added_tokens_decoder().items()
+        return {number: token.content for number, token in tokens if token.content in texts}
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
@@ -37,7 +61,18 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         named = config.get("eos_token_id")
         ends.update(named if isinstance(named, list) else [named])
     end_tokens = frozenset(token for token in ends if token is not None)
-    return Vocabulary(tokenizer, template, special, end_tokens, generation)
+    return Vocabulary(tokenizer, template, special, end_tokens, *_defaults(generation, folder))
+
+
+def _defaults(generation: dict[str, Any], folder: Path) -> tuple[Defaults, int | None]:
+    if generation.get("do_sample") is False:
+        generation = generation | {"temperature": 0}
+    try:
+        most = msgspec.convert(generation.get("max_new_tokens"), Annotated[int, Meta(ge=1)] | None)
+        return msgspec.convert(generation, Defaults), most
+    except msgspec.ValidationError as error:
+        path = folder / "generation_config.json"
+        raise StartupError(f"{path} has a bad setting ({error}); correct it.") from error
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

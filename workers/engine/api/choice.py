@@ -1,0 +1,109 @@
+"""Run a request's choices, and read each one's tokens as reasoning, content and tool calls."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
+
+from workers.engine.engine import Engine, Output
+from workers.engine.errors import RequestError
+from workers.engine.grammar.matching import Matcher
+from workers.engine.sampling import Pick
+from workers.engine.scheduling.sequence import FinishReason, Sequence
+from workers.engine.text.detokenizer import Detokenizer
+from workers.engine.text.thoughts import ThoughtReader
+from workers.engine.tools.form import CallPiece
+from workers.engine.tools.reader import CallReader
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What one token added to one choice."""
+
+    index: int
+    pick: Pick | None  # None for an end token, which is no part of the text
+    reasoning: str
+    content: str
+    calls: list[CallPiece]
+    finish_reason: str | None
+    stop_reason: str | int | None  # the request's stop string or stop token that was met
+
+
+@dataclass(slots=True)
+class Choice:
+    index: int
+    sequence: Sequence
+    matcher: Matcher | None
+    _: KW_ONLY
+    end_tokens: Collection[int]
+    stop_tokens: Collection[int]  # those among them that the request named
+    detokenizer: Detokenizer
+    thoughts: ThoughtReader
+    calls: CallReader | None
+    tokens: int = 0
+    reasoning_tokens: int = 0
+    _running: ExitStack = field(default_factory=ExitStack)
+    _next_output: Callable[[], Awaitable[Output]] = field(init=False)
+
+    def start(self, engine: Engine) -> None:
+        self._next_output = self._running.enter_context(engine.submit(self.sequence))
+
+    def stop(self) -> None:
+        self._running.close()
+
+    async def next_delta(self) -> Delta:
+        try:
+            delta = self.read(*await self._next_output())
+        except RequestError as error:
+            if self.matcher and error.status == 500:
+                self.matcher.raise_if_failed()
+            raise
+        if delta.finish_reason:
+            self.stop()
+        return delta
+
+    def read(self, pick: Pick, finish: FinishReason | None) -> Delta:
+        self.tokens += 1
+        is_end = pick.token in self.end_tokens
+        text = "" if is_end else self.detokenizer.add(pick.token)
+        if finish:
+            text += self.detokenizer.finish()
+        reason: str | None = "stop" if self.detokenizer.stopped else finish
+
+        was_thinking = self.thoughts.stage == "inside"
+        reasoning, content = self.thoughts.add(text, last=reason is not None)
+        self.reasoning_tokens += was_thinking or self.thoughts.stage == "inside"
+        calls: list[CallPiece] = []
+        if self.calls:
+            content, calls = self.calls.add(content, last=reason is not None)
+            if self.calls.done or (self.calls.calls and reason == "stop"):
+                reason = "tool_calls"
+        met = pick.token if pick.token in self.stop_tokens else self.detokenizer.stopped or None
+        return Delta(self.index, None if is_end else pick, reasoning, content, calls, reason, met)
+
+
+async def generate(engine: Engine, choices: list[Choice]) -> AsyncGenerator[Delta]:
+    """Every choice's deltas, as they come. Closing the generator aborts what still runs."""
+    pending: set[asyncio.Task[Delta]] = set()
+    try:
+        for choice in choices:  # with no wait between, so that they share one prefill
+            choice.start(engine)
+        if len(choices) == 1:
+            while not (delta := await choices[0].next_delta()).finish_reason:
+                yield delta
+            yield delta
+            return
+        pending = {asyncio.create_task(choice.next_delta()) for choice in choices}
+        while pending:
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for delta in sorted((task.result() for task in done), key=lambda each: each.index):
+                if not delta.finish_reason:
+                    pending.add(asyncio.create_task(choices[delta.index].next_delta()))
+                yield delta
+            pending -= done
+    finally:
+        for task in pending:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log a failure that is already reported
+        for choice in reversed(choices):
+            choice.stop()

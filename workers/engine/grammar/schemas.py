@@ -1,0 +1,85 @@
+"""Check that a JSON schema is of a size to compile quickly, and write it as a grammar's term."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from workers.engine.errors import RequestError
+
+Schema = dict[str, Any]
+
+MAX_VALUES = 20_000
+MAX_CHARACTERS = 500_000
+MAX_DEPTH = 64
+MAX_KEYS = 500
+MAX_REFERENCES = 500
+MAX_MINIMUM = 10_000
+
+_MINIMUMS = ("minItems", "minLength", "minProperties")
+_PLAIN = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema"}
+# Unbounded white space would let a model pad until its tokens run out.
+_FREE_LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
+# As templates write arguments back, so that the next turn's prompt extends this reply.
+_CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+
+
+def reply_term(schema: Schema) -> str:
+    return _term(schema, _FREE_LAYOUT)
+
+
+def arguments_term(schema: Schema, *, lenient: bool) -> str:
+    """`lenient` passes over the keywords that a grammar cannot express."""
+    if schema.get("properties") == {} and schema.keys() <= _PLAIN and not schema.get("required"):
+        schema = schema | {"additionalProperties": False}
+    return _term(schema | {"type": "object"}, _CALL_LAYOUT | (_LENIENT if lenient else {}))
+
+
+def check_size(schemas: Iterable[Schema], param: str) -> None:
+    """All of a request's schemas share the limits."""
+    level: list[Any] = list(schemas)
+    values = characters = references = 0
+    for _ in range(MAX_DEPTH):
+        objects = [each for each in level if isinstance(each, dict)]
+        lists = [each for each in level if isinstance(each, list)]
+        values += sum(map(len, objects)) + sum(map(len, lists))
+        _refuse_past(values, MAX_VALUES, "values", param)
+        texts = [*level, *(key for each in objects for key in each)]
+        characters += sum(len(each) for each in texts if isinstance(each, str))
+        _refuse_past(characters, MAX_CHARACTERS, "characters", param)
+        references += sum("$ref" in each for each in objects)
+        _refuse_past(references, MAX_REFERENCES, "uses of $ref", param)
+        for each in objects:
+            _refuse_past(len(each), MAX_KEYS, "keys in one object", param)
+            for name in _MINIMUMS:
+                if isinstance(least := each.get(name), int | float):
+                    _refuse_past(least, MAX_MINIMUM, f"as {name}", param)
+        level = [value for each in (*map(dict.values, objects), *lists) for value in each]
+        if not level:
+            return
+    _refuse_past(MAX_DEPTH + 1, MAX_DEPTH, "levels", param)
+
+
+def _refuse_past(count: float, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        message = f"The JSON schema in '{param}' has over {limit:,} {what}; simplify it."
+        raise RequestError(message, param=param, code="schema_too_large")
+
+
+def _term(schema: Schema, options: dict[str, Any]) -> str:
+    return "%json " + json.dumps(_closed(schema) | {"x-guidance": options})
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unasked, or a model may never stop."""
+    match schema:
+        case {"items": items}:
+            return schema | {"items": _closed(items)}
+        case {"properties": dict(listed)} if listed:
+            closed = schema | {"properties": {name: _closed(each) for name, each in listed.items()}}
+            required = schema.get("required", [])
+            complete = isinstance(required, list) and all(str(name) in listed for name in required)
+            if complete and schema.keys() <= _PLAIN:
+                closed["additionalProperties"] = False
+            return closed
+    return schema
