@@ -1,0 +1,167 @@
+"""The disk tier outlives the engine, and whatever is wrong with it is only a miss."""
+
+import errno
+import os
+import random
+from hashlib import sha256
+
+import pytest
+
+from radix_cache import FULL
+from tests.workers.engine.bench import words
+from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, scope, tiers_of
+from workers.engine.cache.tiers.index import HEADER
+from workers.engine.errors import StartupError
+
+PROMPT = words(1, 70)
+MARKED = scope(marks=((-5, 30), (6, 70)))
+
+
+@pytest.fixture
+def start(new_bench, tmp_path):
+    def start(disk=ROOMY, identity="weights", **kind):
+        plan = {"disk": disk, "folder": tmp_path, "identity": identity}
+        return new_bench(pages=16, plan=plan, **kind)
+
+    return start
+
+
+async def stopped(bench):
+    await bench.run(PROMPT, scope=MARKED)
+    await bench.cache.close(60)
+    return bench
+
+
+async def reuse(bench, prompt=PROMPT, **fields):
+    return (await bench.run([*prompt, 900], scope=scope(**fields))).cached
+
+
+@every_kind
+async def test_a_clean_stop_saves_prefixes_and_marks_for_their_tenant(kind, start, tmp_path):
+    before = await stopped(start(**kind))
+    bench = start(**kind)
+    assert tiers_of(bench) == {"disk"}
+    assert bench.cache.marks.everything() == before.cache.marks.everything() != ()
+    assert [await reuse(bench, namespace="b:b"), await reuse(bench)] == [0, 70]
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+async def test_other_weights_find_nothing_and_give_the_room_back(start, tmp_path):
+    await stopped(start())
+    bench = start(identity="other weights")
+    assert (bench.cache.marks.everything(), (tmp_path / "full.kv").stat().st_size) == ((), 0)
+    assert await reuse(bench) == 0
+
+
+async def test_a_small_disk_keeps_the_hottest(start):
+    bench = start({FULL: 128})
+    for first in range(4):
+        await bench.run(words(first, 60))
+    await bench.cache.close(60)
+    bench = start({FULL: 128})
+    assert [await reuse(bench, words(first, 60)) for first in (3, 2, 0)] == [60, 60, 0]
+
+
+async def test_a_stop_without_time_keeps_what_was_on_disk_already(start):
+    bench = start()
+    await bench.run(PROMPT)
+    await flood(bench)
+    await bench.run(words(2, 50))
+    await bench.cache.close(0)
+    bench = start()
+    assert [await reuse(bench), await reuse(bench, words(2, 50))] == [70, 0]
+
+
+async def test_a_tier_that_shrank_keeps_what_still_fits(start):
+    bench = start()
+    for first in range(3):
+        await bench.run(words(first, 60))
+    await bench.cache.close(60)
+    bench = start({FULL: 128})
+    assert bench.cache.tree.pool(tier=bench.cache.mover.tiers[0]).used == 120
+
+
+async def test_an_index_older_than_its_slots_gives_misses(start, tmp_path):
+    """As after a crash."""
+    await stopped(start({FULL: 128}))
+    old_index = (tmp_path / "index").read_bytes()
+    bench = start({FULL: 128})
+    await flood(bench)
+    await bench.cache.close(60)
+    (tmp_path / "index").write_bytes(old_index)
+    assert await reuse(start({FULL: 128})) == 0
+
+
+async def test_a_flush_reaches_the_index_at_once(start, tmp_path):
+    await stopped(start())
+    bench = start()
+    bench.cache.flush(None)
+    bench.cache.mover.wait(bench.cache.mover.last_ticket)
+    assert b"a:a" not in (tmp_path / "index").read_bytes()
+
+
+DAMAGE = {
+    "gone": lambda path: path.unlink(),
+    "torn": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "foreign": lambda path: path.write_bytes(random.Random(0).randbytes(path.stat().st_size)),
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+    "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.parametrize("name", ["index", "full.kv", "window.kv", "state.kv"])
+async def test_a_damaged_file_is_a_miss(name, damage, start, tmp_path):
+    await stopped(start(window=20, states=24))
+    damage(tmp_path / name)
+    bench = start(window=20, states=24)
+    assert await reuse(bench) < 70
+    assert await reuse(bench, [*PROMPT, 900]) == 71
+
+
+async def test_a_full_disk_costs_only_its_hits(start, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    bench = start()
+    await bench.run(PROMPT, scope=MARKED)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", no_room)
+        await flood(bench)
+    assert bench.cache.marks.everything() == ()
+    assert await reuse(bench) == 0
+    await flood(bench)
+    assert await reuse(bench, [*PROMPT, 900]) == 71
+
+
+async def test_two_engines_cannot_share_a_folder(start):
+    start()
+    with pytest.raises(StartupError, match="Another engine keeps its disk tier in"):
+        start()
+
+
+@pytest.mark.parametrize("sealed", [False, True], ids=["as is", "with a right checksum"])
+async def test_no_mutation_of_the_index_breaks_an_engine(sealed, start, tmp_path):
+    bench = start(window=20, states=24)
+    for branch in (5, 9):
+        await bench.run(
+            [*words(1, branch), 901, 902], scope=scope(marks=((1, 3), (branch, branch)))
+        )
+    await bench.cache.close(60)
+    index, rng, restored = (tmp_path / "index").read_bytes(), random.Random(1), 0
+    for _ in range(120):
+        data = bytearray(index)
+        at = rng.randrange(len(data))
+        data[at : at + rng.choice([1, 1, 1, 4, len(data)])] = rng.randbytes(
+            rng.choice([1, 1, 0, 4])
+        )
+        if sealed:
+            body = data[len(HEADER) + 32 :]
+            data = HEADER + sha256(body).digest() + body
+        (tmp_path / "index").write_bytes(data)
+        bench = start(window=20, states=24)
+        bench.cache.audit()
+        bench.cache.marks.everything()
+        restored += data != index and bench.cache.tree.node_count > 0
+        await bench.cache.close(0)
+    assert (restored > 0) == sealed

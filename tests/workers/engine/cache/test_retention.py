@@ -1,0 +1,91 @@
+"""Pins and sessions."""
+
+import pytest
+
+from bus.engine import Hold
+from tests.workers.engine.bench import Bench, words
+from tests.workers.engine.cache.parts import every_kind, flood, scope
+from workers.engine.errors import RequestError
+
+STATIC = words(1, 70)
+
+
+async def pin(bench, name="pin", tokens=STATIC, seconds=None):
+    job = bench.submit([*tokens, 901, 902], 1, scope(limit=len(tokens), pin=Hold(name, seconds)))
+    await bench.finish()
+    await job.next_output()
+    return bench.cache.pinned_tokens(name)
+
+
+async def reuse(bench, tokens=STATIC):
+    return (await bench.run([*tokens, 900])).cached
+
+
+@every_kind
+async def test_a_pin_outlives_floods_and_flushes_until_it_is_removed(kind):
+    bench = Bench(pages=16, **kind)
+    assert await pin(bench) == 70
+    await flood(bench)
+    bench.cache.flush(None)
+    assert {row.retention for row in bench.cache.tree.snapshot()} == {"pinned"}
+    assert await reuse(bench) == 70
+    bench.cache.retention.unpin("pin")
+    await flood(bench)
+    assert await reuse(bench) == 0
+
+
+async def test_pinning_a_name_again_sets_its_lifetime():
+    bench = Bench(pages=16)
+    await pin(bench, seconds=3600)
+    bench.cache.idle()
+    assert bench.cache.retention.pins == {"pin": 70}
+    await pin(bench, seconds=0)
+    bench.cache.idle()
+    bench.cache.audit()
+    assert (bench.cache.retention.pins, bench.cache.tree.locked) == ({}, 0)
+
+
+async def test_a_pin_past_the_share_is_refused_with_the_numbers():
+    bench = Bench(pages=16)
+    await pin(bench)
+    with pytest.raises(
+        RequestError, match=r"needs 60 more tokens .* 70 and may hold 128"
+    ) as refusal:
+        await pin(bench, "second", words(2, 60))
+    assert (refusal.value.status, refusal.value.code) == (409, "pin_refused")
+    assert bench.cache.retention.pins == {"pin": 70}
+
+
+async def test_a_request_that_cannot_fit_beside_the_pins_is_refused():
+    bench = Bench(pages=16)
+    await pin(bench)
+    too_long = bench.submit(words(2, 200))
+    await bench.finish()
+    with pytest.raises(RequestError, match="beside its pins"):
+        await too_long.next_output()
+    assert (await bench.run([*STATIC, *words(2, 130)])).cached == 70
+
+
+@every_kind
+async def test_a_session_is_held_between_turns_until_it_is_closed(kind):
+    bench = Bench(pages=16, **kind)
+    first = await bench.run([*STATIC, 901, 902], 9, scope(header=70, session=Hold("chat", 600)))
+    await flood(bench)
+    assert [await reuse(bench, first.prompt + first.reply), await reuse(bench)] == [80, 70]
+    bench.cache.retention.close_session("chat")
+    await flood(bench)
+    assert await reuse(bench) == 0
+
+
+async def test_a_session_times_out():
+    bench = Bench(pages=16)
+    await bench.run(STATIC, 1, scope(session=Hold("chat", 0)))
+    bench.cache.idle()
+    assert {row.retention for row in bench.cache.tree.snapshot()} == {"normal"}
+
+
+async def test_a_session_gives_way_to_real_need_from_its_tail():
+    bench = Bench(pages=16)
+    await bench.run(STATIC, 1, scope(session=Hold("chat", 600)))
+    await bench.run(words(2, 200))
+    assert 0 < await reuse(bench) < 70
