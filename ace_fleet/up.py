@@ -39,6 +39,7 @@ class Plan:
     model: str | None  # None: no engine
     alias: str
     engines: int
+    prefill_engines: int
     options: EngineOptions
 
 
@@ -72,6 +73,7 @@ class Up:
             replicas=plan.engines,
             worker=WORKER,
             options=plan.options,
+            prefill_replicas=plan.prefill_engines,
         )
 
     async def run(self) -> None:

@@ -91,7 +91,7 @@ class Host:
 
     async def _reconcile(self, wanted: dict[str, Placement]) -> None:
         """Stops first, so that a replacement finds its predecessor's memory free."""
-        stale = [name for name, each in self._engines.items() if each.placement != wanted.get(name)]
+        stale = [name for name, each in self._engines.items() if not each.runs(wanted.get(name))]
         await asyncio.gather(*(self._engines[name].stop() for name in stale))
         for engine in [self._engines.pop(name) for name in stale]:
             with suppress(BusError):
@@ -149,7 +149,7 @@ class Host:
             cores=self._cores,
             memory_bytes=psutil.virtual_memory().total,
             url=f"http://{authority(self._settings.advertise, self._settings.port)}",
-            ignored_messages=dict(codec.ignored),
+            ignored_messages={str(reason): count for reason, count in codec.ignored.items()},
         )
 
     async def _send_log(self, engine: Hosted) -> None:

@@ -59,6 +59,10 @@ class Hosted:
             crashes=self._crashes,
         )
 
+    def runs(self, wanted: Placement | None) -> bool:
+        """A role only steers gateways, so a new one is no reason to lose the cache."""
+        return wanted is not None and structs.replace(self.placement, role=wanted.role) == wanted
+
     def start(self) -> None:
         self.settled.clear()
         self._task = asyncio.create_task(self._keep_running())

@@ -6,6 +6,7 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from bus.codec import Reason
 from bus.presence import EngineState, HostedEngine, WorkerHeartbeat
 
 _ENGINE = ("worker", "deployment", "engine")
@@ -53,8 +54,8 @@ def _of_workers(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
         states = [engine.status.state for engine in worker.engines]
         for state in get_args(EngineState):
             engines.add_metric([worker.name, state], states.count(state))
-        for reason, count in worker.ignored_messages.items():
-            ignored.add_metric([worker.name, reason], count)
+        for reason in get_args(Reason):  # from 0, or `increase` would miss the first
+            ignored.add_metric([worker.name, reason], worker.ignored_messages.get(reason, 0))
     yield from (engines, ignored)
 
 

@@ -13,8 +13,8 @@ from workers.children import Children
 from workers.kv_folders import has_disk_tier
 from workers.logbook import Logbook
 
-GRACE_SECONDS = 35.0  # running requests are given 30
-LONGEST_GRACE_SECONDS = GRACE_SECONDS + 120  # and then the cache is written to disk
+GRACE_SECONDS = 40.0  # for running requests, then for peers that pull its cache
+LONGEST_GRACE_SECONDS = GRACE_SECONDS + 25  # and then the cache is written to disk
 
 
 def grace_seconds(placement: Placement) -> float:

@@ -45,6 +45,12 @@ def _share(name: str, help: str) -> Any:
 @click.option("--no-engine", is_flag=True, help="Host no model: route to engines of your own.")
 @click.option("--engines", default=1, type=click.IntRange(1, 64), help="How many to host.")
 @click.option(
+    "--prefill-engines",
+    default=0,
+    type=click.IntRange(min=0),
+    help="How many of them read long prompts for the others.",
+)
+@click.option(
     "--kv-tokens",
     type=Tokens(64),
     show_default="from free memory",
@@ -78,12 +84,15 @@ def up(
     alias: str,
     no_engine: bool,
     engines: int,
+    prefill_engines: int,
     runtimes: dict[str, Path],
     **engine_options: Any,
 ) -> None:
     """Run the whole fleet on this machine."""
     from ace_fleet.up import Plan, run_up
 
+    if prefill_engines >= engines:
+        raise click.UsageError("--prefill-engines must be below --engines: one must write replies.")
     if not no_engine and missing_engine_modules():
         raise click.ClickException(
             f"Hosting a model needs the `engine` extra: run `{install_engine_extra()}`, "
@@ -100,6 +109,7 @@ def up(
             model=None if no_engine else model,
             alias=alias,
             engines=engines,
+            prefill_engines=prefill_engines,
             options=EngineOptions(**engine_options),
         )
     )

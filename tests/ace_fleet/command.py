@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from urllib.request import Request, urlopen
 
 from benchmarks.running_fleet import ACE_FLEET, clean_environment
 
@@ -25,3 +26,15 @@ def doctor(*flags, **options):
     troubles = [each for each in findings if each["level"] != "ok"]
     assert all(each["fix"] for each in troubles)
     return {each["check"]: f"{each['level']}: {each['detail']} {each['fix']}" for each in troubles}
+
+
+def rest(url, token):
+    """Calls the REST API: GET without fields, POST with them."""
+
+    def call(path, method=None, /, **fields):
+        body = json.dumps(fields).encode() if fields else None
+        headers = {"Authorization": f"Bearer {token}"}
+        with urlopen(Request(f"{url}/api/v1/{path}", body, headers, method=method)) as reply:
+            return json.loads(reply.read() or "null")
+
+    return call

@@ -1,0 +1,150 @@
+"""`ace-fleet bench`: what a server's cache does for a set of conversations."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from replay.generated import GENERATORS, generate
+from replay.workload import Conversation, parse_conversations
+
+if TYPE_CHECKING:
+    from replay.summary import Summary
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def _finite(context: click.Context, option: click.Parameter, seconds: float) -> float:
+    if math.isnan(seconds):
+        raise click.BadParameter("give a number of seconds")
+    return seconds
+
+
+def _plot_path(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Checked before the replay, which may take hours."""
+    if path and (path.suffix.lower() not in _PLOT_FORMATS or not path.parent.is_dir()):
+        raise click.BadParameter(f"name a {', '.join(_PLOT_FORMATS)} file in a folder that exists")
+    if path and find_spec("matplotlib") is None:
+        raise click.BadParameter("plots need the `plot` extra: run `pip install matplotlib`")
+    return path
+
+
+@click.command()
+@click.argument("workload")
+@click.option("--url", default="http://127.0.0.1:8000", help="Any OpenAI-compatible server.")
+@click.option("--key", default="", envvar="ACE_KEY", show_envvar=True, help="Its API key.")
+@click.option("--model", default="default")
+@click.option("--concurrency", default=1, type=click.IntRange(1, 10_000), help="Users at once.")
+@click.option(
+    "--think-time",
+    default=0.0,
+    type=click.FloatRange(0, 3600),
+    callback=_finite,
+    help="Seconds between a conversation's turns.",
+)
+@click.option("--conversations", type=click.IntRange(1), help="Replay only the first so many.")
+@click.option("--max-tokens", default=16, type=click.IntRange(1, 1 << 20), help="Of each reply.")
+@click.option(
+    "--timeout",
+    default=600.0,
+    type=click.FloatRange(0, 86_400, min_open=True),
+    callback=_finite,
+    help="Seconds for each request.",
+)
+@click.option("--seed", default=0, help="Of a built-in workload.")
+@click.option("--cold", is_flag=True, help="Send a new cache_salt, so that nothing starts cached.")
+@click.option("--compare-skills", is_flag=True, help="Run off, static and radix on an ACE Fleet.")
+@click.option(
+    "--admin-token", envvar="ACE_ADMIN_TOKEN", show_envvar=True, help="To compare skills."
+)
+@click.option("--control-url", show_default="--url", help="The console's, to compare skills.")
+@click.option("--tenant", default="bench", help="Of the keys that are made to compare skills.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_plot_path,
+    help="Draw the figures by turn in this file.",
+)
+def bench(workload: str, compare_skills: bool, as_json: bool, **options: Any) -> None:
+    """Replay conversations, and print time to first token and hit rate.
+
+    WORKLOAD is a JSON Lines file, plain or gzip, with {"messages": [...]} on each line; - for
+    standard input; or a built-in one: agent, chat, rag or unique.
+    """
+    if compare_skills and not options["admin_token"]:
+        raise click.UsageError("--compare-skills makes its own keys, so it needs --admin-token.")
+    conversations = read_workload(workload, options["seed"])[: options["conversations"]]
+    runs, whole = _replay(conversations, compare_skills, options)
+
+    from replay.table import as_table
+
+    figures = {"skills": runs} if compare_skills else msgspec.structs.asdict(runs[""])
+    report = {"workload": workload, "model": options["model"], "complete": whole, **figures}
+    click.echo(msgspec.json.encode(report) if as_json else as_table(runs))
+    if options["plot"] and all(run.requests for run in runs.values()):
+        _plot(runs, f"{Path(workload).name} on {options['model']}", options["plot"])
+    if not whole or any(run.failed or not run.requests for run in runs.values()):
+        sys.exit(1)
+
+
+def read_workload(name: str, seed: int = 0) -> list[Conversation]:
+    from gateway.simulator.json_lines import numbered_lines
+
+    if name in GENERATORS and not Path(name).is_file():
+        return generate(name, seed)
+    try:
+        with click.open_file(name, "rb") as file:
+            return parse_conversations(numbered_lines(file))
+    except OSError as error:
+        problem = f"{error.strerror}. Give a file, or one of: {', '.join(GENERATORS)}."
+    except ValueError as error:
+        problem = str(error)
+    raise click.ClickException(f"{name}: {problem}")
+
+
+def _replay(
+    conversations: list[Conversation], compare_skills: bool, options: Mapping[str, Any]
+) -> tuple[dict[str, "Summary"], bool]:
+    """The figures, and whether the replay reached its end."""
+    from replay.bench import Bench, cold
+    from replay.client import Target, TargetError
+    from replay.run import Pace
+    from replay.skills import SETTINGS
+
+    target = Target(*(options[name] for name in ("url", "key", "model", "max_tokens", "timeout")))
+    pace = Pace(options["concurrency"], options["think_time"])
+    requests = sum(len(each.turns()) for each in conversations)
+    requests *= len(SETTINGS) if compare_skills else 1
+    hidden = not sys.stderr.isatty()
+    with click.progressbar(length=requests, show_pos=True, file=sys.stderr, hidden=hidden) as bar:
+        bench = Bench(conversations, pace, on_request=lambda: bar.update(1))
+        if compare_skills:
+            control = Target(options["control_url"] or target.url).root
+            work = bench.compare_skills(target, control, options["admin_token"], options["tenant"])
+        else:
+            work = bench.run(cold(target) if options["cold"] else target)
+        try:
+            asyncio.run(work)
+            return bench.summaries(), True
+        except (TargetError, KeyboardInterrupt) as error:
+            cause = str(error) or "Interrupted."
+    if not bench.results:
+        raise click.ClickException(cause)
+    click.echo(f"{cause} The figures cover the requests so far.", err=True)
+    return bench.summaries(), False
+
+
+def _plot(runs: Mapping[str, "Summary"], title: str, path: Path) -> None:
+    from replay.plot import save_plot
+
+    try:
+        save_plot(runs, title, path)
+    except OSError as error:
+        raise click.ClickException(f"{path} cannot be written: {error.strerror}.") from None

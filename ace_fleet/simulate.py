@@ -1,1 +1,0 @@
-from ace_fleet.commands.simulate import simulate  # noqa
