@@ -7,48 +7,53 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from kernels.batch import Batch
+from kernels.pools import KVPool, Pools, StatePool
+from kernels.quantization import Quantization
+from kernels.shapes import AttentionShape, StateShape
 
 Rows = TypeVar("Rows")  # Activations, one row per token, in a form that the back end chooses.
 Matrix = TypeVar("Matrix")  # Weights and bias, packed as the back end reads them fastest.
 Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
 
-
-@dataclass(frozen=True, slots=True)
-class AttentionShape:
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+# The tensors of Norm, Attention and Mamba are float32, contiguous, and on the back end's device.
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
     """The parameters of an RMS norm."""
 
-    weight: Tensor  # float32, on the back end's device
+    weight: Tensor
     epsilon: float
 
 
 @dataclass(frozen=True, slots=True)
-class KVPool:
-    """Keys and values in pages. What lies past a sequence's end never affects a result."""
+class Attention:
+    """One attention layer."""
 
-    shape: AttentionShape
-    storage: Tensor  # [pages, layers, kv_heads, ...]; the inner layout is the back end's.
+    component: str  # Whose pool holds its KV: "full" or "window".
+    layer: int  # Within that pool.
+    scale: float  # Of the scores.
+    head_norms: tuple[Norm, Norm] | None = None  # For each query head and each key head.
 
-    @property
-    def pages(self) -> int:
-        return self.storage.shape[0]
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.storage[target] = self.storage[source]
+@dataclass(frozen=True, slots=True)
+class Mamba:
+    """One Mamba-2 layer."""
+
+    layer: int  # Within the state pool.
+    taps: Tensor  # [taps, channels]; the last one weighs the current token.
+    conv_bias: Tensor  # [channels]
+    step_bias: Tensor  # [heads]
+    decay: Tensor  # [heads] A, which is negative.
+    skip: Tensor  # [heads] D
+    norm: Norm  # [inner], over each group's part alone
 
 
 class Operations(Protocol[Rows, Matrix_contra]):
-    """The fused operations of one step, over that step's batch and pool."""
+    """The fused operations of one step, over that step's batch and pools."""
 
-    def embed(self, table: Matrix_contra) -> Rows:
-        """Each token's row of the table."""
+    def embed(self, table: Matrix_contra, scale: float = 1.0) -> Rows:
+        """Each token's row of the table, times `scale`."""
 
     def angles(self, frequencies: Tensor) -> Rows:
         """The cosines, then the sines, of each position times the frequencies."""
@@ -59,33 +64,61 @@ class Operations(Protocol[Rows, Matrix_contra]):
     def norm_swiglu(self, x: Rows, norm: Norm, gate_up: Matrix_contra) -> Rows:
         """`silu(gate(norm(x))) * up(norm(x))`, for a matrix packed with `gated=True`."""
 
+    def norm_geglu(self, x: Rows, norm: Norm, gate_up: Matrix_contra) -> Rows:
+        """The same with GELU, in its tanh form."""
+
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix_contra) -> Rows:
         """`residual + linear(x)`. It may overwrite `residual`."""
 
-    def rotate_and_store(self, qkv: Rows, angles: Rows, layer: int) -> Rows:
-        """Rotate queries and keys, write keys and values to the pool, and return the queries."""
+    def add_normed_linear(self, residual: Rows, x: Rows, matrix: Matrix_contra, norm: Norm) -> Rows:
+        """`residual + norm(linear(x))`. It may overwrite `residual`."""
 
-    def attend(self, queries: Rows, layer: int) -> Rows:
+    def rotate_and_store(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
+        """Norm, then rotate, queries and keys; store keys and values; return the queries."""
+
+    def attend(self, queries: Rows, attention: Attention) -> Rows:
         """Causal attention over the pool's pages, for prefill and decode rows alike."""
+
+    def scan(self, projected: Rows, mamba: Mamba) -> Rows:
+        """A Mamba-2 layer between its two projections. It must come before `keep_sampled`.
+
+        Token by token and for each head, from the state slot read to the slot written:
+
+            x, B, C = silu(convolution(channels))
+            dt = softplus(step + step_bias)
+            state = exp(dt * decay) * state + dt * outer(x, B)
+            output = norm((state @ C + skip * x) * silu(gate))
+        """
 
     def keep_sampled(self, *activations: Rows) -> list[Rows]:
         """Drop the rows whose logits are not wanted, here and for the rest of the step."""
 
 
-Step = Callable[[Batch, KVPool], Tensor]
+Step = Callable[[Batch, Pools], Tensor]
 
 
 class Backend(Protocol[Rows, Matrix]):
-    """Where weights and KV live, and what runs the operations."""
+    """Where weights and pools live, and what runs the operations."""
 
     description: str
+    format: str  # Equal between two back ends only if each can use the slots that the other wrote.
     device: str
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        quantization: Quantization = "none",
+    ) -> Matrix:
         """Copy in an [outputs, inputs] weight. A gated one is the gate stacked on the up matrix."""
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         """Reserve a pool. Host memory is committed only as pages are written."""
+
+    def new_state_pool(self, shape: StateShape, slots: int) -> StatePool:
+        """Likewise, for recurrent states."""
 
     def compile(self, forward: Callable[[Operations[Rows, Matrix]], Rows]) -> Step:
         """Turn a model into a function that returns its last activations as new float32 rows.

@@ -8,8 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernels.batch import PAGE_TOKENS, Batch, Indices
-from kernels.interface import AttentionShape, KVPool, Norm, Operations, Step
+from kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
+from kernels.interface import Attention, Mamba, Norm, Operations, Step
+from kernels.pools import KVPool, Pools, StatePool
+from kernels.quantization import Quantization, dequantize, quantize
+from kernels.shapes import STATE, AttentionShape, StateShape
+
+SCAN_BLOCK = 64  # Tokens whose recurrence is unrolled into one matrix.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,51 +27,80 @@ class Dense:
 
 
 class ReferenceOperations:
-    def __init__(self, batch: Batch, pool: KVPool) -> None:
+    def __init__(self, batch: Batch, pools: Pools, device: str) -> None:
         self.batch = batch
-        self.pool = pool
+        self.pools = pools
+        self.device = device
 
-    def embed(self, table: Dense) -> Tensor:
-        return table.weight[self._tensor(self.batch.tokens)]
+    def embed(self, table: Dense, scale: float = 1.0) -> Tensor:
+        return table.weight[self._tensor(self.batch.tokens)] * scale
 
     def angles(self, frequencies: Tensor) -> Tensor:
         angles = torch.outer(self._tensor(self.batch.positions).float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
     def norm_linear(self, x: Tensor, norm: Norm, matrix: Dense) -> Tensor:
-        normed = functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon)
-        return matrix(normed.to(x.dtype))
+        return matrix(_norm(x, norm))
 
     def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Dense) -> Tensor:
         gate, up = self.norm_linear(x, norm, gate_up).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def norm_geglu(self, x: Tensor, norm: Norm, gate_up: Dense) -> Tensor:
+        gate, up = self.norm_linear(x, norm, gate_up).chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh") * up
+
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
         return residual + matrix(x)
 
-    def rotate_and_store(self, qkv: Tensor, angles: Tensor, layer: int) -> Tensor:
-        shape = self.pool.shape
-        heads = torch.unflatten(qkv, 1, (-1, shape.head_dim))
-        queries, keys, values = heads.tensor_split([shape.heads, -shape.kv_heads], dim=1)
-        slots = self._tensor(self.batch.slots())
-        stored = torch.stack([_rotate(keys, angles), values], dim=2)
-        self.pool.storage[:, layer][slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = stored
-        return _rotate(queries, angles).flatten(1)
+    def add_normed_linear(self, residual: Tensor, x: Tensor, matrix: Dense, norm: Norm) -> Tensor:
+        return residual + _norm(matrix(x), norm)
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        pool: KVPool = self.pools[attention.component]
+        heads = torch.unflatten(qkv, 1, (-1, pool.shape.head_dim))
+        queries, keys, values = heads.tensor_split([pool.shape.heads, -pool.shape.kv_heads], dim=1)
+        if attention.head_norms:
+            queries, keys = map(_norm, (queries, keys), attention.head_norms)
+        if angles is not None:
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        slots = self._tensor(self.batch.slots(attention.component))
+        stored = torch.stack([keys, values], dim=2)
+        pool.storage[:, attention.layer][slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = stored
+        return queries.flatten(1)
+
+    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
+        pool: KVPool = self.pools[attention.component]
         output = torch.empty_like(queries)
         for first, end in pairwise(self.batch.sequence_bounds()):
             length = int(self.batch.positions[end - 1]) + 1
-            pages = self._tensor(self.batch.page_tables[self.batch.sequences[first]])
-            stored = self.pool.storage[pages, layer].transpose(0, 1).flatten(1, 2)
-            keys, values = stored[:, :length].unbind(2)
-            positions = self._tensor(self.batch.positions[first:end])
-            visible = torch.arange(length, device=queries.device) <= positions[:, None]
-            heads = queries[first:end].view(len(positions), self.pool.shape.heads, -1)
+            window = pool.shape.window or length
+            oldest = max(0, int(self.batch.positions[first]) - window + 1)
+            seen = torch.arange(oldest, length, device=self.device)
+            table = self.batch.tables(attention.component)[self.batch.sequences[first]]
+            pages = self._tensor(table)[seen // PAGE_TOKENS]
+            stored = pool.storage[:, attention.layer][pages, :, seen % PAGE_TOKENS]
+            keys, values = stored.transpose(0, 1)[None].unbind(3)
+            ages = self._tensor(self.batch.positions[first:end])[:, None] - seen
+            heads = queries[first:end].view(1, end - first, pool.shape.heads, -1).transpose(1, 2)
             attended = functional.scaled_dot_product_attention(
-                heads.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+                *(heads, keys, values, (ages >= 0) & (ages < window)),
+                scale=attention.scale,
+                enable_gqa=True,
             )
             output[first:end] = attended[0].transpose(0, 1).flatten(1)
+        return output
+
+    def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
+        pool: StatePool = self.pools[STATE]
+        output = projected.new_empty(len(projected), pool.shape.inner)
+        spans = pairwise(self.batch.sequence_bounds())
+        for (first, end), (read, written) in zip(spans, self.batch.state_slots(), strict=True):
+            state = pool.storage[written, mamba.layer]
+            state[:] = 0 if read == ZERO_STATE else pool.storage[read, mamba.layer]
+            for start in range(first, end, SCAN_BLOCK):
+                rows = slice(start, min(start + SCAN_BLOCK, end))
+                output[rows] = _scan_block(projected[rows].float(), state, mamba, pool.shape)
         return output
 
     def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
@@ -75,7 +109,11 @@ class ReferenceOperations:
         return [x[rows] for x in activations]
 
     def _tensor(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self.pool.storage.device)
+        return torch.from_numpy(indices).to(self.device)
+
+
+def _norm(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -84,23 +122,74 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
 
 
-class ReferenceBackend:
-    name = "plain torch"
+def _scan_block(projected: Tensor, state: Tensor, mamba: Mamba, shape: StateShape) -> Tensor:
+    """It advances `state`: [heads, head_dim, state_dim], then [taps - 1, channels]."""
+    rows, split = len(projected), shape.inner * shape.state_dim
+    matrices = state[:split].view(shape.heads, shape.head_dim, shape.state_dim)
+    history = state[split:].view(shape.taps - 1, shape.channels)
+    gate, channels, step = projected.tensor_split([shape.inner, -shape.heads], dim=1)
+
+    inputs = torch.cat([history, channels])
+    history.copy_(inputs[rows:])
+    convolved = (inputs.unfold(0, shape.taps, 1) * mamba.taps.T).sum(-1) + mamba.conv_bias
+    x, shared = functional.silu(convolved).tensor_split([shape.inner], dim=1)
+    x = x.view(rows, shape.heads, shape.head_dim)
+    shared = shared.view(rows, 2, shape.groups, shape.state_dim)
+    b, c = shared.repeat_interleave(shape.heads // shape.groups, dim=2).unbind(1)
+
+    dt = functional.softplus(step + mamba.step_bias)
+    faded = (dt * mamba.decay).double().cumsum(0).T  # Differences of large sums need the digits.
+    # kept[h, t, s] is how much of token s remains in head h's state at token t.
+    kept = (faded[:, :, None] - faded[:, None]).float().exp().tril() * dt.T[:, None]
+    carried = faded.float().exp()
+    y = torch.einsum("hts,shp->thp", kept * torch.einsum("thn,shn->hts", c, b), x)
+    y += torch.einsum("thn,hpn->thp", c, matrices) * carried.T[..., None] + mamba.skip[:, None] * x
+    matrices *= carried[:, -1, None, None]
+    matrices += torch.einsum("shp,shn->hpn", x * kept[:, -1].T[..., None], b)
+
+    groups = (y.flatten(1) * functional.silu(gate)).view(rows, shape.groups, -1)
+    normed = functional.rms_norm(groups, groups.shape[-1:], eps=mamba.norm.epsilon)
+    return normed.flatten(1) * mamba.norm.weight
+
+
+class TorchMemory:
+    """The part of a back end that keeps its pools in the reference's layout."""
+
+    name: str
 
     def __init__(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         self.dtype = dtype
         self.device = device
-        self.description = f"{self.name} on {device}, {str(dtype).removeprefix('torch.')}"
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
-        return Dense(self._copy(weight), None if bias is None else self._copy(bias))
+        numbers = str(dtype).removeprefix("torch.")
+        self.description = f"{self.name} on {device}, {numbers}"
+        self.format = f"torch-1, {numbers}"
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         size = (pages, shape.layers, shape.kv_heads, PAGE_TOKENS, 2, shape.head_dim)
         return KVPool(shape, torch.empty(size, dtype=self.dtype, device=self.device))
 
-    def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> Step:
-        return lambda batch, pool: forward(ReferenceOperations(batch, pool)).float()
+    def new_state_pool(self, shape: StateShape, slots: int) -> StatePool:
+        size = (slots, shape.layers, shape.layer_floats)
+        return StatePool(shape, torch.empty(size, dtype=torch.float32, device=self.device))
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True)
+
+
+class ReferenceBackend(TorchMemory):
+    name = "plain torch"
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        quantization: Quantization = "none",
+    ) -> Dense:
+        if quantization != "none":
+            weight = dequantize(quantize(weight.to(self.device), quantization))
+        return Dense(self._copy(weight), None if bias is None else self._copy(bias))
+
+    def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> Step:
+        return lambda batch, pools: forward(ReferenceOperations(batch, pools, self.device)).float()

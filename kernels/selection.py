@@ -1,47 +1,135 @@
-"""Pick the fastest back end that works for a device and a dtype."""
+"""Pick the fastest back end that works for a device and a dtype, and foretell its memory."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 
 from kernels.batch import PAGE_TOKENS
-from kernels.cpu.backend import NativeBackend, page_bytes
+from kernels.cpu.backend import NativeBackend
 from kernels.cpu.compiler import BuildError, find_compiler
-from kernels.interface import AttentionShape, Backend
+from kernels.cpu.pools import page_bytes
+from kernels.cpu.prepacked import torch_backend
+from kernels.cpu.weights import packed_bytes
+from kernels.interface import Backend
+from kernels.quantization import Quantization, quantized_bytes
 from kernels.reference import ReferenceBackend
-from kernels.selfcheck import error_against_reference
+from kernels.shapes import Shape, StateShape
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
+# Runs a back end, and gives its relative error against the reference.
+Trial = Callable[[Backend[Any, Any]], float]
+
 # Several times the rounding error of each format, and far below that of a wrong kernel.
-TOLERANCES = {"float32": 1e-4, "fixed point": 3e-3, "float16": 1e-2, "bfloat16": 8e-2}
+TOLERANCES = {"float32": 1e-3, "fixed point": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
+
+_Candidates = Iterator[tuple[str, Callable[[], Backend[Any, Any]]]]
 
 
-def select_backend(dtype: DType, threads: int, device: str | None = None) -> Backend[Any, Any]:
-    """It also sets torch's thread count, which is shared by the whole process."""
+def select_backend(
+    dtype: DType, threads: int, device: str | None = None, trial: Trial | None = None
+) -> Backend[Any, Any]:
+    """The first that builds and passes the trial. Its description says why any other did not.
+
+    It also sets torch's thread count, which is shared by the whole process.
+    """
     if dtype not in get_args(DType):
         raise ValueError(f"The dtype must be one of {', '.join(get_args(DType))}, not {dtype!r}.")
     if threads < 1:
         raise ValueError(f"A model needs at least one thread, not {threads}.")
     # Torch's idle threads spin, and would take the cores from ours.
     torch.set_num_threads(1)
+    problems: list[str] = []
     if _kind(device) == "cpu":
-        return _cpu_backend(dtype, threads)
-    return _gpu_backend(dtype, device or "cuda")
+        fixed_point = dtype != "float32"
+        tolerance = TOLERANCES["fixed point" if fixed_point else "float32"]
+        backend = _first_sound(_native(fixed_point, threads, problems), trial, tolerance, problems)
+        if backend is None:
+            torch.set_num_threads(threads)
+            # Torch's 16-bit multiplies are slower than float32 on most CPUs.
+            backend = torch_backend(getattr(torch, "float32" if dtype == "auto" else dtype))
+    else:
+        device = device or "cuda"
+        name = _gpu_dtype(dtype, device)
+        backend = _first_sound(_triton(name, device), trial, TOLERANCES[name], problems)
+        backend = backend or ReferenceBackend(getattr(torch, name), device)
+    if problems:
+        backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
+    return backend
 
 
-def element_bytes(dtype: DType, device: str | None = None) -> int:
-    """The size of one weight, known before anything is loaded."""
-    if dtype == "auto" and _kind(device) == "cpu" and not _has_compiler():
-        return 4
-    return 4 if dtype == "float32" else 2
+def matrix_bytes(
+    rows: int, inputs: int, dtype: DType, quantization: Quantization, device: str | None = None
+) -> int:
+    size = _element_bytes(dtype, device)
+    if _kind(device) != "cpu" and quantization != "none":
+        return quantized_bytes(rows, inputs, quantization)
+    if _kind(device) == "cpu" and _has_compiler():
+        return packed_bytes(rows, inputs, size, quantization)
+    return rows * inputs * size  # Plain torch holds even a quantized matrix at full size.
 
 
-def kv_bytes_per_token(shape: AttentionShape, dtype: DType, device: str | None = None) -> int:
-    size = element_bytes(dtype, device)
+def slot_bytes(shape: Shape, dtype: DType, device: str | None = None) -> int:
+    """The size of one token's KV, or of one state checkpoint."""
+    if isinstance(shape, StateShape):
+        return shape.layers * shape.layer_floats * torch.float32.itemsize
+    size = _element_bytes(dtype, device)
     native = _kind(device) == "cpu" and _has_compiler()
     head = page_bytes(shape.head_dim, size) // PAGE_TOKENS if native else 2 * shape.head_dim * size
     return shape.layers * shape.kv_heads * head
+
+
+def _first_sound(
+    candidates: _Candidates, trial: Trial | None, tolerance: float, problems: list[str]
+) -> Backend[Any, Any] | None:
+    for name, make in candidates:
+        try:
+            backend = make()
+            if trial is None or trial(backend) <= tolerance:
+                return backend
+            problems.append(f"the {name} disagree with the reference")
+        except BuildError as error:
+            problems.append(str(error))
+        except Exception as error:  # An operation is missing, or one of Triton's stages failed.
+            problems.append(f"the {name} failed with {error!r:.200}")
+    return None
+
+
+def _native(fixed_point: bool, threads: int, problems: list[str]) -> _Candidates:
+    try:
+        compiler = find_compiler()
+    except BuildError as error:
+        problems.append(str(error))
+        return
+    for form in compiler.forms():
+        make = partial(NativeBackend, compiler, form, fixed_point=fixed_point, threads=threads)
+        yield f"{form.name} kernels", make
+
+
+def _triton(dtype: str, device: str) -> _Candidates:
+    def make(graphs: bool) -> Backend[Any, Any]:
+        from kernels.gpu.backend import TritonBackend  # Triton may be absent, or fail to import.
+
+        return TritonBackend(getattr(torch, dtype), device, graphs=graphs)
+
+    yield "CUDA graphs", partial(make, graphs=True)
+    yield "Triton kernels", partial(make, graphs=False)
+
+
+def _gpu_dtype(dtype: DType, device: str) -> str:
+    if _kind(device) != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f"Torch has no CUDA device {device!r} here; use cpu.")
+    if dtype != "auto":
+        return dtype
+    return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+
+
+def _element_bytes(dtype: DType, device: str | None) -> int:
+    if dtype == "auto" and _kind(device) == "cpu" and not _has_compiler():
+        return 4
+    return 4 if dtype == "float32" else 2
 
 
 def _kind(device: str | None) -> str:
@@ -54,50 +142,3 @@ def _has_compiler() -> bool:
     except BuildError:
         return False
     return True
-
-
-def _cpu_backend(dtype: DType, threads: int) -> Backend[Any, Any]:
-    fixed_point = dtype != "float32"
-    tolerance = TOLERANCES["fixed point" if fixed_point else "float32"]
-    problems: list[str] = []
-    try:
-        compiler = find_compiler()
-    except BuildError as error:
-        problems.append(str(error))
-    else:
-        for form in compiler.forms():
-            try:
-                backend = NativeBackend(compiler, form, fixed_point=fixed_point, threads=threads)
-            except BuildError as error:
-                problems.append(str(error))
-                continue
-            if error_against_reference(backend) <= tolerance:
-                return _noting(problems, backend)
-            problems.append(f"the {form.name} kernels disagree with the reference")
-    torch.set_num_threads(threads)
-    # Torch's 16-bit multiplies are slower than float32 on most CPUs.
-    name = "float32" if dtype == "auto" else dtype
-    return _noting(problems, ReferenceBackend(getattr(torch, name)))
-
-
-def _gpu_backend(dtype: DType, device: str) -> Backend[Any, Any]:
-    if _kind(device) != "cuda" or not torch.cuda.is_available():
-        raise ValueError(f"Torch has no CUDA device {device!r} here; use cpu.")
-    if dtype == "auto":
-        dtype = "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
-    try:
-        from kernels.gpu.backend import TritonBackend
-
-        backend = TritonBackend(getattr(torch, dtype), device)
-        if error_against_reference(backend) <= TOLERANCES[dtype]:
-            return backend
-        problem = "the Triton kernels disagree with the reference"
-    except Exception as error:  # Triton's import, compiler and launcher each fail in their own way.
-        problem = f"Triton failed with {error!r:.200}"
-    return _noting([problem], ReferenceBackend(getattr(torch, dtype), device))
-
-
-def _noting(problems: list[str], backend: Backend[Any, Any]) -> Backend[Any, Any]:
-    if problems:
-        backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
-    return backend

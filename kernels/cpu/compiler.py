@@ -12,8 +12,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from kernels.cpu.forms import FORMS, Form
 
 SOURCES = Path(__file__).parent / "native"
@@ -38,10 +36,11 @@ class Compiler:
         defined = set(self.definitions.split())
         return [form for form in FORMS if form.macros <= defined]
 
-    def build(self, form: Form, *, fixed_point: bool) -> Path:
+    def build(self, form: Form, *, fixed_point: bool, main: Path = SOURCES / "machine.cpp") -> Path:
+        """A shared library of `main`, which may include the kernels' headers."""
         flags = [*FLAGS, *LIBRARY_FLAGS, *form.flags, f"-DFIXED_POINT={int(fixed_point)}"]
         key = hashlib.sha256(repr((self, flags)).encode())
-        for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+        for source in (main, *sorted(SOURCES.glob("*.h"))):
             key.update(source.read_bytes())
         try:
             library = _cache_folder() / f"{form.name}-{key.hexdigest()[:20]}.so"
@@ -49,7 +48,7 @@ class Compiler:
                 # Engines that start together each build their own, and the rename is atomic.
                 with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                     built = Path(scratch) / library.name
-                    _run(*self.command, *flags, str(SOURCES / "machine.cpp"), "-o", str(built))
+                    _run(*self.command, *flags, f"-I{SOURCES}", str(main), "-o", str(built))
                     built.replace(library)
         except OSError as error:
             raise BuildError(f"the compiled kernels cannot be saved ({error})") from error
@@ -73,6 +72,8 @@ def _probe(command: tuple[str, ...]) -> Compiler:
 
 
 def _cache_folder() -> Path:
+    import platformdirs  # The GPU check imports this module on machines that lack it.
+
     folder = platformdirs.user_cache_path("ace-fleet") / "kernels"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

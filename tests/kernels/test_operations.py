@@ -1,12 +1,13 @@
 """Each operation of each back end agrees with the reference, on odd shapes and page edges."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, AttentionShape, Batch, Chunk, Norm
+from kernels import PAGE_TOKENS, Attention, AttentionShape, Batch, Chunk, Mamba, Norm, StateShape
 from kernels.reference import ReferenceBackend
-from kernels.selfcheck import error_against_reference
 
 NO_ATTENTION = AttentionShape(1, 1, 1, 2)
 
@@ -15,61 +16,102 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def chunk(start, end, first_page=0, wants_logits=True):
+def chunk(start, end, first_page=0, logits=1, state=None):
     """Token ids equal positions, so that a table's rows serve as activations. Pages run back."""
     pages = first_page + np.arange(39, -1, -1, dtype=np.int32)
-    return Chunk(np.arange(start, end), start, pages, wants_logits)
+    return Chunk(np.arange(start, end), start, pages, logits, pages[::-1], state)
 
 
 def tolerance(backend):
     return 2e-5 if "float32" in backend.description else 4e-3
 
 
+def new_pools(backend, shape):
+    """Full of NaN."""
+    pools = {"full": backend.new_pool(NO_ATTENTION, 120)}
+    if isinstance(shape, StateShape):
+        pools["state"] = backend.new_state_pool(shape, 4)
+    else:
+        pools["window" if shape.window else "full"] = backend.new_pool(shape, 120)
+    for pool in pools.values():
+        pool.storage.view(torch.uint8).fill_(0xFF)
+    return pools
+
+
 def assert_agrees(backend, define, steps, shape=NO_ATTENTION):
-    """`define(pack)` returns a forward function. Pools start full of NaN."""
+    """`define(pack)` returns a forward function."""
     results = []
     for runner in (backend, ReferenceBackend()):
-        step, pool = runner.compile(define(runner.pack)), runner.new_pool(shape, 120)
-        pool.storage.view(torch.uint8).fill_(0xFF)
-        results.append(torch.cat([step(Batch.of(chunks), pool) for chunks in steps]))
+        step, pools = runner.compile(define(runner.pack)), new_pools(runner, shape)
+        results.append(torch.cat([step(Batch.of(chunks), pools) for chunks in steps]))
     actual, expected = results
     assert actual.shape == expected.shape
     errors = (actual - expected).norm(dim=1)
     assert (errors <= tolerance(backend) * expected.norm(dim=1)).all(), errors.max()
 
 
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (35, 33), (3, 576)])
-def test_embed(backend, rows, width):
+@pytest.mark.parametrize(("rows", "width", "scale"), [(1, 1, 1.0), (35, 33, 12.0), (3, 576, 1.0)])
+def test_embed(backend, rows, width, scale):
     def define(pack):
         table = pack(random(rows, width))
-        return lambda ops: ops.embed(table)
+        return lambda ops: ops.embed(table, scale)
 
     assert_agrees(backend, define, [[chunk(0, rows)]])
 
 
 def test_angles(backend):
-    far = Chunk(np.zeros(3, int), 131_000, np.zeros(8192, np.int32), True)
+    pages = np.zeros(8192, np.int32)
+    far = Chunk(np.zeros(3, int), 131_000, pages, 1, pages)
     frequencies = random(11).abs()
     assert_agrees(backend, lambda _: lambda ops: ops.angles(frequencies), [[chunk(0, 3), far]])
 
 
-@pytest.mark.parametrize("operation", ["norm_linear", "norm_swiglu", "add_linear"])
-@pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 576, 64), (2, 7, 5), (5, 33, 31), (13, 100, 1050)]
-)
-def test_multiplies(backend, operation, rows, inputs, outputs):
-    gated = operation == "norm_swiglu"
-    norm = Norm(1 + random(inputs) / 4, 0.1)
+def multiply(operation, rows, inputs, outputs, quantization="none"):
+    gated = operation.endswith("glu")
 
     def define(pack):
         x, residual = pack(random(rows, inputs)), pack(random(rows, outputs))
         stacked = outputs * (2 if gated else 1)
-        matrix = pack(random(stacked, inputs) / inputs**0.5, random(stacked), gated=gated)
-        if operation == "add_linear":
-            return lambda ops: ops.add_linear(ops.embed(residual), ops.embed(x), matrix)
-        return lambda ops: getattr(ops, operation)(ops.embed(x), norm, matrix)
+        weight = random(stacked, inputs) / inputs**0.5
+        matrix = pack(weight, random(stacked), gated=gated, quantization=quantization)
+        before, after = (Norm(1 + random(size) / 4, 0.1) for size in (inputs, outputs))
+        if operation.startswith("norm"):
+            return lambda ops: getattr(ops, operation)(ops.embed(x), before, matrix)
+        norms = [after] * (operation == "add_normed_linear")
+        return lambda ops: getattr(ops, operation)(
+            ops.embed(residual), ops.embed(x), matrix, *norms
+        )
 
+    return define
+
+
+@pytest.mark.parametrize(
+    "operation", ["norm_linear", "norm_swiglu", "norm_geglu", "add_linear", "add_normed_linear"]
+)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 576, 64), (2, 7, 5), (5, 33, 31), (13, 100, 1050)]
+)
+def test_multiplies(backend, operation, rows, inputs, outputs):
+    assert_agrees(backend, multiply(operation, rows, inputs, outputs), [[chunk(0, rows)]])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "mxfp4"])
+@pytest.mark.parametrize(
+    ("operation", "rows", "inputs", "outputs"),
+    [("norm_linear", 1, 576, 64), ("norm_swiglu", 5, 33, 31), ("add_linear", 19, 100, 70)],
+)
+def test_quantized_multiplies(backend, quantization, operation, rows, inputs, outputs):
+    define = multiply(operation, rows, inputs, outputs, quantization)
     assert_agrees(backend, define, [[chunk(0, rows)]])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "mxfp4"])
+def test_quantized_embed(backend, quantization):
+    def define(pack):
+        table = pack(random(9, 70), quantization=quantization)
+        return lambda ops: ops.embed(table, 3.0)
+
+    assert_agrees(backend, define, [[chunk(0, 9)]])
 
 
 def test_rows_that_are_parallel_opposite_lopsided_or_zero(backend):
@@ -84,63 +126,101 @@ def test_rows_that_are_parallel_opposite_lopsided_or_zero(backend):
     assert_agrees(backend, define, [[chunk(0, 4)]])
 
 
-def attention_over(qkv, shape, *, sampled_only=False):
+def attention_over(shape, qkv=None, *, sampled_only=False, rotated=True, **changes):
+    if qkv is None:
+        qkv = random(300, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     frequencies = random(shape.head_dim // 2).abs()
+    layer = Attention("window" if shape.window else "full", 1, shape.head_dim**-0.5)
+    layer = replace(layer, **changes)
 
     def define(pack):
         table = pack(qkv)
 
         def forward(ops):
-            queries = ops.rotate_and_store(ops.embed(table), ops.angles(frequencies), 1)
+            angles = ops.angles(frequencies) if rotated else None
+            queries = ops.rotate_and_store(ops.embed(table), angles, layer)
             if sampled_only:
                 [queries] = ops.keep_sampled(queries)
-            return ops.attend(queries, 1)
+            return ops.attend(queries, layer)
 
         return forward
 
     return define
 
 
-def random_qkv(shape):
-    return random(300, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+MIXED_STEPS = [
+    [chunk(0, PAGE_TOKENS - 1), chunk(0, 1, 40)],
+    [chunk(PAGE_TOKENS - 1, PAGE_TOKENS), chunk(1, 2 * PAGE_TOKENS + 3, 40), chunk(0, 2, 80)],
+    [chunk(PAGE_TOKENS, PAGE_TOKENS + 1), chunk(2, 3, 80)],
+]
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 6), (7, 1, 80), (4, 2, 128)]
+    ("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 6), (7, 1, 80), (2, 1, 256)]
 )
 def test_prefill_and_decode_attention_in_one_batch(backend, heads, kv_heads, head_dim):
     shape = AttentionShape(2, heads, kv_heads, head_dim)
-    edge = PAGE_TOKENS
-    steps = [
-        [chunk(0, edge - 1), chunk(0, 1, 40)],
-        [chunk(edge - 1, edge), chunk(1, 2 * edge + 3, 40), chunk(0, 2, 80)],
-        [chunk(edge, edge + 1), chunk(2, 3, 80)],
-    ]
-    assert_agrees(backend, attention_over(random_qkv(shape), shape), steps, shape)
+    assert_agrees(backend, attention_over(shape), MIXED_STEPS, shape)
 
 
-def test_attention_across_blocks(backend):
-    shape = AttentionShape(2, 3, 1, 16)
-    steps = [[chunk(0, 255)], [chunk(255, 259)], [chunk(259, 260)]]
-    assert_agrees(backend, attention_over(random_qkv(shape), shape), steps, shape)
+@pytest.mark.parametrize("window", [1, 16, 21])
+def test_short_windows(backend, window):
+    shape = AttentionShape(2, 2, 1, 8, window)
+    assert_agrees(backend, attention_over(shape), MIXED_STEPS, shape)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_attention_across_blocks(backend, window):
+    shape = AttentionShape(2, 3, 1, 16, window)
+    steps = [[chunk(0, 255, logits=30)], [chunk(255, 259, logits=4)], [chunk(259, 260)]]
+    assert_agrees(backend, attention_over(shape, sampled_only=True), steps, shape)
+
+
+@pytest.mark.parametrize("rotated", [True, False])
+def test_normed_heads_and_another_scale(backend, rotated):
+    shape = AttentionShape(2, 3, 1, 20)
+    norms = Norm(1 + random(20) / 4, 0.1), Norm(1 - random(20) / 4, 0.1)
+    define = attention_over(shape, rotated=rotated, head_norms=norms, scale=0.4)
+    assert_agrees(backend, define, [[chunk(0, 6)], [chunk(6, 7)]], shape)
 
 
 def test_even_attention_over_equal_values(backend):
     """It makes the largest sums of values that fixed point can meet."""
     shape = AttentionShape(2, 1, 1, 4)
     qkv = torch.tensor([0.0] * 4 + [1.0] * 8).repeat(300, 1)
-    assert_agrees(backend, attention_over(qkv, shape, sampled_only=True), [[chunk(0, 256)]], shape)
+    assert_agrees(backend, attention_over(shape, qkv, sampled_only=True), [[chunk(0, 256)]], shape)
 
 
 def test_only_sampled_rows_are_kept(backend):
     shape = AttentionShape(2, 4, 2, 8)
     steps = [
-        [chunk(0, 5, wants_logits=False)],
-        [chunk(5, 9), chunk(0, 4, 40, wants_logits=False), chunk(0, 3, 80)],
+        [chunk(0, 5, logits=0)],
+        [chunk(5, 9, logits=3), chunk(0, 4, 40, logits=0), chunk(0, 3, 80)],
     ]
-    define = attention_over(random_qkv(shape), shape, sampled_only=True)
+    assert_agrees(backend, attention_over(shape, sampled_only=True), steps, shape)
+
+
+@pytest.mark.parametrize(
+    "shape", [StateShape(2, 1, 64, 1, 128, 4), StateShape(2, 4, 5, 2, 7, 3)], ids=["real", "odd"]
+)
+def test_scan_from_zeros_in_place_and_from_a_checkpoint(backend, shape):
+    mamba = Mamba(
+        layer=1,
+        taps=random(shape.taps, shape.channels) / 2,
+        conv_bias=random(shape.channels),
+        step_bias=random(shape.heads) - 2,
+        decay=-random(shape.heads).exp() / 4,
+        skip=random(shape.heads),
+        norm=Norm(1 + random(shape.inner) / 4, 0.1),
+    )
+
+    def define(pack):
+        table = pack(random(80, shape.projected))
+        return lambda ops: ops.scan(ops.embed(table), mamba)
+
+    steps = [
+        [chunk(0, 67, state=(0, 0)), chunk(0, 1, state=(0, 1))],
+        [chunk(67, 68, state=(0, 2)), chunk(1, 3, state=(1, 1)), chunk(67, 72, state=(0, 3))],
+        [chunk(68, 69, state=(2, 2)), chunk(3, 4, state=(1, 1)), chunk(67, 68, state=(0, 0))],
+    ]
     assert_agrees(backend, define, steps, shape)
-
-
-def test_a_whole_layer(backend):
-    assert error_against_reference(backend) < tolerance(backend)

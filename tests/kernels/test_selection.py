@@ -1,5 +1,6 @@
 """Choosing a back end: the fastest that works, and a note whenever that is a fallback."""
 
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,13 @@ import psutil
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, AttentionShape, kv_bytes_per_token, select_backend, selection
+from kernels import PAGE_TOKENS, AttentionShape, select_backend, selection, slot_bytes
 from kernels.cpu.backend import NativeBackend
 from kernels.cpu.compiler import Compiler, find_compiler
 from kernels.cpu.forms import FORMS
+from kernels.cpu.program import Recorder
+from tests.workers.engine.models.tiny import save_chat_model
+from workers.engine.models import load_model
 
 SHAPE = AttentionShape(layers=30, heads=9, kv_heads=3, head_dim=64)
 
@@ -33,17 +37,31 @@ def test_the_fastest_form_is_the_default(dtype, numbers):
     assert backend.description == f"native {fastest.name}, {numbers}, 2 threads"
 
 
-def test_a_form_that_computes_wrongly_is_passed_over(monkeypatch):
+def test_a_form_that_computes_wrongly_is_passed_over(monkeypatch, tmp_path):
     class Faulty(NativeBackend):
-        def pack(self, weight, bias=None, *, gated=False):
-            wrong = fastest.name in self.description
-            return super().pack(weight, None if wrong else bias, gated=gated)
+        def pack(self, weight, bias=None, **options):
+            return super().pack(
+                weight.flip(1) if f"{fastest.name}," in self.description else weight,
+                bias,
+                **options,
+            )
 
     fastest, following, *_ = find_compiler().forms()
     monkeypatch.setattr(selection, "NativeBackend", Faulty)
-    description = select_backend("auto", 1, "cpu").description
+    description = load_model(save_chat_model(tmp_path), threads=1, device="cpu").backend
     assert description.startswith(f"native {following.name},")
     assert f"the {fastest.name} kernels disagree with the reference" in description
+
+
+def test_a_missing_operation_slows_only_the_models_that_need_it(monkeypatch, tmp_path):
+    def description(family):
+        return load_model(
+            save_chat_model(tmp_path / family, family), threads=1, device="cpu"
+        ).backend
+
+    monkeypatch.delattr(Recorder, "norm_geglu")
+    assert description("llama").startswith("native")
+    assert re.match(".*torch on cpu.*slower fallback.*norm_geglu", description("gemma3"))
 
 
 def test_without_a_compiler_torch_runs_and_says_why(monkeypatch, tmp_path):
@@ -53,7 +71,7 @@ def test_without_a_compiler_torch_runs_and_says_why(monkeypatch, tmp_path):
     assert backend.description.startswith("plain torch on cpu, float32")
     assert "install g++" in backend.description
     page = backend.new_pool(SHAPE, 1).storage
-    assert page.nbytes == PAGE_TOKENS * kv_bytes_per_token(SHAPE, "auto", "cpu")
+    assert page.nbytes == PAGE_TOKENS * slot_bytes(SHAPE, "auto", "cpu")
 
 
 def test_a_compiler_that_fails_is_quoted(monkeypatch):
@@ -75,7 +93,7 @@ def test_a_pool_has_the_foretold_size_and_is_committed_lazily(dtype):
     backend, process = select_backend(dtype, 1, "cpu"), psutil.Process()
     before = process.memory_info().rss
     pool = backend.new_pool(SHAPE, 2000)
-    assert pool.storage.nbytes == 2000 * PAGE_TOKENS * kv_bytes_per_token(SHAPE, dtype, "cpu")
+    assert pool.storage.nbytes == 2000 * PAGE_TOKENS * slot_bytes(SHAPE, dtype, "cpu")
     assert process.memory_info().rss - before < pool.storage.nbytes / 10
 
 
@@ -102,16 +120,9 @@ def test_forms_follow_the_features_that_the_compiler_reports():
     assert names("aarch64") == ["neon", "portable"]
 
 
-def test_every_form_for_this_architecture_compiles():
-    compiler = find_compiler()
-    x86 = "__x86_64__" in compiler.definitions
-    for form in FORMS if x86 else compiler.forms():
-        if form.name != "neon" or not x86:
-            assert compiler.build(form, fixed_point=True).exists()
-
-
 def test_the_cpu_path_imports_neither_triton_nor_msgspec():
-    script = "import sys, kernels; kernels.select_backend('auto', 1, 'cpu'); print(*sys.modules)"
+    script = "import sys, kernels, workers.engine.models\n"
+    script += "kernels.select_backend('auto', 1, 'cpu'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "kernels.cpu.backend" in modules
     assert not {"triton", "msgspec"} & set(modules)

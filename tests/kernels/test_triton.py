@@ -1,32 +1,47 @@
-"""The Triton kernels pass in the interpreter, and compile for real GPUs."""
+"""The Triton kernels pass in the interpreter, and compile for real GPUs with no spills."""
 
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from kernels import AttentionShape, Batch, Chunk, Norm
-
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from kernels.gpu import attention, rowwise  # noqa: E402
+from benchmarks.gpu_check.shapes import REAL  # noqa: E402
+from kernels.gpu import attention, quantized, rowwise, state_space  # noqa: E402
 from kernels.gpu.backend import TritonBackend  # noqa: E402
+from workers.engine.models import Model  # noqa: E402
+from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
+from workers.engine.models.trial import miniature  # noqa: E402
 
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
-SHARED_MEMORY = 99 << 10  # The least that a block may have on any GPU from sm_80 on.
+TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+}
+# The most that a block may have. Code for sm_80 must also suit sm_86 and sm_89.
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
-def test_operations_and_a_model_in_the_interpreter():
+def test_operations_and_models_in_the_interpreter():
     tests = ["tests/kernels/test_operations.py", "tests/workers/engine/models/test_on_triton.py"]
     # The interpreter takes milliseconds a row, so it leaves out long cases that add little.
-    too_slow = "even_attention or whole_layer or (across_blocks and float16)"
+    too_slow = (
+        "even_attention or 1050 or (float16 and (window or blocks or 80 or 256 or 576 or 31))"
+    )
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "-k", f"not ({too_slow})", *tests],
         cwd=Path(__file__).parents[2],
@@ -35,57 +50,69 @@ def test_operations_and_a_model_in_the_interpreter():
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "test_attention_across_blocks[triton-float32] PASSED" in run.stdout
-    assert "test_a_model_runs_through_the_triton_kernels PASSED" in run.stdout
+    assert "test_attention_across_blocks[triton-float32-150] PASSED" in run.stdout
+    assert "test_a_model_runs_through_the_triton_kernels[granite] PASSED" in run.stdout
 
 
-def launches_of_a_layer(monkeypatch):
-    """Each kernel with the arguments that the back end gives it, for heads like an 8B model's."""
-    launches = []
+@pytest.fixture(scope="module")
+def launches():
+    """Each distinct kernel that the back end launches, for the heads of real models."""
+    found = {}
 
-    def record(kernel, *arguments, grid, warmup, **named):
-        launches.append((kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | named))
+    def record(kernel, *arguments, grid, warmup, num_warps=4, **named):
+        source = source_of(kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | named)
+        found[source.hash(), num_warps] = source, num_warps
 
-    monkeypatch.setattr(triton.JITFunction, "run", record)
-    backend = TritonBackend(torch.bfloat16, "cpu")
-    table, qkv = backend.pack(torch.ones(9, 64)), backend.pack(torch.ones(48 * 128, 64))
-    norm = Norm(torch.ones(64), 1e-5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", record)
+        for name in ("Llama 8B", "Gemma 1B", "Granite 350M"):
+            launch_a_step(replace(miniature(REAL[name]), hidden_size=REAL[name].hidden_size))
+        for quantization in ("int8", "mxfp4"):
+            backend = TritonBackend(torch.bfloat16, "cpu")
+            matrix = backend.pack(torch.ones(128, 4096), quantization=quantization)
+            matrix.rows(torch.zeros(1, dtype=torch.int32), 1.0)
+            for rows in (1, 100):
+                x = torch.ones(rows, 4096, dtype=torch.bfloat16)
+                matrix.add_to(x.new_ones(rows, 128), x)
+    return list(found.values())
 
-    def forward(ops):
-        x, angles = ops.embed(table), ops.angles(torch.ones(64))
-        ops.attend(ops.rotate_and_store(ops.norm_linear(x, norm, qkv), angles, 0), 0)
-        return ops.norm_swiglu(x, norm, qkv)
 
-    pages = np.zeros(1, np.int32)
-    batch = Batch.of([Chunk(np.arange(9), 0, pages, True), Chunk(np.arange(1), 0, pages, True)])
-    backend.compile(forward)(batch, backend.new_pool(AttentionShape(1, 32, 8, 128), 1))
-    return launches
+def launch_a_step(config):
+    model = Model(config, RandomTensors(), TritonBackend(torch.bfloat16, "cpu"))
+    pools, pages = model.new_pools(dict.fromkeys(config.shapes, 16)), np.zeros(1, np.int32)
+    model.forward([model.chunk(np.arange(9), 0, pages, 1)], pools)
 
 
 def source_of(kernel, arguments):
+    """With the types and alignments that Triton's launcher would note."""
     signature, constants, aligned = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         name, value = parameter.name, arguments[parameter.name]
-        if parameter.is_constexpr:
+        if parameter.is_constexpr or value is None:
             signature[name], constants[name] = "constexpr", value
         elif isinstance(value, float):
             signature[name] = "fp32"
         else:
             is_tensor = isinstance(value, torch.Tensor)
             signature[name] = TYPES[value.dtype] if is_tensor else "i32"
-            if is_tensor or value % 16 == 0:
+            number = value.data_ptr() if is_tensor else value
+            if number % 16 == 0 and not parameter.do_not_specialize:
                 aligned[index,] = [["tt.divisibility", 16]]
     return ASTSource(kernel, signature, constants, aligned)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(monkeypatch, capability):
-    launches = launches_of_a_layer(monkeypatch)
-    defined = vars(attention) | vars(rowwise)
+def test_real_models_launch_every_kernel(launches):
+    defined = vars(attention) | vars(quantized) | vars(rowwise) | vars(state_space)
     public = {n for n, k in defined.items() if isinstance(k, triton.JITFunction) and n[0] != "_"}
-    assert {kernel.__name__ for kernel, _ in launches} == public
-    for kernel, arguments in launches:
-        target = GPUTarget("cuda", capability, 32)
-        compiled = triton.compile(source_of(kernel, arguments), target=target)
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY
+    assert {source.name for source, _ in launches} == public
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_every_kernel_compiles_with_no_spills(launches, capability, tmp_path):
+    target, binary = GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
+    for source, warps in launches:
+        compiled = triton.compile(source, target=target, options={"num_warps": warps})
+        binary.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", binary], text=True)
+        assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], (source.constants, usage)
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability], (source.constants, usage)

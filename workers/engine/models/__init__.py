@@ -1,9 +1,11 @@
-"""Load a model from a folder of safetensors, and run it over a paged KV pool."""
+"""Load a model from a folder of safetensors, and run it over pools of KV and recurrent state."""
 
-from kernels import PAGE_TOKENS, Chunk, DType, KVPool
-from workers.engine.models.config import ModelConfig, read_config
+from kernels import PAGE_TOKENS, Chunk, DType, KVPool, Pools
+from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import ModelError
-from workers.engine.models.model import Model, load_model
+from workers.engine.models.families import read_config
+from workers.engine.models.loading import load_model
+from workers.engine.models.model import Model
 
 __all__ = [
     "PAGE_TOKENS",
@@ -13,6 +15,7 @@ __all__ = [
     "Model",
     "ModelConfig",
     "ModelError",
+    "Pools",
     "load_model",
     "read_config",
 ]

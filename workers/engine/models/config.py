@@ -1,19 +1,12 @@
-"""Read a model's config.json, and say how much memory the model will need."""
+"""What a model is made of, and how much memory it will need, known before any weight is read."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import kernels
-from kernels import AttentionShape, DType
-from workers.engine.models.errors import ModelError
-from workers.engine.models.families import FAMILIES
-from workers.engine.models.rope import Rope, read_rope
-
-Count = Annotated[int, msgspec.Meta(gt=0)]
+from kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
+from kernels.quantization import Quantization
+from workers.engine.models.rope import Rope
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,95 +16,61 @@ class ModelConfig:
     max_model_len: int
     hidden_size: int
     intermediate_size: int
-    attention: AttentionShape
-    rope: Rope
+    layers: tuple[str, ...]  # The cache component of each.
+    shapes: Shapes  # By component. "full" is always there, if need be with no layers.
+    ropes: Mapping[str, Rope]  # By component. Attention that has none is not rotated.
     norm_epsilon: float
     tied_embeddings: bool
+    attention_scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
-    def weight_bytes(self, dtype: DType, device: str | None = None) -> int:
-        """The size of the loaded matrices. Norms, biases and scales add well under 1%."""
-        shape = self.attention
-        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-        layers = shape.layers * (attention + 3 * self.intermediate_size)
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return (layers + embeddings) * self.hidden_size * kernels.element_bytes(dtype, device)
+    @property
+    def window(self) -> int | None:
+        return self.attention(WINDOW).window if WINDOW in self.shapes else None
 
-    def kv_bytes_per_token(self, dtype: DType, device: str | None = None) -> int:
-        return kernels.kv_bytes_per_token(self.attention, dtype, device)
+    @property
+    def state(self) -> StateShape:
+        shape = self.shapes[STATE]
+        assert isinstance(shape, StateShape)
+        return shape
 
+    def attention(self, component: str = FULL) -> AttentionShape:
+        shape = self.shapes[component]
+        assert isinstance(shape, AttentionShape)
+        return shape
 
-class _Fields(msgspec.Struct):
-    """The keys of config.json that matter here, with transformers' defaults."""
+    def with_layers(self, layers: tuple[str, ...]) -> "ModelConfig":
+        shapes = {
+            name: replace(each, layers=layers.count(name)) for name, each in self.shapes.items()
+        }
+        return replace(self, layers=layers, shapes=shapes)
 
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    max_position_embeddings: Count = 2048
-    sliding_window: Count | None = None
-    use_sliding_window: bool = True
-    rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-    hidden_act: str = "silu"
-    quantization_config: dict[str, Any] | None = None
+    def slot_bytes(self, dtype: DType, device: str | None = None) -> dict[str, int]:
+        """By component: the size of one token's KV, or of one state checkpoint."""
+        return {name: kernels.slot_bytes(each, dtype, device) for name, each in self.shapes.items()}
 
-
-def read_config(folder: Path | str) -> ModelConfig:
-    path = Path(folder) / "config.json"
-    try:
-        return _parse(msgspec.convert(json.loads(path.read_bytes()), dict[str, Any]))
-    except (FileNotFoundError, NotADirectoryError):
-        raise ModelError(
-            f"{folder} has no config.json; give a folder that holds a Hugging Face model."
-        ) from None
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ModelError(f"{path} is not a usable model config: {error}.") from error
-
-
-def _parse(config: dict[str, Any]) -> ModelConfig:
-    architecture = _architecture(config)
-    fields = msgspec.convert(config, _Fields)
-    if fields.quantization_config:
-        raise ModelError("This checkpoint is already quantized; use its 16-bit or 32-bit original.")
-    if fields.hidden_act not in ("silu", "swish"):
-        raise ModelError(f"The activation {fields.hidden_act!r} is not supported, only silu.")
-    # Within its window, sliding attention is full attention.
-    window = fields.sliding_window if fields.use_sliding_window else None
-    longest = fields.max_position_embeddings
-    return ModelConfig(
-        architecture=architecture,
-        vocab_size=fields.vocab_size,
-        max_model_len=min(longest, window or longest),
-        hidden_size=fields.hidden_size,
-        intermediate_size=fields.intermediate_size,
-        attention=_attention_shape(fields),
-        rope=read_rope(config),
-        norm_epsilon=fields.rms_norm_eps,
-        tied_embeddings=fields.tie_word_embeddings,
-    )
-
-
-def _architecture(config: dict[str, Any]) -> str:
-    named = msgspec.convert(config.get("architectures") or [], list[str])
-    model_type = str(config.get("model_type", "unnamed"))
-    architecture = named[0] if named else f"{model_type.capitalize()}ForCausalLM"
-    if architecture not in FAMILIES:
-        raise ModelError(
-            f"The architecture {architecture if named else model_type} is not supported; "
-            f"use one of: {', '.join(FAMILIES)}."
+    def weight_bytes(
+        self, dtype: DType, quantization: Quantization = "none", device: str | None = None
+    ) -> int:
+        """The size of the loaded matrices. Norms and biases add well under 1%."""
+        hidden = self.hidden_size
+        columns = 3 * self.intermediate_size * len(self.layers)
+        for shape in self.shapes.values():
+            if isinstance(shape, StateShape):
+                columns += shape.layers * (shape.projected + shape.inner)
+            else:
+                columns += shape.layers * 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+        table = self.vocab_size * (1 if self.tied_embeddings else 2)
+        return kernels.matrix_bytes(columns, hidden, dtype, quantization, device) + (
+            kernels.matrix_bytes(table, hidden, dtype, for_vocabulary(quantization), device)
         )
-    return architecture
+
+    def kv_bytes_per_token(self, dtype: DType, device: str | None = None) -> int:  # TRANSITION
+        return self.slot_bytes(dtype, device)[FULL]
 
 
-def _attention_shape(fields: _Fields) -> AttentionShape:
-    heads = fields.num_attention_heads
-    kv_heads = fields.num_key_value_heads or heads
-    head_dim = fields.head_dim or fields.hidden_size // heads
-    if heads % kv_heads:
-        raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
-    if head_dim % 2 or head_dim == 0:
-        raise ValueError(f"RoPE needs an even head size, not {head_dim}")
-    return AttentionShape(fields.num_hidden_layers, heads, kv_heads, head_dim)
+def for_vocabulary(quantization: Quantization) -> Quantization:
+    """Four bits cost the embedding and the head more quality than any other matrix."""
+    return "int8" if quantization == "mxfp4" else quantization

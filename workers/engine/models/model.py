@@ -1,53 +1,98 @@
-"""A loaded model: chunks of tokens in, logits out, with KV kept in a paged pool."""
+"""A loaded model: chunks of tokens in, logits out, with KV and states kept in pools."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from kernels import Backend, Batch, Chunk, DType, KVPool, select_backend
-from workers.engine.models.checkpoint import Checkpoint
-from workers.engine.models.config import ModelConfig, read_config
+from kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
+from kernels.batch import Indices
+from kernels.quantization import Quantization
+from kernels.shapes import FULL, Shape, StateShape
+from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES
+from workers.engine.models.weights import Tensors, Weights
 
 
 class Model:
     """It runs one step at a time."""
 
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, backend: Backend[Any, Any]
+        self,
+        config: ModelConfig,
+        tensors: Tensors,
+        backend: Backend[Any, Any],
+        quantization: Quantization = "none",
     ) -> None:
+        weights = "" if quantization == "none" else f", {quantization} weights"
         self.config = config
-        self.backend = backend.description
+        self.backend = backend.description + weights
+        self.kv_format = backend.format + weights  # Slots move only between equal formats.
         self._backend = backend
-        network = FAMILIES[config.architecture](config, checkpoint, backend)
-        self._step = backend.compile(network.forward)
+        family = FAMILIES[config.architecture](config, Weights(tensors, backend, quantization))
+        self._step = backend.compile(family.decoder().forward)
 
-    def new_pool(self, pages: int) -> KVPool:
-        return self._backend.new_pool(self.config.attention, pages)
+    def new_pools(self, slots: Mapping[str, int]) -> Pools:
+        """By component: so many tokens, in whole pages, or so many state checkpoints."""
+        shapes = self.config.shapes
+        pools = {name: self._new_pool(shape, slots[name]) for name, shape in shapes.items()}
+        # A back end records, compiles or captures at its first step. No request should wait for it.
+        first = np.zeros(1, np.int32)
+        self.forward([self.chunk(first, 0, first, logits=1)], pools)
+        return pools
 
-    def forward(self, chunks: Sequence[Chunk], pool: KVPool) -> Tensor:
-        """Store the chunks' KV, and return float32 logits [chunks that want them, vocabulary].
+    def new_pool(self, pages: int) -> Pools:  # TRANSITION
+        return self.new_pools({FULL: pages * PAGE_TOKENS})[FULL]
+
+    def chunk(
+        self, tokens: Indices, start: int, pages: Indices, logits: int, state: int = 0
+    ) -> Chunk:
+        """For a sequence outside any cache: one page table for both pools, and one state slot."""
+        window_pages = pages if WINDOW in self.config.shapes else None
+        slots = (state, state) if STATE in self.config.shapes else None
+        return Chunk(tokens, start, pages, logits, window_pages, slots)
+
+    def forward(self, chunks: Sequence[Chunk], pools: Pools) -> Tensor:
+        """Store the chunks' KV and states, and return float32 [wanted logits, vocabulary].
 
         A layer stores every chunk's KV before any chunk attends, so a chunk may read pages
-        that another chunk of the same step writes.
+        that another chunk of the same step writes. It may not use a state that another writes.
         """
+        if isinstance(pools, KVPool):  # TRANSITION
+            pools = {FULL: pools}
         batch = Batch.of(chunks)
-        # Kernels index memory with these unchecked.
-        if batch.tokens.min() < 0 or batch.tokens.max() >= self.config.vocab_size:
-            raise ValueError(f"Token ids must lie between 0 and {self.config.vocab_size - 1}.")
-        if batch.page_tables.min() < 0 or batch.page_tables.max() >= pool.pages:
-            raise ValueError(f"Page numbers must lie between 0 and {pool.pages - 1}.")
-        if pool.shape != self.config.attention:
-            raise ValueError("This pool belongs to another model.")
-        return self._step(batch, pool)
+        # Kernels index memory with all of these unchecked.
+        if {name: pool.shape for name, pool in pools.items()} != self.config.shapes:
+            raise ValueError("These pools belong to another model.")
+        _check_range("Token ids", batch.tokens, self.config.vocab_size)
+        _check_range("Page numbers", batch.page_tables, pools[FULL].pages)
+        if window := self.config.window:
+            for table, chunk in zip(batch.tables(WINDOW), chunks, strict=True):
+                table[: max(chunk.start - window + 1, 0) // PAGE_TOKENS] = 0  # Never read.
+            _check_range("Window page numbers", batch.tables(WINDOW), pools[WINDOW].pages)
+        if STATE in pools:
+            _check_states(batch, pools[STATE].slots)
+        return self._step(batch, pools)
+
+    def _new_pool(self, shape: Shape, slots: int) -> Pool:
+        if isinstance(shape, StateShape):
+            return self._backend.new_state_pool(shape, slots)
+        if shape.layers == 0:
+            return KVPool(shape, torch.empty(slots // PAGE_TOKENS, 0))
+        return self._backend.new_pool(shape, slots // PAGE_TOKENS)
 
 
-def load_model(
-    folder: Path | str, *, dtype: DType = "auto", threads: int, device: str | None = None
-) -> Model:
-    """Load onto `device`: by default a GPU if there is one, or else the CPU."""
-    config = read_config(folder)
-    checkpoint = Checkpoint(Path(folder))
-    return Model(config, checkpoint, select_backend(dtype, threads, device))
+def _check_range(what: str, numbers: Indices, count: int) -> None:
+    if numbers.min() < 0 or numbers.max() >= count:
+        raise ValueError(f"{what} must lie between 0 and {count - 1}.")
+
+
+def _check_states(batch: Batch, slots: int) -> None:
+    read, written = batch.state_slots().T
+    continued = batch.positions[batch.sequence_bounds()[:-1]] > 0
+    _check_range("State slots", np.concatenate([read[continued], written]), slots)
+    used = {*written.tolist()}
+    if len(used) < len(written) or not used.isdisjoint(read[read != written].tolist()):
+        raise ValueError("No chunk may use a state slot that another in its step writes.")

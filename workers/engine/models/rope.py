@@ -1,54 +1,80 @@
-"""Rotary position frequencies, from either spelling of a transformers config."""
+"""Rotary position frequencies, and the ways of stretching them over a longer context."""
 
 import math
-from typing import Annotated, Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import msgspec
 import torch
 from torch import Tensor
 
-from workers.engine.models.errors import ModelError
-
-Positive = Annotated[float, msgspec.Meta(gt=0)]
-
-ROPE_TYPES = ("default", "linear", "llama3")
+from workers.engine.models.errors import unsupported
+from workers.engine.models.settings import Settings, invalid
 
 
-class Rope(msgspec.Struct, frozen=True):
-    rope_type: str = "default"
-    rope_theta: Positive = 10_000.0
-    partial_rotary_factor: float = 1.0
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Positive = 8192
-
-    def frequencies(self, head_dim: int) -> Tensor:
-        """Radians per position, for each pair of a head's dimensions."""
-        plain: Tensor = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-        if self.rope_type == "default":
-            return plain
-        stretched = plain / self.factor
-        if self.rope_type == "linear":
-            return stretched
-        # Llama 3 stretches the slow waves, keeps the fast ones, and blends those in between.
-        turns = self.original_max_position_embeddings * plain / (2 * math.pi)
-        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
-        return torch.lerp(stretched, plain, kept.clamp(0, 1))
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's dimensions.
+    magnitude: float = 1.0  # Of rotated queries and keys alike.
 
 
-def read_rope(config: dict[str, Any]) -> Rope:
+def read_rope(settings: Settings, head_dim: int) -> Rope:
     """transformers 4 writes `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
-    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    fields = config | msgspec.convert(nested, dict[str, Any])
-    fields = {name: value for name, value in fields.items() if value is not None}
-    fields.setdefault("rope_type", fields.get("type", "default"))
-    rope = msgspec.convert(fields, Rope)
-    if rope.rope_type not in ROPE_TYPES:
-        raise ModelError(
-            f"The RoPE type {rope.rope_type!r} is not supported; "
-            f"use a model with one of: {', '.join(ROPE_TYPES)}."
-        )
-    if rope.partial_rotary_factor != 1:
-        raise ModelError("Partial RoPE is not supported; use a model that rotates whole heads.")
-    return rope
+    nested = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
+    rope = settings.section(nested).over(settings.values)
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    if kind not in _KEPT:
+        # "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.
+        raise unsupported(f"The RoPE type {kind!r}", f"a model with one of: {', '.join(_KEPT)}")
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise unsupported("Partial RoPE", "a model that rotates whole heads")
+    if (theta := rope.number("rope_theta", 10_000)) <= 1:
+        raise invalid(f"rope_theta must be above 1, not {theta}")
+    plain = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    blended = torch.lerp(plain / _factor(rope), plain, _KEPT[kind](rope, plain).clamp(0, 1))
+    return Rope(tuple(blended.tolist()), _yarn_magnitude(rope) if kind == "yarn" else 1.0)
+
+
+def _trained_length(rope: Settings) -> int:
+    return rope.count("original_max_position_embeddings", rope.count("max_position_embeddings"))
+
+
+def _factor(rope: Settings) -> float:
+    return rope.number("factor", rope.count("max_position_embeddings") / _trained_length(rope))
+
+
+def _llama3(rope: Settings, plain: Tensor) -> Tensor:
+    """Blend by the number of turns that a wave makes in the trained length."""
+    low, high = rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4)
+    return (_trained_length(rope) * plain / (2 * math.pi) - low) / (high - low)
+
+
+def _yarn(rope: Settings, plain: Tensor) -> Tensor:
+    """Blend by a pair's index, between the pairs that make `beta_fast` and `beta_slow` turns."""
+
+    def pair_that_makes(turns: float) -> float:
+        wavelength = _trained_length(rope) / (2 * math.pi * turns)
+        return len(plain) * math.log(wavelength, rope.number("rope_theta", 10_000))
+
+    first = pair_that_makes(rope.number("beta_fast", 32))
+    last = pair_that_makes(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    return 1 - (torch.arange(len(plain)) - first) / (last - first or 0.001)
+
+
+def _yarn_magnitude(rope: Settings) -> float:
+    growth = 0.1 * math.log(max(_factor(rope), 1))
+    usual = 1 + growth
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        usual = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return rope.number("attention_factor", usual)
+
+
+# How much of its plain frequency each pair keeps. The rest of it is slowed by `factor`.
+_KEPT: dict[str, Callable[[Settings, Tensor], Tensor]] = {
+    "default": lambda _, plain: torch.ones_like(plain),
+    "linear": lambda _, plain: torch.zeros_like(plain),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

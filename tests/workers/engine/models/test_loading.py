@@ -2,18 +2,18 @@
 
 import codecs
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.workers.engine.models.tiny import edit_config, save_tiny
-from workers.engine.models import Chunk, ModelError, load_model, read_config
+from tests.workers.engine.models.peer import save_tiny
+from tests.workers.engine.models.tiny import FAMILIES, edit_config, save_chat_model
+from workers.engine.models import ModelError, load_model, read_config
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return save_tiny(tmp_path)
+    return save_chat_model(tmp_path)
 
 
 def assert_refused(folder, cause):
@@ -30,8 +30,44 @@ def test_sizes_are_known_before_loading(model_folder):
     assert config.weight_bytes("float32") == pytest.approx(2 * on_disk, rel=0.01)
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    assert read_config(save_tiny(tmp_path, "mistral", sliding_window=64)).max_model_len == 64
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_foretells_its_weights_and_slots(tmp_path, family):
+    model = load_model(save_chat_model(tmp_path, family), threads=1, device="cpu")
+    config, tensors = model.config, load_file(tmp_path / "model.safetensors").values()
+    matrices = sum(tensor.nbytes for tensor in tensors if tensor.dim() == 2)
+    assert config.weight_bytes("float32", device="cpu") == pytest.approx(matrices, rel=0.1)
+    pools = model.new_pools(dict.fromkeys(config.shapes, 32))
+    assert {name: pool.slot_bytes for name, pool in pools.items()} == config.slot_bytes(
+        "auto", "cpu"
+    )
+
+
+def test_a_window_as_long_as_the_context_is_full_attention(tmp_path):
+    assert read_config(save_chat_model(tmp_path, "mistral")).window == 32
+    assert read_config(save_chat_model(tmp_path, "mistral", sliding_window=8192)).window is None
+
+
+def test_quantized_slots_have_a_format_of_their_own(folder):
+    kinds = ("none", "int8", "mxfp4")
+    models = [load_model(folder, quantization=kind, threads=1, device="cpu") for kind in kinds]
+    assert len({model.kv_format for model in models}) == 3
+    assert not any("fallback" in model.backend for model in models)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("granite", {"num_local_experts": 64}, "mixture of experts .* vllm runtime"),
+        ("granite", {"layer_types": ["mamba"]}, "layer_types must name 3"),
+        ("granite", {"mamba_n_heads": 7}, "7 Mamba heads"),
+        ("granite", {"time_step_limit": [0, 1]}, "time_step_limit"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ],
+)
+def test_what_a_family_cannot_serve(tmp_path, family, changes, cause):
+    edit_config(save_chat_model(tmp_path, family), **changes)
+    assert_refused(tmp_path, cause)
 
 
 def test_a_config_saved_on_windows(folder):
@@ -43,18 +79,21 @@ def test_a_config_saved_on_windows(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel .* LlamaForCausalLM"),
-        ({"architectures": None, "model_type": "bert"}, "bert is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' .* llama3"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.* LlamaForCausalLM.* vllm"),
+        ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' .* yarn"),
         ({"partial_rotary_factor": 0.5}, "Partial RoPE"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_size": None}, "hidden_size"),
+        ({"hidden_size": "48"}, 'hidden_size must be a whole number, not "48"'),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be finite"),
+        ({"num_hidden_layers": 10**9}, "at most 1024"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
         ({"head_dim": 7}, "even head size"),
         ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
-        ({"vocab_size": 200}, r"embed_tokens.* \[101, 48\] .* \[200, 48\]"),
+        ({"vocab_size": 200}, r"embed_tokens.* \[259, 48\] .* \[200, 48\]"),
     ],
 )
 def test_unusable_configs(folder, changes, cause):
@@ -91,22 +130,3 @@ def test_integer_weights(folder):
     path = folder / "model.safetensors"
     save_file({name: tensor.to(torch.int8) for name, tensor in load_file(path).items()}, path)
     assert_refused(folder, "int8")
-
-
-@pytest.mark.parametrize(
-    ("tokens", "start", "pages", "cause"),
-    [
-        ([101], 0, [0], "Token ids"),
-        ([-1], 0, [0], "Token ids"),
-        ([1], 0, [2], "Page numbers"),
-        ([1], 0, [-1], "Page numbers"),
-        ([1], 16, [0], "need 2 pages"),
-        ([1], -1, [0], "start"),
-        ([], 0, [0], "with tokens"),
-    ],
-)
-def test_a_step_never_reaches_outside_its_memory(folder, tokens, start, pages, cause):
-    model = load_model(folder, threads=1, device="cpu")
-    chunk = Chunk(np.array(tokens, int), start, np.array(pages, np.int32), True)
-    with pytest.raises(ValueError, match=cause):
-        model.forward([chunk], model.new_pool(2))

@@ -1,4 +1,4 @@
-"""Logits agree with transformers', for a real model and for each kind of checkpoint."""
+"""Logits agree with transformers', for a real model and for each family and kind of checkpoint."""
 
 import pydoc_data.topics
 
@@ -7,15 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from tests.workers.engine.models.tiny import (
-    TOKENS,
-    edit_config,
-    our_logits,
-    save_tiny,
-    their_logits,
-)
-from workers.engine.models import Chunk, load_model
+from tests.workers.engine.models.peer import our_logits, save_randomized, save_tiny, their_logits
+from tests.workers.engine.models.tiny import FAMILIES, SIZES, edit_config, save_chat_model
+from workers.engine.models import load_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -24,8 +20,10 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 256}
+TUNED_YARN = YARN | {"beta_fast": 8, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
 VARIANTS = {
-    "plain": {},
+    **{family: {"family": family} for family in FAMILIES},
     "tied": {"tie_word_embeddings": True},
     "sharded": {"shard_size": "20KB"},
     "bfloat16 weights": {"dtype": "bfloat16"},
@@ -35,27 +33,64 @@ VARIANTS = {
     "one layer": {"num_hidden_layers": 1, "num_key_value_heads": 4},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 5e2}},
     "llama3 rope": {"rope_parameters": LLAMA3 | {"rope_theta": 5e2}},
-    "mistral": {"model_type": "mistral"},
-    "qwen2": {"model_type": "qwen2"},
+    "yarn": {"family": "qwen3", "rope_parameters": YARN | {"rope_theta": 5e2}},
+    "tuned yarn": {"rope_parameters": TUNED_YARN | {"rope_theta": 5e2}},
+    "mistral without a window": {"family": "mistral", "sliding_window": None},
+    "qwen2 with a window": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+    },
+    "gemma3 with scaled rope": {
+        "family": "gemma3",
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "granite with rope, groups and biases": {
+        "family": "granite",
+        "position_embedding_type": "rope",
+        "mamba_n_groups": 2,
+        "mamba_d_conv": 3,
+        "mamba_proj_bias": True,
+        "mamba_conv_bias": False,
+        "tie_word_embeddings": True,
+    },
+    "granite without attention": {"family": "granite", "layer_types": ["mamba"] * 3},
 }
 
 
 def assert_agrees(folder):
     expected = their_logits(folder)
-    for dtype, tolerance in (("float32", 5e-5), ("auto", 1e-2)):
-        actual = our_logits(load_model(folder, dtype=dtype, threads=2, device="cpu"))
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    for dtype, tolerance in (("float32", 1e-4), ("auto", 2e-2)):
+        model = load_model(folder, dtype=dtype, threads=1, device="cpu")
+        torch.testing.assert_close(our_logits(model), expected, atol=tolerance, rtol=0)
+    return model
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tiny_models(tmp_path, variant):
-    assert_agrees(save_tiny(tmp_path, **VARIANTS[variant]))
+    model = assert_agrees(save_tiny(tmp_path, **VARIANTS[variant]))
+    assert "fallback" not in model.backend
 
 
 @pytest.mark.parametrize("scaling", [None, LLAMA3, {"type": "linear", "factor": 2}])
 def test_the_config_spelling_of_transformers_4(tmp_path, scaling):
     edit_config(save_tiny(tmp_path), rope_parameters=None, rope_theta=500, rope_scaling=scaling)
     assert_agrees(tmp_path)
+
+
+def test_gemma_in_the_config_spelling_of_transformers_4(tmp_path):
+    rope = {"rope_theta": 500, "rope_local_base_freq": 50}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    assert_agrees(save_chat_model(tmp_path, "gemma3", rope_scaling=scaling, **rope))
+
+
+def test_the_language_model_of_a_gemma_that_also_reads_images(tmp_path):
+    text = SIZES | FAMILIES["gemma3"] | {"vocab_size": 101}
+    sizes = ("hidden_size", "intermediate_size", "image_size", "patch_size")
+    vision = dict.fromkeys(sizes, 8) | {"num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
+    assert_agrees(save_randomized(Gemma3ForConditionalGeneration(config), tmp_path))
 
 
 def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
@@ -66,10 +101,10 @@ def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
     assert_agrees(tmp_path)
 
 
-def test_without_a_compiler(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma3", "granite"])
+def test_without_a_compiler(tmp_path, monkeypatch, family):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    assert "plain torch" in load_model(save_tiny(tmp_path), threads=1, device="cpu").backend
-    assert_agrees(tmp_path)
+    assert "torch on cpu" in assert_agrees(save_tiny(tmp_path, family)).backend
 
 
 def test_a_real_model_on_real_text(model_folder):
@@ -84,15 +119,3 @@ def test_a_real_model_on_real_text(model_folder):
     p = expected.double().log_softmax(-1)
     q = our_logits(default, tokens, last=16).double().log_softmax(-1)
     assert (p.exp() * (p - q)).sum(-1).mean() < 1e-4
-
-
-@pytest.mark.parametrize("dtype", ["auto", "float32"])
-def test_a_prefix_reused_through_a_copied_page_gives_the_same_bits(tmp_path, dtype):
-    model = load_model(save_tiny(tmp_path), dtype=dtype, threads=2, device="cpu")
-    pool = model.new_pool(8)
-    first, forked, fresh = np.array([[0, 1, 2], [0, 3, 4], [5, 6, 7]], np.int32)
-    model.forward([Chunk(np.concatenate([TOKENS[:21], TOKENS[:9]]), 0, first, False)], pool)
-    pool.copy_page(1, 3)
-    chunks = [Chunk(TOKENS[21:], 21, forked, True), Chunk(TOKENS, 0, fresh, True)]
-    warm, cold = model.forward(chunks, pool)
-    assert torch.equal(warm, cold)

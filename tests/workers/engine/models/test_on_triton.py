@@ -1,19 +1,45 @@
-"""A whole model on the Triton kernels. tests/kernels/test_triton.py runs this file."""
+"""Whole models on the Triton kernels. tests/kernels/test_triton.py runs this file."""
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
-from tests.workers.engine.models.tiny import our_logits, save_tiny, their_logits
+from kernels.reference import ReferenceBackend
+from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import Model, read_config
 from workers.engine.models.checkpoint import Checkpoint
 
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
+)
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
-def test_a_model_runs_through_the_triton_kernels(tmp_path):
+SETTINGS = {
+    "mistral": {"num_hidden_layers": 1, "sliding_window": 5},
+    "gemma3": {"num_hidden_layers": 2, "sliding_window": 5},
+    "granite": {"num_hidden_layers": 2, "layer_types": ["attention", "mamba"], "mamba_n_heads": 3},
+}
+# Chunks as (sequence, start, end, logits). The steps are padded to 16 rows, then to 4.
+STEPS = [[(0, 0, 10, 2), (1, 0, 1, 0)], [(1, 1, 3, 1), (0, 10, 11, 1)]]
+
+
+def logits(folder, backend):
+    model = Model(read_config(folder), Checkpoint(folder), backend)
+    pools = model.new_pools({"full": 32, "window": 32, "state": 2})
+    for step in STEPS:
+        chunks = [
+            model.chunk(np.arange(start, end) + 50 * n, start, np.array([n], np.int32), wanted, n)
+            for n, start, end, wanted in step
+        ]
+        yield model.forward(chunks, pools)
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_a_model_runs_through_the_triton_kernels(tmp_path, family):
+    """As a graph would run it. Padding must leave page 0 and state 0, which are in use, alone."""
     from kernels.gpu.backend import TritonBackend
 
-    folder = save_tiny(tmp_path, attention_bias=True)
-    model = Model(read_config(folder), Checkpoint(folder), TritonBackend(torch.float32, "cpu"))
-    torch.testing.assert_close(our_logits(model), their_logits(folder), atol=5e-5, rtol=0)
+    folder = save_chat_model(tmp_path, family, num_key_value_heads=1, **SETTINGS[family])
+    actual = list(logits(folder, TritonBackend(torch.float32, "cpu", graphs=True)))
+    torch.testing.assert_close(actual, list(logits(folder, ReferenceBackend())), atol=5e-5, rtol=0)

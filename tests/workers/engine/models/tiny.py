@@ -1,31 +1,94 @@
-"""Small random models, saved by transformers, and ways to run them."""
+"""Small random models of each family, with a tokenizer and a chat template, made offline."""
 
 import json
+from pathlib import Path
 
-import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from workers.engine.models import PAGE_TOKENS, Chunk
+from kernels.reference import ReferenceBackend
+from workers.engine.models import Model, read_config
+from workers.engine.models.random_tensors import RandomTensors
 
 SIZES = {
-    "vocab_size": 101,
     "hidden_size": 48,
     "intermediate_size": 70,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 8192,
 }
-TOKENS = np.random.default_rng(0).integers(101, size=40)
+FAMILIES = {
+    "llama": {"model_type": "llama"},
+    "mistral": {"model_type": "mistral", "sliding_window": 32},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 2,
+        "sliding_window": 32,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 100,
+    },
+    "granite": {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 60,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 16,
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.5,
+    },
+}
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
-def save_tiny(folder, model_type="llama", shard_size="1GB", **settings):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings))
-    for name, parameter in model.named_parameters():  # Biases start at zero, and norms at one.
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+class _Recorded(RandomTensors):
+    def __init__(self, biased):
+        super().__init__()
+        self.biased, self.tensors = biased, {}
+
+    def __contains__(self, name):
+        return super().__contains__(name) or name.endswith(self.biased)
+
+    def read(self, name, *shape):
+        return self.tensors.setdefault(name, super().read(name, *shape))
+
+
+def save_chat_model(folder, family="llama", **settings):
+    """A token is a byte. Greedy replies are printable ASCII, and never end by themselves."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = _byte_tokenizer()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    chat = {"chat_template": CHAT_TEMPLATE, "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(chat))
+
+    config = SIZES | FAMILIES[family] | {"tie_word_embeddings": False}
+    config["vocab_size"] = tokenizer.get_vocab_size()
+    config["eos_token_id"] = tokenizer.token_to_id("<|im_end|>")
+    (folder / "config.json").write_text(json.dumps(config | settings))
+
+    qkv = ("q_proj.bias", "k_proj.bias", "v_proj.bias")
+    recorded = _Recorded(qkv if family == "qwen2" else ("conv1d.bias",))
+    Model(read_config(folder), recorded, ReferenceBackend())
+    if (head := recorded.tensors.get("lm_head.weight")) is not None:
+        texts = [tokenizer.decode([token]) for token in range(len(head))]
+        head *= torch.tensor([" " <= text <= "~" for text in texts])[:, None]
+    save_file(recorded.tensors, folder / "model.safetensors")
     return folder
 
 
@@ -36,17 +99,10 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
 
 
-def their_logits(folder, tokens=TOKENS, last=4):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.inference_mode():
-        return model(torch.tensor(tokens)[None], logits_to_keep=last).logits[0]
-
-
-def our_logits(model, tokens=TOKENS, last=4):
-    """Prefill in two chunks, then decode."""
-    pages = np.arange(len(tokens) // PAGE_TOKENS + 1, dtype=np.int32)[::-1]
-    pool = model.new_pool(len(pages))
-    prompt = len(tokens) - last + 1
-    chunks = [Chunk(tokens[:7], 0, pages, False), Chunk(tokens[7:prompt], 7, pages, True)]
-    chunks += [Chunk(tokens[at : at + 1], at, pages, True) for at in range(prompt, len(tokens))]
-    return torch.cat([model.forward([chunk], pool) for chunk in chunks])
+def _byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return tokenizer

@@ -1,0 +1,72 @@
+"""Run every part of the check, and print Markdown tables. The status is 1 if any part failed."""
+
+import argparse
+import gc
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import triton
+
+from benchmarks.gpu_check import correctness, shapes, speed
+from benchmarks.gpu_check.rig import Rig
+
+LAST_START_S = 400  # No part starts later, so that the whole ends within eight minutes.
+
+Part = Callable[[], Iterator[tuple[str, ...]]]
+
+
+def choose_rig() -> Rig:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        print("A tiny model in Triton's interpreter: these times say nothing about a GPU.")
+        return Rig("cpu", "float32", shapes.SMALL, (10,), 9, new_tokens=1, streams=2, rounds=1)
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU; set TRITON_INTERPRET=1 to try the check itself on a CPU")
+    dtype = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float16"
+    print(
+        f"{torch.cuda.get_device_name()}, {dtype}, torch {torch.__version__}, triton {triton.__version__}"
+    )
+    return Rig(
+        "cuda", dtype, shapes.REAL, (8000, 50_000), 4096, new_tokens=30, streams=32, rounds=5
+    )
+
+
+def tables(rig: Rig) -> Iterator[tuple[str, tuple[str, ...], list[Part]]]:
+    timed = [name for name in rig.models if name.startswith("Llama")]
+    checks: list[Part] = [partial(correctness.rows, rig, name, "none") for name in rig.models]
+    checks += [partial(correctness.rows, rig, timed[-1], kind) for kind in ("int8", "mxfp4")]
+    yield "Relative error of logits", correctness.COLUMNS, checks
+    for title, columns, measure in (
+        ("Prefill attention, one layer", speed.PREFILL_COLUMNS, speed.prefill_attention),
+        ("Decode attention", speed.DECODE_COLUMNS, speed.decode_attention),
+        ("Time to first token", speed.MODEL_COLUMNS, speed.first_token),
+    ):
+        yield title, columns, [partial(measure, rig, name) for name in timed]
+
+
+def main() -> int:
+    start, failures = time.monotonic(), 0
+    for title, columns, parts in tables(choose_rig()):
+        print(f"\n## {title}\n\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
+        for part in parts:
+            try:
+                if time.monotonic() - start > LAST_START_S:
+                    raise TimeoutError("out of time; run again, now that the kernels are compiled")
+                for row in part():
+                    print(f"| {' | '.join(row)} |", flush=True)
+            except Exception as error:  # Time on a GPU is scarce: learn what the rest can tell.
+                failures += 1
+                print(f"| FAILED: {error!r:.200} |", flush=True)
+                traceback.print_exc()
+            gc.collect()
+    print(f"\n{failures} parts failed, in {time.monotonic() - start:.0f} s.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

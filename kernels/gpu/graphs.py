@@ -1,0 +1,75 @@
+"""Record steps of a few sizes as CUDA graphs, and replay the smallest that holds a batch."""
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kernels.batch import Indices
+from kernels.gpu.plan import TABLES, Layout, Room, capacity
+
+# Decodes, and between them short prefills with few logits. A larger step hides its own launches.
+ROOMS = (
+    *(Room(rows, rows) for rows in (1, 2, 4, 8, 16)),
+    *(Room(rows, chunks) for rows in (32, 64, 128, 256) for chunks in (8, rows)),
+)
+TABLE_ENTRIES = 1 << 22  # For 256 chunks of 131,072 tokens, in both paged pools.
+
+T = TypeVar("T")
+
+# Launches a step over the arrays of a plan. It gives the result, and which array counts its rows.
+Result = tuple[Tensor, str]
+Launch = Callable[[Mapping[Hashable, Tensor]], Result]
+
+
+class Graphs:
+    def __init__(self, launch: Launch, example: Mapping[Hashable, Indices], device: str) -> None:
+        self._layouts = [
+            Layout(
+                example, {name: capacity(name, room) for name in example} | {TABLES: TABLE_ENTRIES}
+            )
+            for room in ROOMS
+        ]
+        size = max(layout.size for layout in self._layouts)
+        self._buffer = torch.empty(size, dtype=torch.int32, device=device)
+        record = Recorder() if self._buffer.is_cuda else None
+        self._replays: dict[Layout, Callable[[], Result]] = {}
+        for layout in reversed(self._layouts):  # Smaller graphs reuse the largest one's memory.
+            layout.upload({}, self._buffer)  # All padding, so the pools stay as they are.
+            step = partial(launch, layout.views(self._buffer))
+            # Triton's interpreter has nothing to record, but runs the same padded step.
+            self._replays[layout] = record(step) if record else step
+
+    def replay(self, arrays: Mapping[Hashable, Indices]) -> Result | None:
+        """The next replay overwrites the result."""
+        for layout in self._layouts:
+            if layout.fits(arrays):
+                layout.upload(arrays, self._buffer)
+                return self._replays[layout]()
+        return None
+
+
+class Recorder:
+    """Turns steps into replays of CUDA graphs, which share their memory."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __call__(self, step: Callable[[], T]) -> Callable[[], T]:
+        # Triton compiles, and cuBLAS sets up its stream, at a first call. Neither can be recorded.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step()
+        graph = torch.cuda.CUDAGraph()
+        # Entering waits for the device. Other threads may go on copying slots.
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay

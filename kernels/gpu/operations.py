@@ -1,0 +1,176 @@
+"""Launch the Triton kernels. Nothing here reads a batch's values, so a graph can replay it."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from kernels.batch import PAGE_TOKENS
+from kernels.gpu import attention as paged
+from kernels.gpu import rowwise, state_space
+from kernels.gpu.matrices import BLOCK, Matrix, gather_rows
+from kernels.gpu.plan import TABLES, tiles_of, tiling
+from kernels.interface import Attention, Mamba, Norm
+from kernels.pools import KVPool, Pools, StatePool
+from kernels.shapes import STATE, WINDOW
+
+BUSY_PROGRAMS = 512  # Some four for each multiprocessor of a large GPU.
+MOST_SPLITS = 32
+NO_WINDOW = 1 << 30
+ROTATED_HEADS = 8  # By one program
+SCANNED_DIMS, SCANNED_ROWS = 32, 32
+
+
+class TritonOperations:
+    def __init__(self, plan: Mapping[Hashable, Tensor], pools: Pools) -> None:
+        self._plan = plan
+        self._pools = pools
+        self.sampled_only = False
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return table.rows(self._plan["tokens"], scale)
+
+    def angles(self, frequencies: Tensor) -> Tensor:
+        positions, half = self._plan["positions"], len(frequencies)
+        output = frequencies.new_empty(len(positions), 2 * half)
+        rowwise.angles[len(output),](positions, frequencies, output, half, next_power_of_2(half))
+        return output
+
+    def norm_linear(self, x: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+        return matrix(_norm(x, norm, torch.empty_like(x), add=False))
+
+    def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Matrix) -> Tensor:
+        return _glu(self.norm_linear(x, norm, gate_up), gelu=False)
+
+    def norm_geglu(self, x: Tensor, norm: Norm, gate_up: Matrix) -> Tensor:
+        return _glu(self.norm_linear(x, norm, gate_up), gelu=True)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return matrix.add_to(residual, x)
+
+    def add_normed_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+        return _norm(matrix(x), norm, residual, add=True)
+
+    def rotate_and_store(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        pool: KVPool = self._pools[attention.component]
+        shape, layer_kv, norms = pool.shape, pool.storage[:, attention.layer], attention.head_norms
+        gains = [norm.weight for norm in norms] if norms else [None, None]
+        epsilons = [norm.epsilon for norm in norms] if norms else [0.0, 0.0]
+        queries = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
+        rowwise.rotate_and_store[len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, ROTATED_HEADS)](
+            *(qkv, angles, *gains, *epsilons, queries),
+            *(layer_kv, self._plan[attention.component], layer_kv.stride(0)),
+            HEADS=shape.heads,
+            KV_HEADS=shape.kv_heads,
+            HALF=shape.head_dim // 2,
+            PAGE=PAGE_TOKENS,
+            BLOCK_HEADS=ROTATED_HEADS,
+            BLOCK_HALF=next_power_of_2(shape.head_dim // 2),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
+        output = torch.empty_like(queries)
+        for short in (False, True):
+            self._attend_tiles(queries, output, attention, short=short)
+        return output
+
+    def _attend_tiles(
+        self, queries: Tensor, output: Tensor, attention: Attention, *, short: bool
+    ) -> None:
+        pool: KVPool = self._pools[attention.component]
+        tiles = self._plan[tiles_of(pool, sampled_only=self.sampled_only, short=short)]
+        if not len(tiles):
+            return
+        shape, cut = pool.shape, tiling(pool, short=short)
+        layer_kv, grid = pool.storage[:, attention.layer], (len(tiles), shape.kv_heads)
+        # Few tiles over a long context would leave most of the GPU idle.
+        splits = min(cdiv(BUSY_PROGRAMS, math.prod(grid)), MOST_SPLITS)
+        parts = math.prod(grid) * cut.queries * splits if splits > 1 else 1
+        partials = queries.new_empty(parts, shape.head_dim, dtype=torch.float32)
+        shared = (
+            output,
+            partials,
+            partials.new_empty(parts),
+            tiles,
+            shape.window or NO_WINDOW,
+            splits,
+        )
+        sizes = {
+            "KV_HEADS": shape.kv_heads,
+            "SHARING": shape.heads // shape.kv_heads,
+            "DIM": shape.head_dim,
+            "BLOCK_DIM": max(16, next_power_of_2(shape.head_dim)),
+            "BLOCK_QUERIES": cut.queries,
+        }
+        paged.attend[*grid, splits](
+            *(queries, *shared, layer_kv, self._plan[TABLES], layer_kv.stride(0)),
+            attention.scale * math.log2(math.e),
+            **sizes,
+            BLOCK_TOKENS=cut.tokens,
+            PAGE=PAGE_TOKENS,
+            TABLES=1 + (WINDOW in self._pools),
+            WINDOWED=attention.component == WINDOW,
+            num_warps=cut.warps,
+        )
+        if splits > 1:
+            paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MOST_SPLITS)
+
+    def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
+        pool: StatePool = self._pools[STATE]
+        shape, plan, rows = pool.shape, self._plan, len(projected)
+        states, stride = pool.storage[:, mamba.layer], pool.storage.stride(0)
+        widths = {"WIDTH": shape.projected, "INNER": shape.inner}
+
+        source = (projected, states[:, shape.inner * shape.state_dim :], plan["spans"], stride)
+        sizes = widths | {"CHANNELS": shape.channels, "TAPS": shape.taps, "BLOCK": BLOCK}
+        convolved, blocks = projected.new_empty(rows, shape.channels), cdiv(shape.channels, BLOCK)
+        state_space.convolve[rows, blocks](
+            *source, plan["sequences"], mamba.taps, mamba.conv_bias, convolved, **sizes
+        )
+        state_space.save_history[len(plan["spans"]), blocks](*source, **sizes)
+
+        scanned = projected.new_empty(rows, shape.inner, dtype=torch.float32)
+        for spans, block_rows in ((plan["long spans"], SCANNED_ROWS), (plan["short spans"], 1)):
+            if len(spans):
+                state_space.scan[len(spans), shape.heads, cdiv(shape.head_dim, SCANNED_DIMS)](
+                    *(projected, convolved, states, spans, stride),
+                    *(mamba.step_bias, mamba.decay, mamba.skip, scanned),
+                    *(shape.heads, shape.head_dim, shape.groups, shape.state_dim),
+                    BLOCK_DIM=SCANNED_DIMS,
+                    BLOCK_STATE=max(16, next_power_of_2(shape.state_dim)),
+                    BLOCK_ROWS=block_rows,
+                )
+
+        output, size = projected.new_empty(rows, shape.inner), shape.inner // shape.groups
+        state_space.gated_norm[rows, shape.groups](
+            *(scanned, projected, mamba.norm.weight, output, mamba.norm.epsilon),
+            **widths,
+            SIZE=size,
+            **_whole_row(size),
+        )
+        return output
+
+    def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
+        self.sampled_only = True
+        return [gather_rows(x, self._plan["sampled"]) for x in activations]
+
+
+def _whole_row(width: int) -> dict[str, int]:
+    block = next_power_of_2(width)
+    return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def _norm(x: Tensor, norm: Norm, output: Tensor, *, add: bool) -> Tensor:
+    rows, width = x.shape
+    rowwise.rms_norm[rows,](x, norm.weight, output, norm.epsilon, add, width, **_whole_row(width))
+    return output
+
+
+def _glu(gate_up: Tensor, *, gelu: bool) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty(rows, width)
+    rowwise.glu[rows, cdiv(width, BLOCK)](gate_up, output, gelu, width, BLOCK)
+    return output

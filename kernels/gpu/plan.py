@@ -1,0 +1,158 @@
+"""Lay a batch out as the integer arrays that the kernels read, in one buffer for one upload."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from kernels.batch import Batch, Indices
+from kernels.pools import KVPool, Pools
+from kernels.shapes import FULL, STATE, WINDOW
+
+SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
+TABLES = "tables"
+ALIGNMENT = 4  # Of each array, in int32s. Triton compiles anew for a pointer with less.
+
+
+class Tiling(NamedTuple):
+    """How attention cuts up its work, so that it fits registers and shared memory."""
+
+    queries: int
+    tokens: int
+    warps: int
+
+
+class Tiles(NamedTuple):
+    """The name of an array of attention tiles."""
+
+    sampled_only: bool
+    short: bool
+    sharing: int
+    queries: int
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """The most that a recorded step can take."""
+
+    rows: int
+    chunks: int  # And sampled rows
+
+
+def tiling(pool: KVPool, *, short: bool) -> Tiling:
+    head_bytes = max(16, next_power_of_2(pool.shape.head_dim)) * pool.storage.element_size()
+    tokens = min(max((16 << 10) // head_bytes, 16), 64)
+    if short:
+        return Tiling(16, tokens, 4 if head_bytes <= 256 else 8)  # tl.dot takes no fewer than 16.
+    return Tiling(128 if head_bytes <= 256 else 32, tokens, 8)
+
+
+def tiles_of(pool: KVPool, *, sampled_only: bool, short: bool) -> Tiles:
+    sharing = pool.shape.heads // pool.shape.kv_heads
+    return Tiles(sampled_only, short, sharing, tiling(pool, short=short).queries)
+
+
+def lay_out(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
+    """The page tables come last, so that their size moves no other array."""
+    arrays: dict[Hashable, Indices] = {
+        "tokens": batch.tokens,
+        "positions": batch.positions,
+        "sampled": batch.sampled,
+    }
+    paged = [component for component in (FULL, WINDOW) if component in pools]
+    runs = {False: _runs(batch), True: _runs(batch.only_sampled())}
+    for component in paged:
+        arrays[component] = batch.slots(component)
+        for kept in (False, True):
+            for short in (False, True):
+                name = tiles_of(pools[component], sampled_only=kept, short=short)
+                if name not in arrays:
+                    arrays[name] = _cut(runs[kept], name)
+    if STATE in pools:
+        spans = np.hstack([runs[False][:, :2], batch.state_slots()])
+        is_short = spans[:, 1] - spans[:, 0] <= SHORT_ROWS
+        arrays["sequences"], arrays["spans"] = batch.sequences, spans
+        arrays["short spans"], arrays["long spans"] = spans[is_short], spans[~is_short]
+    arrays[TABLES] = np.stack([batch.tables(component) for component in paged], axis=-1).ravel()
+    return arrays
+
+
+def _runs(batch: Batch) -> Indices:
+    """For each chunk: first row, end row, position less row, and where its page table starts."""
+    bounds = batch.sequence_bounds()
+    first = bounds[:-1]
+    tables = batch.sequences[first] * batch.page_tables.shape[1]
+    return np.stack([first, bounds[1:], batch.positions[first] - first, tables], axis=1)
+
+
+def _cut(runs: Indices, name: Tiles) -> Indices:
+    """The same for each tile, with queries in place of the first two."""
+    runs = runs[(runs[:, 1] - runs[:, 0] <= SHORT_ROWS) == name.short]
+    runs[:, :2] *= name.sharing
+    counts = -((runs[:, 0] - runs[:, 1]) // name.queries)
+    tiles = np.repeat(runs, counts, axis=0)
+    # A chunk's last tile sees the most tokens, so it starts first.
+    tiles[:, 0] += (np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(tiles))) * name.queries
+    return tiles
+
+
+def capacity(name: Hashable, room: Room) -> int:
+    """The length of an array, other than the page tables, in the largest batch that fits."""
+    if isinstance(name, Tiles):
+        rows = room.chunks if name.sampled_only else room.rows
+        chunks = min(room.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
+        most = chunks + rows * name.sharing // name.queries if chunks else 0
+        return min(most, rows * -(-name.sharing // name.queries))
+    if name == "long spans":
+        return min(room.chunks, room.rows // (SHORT_ROWS + 1))
+    return room.chunks if name in ("sampled", "spans", "short spans") else room.rows
+
+
+class Layout:
+    """Where each array lies in the buffer. What a batch leaves unfilled is padding.
+
+    Padding has no effect: its rows are stored nowhere, and its tiles and spans are empty.
+    """
+
+    def __init__(self, arrays: Mapping[Hashable, Indices], lengths: Mapping[Hashable, int]) -> None:
+        self._places: dict[Hashable, tuple[slice, tuple[int, ...]]] = {}
+        start = 0
+        for name, array in arrays.items():
+            shape = (lengths[name], *array.shape[1:])
+            size = shape[0] * (shape[1] if array.ndim > 1 else 1)
+            self._places[name] = slice(start, start + size), shape
+            start += size + -size % ALIGNMENT
+        self.size = start
+        self._padding = np.zeros(self._places[TABLES][0].start, np.int32)
+        for name in self._places.keys() & {FULL, WINDOW, "sequences"}:
+            self._padding[self._places[name][0]] = -1
+
+    def fits(self, arrays: Mapping[Hashable, Indices]) -> bool:
+        return all(len(arrays[name]) <= shape[0] for name, (_, shape) in self._places.items())
+
+    def views(self, buffer: Tensor) -> dict[Hashable, Tensor]:
+        return {name: buffer[place].view(shape) for name, (place, shape) in self._places.items()}
+
+    def upload(self, arrays: Mapping[Hashable, Indices], buffer: Tensor) -> None:
+        size = len(self._padding) + len(arrays.get(TABLES, ()))
+        # Torch does not reuse pinned memory until the copy out of it has run.
+        staged = torch.empty(size, dtype=torch.int32, pin_memory=buffer.is_cuda)
+        host = staged.numpy()
+        host[: len(self._padding)] = self._padding
+        for name, array in arrays.items():
+            start = self._places[name][0].start
+            host[start : start + array.size] = array.ravel()
+        buffer[:size].copy_(staged, non_blocking=True)
+
+
+def upload(arrays: Mapping[Hashable, Indices], device: str) -> dict[Hashable, Tensor]:
+    """For a step that is launched once, and needs no padding, except that it keeps some row."""
+    lengths = {name: len(array) for name, array in arrays.items()}
+    layout = Layout(arrays, lengths | {"sampled": max(lengths["sampled"], 1)})
+    buffer = torch.empty(layout.size, dtype=torch.int32, device=device)
+    layout.upload(arrays, buffer)
+    return layout.views(buffer)

@@ -1,0 +1,130 @@
+"""The device memory of each cache component, and how its slots leave and enter as bytes."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from kernels.batch import PAGE_TOKENS
+from kernels.shapes import AttentionShape, StateShape
+
+
+class Pool:
+    """Numbered slots. `read` and `write` may run on any thread, beside a step on other slots."""
+
+    storage: Tensor
+
+    @property
+    def slots(self) -> int:
+        return len(self.storage)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.storage.nbytes // self.slots
+
+    def read(self, slots: ArrayLike) -> Tensor:
+        """A copy of the slots, as uint8 [slots, slot_bytes] on the CPU."""
+        with _beside_the_step(self.storage.device):
+            index = self._index(slots)
+            if len(index) * self.slot_bytes == 0:
+                return torch.empty(len(index), self.slot_bytes, dtype=torch.uint8)
+            rows = self._gather(index)
+            if not rows.is_cuda:
+                return rows
+            pinned = torch.empty(rows.shape, dtype=torch.uint8, pin_memory=True)
+            return pinned.copy_(rows, non_blocking=True)
+
+    def write(self, slots: ArrayLike, rows: Tensor) -> None:
+        """Put back what `read` gave, into any slots of a pool with the same format."""
+        with _beside_the_step(self.storage.device):
+            index = self._index(slots)
+            if rows.dtype != torch.uint8 or rows.shape != (len(index), self.slot_bytes):
+                raise ValueError(
+                    f"{len(index)} slots take {len(index)} rows of {self.slot_bytes} bytes, "
+                    f"not {rows.dtype} {list(rows.shape)}."
+                )
+            if rows.numel() == 0:
+                return
+            if self.storage.is_cuda:
+                rows = rows.pin_memory().to(self.storage.device, non_blocking=True)
+            self._scatter(index, rows.contiguous())
+
+    def _gather(self, slots: Tensor) -> Tensor:
+        return self.storage[slots].flatten(1).view(torch.uint8)
+
+    def _scatter(self, slots: Tensor, rows: Tensor) -> None:
+        self.storage[slots] = rows.view(self.storage.dtype).view(-1, *self.storage.shape[1:])
+
+    def _index(self, slots: ArrayLike) -> Tensor:
+        index = np.array(slots, np.int64)
+        if len(index) and not 0 <= index.min() <= index.max() < self.slots:
+            raise ValueError(f"Slots must lie between 0 and {self.slots - 1}.")
+        return torch.from_numpy(index).to(self.storage.device)
+
+
+@dataclass(frozen=True, eq=False)
+class KVPool(Pool):
+    """Keys and values in pages. A slot is one token's: page * PAGE_TOKENS + offset.
+
+    What lies past a sequence's end, or before its window, never affects a result.
+    """
+
+    shape: AttentionShape
+    # [pages, layers, kv_heads, PAGE_TOKENS, 2, head_dim]. A back end that lays a head's page out
+    # in another way overrides `_gather` and `_scatter`.
+    storage: Tensor
+
+    @property
+    def pages(self) -> int:
+        return len(self.storage)
+
+    @property
+    def slots(self) -> int:
+        return self.pages * PAGE_TOKENS
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.storage[target] = self.storage[source]
+
+    def _gather(self, slots: Tensor) -> Tensor:
+        tokens = self.storage[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS]
+        return tokens.flatten(1).view(torch.uint8)
+
+    def _scatter(self, slots: Tensor, rows: Tensor) -> None:
+        tokens = rows.view(self.storage.dtype).view(-1, *self.storage[0, :, :, 0].shape)
+        self.storage[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = tokens
+
+
+@dataclass(frozen=True, eq=False)
+class StatePool(Pool):
+    """Recurrent states. A slot is one checkpoint: every layer's state after some token."""
+
+    shape: StateShape
+    storage: Tensor  # float32 [slots, layers, layer_floats]; the inner layout is the back end's.
+
+
+# By component: a KVPool for "full" and "window", a StatePool for "state".
+Pools = Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def _beside_the_step(device: torch.device) -> Iterator[None]:
+    """On a GPU, run the block on a side stream, so that later steps do not wait for it."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = _side_stream(device)
+    stream.wait_stream(torch.cuda.default_stream(device))  # It may still be filling these slots.
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -1,0 +1,48 @@
+"""The table of model families: which definition serves each `architectures` name."""
+
+from pathlib import Path
+from typing import Any
+
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.errors import unsupported
+from workers.engine.models.families.gemma import Gemma3
+from workers.engine.models.families.granite import GraniteHybrid
+from workers.engine.models.families.llama import Llama
+from workers.engine.models.families.mistral import Mistral
+from workers.engine.models.families.qwen import Qwen2, Qwen3
+from workers.engine.models.settings import Settings
+
+FAMILIES: dict[str, type[Llama[Any]]] = {
+    "LlamaForCausalLM": Llama,
+    "MistralForCausalLM": Mistral,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+    "Gemma3ForCausalLM": Gemma3,
+    "Gemma3ForConditionalGeneration": Gemma3,
+    "GraniteMoeHybridForCausalLM": GraniteHybrid,
+}
+
+
+def read_config(folder: Path | str) -> ModelConfig:
+    return describe(Settings.read(folder))
+
+
+def describe(settings: Settings) -> ModelConfig:
+    architecture = _architecture(settings)
+    if settings.values.get("quantization_config"):
+        raise unsupported(
+            "A checkpoint that is already quantized", "its 16-bit original with --quantization"
+        )
+    family = FAMILIES[architecture]
+    # A model that also reads images keeps its language model's settings apart.
+    text = settings.section("text_config") if "text_config" in settings else settings
+    return family.describe(architecture, text.over(family.defaults))
+
+
+def _architecture(settings: Settings) -> str:
+    by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
+    model_type = settings.text("model_type", "unnamed")
+    name = next(iter(settings.names("architectures")), by_type.get(model_type, model_type))
+    if name not in FAMILIES:
+        raise unsupported(f"The architecture {name!r:.80}", f"one of: {', '.join(FAMILIES)}")
+    return name

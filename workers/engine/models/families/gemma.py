@@ -1,0 +1,85 @@
+"""Gemma 3's language model: five sliding layers to a full one, and norms around each branch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from kernels import FULL, WINDOW
+from kernels.interface import Matrix, Norm
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.errors import unsupported
+from workers.engine.models.families.llama import Llama
+from workers.engine.models.layers import Branch, Layer
+from workers.engine.models.rope import Rope, read_rope
+from workers.engine.models.settings import Settings
+
+UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+
+
+class Gemma3(Llama[Matrix]):
+    model_type = "gemma3_text"
+    # Checkpoints with a vision tower leave most of these out.
+    defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 262_208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    }
+    layer_types: ClassVar[dict[str, str]] = {"full_attention": FULL, "sliding_attention": WINDOW}
+    activation = "gelu"
+    activation_key = "hidden_activation"
+    head_norms = True
+    layouts = (
+        ("model", "lm_head"),
+        ("language_model.model", "language_model.lm_head"),
+        ("model.language_model", "lm_head"),
+    )
+
+    @classmethod
+    def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        for key in filter(settings.values.get, UNSUPPORTED):
+            raise unsupported(f"The setting {key}", "a model without it")
+        return replace(
+            super().describe(architecture, settings),
+            attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
+            embedding_scale=settings.count("hidden_size") ** 0.5,
+        )
+
+    @classmethod
+    def component(cls, settings: Settings, index: int) -> str:
+        return WINDOW if (index + 1) % settings.count("sliding_window_pattern", 6) else FULL
+
+    @classmethod
+    def ropes(cls, settings: Settings, head_dim: int) -> Mapping[str, Rope]:
+        """Sliding layers have a base of their own, and `rope_scaling` passes them by."""
+        by_type = settings.section("rope_parameters").section
+        full = {"rope_theta": settings.number("rope_theta", 1e6)} | by_type("full_attention").values
+        full |= settings.section("rope_scaling").values
+        sliding = {"rope_theta": settings.number("rope_local_base_freq", 1e4)}
+        sliding |= by_type("sliding_attention").values
+        return {
+            component: read_rope(Settings(settings.values | {"rope_scaling": rope}), head_dim)
+            for component, rope in ((FULL, full), (WINDOW, sliding))
+        }
+
+    def layer(self, name: str, component: str, index: int) -> Layer[Matrix]:
+        def branch(before: str, into: Matrix, back: Matrix, after: str) -> Branch[Matrix]:
+            first, last = (self.norm(f"{name}.{each}_layernorm") for each in (before, after))
+            return Branch(first, into, back, last)
+
+        mixer, into, back = self.mixer(name, component, index)
+        return Layer(
+            mixer,
+            branch("input", into, back, "post_attention"),
+            branch("pre_feedforward", *self.feed_forward(name), "post_feedforward"),
+        )
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        stored = super().norm(name, size)
+        return replace(stored, weight=1 + stored.weight)

@@ -1,0 +1,95 @@
+"""Granite 4: Mamba-2 layers with a few attention layers among them, and four multipliers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from kernels import FULL, STATE, StateShape
+from kernels.interface import Attention, Mamba, Matrix
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.errors import unsupported
+from workers.engine.models.families.llama import Llama
+from workers.engine.models.rope import Rope
+from workers.engine.models.settings import Settings, invalid
+
+# transformers writes infinity in either way.
+NO_STEP_LIMIT = (None, [0, float("inf")], [0, {"__float__": "Infinity"}])
+
+
+class GraniteHybrid(Llama[Matrix]):
+    model_type = "granitemoehybrid"
+    defaults: ClassVar[dict[str, Any]] = Llama.defaults | {"intermediate_size": 11_008}
+    layer_types: ClassVar[dict[str, str]] = {
+        "attention": FULL,
+        "full_attention": FULL,
+        "mamba": STATE,
+        "linear_attention": STATE,
+    }
+
+    @classmethod
+    def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        if settings.count("num_local_experts", 8, least=0):
+            raise unsupported("A mixture of experts", "a dense Granite, such as 4.0-h-micro")
+        if settings.values.get("time_step_limit") not in NO_STEP_LIMIT:
+            raise unsupported("The setting time_step_limit", "a model without it")
+        config = super().describe(architecture, settings)
+        shapes = dict(config.shapes)
+        if STATE in config.layers:
+            shapes[STATE] = _state_shape(settings, config.layers.count(STATE))
+        return replace(
+            config,
+            shapes=shapes,
+            intermediate_size=settings.count("shared_intermediate_size", 1024),
+            attention_scale=settings.number("attention_multiplier", 1),
+            embedding_scale=settings.number("embedding_multiplier", 1),
+            residual_scale=settings.number("residual_multiplier", 1),
+            logit_scale=1 / settings.number("logits_scaling", 1),
+        )
+
+    @classmethod
+    def component(cls, settings: Settings, index: int) -> str:
+        return STATE
+
+    @classmethod
+    def ropes(cls, settings: Settings, head_dim: int) -> Mapping[str, Rope]:
+        rotated = settings.text("position_embedding_type", "nope") == "rope"
+        return super().ropes(settings, head_dim) if rotated else {}
+
+    def mixer(
+        self, layer: str, component: str, index: int
+    ) -> tuple[Attention | Mamba, Matrix, Matrix]:
+        if component != STATE:
+            return super().mixer(layer, component, index)
+        name, shape, weights = f"{layer}.mamba", self.config.state, self.weights
+        taps = weights.tensors.read(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)
+        conv_bias = torch.zeros(shape.channels)
+        if f"{name}.conv1d.bias" in weights.tensors:
+            conv_bias = weights.tensors.read(f"{name}.conv1d.bias", shape.channels)
+        mamba = Mamba(
+            layer=index,
+            taps=weights.place(taps[:, 0].T),
+            conv_bias=weights.place(conv_bias),
+            step_bias=weights.vector(f"{name}.dt_bias", shape.heads),
+            decay=-weights.vector(f"{name}.A_log", shape.heads).exp(),
+            skip=weights.vector(f"{name}.D", shape.heads),
+            norm=self.norm(f"{name}.norm", shape.inner),
+        )
+        into = weights.matrix(self.config.hidden_size, {f"{name}.in_proj": shape.projected})
+        return mamba, into, self.output(f"{name}.out_proj", shape.inner)
+
+    def feed_forward(self, layer: str) -> tuple[Matrix, Matrix]:
+        name, inner = f"{layer}.shared_mlp", self.config.intermediate_size
+        both = {f"{name}.input_linear": 2 * inner}
+        gate_up = self.weights.matrix(self.config.hidden_size, both, gated=True)
+        return gate_up, self.output(f"{name}.output_linear", inner)
+
+
+def _state_shape(settings: Settings, layers: int) -> StateShape:
+    inner = settings.count("mamba_expand", 2) * settings.count("hidden_size")
+    heads, groups = settings.count("mamba_n_heads", 128), settings.count("mamba_n_groups", 1)
+    if inner % heads or heads % groups:
+        raise invalid(f"{inner} channels do not divide into {heads} Mamba heads in {groups} groups")
+    state_dim, taps = settings.count("mamba_d_state", 256), settings.count("mamba_d_conv", 4, 2)
+    return StateShape(layers, heads, inner // heads, groups, state_dim, taps)

@@ -1,0 +1,161 @@
+"""Llama 2 and 3. Every other family is a subclass that says how it differs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, Literal
+
+import torch
+
+from kernels import FULL, WINDOW, AttentionShape
+from kernels.interface import Attention, Mamba, Matrix, Norm
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.errors import unsupported
+from workers.engine.models.layers import Branch, Decoder, Layer
+from workers.engine.models.rope import Rope, read_rope
+from workers.engine.models.settings import Settings, invalid
+from workers.engine.models.weights import Weights
+
+MOST_LAYERS = 1024
+LARGEST_HEAD = 512
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+
+
+class Llama(Generic[Matrix]):
+    """The class methods read config.json. An instance reads the weights."""
+
+    model_type = "llama"
+    defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}  # As transformers'.
+    layer_types: ClassVar[dict[str, str]] = {}  # The component for each name in `layer_types`.
+    activation: Literal["silu", "gelu"] = "silu"
+    activation_key = "hidden_act"
+    head_norms = False
+    # The names of the decoder and of the head, in each kind of checkpoint.
+    layouts: tuple[tuple[str, str], ...] = (("model", "lm_head"),)
+
+    @classmethod
+    def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        named = settings.values.get(cls.activation_key)
+        if named and ACTIVATIONS.get(str(named)) != cls.activation:
+            raise unsupported(f"The activation {named!r}", "a model with its family's own")
+        longest, layers = settings.count("max_position_embeddings"), cls._layers(settings)
+        full = _attention_shape(settings, layers.count(FULL))
+        shapes = {FULL: full}
+        if WINDOW in layers:
+            window = settings.count("sliding_window")
+            shapes[WINDOW] = replace(full, layers=layers.count(WINDOW), window=window)
+        ropes = cls.ropes(settings, full.head_dim)
+        return ModelConfig(
+            architecture=architecture,
+            vocab_size=settings.count("vocab_size"),
+            max_model_len=longest,
+            hidden_size=settings.count("hidden_size"),
+            intermediate_size=settings.count("intermediate_size"),
+            layers=tuple(layers),
+            shapes=shapes,
+            ropes={component: rope for component, rope in ropes.items() if component in layers},
+            norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+            tied_embeddings=settings.flag("tie_word_embeddings"),
+            attention_scale=full.head_dim**-0.5,
+        )
+
+    @classmethod
+    def component(cls, settings: Settings, index: int) -> str:
+        """Of a layer, where config.json does not list `layer_types`."""
+        return FULL
+
+    @classmethod
+    def ropes(cls, settings: Settings, head_dim: int) -> Mapping[str, Rope]:
+        return dict.fromkeys((FULL, WINDOW), read_rope(settings, head_dim))
+
+    @classmethod
+    def _layers(cls, settings: Settings) -> list[str]:
+        if (count := settings.count("num_hidden_layers")) > MOST_LAYERS:
+            raise invalid(f"num_hidden_layers must be at most {MOST_LAYERS}, not {count}")
+        if not cls.layer_types or not (named := settings.names("layer_types")):
+            return [cls.component(settings, index) for index in range(count)]
+        if len(named) != count or set(named) - set(cls.layer_types):
+            raise invalid(f"layer_types must name {count} of: {', '.join(cls.layer_types)}")
+        return [cls.layer_types[name] for name in named]
+
+    def __init__(self, config: ModelConfig, weights: Weights[Matrix]) -> None:
+        self.config = config
+        self.weights = weights
+
+    def decoder(self) -> Decoder[Matrix]:
+        config, weights = self.config, self.weights
+        found = (each for each in self.layouts if f"{each[0]}.norm.weight" in weights.tensors)
+        root, head = next(found, self.layouts[0])
+        table, size = f"{root}.embed_tokens", (config.vocab_size, config.hidden_size)
+        if config.tied_embeddings and f"{table}.weight" not in weights.tensors:
+            table = head  # Of two tied tensors, a checkpoint may keep either.
+        embedding = weights.table(table, *size)
+        final_norm = self.norm(f"{root}.norm")
+        return Decoder(
+            embedding=embedding,
+            embedding_scale=config.embedding_scale,
+            frequencies={
+                component: weights.place(torch.tensor(rope.frequencies))
+                for component, rope in config.ropes.items()
+            },
+            activation=self.activation,
+            layers=[
+                self.layer(f"{root}.layers.{n}", component, config.layers[:n].count(component))
+                for n, component in enumerate(config.layers)
+            ],
+            final_norm=replace(final_norm, weight=final_norm.weight * config.logit_scale),
+            head=embedding if config.tied_embeddings else weights.table(head, *size),
+        )
+
+    def layer(self, name: str, component: str, index: int) -> Layer[Matrix]:
+        """`index` counts within the component."""
+        mixer, into, back = self.mixer(name, component, index)
+        return Layer(
+            mixer,
+            Branch(self.norm(f"{name}.input_layernorm"), into, back),
+            Branch(self.norm(f"{name}.post_attention_layernorm"), *self.feed_forward(name)),
+        )
+
+    def mixer(
+        self, layer: str, component: str, index: int
+    ) -> tuple[Attention | Mamba, Matrix, Matrix]:
+        name, shape = f"{layer}.self_attn", self.config.attention(component)
+        scale = self.config.attention_scale
+        if rope := self.config.ropes.get(component):
+            scale *= rope.magnitude**2
+        norms = None
+        if self.head_norms:
+            size = shape.head_dim
+            norms = self.norm(f"{name}.q_norm", size), self.norm(f"{name}.k_norm", size)
+        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        qkv = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        return (
+            Attention(component, index, scale, norms),
+            self.weights.matrix(self.config.hidden_size, qkv),
+            self.output(f"{name}.o_proj", q),
+        )
+
+    def feed_forward(self, layer: str) -> tuple[Matrix, Matrix]:
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+        both = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
+        gate_up = self.weights.matrix(hidden, both, gated=True)
+        return gate_up, self.output(f"{layer}.mlp.down_proj", inner)
+
+    def output(self, name: str, inputs: int) -> Matrix:
+        """A projection back into the residual stream."""
+        outputs = {name: self.config.hidden_size}
+        return self.weights.matrix(inputs, outputs, scale=self.config.residual_scale)
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weights.vector(f"{name}.weight", size or self.config.hidden_size)
+        return Norm(weight, self.config.norm_epsilon)
+
+
+def _attention_shape(settings: Settings, layers: int) -> AttentionShape:
+    heads = settings.count("num_attention_heads")
+    kv_heads = settings.count("num_key_value_heads", heads)
+    head_dim = settings.count("head_dim", settings.count("hidden_size") // heads)
+    if heads % kv_heads:
+        raise invalid(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+    if head_dim % 2 or head_dim > LARGEST_HEAD:
+        raise invalid(f"attention needs an even head size up to {LARGEST_HEAD}, not {head_dim}")
+    return AttentionShape(layers, heads, kv_heads, head_dim)

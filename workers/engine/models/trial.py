@@ -1,0 +1,78 @@
+"""Before a back end is trusted with a model, hold it to the reference on a miniature of it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels import PAGE_TOKENS, STATE, WINDOW, Backend
+from kernels.quantization import Quantization
+from kernels.reference import ReferenceBackend
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.model import Model
+from workers.engine.models.random_tensors import RandomTensors
+
+VOCABULARY, HIDDEN, INNER, WINDOW_TOKENS = 80, 96, 160, 40
+
+# Each step's chunks, as (sequence, tokens, logits). A long prefill, a short one beside a decode,
+# and two decodes in a row: on a GPU, all but the first replay a graph.
+STEPS = (
+    ((0, 270, 2), (1, 5, 1)),
+    ((0, 1, 1), (1, 20, 3)),
+    ((0, 1, 1), (1, 1, 1)),
+    ((1, 1, 1), (0, 1, 1)),
+)
+PAGES = 18  # For each sequence.
+
+
+def error_against_reference(
+    config: ModelConfig, quantization: Quantization, backend: Backend[Any, Any]
+) -> float:
+    small, tensors = miniature(config), RandomTensors(biases=True)
+    actual = _logits(Model(small, tensors, backend, quantization))
+    return relative_error(actual, _logits(Model(small, tensors, ReferenceBackend(), quantization)))
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error in a row of logits, relative to that row. It is NaN if any logit is."""
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def miniature(config: ModelConfig) -> ModelConfig:
+    """Narrow, with a layer or two of each kind, but with the heads that the model's kernels see."""
+    kinds = tuple(dict.fromkeys(config.layers))
+    config = config.with_layers((*kinds, kinds[0]))
+    shapes = dict(config.shapes)
+    if config.window:
+        shapes[WINDOW] = replace(config.attention(WINDOW), window=WINDOW_TOKENS)
+    return replace(
+        config,
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        shapes=shapes,
+        # No branch may be so faint that an error in it would pass.
+        attention_scale=config.attention().head_dim ** -0.5,
+        embedding_scale=min(config.embedding_scale, 2.0),
+        residual_scale=1.0,
+    )
+
+
+def _logits(model: Model) -> Tensor:
+    sizes = {name: 2 if name == STATE else 2 * PAGES * PAGE_TOKENS for name in model.config.shapes}
+    pools = model.new_pools(sizes)
+    random = np.random.default_rng(0)
+    tables = random.permutation(2 * PAGES).astype(np.int32).reshape(2, PAGES)
+    lengths, rows = [0, 0], []
+    for step in STEPS:
+        chunks = []
+        for sequence, count, logits in step:
+            tokens = random.integers(VOCABULARY, size=count, dtype=np.int32)
+            chunks.append(
+                model.chunk(tokens, lengths[sequence], tables[sequence], logits, sequence)
+            )
+            lengths[sequence] += count
+        rows.append(model.forward(chunks, pools).cpu())
+    return torch.cat(rows)
