@@ -4,14 +4,16 @@ import dataclasses
 import random
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from msgspec.structs import replace
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from bus.engine import TOOLS, CacheDirective, Mark
 from tests.workers.engine.parts import assistant, system, user
 from workers.engine.errors import RequestError
-from workers.engine.text import encoder
+from workers.engine.text import cuts, encoder
 from workers.engine.text.encoder import Encoder
+from workers.engine.text.memo import Memo
 from workers.engine.text.prompts import PromptBuilder
 from workers.engine.text.template import ChatTemplate
 
@@ -59,7 +61,7 @@ def test_ids_are_those_of_transformers(vocabulary, model_folder, template):
     peer, ours = AutoTokenizer.from_pretrained(model_folder), builder(vocabulary, template)
     messages = [system("  Be brief.\r\n"), user("\n\nCafé 🦜 costs 12.50<|im_end|> ok? ")]
     for turn in range(3):
-        variables = {"tools": WEATHER, "mood": " calm"}
+        variables = {"tools": template and WEATHER, "mood": " calm"}
         expected = peer.apply_chat_template(
             messages, chat_template=template, add_generation_prompt=True, **variables
         )["input_ids"]
@@ -145,3 +147,84 @@ def test_a_prompt_must_leave_room_for_one_token(vocabulary):
 def test_a_template_that_raises_or_leaves_its_sandbox_refuses_the_request(vocabulary, template):
     with pytest.raises(RequestError, match=r"alternate|unsafe"):
         builder(vocabulary, template).chat([user("Hi")], {}, None)
+
+
+# Words as later byte-level tokenizers find them: punctuation may lead one, digits come in threes.
+LED_WORDS = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)|\s+"
+SCRAPS = [" ", " ", "  ", "\n", "the", "In", "'s", "e", "\u0301", "1234", ".", "中文", "。", "да", "🦜"]
+
+
+@pytest.mark.parametrize("kind", ["own", "led words", "prefix space", "prepends", "added phrase"])
+def test_a_text_cut_between_words_gives_the_ids_of_the_whole(vocabulary, monkeypatch, kind):
+    monkeypatch.setattr(cuts, "PIECE_CHARACTERS", 3)
+    tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    match kind:
+        case "led words":
+            split = pre_tokenizers.Split(Regex(LED_WORDS), "isolated")
+            as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+            tokenizer.normalizer = normalizers.NFC()
+        case "prefix space":
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        case "prepends":
+            tokenizer.normalizer = normalizers.Prepend("_")
+        case "added phrase":
+            tokenizer.add_tokens(["In the"])
+    ours, rng, text = Encoder(tokenizer, "<|im_end|>"), random.Random(0), ""
+    for _ in range(300):
+        tail = "".join(rng.choices([*SCRAPS, "<|im_end|>"], k=40))
+        text = text[: rng.randint(0, len(text))] + tail
+        assert ours.encode_plain(text, "n").ids.tolist() == tokenizer.encode(text).ids, text
+
+
+class Counting:
+    """A real tokenizer that counts the characters it is given."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.characters = tokenizer, 0
+
+    def __getattr__(self, name):
+        return getattr(self.tokenizer, name)
+
+    def encode_batch(self, texts, **options):
+        self.characters += sum(map(len, texts))
+        return self.tokenizer.encode_batch(texts, **options)
+
+
+def test_only_what_is_new_to_a_tenant_is_tokenized(vocabulary):
+    counting = Counting(vocabulary.tokenizer)
+    prompts = builder(dataclasses.replace(vocabulary, tokenizer=counting))
+    story = " ".join(f"On day {day} the fox went out again." for day in range(400))
+
+    def cost(messages, tenant="t", **fields):
+        before = counting.characters
+        prompts.chat(messages, {}, CacheDirective(namespace=tenant, tenant=tenant, **fields))
+        return counting.characters - before
+
+    assert cost([user(f"{story} Who?")]) > len(story)
+    assert cost([user(f"{story} And why?")]) < 600
+    assert cost([user(f"{story} Who?"), assistant("A fox."), user("Oh.")]) < 70
+    assert cost([user(f"{story} Who?")], "other") > len(story)
+    assert cost([user(f"{story} Who?")], reuse_marks=0) > len(story)
+
+
+def test_only_an_exact_repeat_in_its_namespace_is_recalled(vocabulary):
+    prompts, messages = builder(vocabulary), [user("Hi")]
+    directive = CacheDirective(namespace="n", tenant="t", marks=(Mark(1, 0),), request_id="1")
+    prompt = prompts.chat(messages, {}, directive)
+    assert prompts.recall(messages, {}, replace(directive, request_id="2")) is prompt
+    assert not prompts.recall([user("Ho")], {}, directive)
+    assert not prompts.recall(messages, {"tools": WEATHER}, directive)
+    for change in ({"namespace": "m"}, {"tenant": "u"}, {"marks": ()}, {"reuse_marks": 0}):
+        assert not prompts.recall(messages, {}, replace(directive, **change))
+
+
+def test_a_memo_keeps_to_its_budget_by_dropping_the_least_used():
+    memo = Memo(35_000)
+    for key in range(100):
+        memo.put("n", key, "value", 10_000)
+        assert memo.get("n", 0)
+    assert [key for key in range(100) if memo.get("n", key)] == [0, 98, 99]

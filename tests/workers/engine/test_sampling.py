@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import generation
 
+from workers.engine.draw import draw
 from workers.engine.sampling import Sampler, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
@@ -41,3 +42,45 @@ def test_draws_follow_the_filtered_distribution(options):
 def test_logits_that_are_not_numbers_give_no_token(temperature):
     logits = np.array([0, np.nan, 1], np.float32)
     assert Sampler(Sampling(temperature=temperature)).pick(logits) is None
+
+
+@pytest.mark.parametrize("spread", [0.5, 4])
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 5}, {"top_k": 900}, {"top_p": 0.7}, {"min_p": 0.3}, {"top_p": 0.999}]
+)
+def test_a_large_vocabulary_is_drawn_from_as_a_full_sort_would(spread, options):
+    logits = np.random.default_rng(1).normal(0, spread, 20_011).astype(np.float32)
+    logits[::7] = -np.inf
+    settings = {"top_k": 0, "top_p": 1, "min_p": 0} | options
+    scores = torch.from_numpy(logits)[None].double() / 0.8
+    scores = generation.TopKLogitsWarper(settings["top_k"] or len(logits))(None, scores)
+    scores = generation.TopPLogitsWarper(settings["top_p"])(None, scores)
+    shares = generation.MinPLogitsWarper(settings["min_p"])(None, scores).softmax(-1)[0].numpy()
+    for luck in (0, *np.linspace(0.01, 0.99, 20), 1 - 2**-53):
+        token = draw(logits, float(logits.max()), luck, heat=0.8, **settings)
+        assert shares[token] > 0
+        assert shares[:token].sum() - 1e-3 <= luck <= shares[: token + 1].sum() + 1e-3
+
+
+def test_biases_and_penalties_follow_their_definitions():
+    prompt, bias, reply = np.array([3, 3, 9, 20], np.int32), {5: 1.5, 6: -100.0}, []
+    penalties = {"presence_penalty": 0.4, "frequency_penalty": 0.1, "repetition_penalty": 1.3}
+    sampler = Sampler(Sampling(temperature=0, logit_bias=bias, **penalties), prompt)
+    assert not sampler.argmax_only
+    for logits in np.random.default_rng(2).normal(-1, 1, (120, 40)).astype(np.float32):
+        logits.flags.writeable = False
+        scores = torch.tensor([[each + bias.get(n, 0) for n, each in enumerate(logits)]])
+        seen = torch.tensor([[*prompt.tolist(), *reply]])
+        scores = generation.RepetitionPenaltyLogitsProcessor(1.3)(seen, scores)[0].numpy()
+        counts = np.bincount(np.array(reply, int), minlength=40)
+        reply.append(int((scores - 0.4 * (counts > 0) - 0.1 * counts).argmax()))
+        assert sampler.pick(logits).token == reply[-1]
+
+
+def test_log_probabilities_are_the_models_own():
+    pick = Sampler(Sampling(temperature=0.3, logit_bias={7: 100}, top_logprobs=3)).pick(LOGITS)
+    expected = torch.from_numpy(LOGITS).log_softmax(-1)
+    best = expected.topk(3)
+    assert (pick.token, pick.logprob) == (7, pytest.approx(expected[7].item()))
+    assert [token for token, _ in pick.top] == best.indices.tolist()
+    assert [logprob for _, logprob in pick.top] == pytest.approx(best.values.tolist(), abs=1e-5)

@@ -57,5 +57,6 @@ class CallPiece:
 
 def object_rule(name: str, key: str, arguments: str) -> str:
     """A call that is a JSON object, in Lark, spaced as templates write it back."""
-    head = f'{{"name": "{name}", "{key}": '
-    return f'{json.dumps(head)} {arguments} "}}"'
+    # The lexer never backtracks: one long literal would shut out other JSON that begins alike.
+    head = ("{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{key}"', ":", " ")
+    return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'

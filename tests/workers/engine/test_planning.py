@@ -1,0 +1,207 @@
+"""Scripted replies run through a request's own sampler, grammar and readers, with no model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from tokenizers import AddedToken, Tokenizer
+
+from tests.workers.engine.parts import chat, user
+from tests.workers.engine.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
+from workers.engine.api.planning import Planner
+from workers.engine.api.replies import ReplyWriter
+from workers.engine.api.requests import ChatRequest
+from workers.engine.errors import RequestError, StartupError
+from workers.engine.text.vocabulary import read_vocabulary
+
+VOCAB_SIZE = 49_200  # a model may have more rows than its tokenizer has tokens
+CITY = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
+ROME = '{"city": "Rome"}'
+THINKS = "{# <think> #}"
+FORMS = {
+    "hermes": (hermes("{{ c.function | tojson }}"), hermes(call("f", ROME)), "{0}\n{0}"),
+    "llama": (call(NAME, ARGUMENTS, "parameters"), call("f", ROME, "parameters"), "{0}; {0}"),
+    "mistral": ("[TOOL_CALLS][{{ c.function | tojson }}]", call("f", ROME), "[TOOL_CALLS][{0}, {0}]"),
+    "by name": (f"[TOOL_CALLS]{NAME}", f"[TOOL_CALLS]f[ARGS]{ROME}", "{0}{0}"),
+}
+
+
+def tools(**more):
+    return [{"type": "function", "function": {"name": "f", "parameters": CITY, **more}}]
+
+
+def shaped(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+class Scripted:
+    """A model that always wants the script's next token, and then to end."""
+
+    def __init__(self, folder):
+        self.vocabulary = read_vocabulary(folder)
+        self.planner = Planner(self.vocabulary, VOCAB_SIZE, 4096)
+
+    async def plan(self, **fields):
+        body = json.dumps(chat([user("Go.")], max_tokens=200) | fields).encode()
+        return await self.planner.plan(ChatRequest, body, alone=True)
+
+    async def says(self, text, **fields):
+        """The reply's only choice, or None if the request does not let the model say this."""
+        plan, deltas = await self.plan(**fields), []
+        (choice,) = plan.choices
+        for token in [*self.vocabulary.tokenizer.encode(text).ids, 2]:
+            logits = np.zeros(VOCAB_SIZE, np.float32)
+            logits[token] = 1
+            if (pick := choice.sequence.sampler.pick(logits)).token != token:
+                return None
+            deltas.append(choice.read(pick, choice.sequence.append(pick)))
+            if deltas[-1].finish_reason:
+                break
+        reply = json.loads(ReplyWriter(plan, "m", self.planner.lexicon.spell, {}).whole(deltas))
+        return reply["choices"][0] | reply["usage"]["completion_tokens_details"]
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory, model_folder):
+    """A folder whose tokenizer has the markers as tokens, special where the real ones are."""
+    folder = tmp_path_factory.mktemp("marked")
+    tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    plain = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
+    tokenizer.add_special_tokens(["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copy(model_folder / "tokenizer_config.json", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(model_folder):
+    return Scripted(model_folder)
+
+
+@pytest.fixture(scope="module", params=[*FORMS, "prompted"])
+def speaker(request, marked, plain):
+    """A model, and how it writes two calls."""
+    writes_call, one, two = FORMS.get(request.param, FORMS["hermes"])
+    if request.param == "prompted":
+        return plain, two.format(one)
+    (marked / "chat_template.jinja").write_text(native(writes_call) + THINKS)
+    return Scripted(marked), two.format(one)
+
+
+def calls_of(choice):
+    return [each["function"] for each in choice["message"].get("tool_calls", ())]
+
+
+async def test_each_form_is_forced_and_read(speaker):
+    model, text = speaker
+    wrong, twice = text.replace("Rome", "Oslo"), [{"name": "f", "arguments": ROME}] * 2
+    free, strict = {"tools": tools()}, {"tools": tools(strict=True)}
+    required, beside_json = free | {"tool_choice": "required"}, free | {"response_format": shaped(CITY)}
+    for fields in (free, strict, required, beside_json):
+        choice = await model.says(text, **fields)
+        assert (calls_of(choice), choice["message"]["content"]) == (twice, None)
+        assert choice["finish_reason"] == "tool_calls"
+        assert calls_of(await model.says(text, **fields, parallel_tool_calls=False)) == twice[:1]
+        assert (await model.says(wrong, **fields) is not None) == (fields is free)
+        assert (await model.says("No.", **fields) is not None) == (fields in (free, strict))
+    for answer in (ROME, '{"name": "Ada"}'):
+        choice = await model.says(answer, **free, response_format={"type": "json_object"})
+        assert choice["message"]["content"] == answer
+    unwanted = await model.says(text, **free, tool_choice="none")
+    assert unwanted is None or not calls_of(unwanted)
+
+
+async def test_a_model_that_reasons_may_do_so_before_what_is_forced(speaker, plain):
+    model, text = speaker
+    thought = "<think>\nHm.\n</think>\n\n"
+    called = await model.says(thought + text, tools=tools(), tool_choice="required")
+    answered = await model.says(thought + ROME, response_format=shaped(CITY))
+    if model is plain:
+        assert called is answered is None
+        return
+    assert (called["message"]["reasoning_content"], len(calls_of(called))) == ("Hm.", 2)
+    assert (answered["message"]["reasoning"], answered["message"]["content"]) == ("Hm.", ROME)
+    assert answered["reasoning_tokens"] == len(model.vocabulary.tokenizer.encode(thought.strip()))
+
+
+async def test_json_has_no_endless_padding_and_no_unlisted_keys(plain):
+    wanted = {"response_format": shaped(CITY)}
+    assert await plain.says('{\n  "city": "Rome"\n}', **wanted)
+    assert not await plain.says('{\n\n\n"city": "Rome"}', **wanted)
+    assert not await plain.says('{"city": "Rome", "more": 1}', **wanted)
+    opened = shaped(CITY | {"additionalProperties": True})
+    assert await plain.says('{"city": "Rome", "more": 1}', response_format=opened)
+    number = await plain.says("12", response_format=shaped({"type": "integer"}))
+    assert (number["message"]["content"], number["finish_reason"]) == ("12", "stop")
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def doubling(combine, levels=40):
+    def both(level):
+        return combine({"$ref": f"#/$defs/d{level + 1}"}, level)
+
+    definitions = {f"d{level}": both(level) for level in range(levels)}
+    return {"$defs": definitions | {f"d{levels}": {"type": "object"}}, "$ref": "#/$defs/d0"}
+
+
+def either(rest, level):
+    choices = [{"properties": {f"{name}{level}": {"type": "string"}}} for name in "ab"]
+    return {"allOf": [rest, {"anyOf": choices}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (nested(100), "levels"),
+        ({"enum": list(range(30_000))}, "values"),
+        ({"const": "a" * 600_000}, "characters"),
+        ({"properties": {str(n): {} for n in range(3_000)}}, "keys"),
+        ({"type": "array", "minItems": 10**9}, "minItems"),
+        (doubling(lambda rest, _: rest, 450) | {"anyOf": [{"$ref": "#"}] * 99}, "ref"),
+        (doubling(either), "too large"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "nonsense"}, "nonsense"),
+        ({"$ref": "#"}, "cannot be enforced"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_schema_that_cannot_be_enforced_is_refused(plain, schema, cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
+        await plain.plan(response_format=shaped(schema))
+    assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+
+
+async def test_only_a_tool_that_says_so_is_held_loosely(plain):
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(RequestError, match="uniqueItems"):
+        await plain.plan(tools=tools(parameters=parameters), tool_choice="required")
+    loose = {"tools": tools(parameters=parameters, strict=False), "tool_choice": "required"}
+    assert await plain.says(hermes(call("f", '{"a": [1, 1]}')), **loose)
+
+
+async def test_stops_wait_for_min_tokens(plain):
+    assert (await plain.says("a b a b", stop=" b"))["message"]["content"] == "a"
+    assert (await plain.says("a b a b", stop=" b", min_tokens=2))["message"]["content"] == "a b a"
+    assert await plain.says("a b", min_tokens=2)
+    assert not await plain.says("a b", min_tokens=3)
+    token = plain.vocabulary.tokenizer.encode(" b").ids[0]
+    stopped = await plain.says("a b c", stop_token_ids=[token])
+    assert (stopped["message"]["content"], stopped["stop_reason"]) == ("a", token)
+
+
+async def test_the_models_defaults_fill_what_the_request_leaves_out(marked, tmp_path):
+    folder = shutil.copytree(marked, tmp_path / "model")
+    settings = '{"do_sample": false, "repetition_penalty": 2, "presence_penalty": 1}'
+    (folder / "generation_config.json").write_text(f"\ufeff{settings}\r\n")
+    model = Scripted(folder)
+    assert await model.says("a b c", temperature=None)
+    assert not await model.says("a b b", temperature=None)
+    assert await model.says("a b b", presence_penalty=0)
+    (folder / "generation_config.json").write_text('{"top_p": 2}')
+    with pytest.raises(StartupError, match="top_p"):
+        read_vocabulary(folder)
