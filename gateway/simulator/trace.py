@@ -1,25 +1,20 @@
 """Reads a Mooncake-format trace, however it was saved."""
 
-import codecs
-import gzip
-import io
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import IO, Annotated, Any, NamedTuple
+from typing import IO, Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from gateway.simulator.json_lines import LinesError, numbered_lines
+
 MAX_REQUESTS = 2_000_000
 MAX_BLOCKS = 50_000_000
-MAX_LINE_CHARACTERS = 16 << 20
-MAX_CHARACTERS = 2 << 30  # after decompression
-MAX_LINES = 4 * MAX_REQUESTS  # blank ones too
 
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 20, "hash_ids": [0, 1]}'
 _Tokens = Annotated[int, Meta(ge=0, le=2**31)]
@@ -77,7 +72,10 @@ def read_trace(
             raise TraceError(f"line {number}: {error}") from None
         blocks += len(line.hash_ids)
         if len(requests) > max_requests or blocks > max_blocks:
-            raise _too_long(number, f"{max_requests:,} requests and {max_blocks:,} block ids")
+            raise TraceError(
+                f"line {number}: a trace may have at most {max_requests:,} requests and "
+                f"{max_blocks:,} block ids. Replay a part of it."
+            )
     if not requests:
         raise TraceError(f"there are no requests. Each line is like {_EXAMPLE}")
     return Trace(_in_order(requests) if timed else _one_a_second(requests), block_tokens)
@@ -115,45 +113,7 @@ def _one_a_second(requests: list[Request]) -> list[Request]:
 
 
 def _lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    number = characters = 0
     try:
-        text = _as_text(file)
-        while line := text.readline(MAX_LINE_CHARACTERS + 1):
-            number, characters = number + 1, characters + len(line)
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise TraceError(f"line {number}: it is longer than {MAX_LINE_CHARACTERS >> 20} MB")
-            if characters > MAX_CHARACTERS or number > MAX_LINES:
-                raise _too_long(number, f"{MAX_CHARACTERS >> 30} GB and {MAX_LINES:,} lines")
-            # Files that were joined end to end keep their byte order marks.
-            if line := line.lstrip("\ufeff").strip():
-                yield number, line
-    except (OSError, EOFError, zlib.error) as error:
-        raise TraceError(f"line {number + 1}: the file is damaged or cut short: {error}") from None
-
-
-def _too_long(number: int, limit: str) -> TraceError:
-    return TraceError(f"line {number}: a trace may have at most {limit}. Replay a part of it.")
-
-
-def _as_text(file: IO[bytes]) -> IO[str]:
-    stream = io.BufferedReader(_Borrowed(file))
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)))
-    is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8", errors="replace")
-
-
-class _Borrowed(io.RawIOBase):
-    """Lets any file be peeked at, and leaves it open for its owner."""
-
-    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        yield from numbered_lines(file)
+    except LinesError as error:
+        raise TraceError(str(error)) from None

@@ -1,0 +1,1 @@
+"""Replay conversations at any OpenAI-compatible URL, and report what its cache did for them."""

@@ -1,0 +1,54 @@
+"""How much of each prompt a cache without limit could reuse, counting earlier prompts only."""
+
+import bisect
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+
+from replay.workload import Message, Turn
+
+
+@dataclass(frozen=True, slots=True)
+class Reuse:
+    """In characters, which need no tokenizer."""
+
+    reusable: int
+    total: int
+
+
+@dataclass(slots=True)
+class _Branch:
+    """The messages that have followed one history."""
+
+    texts: list[str] = field(default_factory=list)  # sorted
+    after: dict[str, "_Branch"] = field(default_factory=dict)
+
+    def add(self, text: str) -> int:
+        """Returns the longest head that it shares with an earlier one, which is a neighbour."""
+        if text in self.after:
+            return len(text)
+        at = bisect.bisect(self.texts, text)
+        neighbours = self.texts[max(0, at - 1) : at + 1]
+        self.texts.insert(at, text)
+        self.after[text] = _Branch()
+        return max((len(commonprefix([text, each])) for each in neighbours), default=0)  # noqa: RUF071
+
+
+def ceilings(turns: Sequence[Turn]) -> list[Reuse]:
+    """For turns in the order that they were sent."""
+    root, found = _Branch(), []
+    for turn in turns:
+        tools = [json.dumps(turn.conversation.tools)] if turn.conversation.tools else []
+        branch, reusable, total = root, 0, 0
+        for text in [*tools, *map(_text, turn.messages)]:
+            reusable += branch.add(text)
+            total += len(text)
+            branch = branch.after[text]
+        found.append(Reuse(reusable, total))
+    return found
+
+
+def _text(message: Message) -> str:
+    parts = message["role"], message.get("content"), message.get("tool_calls")
+    return "".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
