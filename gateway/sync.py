@@ -15,6 +15,7 @@ from gateway.replica import Replica
 RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4
 USAGE_SECONDS = 0.5
+USAGE_PAUSE = 0.05  # between deliveries; a gateway that is killed takes this much usage with it
 FACTS_PER_ENTRY = 32  # with the stream's cap, this bounds what a new replica must replay
 # News goes out at once, up to BURST times; in a rush, once every BUSY_PAUSE.
 BURST = 2000
@@ -32,7 +33,7 @@ class Sync:
         self._link = link
         self._tasks: list[asyncio.Task[None]] = []
         self._alone = False
-        self._announced = False
+        self._in_touch = False
         self._workers: dict[str, WorkerHeartbeat] = {}
         self._distrust_roster_until = 0.0
         self._strangers: set[str] = set()
@@ -46,7 +47,7 @@ class Sync:
             (replica.endpoints.follow_dns, RETRY_SECONDS),
             (self._publish_news, RETRY_SECONDS),
             (self._exchange_heartbeats, HEARTBEAT_SECONDS),
-            (lambda: replica.usage.deliver(self._link), USAGE_SECONDS),
+            (self._deliver_usage, USAGE_PAUSE),
             (lambda: replica.served.deliver(self._link), USAGE_SECONDS),
             (self._tidy, 1.0),
             (self._forget_strangers, FORGET_SECONDS),
@@ -60,6 +61,8 @@ class Sync:
         try:
             async with asyncio.timeout(FAREWELL_SECONDS):
                 await self._replica.usage.deliver(self._link)
+                while self._replica.usage.has_news.is_set():
+                    await self._replica.usage.deliver(self._link)
                 await self._replica.served.deliver(self._link)
                 await self._publish()
                 await self._link.withdraw(GATEWAYS, self._replica.name)
@@ -110,22 +113,29 @@ class Sync:
         ]
         await self._link.publish_each(INDEX, entries)
 
+    async def _deliver_usage(self) -> None:
+        usage = self._replica.usage
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(USAGE_SECONDS):
+                await usage.has_news.wait()
+        await usage.deliver(self._link)
+
     async def _exchange_heartbeats(self) -> None:
         link, replica = self._link, self._replica
+        unbroken, self._in_touch = self._in_touch, False
         workers = {heartbeat.name: heartbeat for heartbeat in await link.present(WORKERS)}
-        gateways = await link.present(GATEWAYS)
-        peers = [heartbeat for heartbeat in gateways if heartbeat.name != replica.name]
+        peers = [each for each in await link.present(GATEWAYS) if each.name != replica.name]
         self._alone = not peers
         replica.hear_of_hangs(peers)
-        if self._announced and len(peers) == len(gateways):
-            # Redis has lost our heartbeat, so it may have lost those of living workers too.
+        remembered = await link.announce(GATEWAYS, replica.name, replica.heartbeat())
+        self._in_touch = True
+        if self._workers and not (unbroken and remembered):
+            # Redis was away or has lost our heartbeat, so it may lack those of living workers.
             self._distrust_roster_until = time.monotonic() + WORKERS.lifetime_seconds
         if time.monotonic() < self._distrust_roster_until:
             workers = self._workers | workers
         self._workers = workers
         replica.endpoints.set_workers([workers[name] for name in sorted(workers)])
-        await link.announce(GATEWAYS, replica.name, replica.heartbeat())
-        self._announced = True
 
     async def _tidy(self) -> None:
         replica, now = self._replica, time.time()

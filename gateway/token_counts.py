@@ -38,7 +38,10 @@ class Reported(Struct, gc=False):
             return body
         details = self.usage.get("prompt_tokens_details")
         details = {**(details if type(details) is dict else {}), "cached_tokens": cached}
-        fields: dict[str, object] = {**msgspec.json.decode(body, type=dict[str, Raw])}
+        try:
+            fields: dict[str, object] = {**msgspec.json.decode(body, type=dict[str, Raw])}
+        except (msgspec.DecodeError, UnicodeDecodeError):  # a name that the first reading skipped
+            return body
         fields["usage"] = {**self.usage, "prompt_tokens_details": details}
         return msgspec.json.encode(fields)
 

@@ -1,24 +1,24 @@
 """Keeps usage records until control has stored them."""
 
+import asyncio
 import logging
 from collections import deque
-from dataclasses import dataclass
+from typing import Any
 
-from bus.link import Link
+from bus.link import Link, entry_order
 from bus.topics import USAGE
-from bus.usage import UsageRecord
+from bus.usage import UsageRecord, cleaned
 
 MAX_RECORDS = 100_000
-BATCH_RECORDS = 500
+BATCH_RECORDS = 100
+BATCHES_AT_ONCE = 50
+# With this many entries waiting, records stay here. The stream's own cap would drop them unseen.
+FULL_STREAM_ENTRIES = USAGE.max_entries // 5
 RECEIPT_SECONDS = 24 * 3600
 
+Batch = list[UsageRecord]
+
 log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class _Batch:
-    records: list[UsageRecord]
-    entry: tuple[int, ...] | None = None  # its id in the stream, once it is there
 
 
 class UsageBuffer:
@@ -30,56 +30,78 @@ class UsageBuffer:
 
     def __init__(self, gateway: str, max_records: int = MAX_RECORDS) -> None:
         self.kept = 0
-        self.dropped = 0  # records that never reached Redis
+        self.dropped = 0
+        self.has_news = asyncio.Event()  # there are records to send, and room for them
         self._max_records = max_records
-        self._batches: deque[_Batch] = deque()
-        self._open: _Batch | None = None
+        self._unsent: deque[Batch] = deque()
+        self._sent: deque[tuple[tuple[int, ...], Batch]] = deque()  # each with its entry's id
+        self._only_in_redis = 0  # records that were sent, then made room for newer ones
+        self._stream_is_full = False
         self._receipt_key = f"{USAGE.key}:receipt:{gateway}"
         self._receipt = 0
 
     def add(self, record: UsageRecord) -> None:
-        if self._open is None or len(self._open.records) >= BATCH_RECORDS:
-            self._open = _Batch([])
-            self._batches.append(self._open)
-        self._open.records.append(record)
+        if not self._unsent or len(self._unsent[-1]) >= BATCH_RECORDS:
+            self._unsent.append([])
+        self._unsent[-1].append(record)
         self.kept += 1
-        if self.kept > self._max_records and (oldest := self._pop()).entry is None:
-            self.dropped += len(oldest.records)
-            log.warning("Dropped %d usage records so far: Redis is away.", self.dropped)
+        if self.kept > self._max_records:
+            self._make_room()
+        if not self._stream_is_full:
+            self.has_news.set()
 
     async def deliver(self, link: Link) -> None:
         """Sends what is new, and lets go of what is stored. Raises BusError."""
-        if not self._batches:
+        self.has_news.clear()
+        if not self.kept:
             return
-        self._open = None
-        if self._batches[0].entry is None:
-            await self._renew_receipt(link)  # nothing is sent yet, so nothing can be lost
-        for batch in [batch for batch in self._batches if batch.entry is None]:
-            if batch is not self._open:
-                batch.entry = _order(await link.publish(USAGE, batch.records))
-        first = await link.redis.xrange(USAGE.key, count=1)
-        if not await self._renew_receipt(link):
-            for batch in self._batches:
-                batch.entry = None
-            return
-        while self._batches and (entry := self._batches[0].entry):
-            if first and entry >= _order(first[0][0]):
-                break
-            self._pop()
+        count = 0 if self._stream_is_full else min(len(self._unsent), BATCHES_AT_ONCE)
+        batches = [self._unsent.popleft() for _ in range(count)]
+        try:
+            async with link.redis.pipeline() as together:
+                together.set(self._receipt_key, self._receipt + 1, ex=RECEIPT_SECONDS, get=True)
+                for batch in batches:
+                    together.xadd(USAGE.key, _entry(link, batch), maxlen=USAGE.max_entries)
+                together.xrange(USAGE.key, count=1).xlen(USAGE.key)
+                receipt, *entry_ids, first, waiting = await together.execute()
+        except BaseException:
+            self._unsent.extendleft(reversed(batches))
+            raise
+        if receipt != b"%d" % self._receipt:
+            self._take_back()
+        self._receipt += 1
+        while self._sent and not (first and entry_order(first[0][0]) <= self._sent[0][0]):
+            self.kept -= len(self._sent.popleft()[1])
+            self._only_in_redis = 0  # they were older still
+        self._sent.extend(zip(map(entry_order, entry_ids), batches, strict=True))
+        self._stream_is_full = waiting >= FULL_STREAM_ENTRIES
+        if self._unsent and not self._stream_is_full:
+            self.has_news.set()
 
-    async def _renew_receipt(self, link: Link) -> bool:
-        """Whether Redis still had the one before."""
-        expected, self._receipt = b"%d" % self._receipt, self._receipt + 1
-        found = await link.redis.set(self._receipt_key, self._receipt, ex=RECEIPT_SECONDS, get=True)
-        return bool(found == expected)
+    def _take_back(self) -> None:
+        while self._sent:
+            self._unsent.appendleft(self._sent.pop()[1])
+        if self._only_in_redis:
+            self._drop(self._only_in_redis)
+            self._only_in_redis = 0
 
-    def _pop(self) -> _Batch:
-        batch = self._batches.popleft()
-        self.kept -= len(batch.records)
-        if batch is self._open:
-            self._open = None
-        return batch
+    def _make_room(self) -> None:
+        if self._sent:
+            oldest = self._sent.popleft()[1]
+            self._only_in_redis += len(oldest)
+        else:
+            oldest = self._unsent.popleft()
+            self._drop(len(oldest))
+        self.kept -= len(oldest)
+
+    def _drop(self, records: int) -> None:
+        before, self.dropped = self.dropped, self.dropped + records
+        if before.bit_length() < self.dropped.bit_length():
+            log.warning("Dropped %d usage records so far: control is not storing.", self.dropped)
 
 
-def _order(entry_id: bytes) -> tuple[int, ...]:
-    return tuple(map(int, entry_id.split(b"-")))
+def _entry(link: Link, batch: Batch) -> Any:
+    try:
+        return link.entry(USAGE, batch)
+    except (UnicodeEncodeError, OverflowError):  # one such record must not hold up the others
+        return link.entry(USAGE, [cleaned(record) for record in batch])

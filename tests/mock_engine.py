@@ -87,6 +87,7 @@ class MockEngine:
     refusal: tuple[int, dict] | None = None  # the status and body of every answer to a POST
     headers: dict = field(default_factory=dict)  # sent with a refusal
     script: list[bytes] | None = None  # the exact chunks of every stream
+    verbatim: bytes | None = None  # the body of a 200 for every POST, which is then not parsed
     respond: object = None  # a function from a body to a (status, JSON) answer, or to None
     pages: dict = field(default_factory=dict)  # more GET routes: path -> (status, text)
 
@@ -148,6 +149,8 @@ class MockEngine:
 
     async def _post(self, request):
         raw = await request.read()
+        if self.verbatim is not None:
+            return web.Response(body=self.verbatim)
         headers = {name.lower(): value for name, value in request.headers.items()}
         received = Received(request.path, headers, raw, json.loads(raw))
         self.requests.append(received)

@@ -79,6 +79,14 @@ class Process:
         for_each(self.family(), psutil.Process.kill)
         self._popen.wait()
 
+    def limit_files(self, size: str) -> None:
+        """A write past this offset fails, in any file. Linux only."""
+        for process in self.family():
+            command = ["prlimit", f"--pid={process.pid}", f"--fsize={size}:"]
+            limited = subprocess.run(command, capture_output=True, text=True, **self._options)
+            if limited.returncode and process.is_running():
+                raise RuntimeError(limited.stderr)
+
     def wait_until(self, condition: Callable[[], object]) -> None:
         until(lambda: not self.running or condition(), f"{self.name} to start")
         if not self.running:

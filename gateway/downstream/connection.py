@@ -39,6 +39,7 @@ class ClientConnection(asyncio.Protocol):
         self._arriving: Request | None = None  # its body is not all here yet
         self._unanswered: deque[Request] = deque()
         self._was_used = True
+        self._half_closed = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
@@ -54,6 +55,8 @@ class ClientConnection(asyncio.Protocol):
         del self._parser  # it refers back to this object
 
     def data_received(self, data: bytes) -> None:
+        if self._half_closed:
+            return
         self._head_bytes += 0 if self._arriving else len(data)
         try:
             self._parser.feed_data(data)
@@ -119,6 +122,7 @@ class ClientConnection(asyncio.Protocol):
             if self._unanswered:
                 self._begin()
         elif request is self._arriving:
+            self._half_closed = True
             self.socket.write_eof()  # to close now would reset it before the reply is read
         else:
             self.socket.close()
