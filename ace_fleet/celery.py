@@ -7,26 +7,29 @@ from contextlib import suppress
 
 from celery import Celery
 from celery.beat import Scheduler, Service
+from celery.signals import task_prerun
 
-from ace_fleet.environment import require_redis_url, require_secret, start_django, start_logging
+from ace_fleet.environment import require_redis_url, require_secret, start_django
 from bus.link import BusError
+from bus.logs import start_logging
 from bus.tasks import celery_settings, run_worker
 from bus.topics import CONTROL_QUEUE, USAGE
 
 
 def start_celery() -> Celery:
     """Makes the app that `fleet` sends its tasks through."""
-    app = Celery("fleet")
+    app = Celery("fleet", fixups=[])  # Django's would connect to SQL anew for each task
     app.conf.update(celery_settings(require_redis_url(), require_secret()))
     app.set_default()
     return app
 
 
 def main() -> int:
-    start_logging()
+    start_logging("tasks")
     start_django()
     from fleet.tasks import SCHEDULE
 
+    _keep_connections()
     app = start_celery()
     app.conf.beat_schedule = SCHEDULE
     beat = Service(app, scheduler_cls=Scheduler)  # in memory: it writes no file
@@ -35,6 +38,14 @@ def main() -> int:
     with suppress(BusError):
         _store_last_usage()
     return status
+
+
+def _keep_connections() -> None:
+    """Tasks run every second, so each thread keeps its connection for as long as that works."""
+    from django.db import close_old_connections, connections
+
+    connections.settings["default"].update(CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=True)
+    task_prerun.connect(close_old_connections)
 
 
 def _store_last_usage() -> None:

@@ -9,9 +9,9 @@ import dj_database_url
 import django_stubs_ext
 from click import ClickException
 from django.http.request import split_domain_port
-from platformdirs import user_data_path
 
 import templates
+from ace_fleet.data_folder import default_data_dir
 from ace_fleet.environment import setting
 
 django_stubs_ext.monkeypatch()  # lets Django's classes take type parameters
@@ -52,7 +52,7 @@ SECRET_KEY = setting("ACE_SECRET_KEY")
 REDIS_URL = setting("REDIS_URL")
 GATEWAY_URL = setting("ACE_GATEWAY_URL")
 GATEWAY_INTERNAL_URL = setting("ACE_GATEWAY_INTERNAL_URL")  # where control itself reaches it
-DATA_DIR = Path(setting("ACE_DATA_DIR") or user_data_path("ace-fleet")).expanduser()
+DATA_DIR = default_data_dir().expanduser()
 DATABASES = {"default": _database()}
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]"]
 ALLOWED_HOSTS += setting("ACE_ALLOWED_HOSTS").replace(",", " ").split()

@@ -1,10 +1,15 @@
-"""A Redis client whose calls can always be cancelled."""
+"""A Redis client whose calls always time out, and can always be cancelled."""
 
 import asyncio
+import socket
 from collections.abc import Iterable
+from typing import Any
 
 from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
+
+# A blocked reader sends nothing, so only these tell it that the server's machine has gone.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
 
 class _Cancellable(AbstractConnection):
@@ -27,8 +32,16 @@ class _Cancellable(AbstractConnection):
                 raise asyncio.CancelledError
 
 
+def time_outs(redis_url: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 5}
+    if not redis_url.startswith("unix://"):
+        known = {getattr(socket, key): n for key, n in _KEEPALIVE.items() if hasattr(socket, key)}
+        options |= {"socket_keepalive": True, "socket_keepalive_options": known}
+    return options
+
+
 def connect(redis_url: str) -> Redis:
-    redis: Redis = Redis.from_url(redis_url, socket_connect_timeout=2, socket_timeout=5)
+    redis: Redis = Redis.from_url(redis_url, **time_outs(redis_url))
     pool = redis.connection_pool
     pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
     return redis

@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from redis.exceptions import RedisError
 
-from bus.codec import Codec
+from bus.codec import Codec, ignored
 from bus.connection import connect
 from bus.secret import Secret
-from bus.topics import Notes, Roster, Stream
+from bus.topics import COUNTS, TASKS_IGNORED, USAGE_SET_ASIDE, Notes, Roster, Stream
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Link:
 
     def __init__(self, redis_url: str, secret: Secret) -> None:
         self.redis = connect(redis_url)
-        self.codec = Codec(secret)
+        self.codec = Codec(secret, ignored)
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,14 +43,13 @@ class Link:
     async def close(self) -> None:
         await self.redis.aclose()
 
+    def entry(self, stream: Stream[T], messages: Sequence[T]) -> dict[Any, Any]:
+        return {_FIELD: self.codec.encode(stream.key, messages)}
+
     async def publish(self, stream: Stream[T], messages: Sequence[T]) -> bytes:
         """Appends the messages as one entry, and returns its id."""
-        entry = {_FIELD: self.codec.encode(stream.key, messages)}
         entry_id: bytes = await self.redis.xadd(
-            stream.key,
-            entry,  # type: ignore[arg-type]
-            maxlen=stream.max_entries,
-            approximate=False,
+            stream.key, self.entry(stream, messages), maxlen=stream.max_entries, approximate=False
         )
         return entry_id
 
@@ -58,9 +57,11 @@ class Link:
         """Appends one entry for each batch, in one round trip."""
         async with self.redis.pipeline(transaction=False) as pipeline:
             for messages in batches:
-                entry = {_FIELD: self.codec.encode(stream.key, messages)}
-                pipeline.xadd(stream.key, entry, maxlen=stream.max_entries)  # type: ignore[arg-type]
+                pipeline.xadd(stream.key, self.entry(stream, messages), maxlen=stream.max_entries)
             await pipeline.execute()
+
+    async def length(self, stream: Stream[T]) -> int:
+        return int(await self.redis.xlen(stream.key))
 
     async def latest(self, stream: Stream[T]) -> T | None:
         entries = await self.redis.xrevrange(stream.key, count=1)
@@ -84,7 +85,7 @@ class Link:
                 if cursor is None:
                     cursor = await self._last_id(stream)
                 found = await self.redis.xread({stream.key: cursor}, count=100, block=_BLOCK_MS)
-                if not found and _order(await self._last_id(stream)) < _order(cursor):
+                if not found and entry_order(await self._last_id(stream)) < entry_order(cursor):
                     cursor = _START  # the stream began anew, perhaps on a clock that is behind
             except BusError as error:
                 if connected:
@@ -98,12 +99,14 @@ class Link:
                 if messages := self._open(stream, fields):
                     yield messages
 
-    async def announce(self, roster: Roster[T], name: str, heartbeat: T) -> None:
+    async def announce(self, roster: Roster[T], name: str, heartbeat: T) -> bool:
+        """Returns whether the heartbeat before it was still there."""
         raw = self.codec.encode(roster.key, heartbeat)
         async with self.redis.pipeline() as pipeline:
+            pipeline.exists(f"{roster.key}:{name}")
             pipeline.set(f"{roster.key}:{name}", raw, px=int(roster.lifetime_seconds * 1000))
             pipeline.zadd(roster.key, {name: 0})
-            await pipeline.execute()
+            return bool((await pipeline.execute())[0])
 
     async def withdraw(self, roster: Roster[T], name: str) -> None:
         await self.redis.delete(f"{roster.key}:{name}")
@@ -130,6 +133,15 @@ class Link:
         raw = await self.redis.get(key)
         return self.codec.decode(key, raw, notes.schema) if raw else None
 
+    async def count(self, name: str) -> None:
+        await self.redis.hincrby(COUNTS, name)  # type: ignore[misc]
+
+    async def counts(self) -> dict[str, int]:
+        """They begin at zero again when Redis does."""
+        names = [USAGE_SET_ASIDE, TASKS_IGNORED]
+        found = await self.redis.hmget(COUNTS, names)  # type: ignore[misc]
+        return {name: int(count or 0) for name, count in zip(names, found, strict=True)}
+
     async def _last_id(self, stream: Stream[T]) -> bytes:
         entries = await self.redis.xrevrange(stream.key, count=1)
         return entries[0][0] if entries else _START
@@ -139,5 +151,5 @@ class Link:
         return self.codec.decode(stream.key, fields.get(_FIELD, b""), schema) or []
 
 
-def _order(entry_id: bytes) -> tuple[int, ...]:
+def entry_order(entry_id: bytes) -> tuple[int, ...]:
     return tuple(map(int, entry_id.split(b"-")))

@@ -6,9 +6,9 @@ from typing import Any
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
-from kombu.exceptions import DecodeError
 from kombu.serialization import register
 
+from bus.broker import CONTENT_TYPE
 from bus.codec import Codec
 from bus.secret import Secret
 
@@ -26,18 +26,13 @@ def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
     def decode(raw: Any) -> Any:
         body = codec.decode(_TOPIC, bytes(raw), Any)
         if body is None:
-            raise DecodeError("The task was not signed with this ACE_SECRET_KEY.")
+            raise ValueError("it was not signed with this ACE_SECRET_KEY")
         return body
 
-    register(
-        _SERIALIZER,
-        encode,
-        decode,
-        content_type="application/x-ace-signed",
-        content_encoding="binary",
-    )
+    register(_SERIALIZER, encode, decode, content_type=CONTENT_TYPE, content_encoding="binary")
     return {
-        "broker_url": _broker_url(redis_url),
+        "broker_transport": "bus.broker:Transport",
+        "broker_transport_options": {"redis_url": redis_url, "decode": decode},
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "task_serializer": _SERIALIZER,
@@ -70,10 +65,3 @@ def run_worker(app: Celery, queue: str) -> int:
     )
     worker.start()
     return worker.exitcode or 0
-
-
-def _broker_url(redis_url: str) -> str:
-    """Kombu spells a unix socket, and the database on it, its own way."""
-    if redis_url.startswith("unix://"):
-        return "redis+socket" + redis_url.removeprefix("unix").replace("?db=", "?virtual_host=")
-    return redis_url

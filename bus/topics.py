@@ -46,11 +46,16 @@ COMMANDS: Stream[EngineCommand] = Stream("ace:commands", EngineCommand, max_entr
 SERVED: Stream[Served] = Stream("ace:served", Served, max_entries=500)
 VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)
 USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_000)
+USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, max_entries=1_000)
 
 WORKERS = Roster("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
 GATEWAYS = Roster("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
 
 LOGS = Notes("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
+
+COUNTS = "ace:counts"  # a hash, for processes that have no /metrics of their own; its fields:
+USAGE_SET_ASIDE = "usage_set_aside"
+TASKS_IGNORED = "tasks_ignored"
 
 CONTROL_QUEUE = "ace.control"
 RESTART_ENGINES_TASK = "workers.restart_engines"  # takes a deployment, and the workers after

@@ -1,6 +1,12 @@
 """What a gateway records of each request: counts and times, never text."""
 
-from msgspec import Struct
+import math
+from typing import Any
+
+from msgspec import Struct, structs
+
+_MAX_CHARACTERS = 300
+_MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 
 
 class UsageRecord(Struct, frozen=True, kw_only=True):
@@ -23,3 +29,19 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     ttft_ms: float | None = None
     duration_ms: float = 0.0
     user_agent: str = ""
+
+
+def cleaned(record: UsageRecord) -> UsageRecord:
+    """Clients and engines choose these values, and msgpack and SQL each refuse some."""
+    return UsageRecord(**{name: _clean(value) for name, value in structs.asdict(record).items()})
+
+
+def _clean(value: Any) -> Any:
+    match value:
+        case str():
+            return value[:_MAX_CHARACTERS].replace("\0", "").encode(errors="replace").decode()
+        case float() if not math.isfinite(value):
+            return value  # it says "unknown", which SQL spells NULL
+        case int() | float() if not isinstance(value, bool):
+            return min(max(value, 0), _MAX_NUMBER)
+    return value

@@ -22,18 +22,38 @@ def choose_workers(
     able = [worker for worker in live if deployment.runtime in worker.runtimes]
     chosen = list(deployment.placed_on[: deployment.replicas])
 
+    def engines_on(worker: WorkerHeartbeat) -> int:
+        return chosen.count(worker.name) + elsewhere[worker.name]
+
     def crowding(worker: WorkerHeartbeat) -> tuple[bool, int, float, str]:
-        own, gpus = chosen.count(worker.name), sum(device != "cpu" for device in worker.devices)
-        engines = own + elsewhere[worker.name]
+        own, engines, gpus = chosen.count(worker.name), engines_on(worker), _gpus(worker)
         return engines >= gpus, own, engines / max(gpus, 1), worker.name
+
+    failing_on = {
+        (worker.name, engine.name): worker
+        for worker in able
+        for engine in worker.engines
+        if engine.status.state == "failed"
+    }
+
+    def is_squeezed_out(replica: int) -> bool:
+        """It fails on a GPU that it must share, as after a worker was lost, and another is free."""
+        worker = failing_on and failing_on.get((chosen[replica], deployment.engine_name(replica)))
+        if not worker or not 0 < _gpus(worker) < engines_on(worker):
+            return False
+        return any(engines_on(other) < _gpus(other) for other in able)
 
     if able:
         unable = {*lost, *(worker.name for worker in live if worker not in able)}
         chosen += [""] * (deployment.replicas - len(chosen))
         for replica, name in enumerate(chosen):
-            if not name or name in unable:
+            if not name or name in unable or is_squeezed_out(replica):
                 chosen[replica] = min(able, key=crowding).name
     return chosen
+
+
+def _gpus(worker: WorkerHeartbeat) -> int:
+    return sum(device != "cpu" for device in worker.devices)
 
 
 def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> list[Deployment]:
@@ -58,7 +78,7 @@ def place(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> None:
 class Absences:
     """Tells a worker that is lost from one that is only restarting."""
 
-    PATIENCE_SECONDS = 120.0
+    PATIENCE_SECONDS = 10.0  # after its heartbeat has expired
 
     def __init__(self) -> None:
         self._since: dict[str, float] = {}

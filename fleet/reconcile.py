@@ -30,7 +30,9 @@ async def reconcile_forever(link: Link) -> None:
                 catalog = await link.latest(CATALOG)
                 live = await link.present(WORKERS)
                 needed = {each.worker for each in catalog.placements} if catalog else set()
-                lost = absences.lost(needed - {worker.name for worker in live}, loop.time())
+                # With none heard from, the fault may be ours, and the first one back would get all.
+                absent = needed - {worker.name for worker in live} if live else set()
+                lost = absences.lost(absent, loop.time())
                 version = catalog.version if catalog else None
                 await loop.run_in_executor(sql_thread, _reconcile, version, live, lost)
                 failing = False

@@ -1,5 +1,6 @@
 """Moves the gateways' usage records from Redis into SQL, each exactly once."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -7,11 +8,11 @@ from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
-from django.db import transaction
+from django.db import DataError, IntegrityError, transaction
 
 from bus.link import Link
-from bus.topics import USAGE
-from bus.usage import UsageRecord
+from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
+from bus.usage import UsageRecord, cleaned
 from fleet.bus_access import on_bus
 from fleet.misses.causes import tally
 from fleet.misses.verdicts import Verdicts
@@ -21,9 +22,10 @@ from fleet.usage.rollups import roll_up
 
 _ENTRIES_AT_ONCE = 200
 _RECORDS_A_TRANSACTION = 1000
-_MAX_CHARACTERS = 300
-_MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 _YEAR_9000 = 221_845_392_000
+_REFUSALS = (DataError, IntegrityError, ValueError, OverflowError)  # of a record; not an outage
+
+log = logging.getLogger(__name__)
 
 
 def store_waiting_usage() -> None:
@@ -31,11 +33,11 @@ def store_waiting_usage() -> None:
         entries = on_bus(lambda link: link.oldest(USAGE, _ENTRIES_AT_ONCE))
         verdicts = Verdicts()
         entries = verdicts.ready(entries)
-        rows = [_row(each, verdicts.fields(each)) for _, records in entries for each in records]
-        for first in range(0, len(rows), _RECORDS_A_TRANSACTION):
+        judged = [(each, verdicts.fields(each)) for _, records in entries for each in records]
+        for first in range(0, len(judged), _RECORDS_A_TRANSACTION):
             if first:
                 time.sleep(WRITERS_GAP_SECONDS)
-            store(rows[first : first + _RECORDS_A_TRANSACTION])
+            _store_or_set_aside(judged[first : first + _RECORDS_A_TRANSACTION])
         # Deleting is the acknowledgement. A crash before it repeats the write, which is ignored.
         if stored := [entry_id for entry_id, _ in entries]:
             on_bus(partial(Link.delete, stream=USAGE, entry_ids=stored))
@@ -57,19 +59,25 @@ def store(rows: Sequence[RequestRecord]) -> None:
         tally(new)
 
 
+def _store_or_set_aside(judged: Sequence[tuple[UsageRecord, dict[str, object]]]) -> None:
+    """Halves what SQL refuses until it has the record at fault, which would block all the rest."""
+    try:
+        store([_row(record, verdict) for record, verdict in judged])
+    except _REFUSALS as error:
+        if half := len(judged) // 2:
+            _store_or_set_aside(judged[:half])
+            _store_or_set_aside(judged[half:])
+            return
+        record = judged[0][0]
+        log.error("Set aside in %s, as SQL refuses it: %r: %s", USAGE_REFUSED.key, record, error)
+        on_bus(lambda link: link.publish(USAGE_REFUSED, [record]))
+        on_bus(lambda link: link.count(USAGE_SET_ASIDE))
+
+
 def _row(record: UsageRecord, verdict: dict[str, object]) -> RequestRecord:
-    fields = {name: _storable(value) for name, value in msgspec.structs.asdict(record).items()}
+    fields = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in msgspec.structs.asdict(cleaned(record)).items()
+    }
     at = record.at if 0 <= record.at < _YEAR_9000 else 0
     return RequestRecord(**fields | verdict | {"at": datetime.fromtimestamp(at, UTC)})
-
-
-def _storable(value: object) -> object:
-    """Clients and engines choose these values, and one that SQL refused would block the rest."""
-    match value:
-        case str():
-            return value[:_MAX_CHARACTERS].replace("\0", "").encode(errors="replace").decode()
-        case float() if not math.isfinite(value):
-            return None
-        case int() if not isinstance(value, bool):
-            return min(max(value, 0), _MAX_NUMBER)
-    return value

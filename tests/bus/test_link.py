@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from bus.catalog import Catalog
+from bus.codec import ignored
 from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
 from bus.secret import Secret
@@ -52,12 +53,13 @@ async def test_a_follower_outlasts_a_redis_that_comes_back_empty(own_redis, secr
 
 async def test_what_another_secret_signed_is_ignored_and_counted(link, redis_url):
     roster = Roster("test:workers", WorkerHeartbeat, lifetime_seconds=60)
+    before = ignored["unsigned"]
     async with Link(redis_url, STRANGER) as stranger:
         await stranger.publish(CATALOG, [Catalog(version="forged")])
         await stranger.announce(roster, "a", WorkerHeartbeat(name="a", host="h"))
     assert await link.latest(CATALOG) is None
     assert await link.present(roster) == []
-    assert link.codec.rejected == 2
+    assert ignored["unsigned"] == before + 2
 
 
 async def test_a_message_copied_to_another_topic_is_ignored(link):

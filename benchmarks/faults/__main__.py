@@ -1,0 +1,42 @@
+"""Prints the table of docs/faults.md, and exits with 1 if the fleet broke a promise."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks.faults.injuries import FAULTS
+from benchmarks.faults.trial import try_fault
+from benchmarks.rig.fleet import Fleet
+
+
+@click.command()
+@click.argument("words", nargs=-1)
+@click.option("--outage", default=27.0, help="Seconds. The default outlasts every time-out.")
+def main(words: tuple[str, ...], outage: float) -> None:
+    """Runs the faults whose names hold one of WORDS; without any, all."""
+    names = [name for name in FAULTS if any(w.lower() in name.lower() for w in words or [""])]
+    if not names:
+        raise click.BadParameter(f"the faults are: {'; '.join(FAULTS)}")
+    folder = Path(tempfile.mkdtemp(prefix="ace-faults-"))
+    click.echo(f"The logs are in {folder}.", err=True)
+    problems = []
+    with Fleet(folder) as fleet:
+        click.echo(
+            "| Fault | Requests | Failed on the killed process | Failed elsewhere "
+            "| Seconds to recover | Records lost |\n| --- | ---: | ---: | ---: | ---: | ---: |"
+        )
+        for name in names:
+            outcome = try_fault(fleet, FAULTS[name], outage)
+            click.echo(
+                f"| {name} | {outcome.requests} | {outcome.cut_off} | {len(outcome.failures)} "
+                f"| {outcome.seconds:.1f} | {outcome.records_lost} |"
+            )
+            problems += [f"{name}: {each}" for each in outcome.failures + outcome.broken_promises]
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()

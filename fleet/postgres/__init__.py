@@ -1,0 +1,1 @@
+"""A database back end, which Django looks for in a module named `base`."""
