@@ -34,4 +34,4 @@ async def run_background(own_url: str) -> None:
         tasks.create_task(reconcile_forever(link))
         tasks.create_task(sample_forever(forest))
         tasks.create_task(Observer(link, forest).run())
-        tasks.create_task(Keeper(link, configured_gateway_url() or own_url).run())
+        tasks.create_task(Keeper(link, forest, configured_gateway_url() or own_url).run())

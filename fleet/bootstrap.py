@@ -29,6 +29,7 @@ from fleet.models import (
 )
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.placement import place
+from fleet.schema import Schema
 
 ADMIN = "admin"
 
@@ -50,6 +51,8 @@ def prepare(admin_password: str | None, admin_token: str | None) -> Credentials:
     try:
         if connection.vendor == "sqlite":
             Path(connection.settings_dict["NAME"]).parent.mkdir(0o700, parents=True, exist_ok=True)
+        if too_new := Schema(connection).too_new:
+            raise BootstrapError(too_new)
         refuse_another_secret()
         call_command("migrate", verbosity=0, skip_checks=True)
     except (DatabaseError, OSError) as error:

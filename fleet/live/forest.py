@@ -74,6 +74,12 @@ class Forest:
     def as_json(self) -> bytes:
         return msgspec.json.encode({"endpoints": self.trees()})
 
+    def pins(self) -> dict[str, frozenset[str]]:
+        """The holds that each ACE engine says it has, by URL."""
+        with self._lock:
+            known = (each for each in self.mirrors.values() if each.summary.exact and each.in_step)
+            return {each.summary.url: each.pins for each in known}
+
     def requests_through(self, url: str, node_id: int, limit: int) -> list[str]:
         with self._lock:
             mirror = self.mirrors.get(url)

@@ -46,6 +46,7 @@ class Mirror:
         self.summary = Summary(url=url, exact=exact)
         self.nodes: dict[int, Node] = {}
         self.trails = Trails()
+        self.pins: frozenset[str] = frozenset()  # the names of the engine's holds
         self._boot_id = ""
         self._expected: tuple[str, int] | None = None  # boot id and sequence; None after a gap
 
@@ -68,6 +69,8 @@ class Mirror:
         if report.boot_id != self._boot_id:
             self._boot_id, self.trails = report.boot_id, Trails()  # node ids begin anew
         self.trails.follow(report)
+        if whole or report.pins is not None:
+            self.pins = frozenset(report.pins or ())
         summary = self.summary
         for node_id in removed:
             _tally(summary, self.nodes.pop(node_id, None), -1)

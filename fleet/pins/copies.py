@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from django.utils import timezone
@@ -14,14 +14,17 @@ from fleet.models import CopyState, Pin, PinCopy
 from fleet.pins.prefix import request_body
 from fleet.pins.targets import Reach, Target
 from fleet.pins.warm_up import Outcome
+from fleet.placement import Absences
 from fleet.status import Presence
 
 KEEP_WARM_SECONDS = 30.0
 RETRY_SECONDS = 3.0
 REFUSED_SECONDS = 600.0  # or sooner, when another pin leaves that engine
-ABSENT_SECONDS = 60.0  # heartbeats also go missing while an engine lives, as when Redis restarts
 
 PINS = Pin.objects.select_related("model_alias", "tenant").defer("encrypted_prefix")
+
+
+Reported = Mapping[str, Collection[str]]  # the holds that ACE engines say they have, by URL
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,17 @@ def any_stored() -> bool:
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self._absent_since: dict[str, float] = {}
+    """Heartbeats and reports lag, or go missing with Redis, so an absence must last to count."""
 
-    def survey(self, presence: Presence) -> dict[str, list[Due]]:
+    def __init__(self) -> None:
+        self._absent_endpoints = Absences()
+        self._absent_holds = Absences()
+
+    def survey(self, presence: Presence, reported: Reported) -> dict[str, list[Due]]:
         """Brings the copies in line with pins and endpoints. Returns what is due, by URL."""
         _expire()
         reach, now = Reach(presence), time.time()
+        self._redo_lost(reported, now)
         copies = {(c.pin_id, c.endpoint): c for c in PinCopy.objects.exclude(pin=None)}
         due = defaultdict(list)
         for pin in PINS.order_by("id"):
@@ -56,10 +63,17 @@ class Ledger:
         self._disown(list(copies.values()), reach.urls, now)
         return due
 
+    def _redo_lost(self, reported: Reported, now: float) -> None:
+        """A restored database may count on holds that were let go since."""
+        pinned = PinCopy.objects.filter(state=CopyState.PINNED)
+        believed = pinned.filter(endpoint__in=reported).values_list("endpoint", "hold")
+        absent = [hold for url, hold in believed if hold not in reported[url]]
+        if lost := self._absent_holds.lost(absent, now):
+            pinned.filter(hold__in=lost).update(state=CopyState.WARMING, due_at=0.0)
+
     def _disown(self, strays: Sequence[PinCopy], present: Collection[str], now: float) -> None:
         absent = {copy.endpoint for copy in strays if copy.endpoint not in present}
-        self._absent_since = {url: self._absent_since.get(url, now) for url in absent}
-        spared = {url for url, since in self._absent_since.items() if now - since < ABSENT_SECONDS}
+        spared = absent - self._absent_endpoints.lost(absent, now)
         if ended := [copy.pk for copy in strays if copy.endpoint not in spared]:
             PinCopy.objects.filter(pk__in=ended).update(pin=None)
 
@@ -121,6 +135,12 @@ def settle(due: Due, order: Order, outcome: Outcome) -> None:
 
 def disowned() -> list[PinCopy]:
     return list(PinCopy.objects.filter(pin=None))
+
+
+def unknown(reported: Reported) -> set[str]:
+    """Holds with no row, as after a restore. Nothing else would ever let them go."""
+    held = {hold for holds in reported.values() for hold in holds}
+    return held.difference(PinCopy.objects.values_list("hold", flat=True))
 
 
 def forget(released: Sequence[PinCopy]) -> None:

@@ -8,6 +8,7 @@ from django.db import Error as DatabaseError
 from bus.cache import Unpin
 from bus.link import BusError, Link
 from bus.topics import COMMANDS
+from fleet.live.forest import Forest
 from fleet.pins import copies
 from fleet.pins.warm_up import warm_up
 from fleet.sql_thread import SqlThread
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 class Keeper:
     """Endpoints are warmed side by side, and each is given one pin at a time, the oldest first."""
 
-    def __init__(self, link: Link, gateway_url: str) -> None:
+    def __init__(self, link: Link, forest: Forest, gateway_url: str) -> None:
+        self._forest = forest
         self._link = link
         self._gateway_url = gateway_url
         self._ledger = copies.Ledger()
@@ -42,20 +44,22 @@ class Keeper:
             self._sql.close()
 
     async def _round(self) -> None:
-        if not await self._sql.call(copies.any_stored):
+        reported = self._forest.pins()
+        if not (any(reported.values()) or await self._sql.call(copies.any_stored)):
             return
         busy = set(self._busy)  # what the survey says of these is stale if they finish meanwhile
-        due = await self._sql.call(self._ledger.survey, await Presence.read(self._link))
-        await self._release()
+        due = await self._sql.call(self._ledger.survey, await Presence.read(self._link), reported)
+        await self._release(reported)
         for url in due.keys() - busy:
             self._busy.add(url)
             self._tasks.create_task(self._warm(url, due[url]))
 
-    async def _release(self) -> None:
+    async def _release(self, reported: copies.Reported) -> None:
         """Not while its warm-up is under way, which would pin it again."""
         under_way = set(self._under_way)
-        if ended := [c for c in await self._sql.call(copies.disowned) if c.pk not in under_way]:
-            await self._link.publish(COMMANDS, [Unpin(name=copy.hold) for copy in ended])
+        ended = [c for c in await self._sql.call(copies.disowned) if c.pk not in under_way]
+        if holds := {copy.hold for copy in ended} | await self._sql.call(copies.unknown, reported):
+            await self._link.publish(COMMANDS, [Unpin(name=hold) for hold in holds])
             await self._sql.call(copies.forget, ended)
 
     async def _warm(self, url: str, batch: list[copies.Due]) -> None:

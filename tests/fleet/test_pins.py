@@ -14,8 +14,9 @@ from bus.topics import USAGE, WORKERS
 from fleet.live.traffic import traffic
 from fleet.models import Pin, PinCopy
 from fleet.pins import copies, standing
+from fleet.placement import Absences
 from tests.browser import assert_accessible
-from tests.fleet.control import BACKEND, announce, bus, commands, every_row
+from tests.fleet.control import BACKEND, ReportingEngine, announce, bus, commands, every_row
 from tests.mock_engine import MockEngine, render
 from tests.parts import wait_for
 
@@ -113,6 +114,17 @@ def test_a_pin_is_on_every_engine_again_after_a_restart_and_gone_when_deleted(ho
     released = {Unpin(name=holds(engine)[-1]["name"]) for engine in (first, second)}
     wait_for(lambda: released <= set(commands()) and not PinCopy.objects.exists())
     assert [each["action"] for each in api.list("audit_log?kind=pin")] == ["deleted", "created"]
+
+
+def test_what_an_engine_reports_corrects_a_restored_ledger(hosted, api, monkeypatch):
+    monkeypatch.setattr(Absences, "PATIENCE_SECONDS", 0.1)
+    engine, reporter = hosted.join(), ReportingEngine()
+    await_healthy(api, 1)
+    api.create("cache/pins", **PIN)
+    reporter.url = engine.url
+    reporter.report(whole=True, pins={"from-after-the-backup": 100})
+    wait_for(lambda: Unpin(name="from-after-the-backup") in commands() and len(holds(engine)) > 1)
+    assert Unpin(name=holds(engine)[0]["name"]) not in commands()
 
 
 def test_a_pin_past_the_share_is_refused_with_the_numbers_and_the_form_keeps_it(

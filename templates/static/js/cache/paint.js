@@ -34,6 +34,7 @@ export function paintBar(pen, palette, swatch, bar, box) {
   pen.globalAlpha = faded ? OFF_DEVICE_OPACITY : 1;
   fill(pen, box, colours.fill);
   pen.globalAlpha = 1;
+  if (bar.tier !== "device" && box.height >= 8 && box.width >= 12) paintDashes(pen, box, palette.text);
   if (bar.marks) paintMarks(pen, palette, bar.marks, box);
   if (box.height < 14 || box.width < 28) return;
   const size = compact(bar.tokens);
@@ -42,6 +43,13 @@ export function paintBar(pen, palette, swatch, bar, box) {
   const label = labels.find((text) => pen.measureText(text).width < box.width - 16);
   pen.fillStyle = faded ? palette["heat-0"].label : colours.label;
   if (label) pen.fillText(label, box.x + 9, box.y + Math.min(box.height, 28) / 2);
+}
+
+function paintDashes(pen, { x, y, width, height }, colour) {
+  Object.assign(pen, { strokeStyle: colour, lineWidth: 1 });
+  pen.setLineDash([3, 3]);
+  pen.strokeRect(x + 0.5, y + 0.5, width - 2.5, height - 2.5);
+  pen.setLineDash([]);
 }
 
 /** On the bar's edges, so that they show under any colouring. */
