@@ -11,10 +11,11 @@ from typing import Any
 
 import aiohttp
 from click import ClickException
-from platformdirs import user_data_path
 from yarl import URL
 
-from ace_fleet.environment import require_secret, setting, start_django
+from ace_fleet.data_folder import DataFolder, default_data_dir
+from ace_fleet.environment import setting
+from ace_fleet.stored_fleet import existing_fleet, where
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -36,7 +37,7 @@ def find_fleet(url: str | None, token: str | None, data_dir: Path | None) -> "Re
         raise ClickException("Give --data-dir, or else --url and its token, but not both.")
     if url is not None or token:
         return Remote(DEFAULT_URL if url is None else url, token or setting("ACE_ADMIN_TOKEN"))
-    folder = Path(data_dir or setting("ACE_DATA_DIR") or user_data_path("ace-fleet")).expanduser()
+    folder = (data_dir or default_data_dir()).expanduser()
     if setting("DATABASE_URL") or os.access(folder / "fleet.sqlite3", os.R_OK):
         return Local(folder.resolve())
     if setting("ACE_ADMIN_TOKEN") and not data_dir:
@@ -111,44 +112,35 @@ class Local:
     """Whoever can read the data folder needs no token. A running fleet takes up the change."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        os.environ["ACE_DATA_DIR"] = str(folder)
-        if not setting("ACE_SECRET_KEY") and os.access(folder / "secret_key", os.R_OK):
-            os.environ["ACE_SECRET_KEY"] = (folder / "secret_key").read_text("utf-8-sig")
-        require_secret()
-        start_django()
+        self._folder = DataFolder(folder)
 
     def __str__(self) -> str:
-        return "DATABASE_URL" if setting("DATABASE_URL") else str(self._folder)
+        return where(self._folder)
 
     def export(self) -> Document:
-        from fleet.configuration.document import export
-
         with self._database():
+            from fleet.configuration.document import export
+
             return export()
 
     def apply(self, document: Document, **options: bool) -> Document:
-        from fleet.configuration.document import Mistakes, apply
+        with self._database():
+            from fleet.configuration.document import Mistakes, apply
 
-        try:
-            with self._database():
+            try:
                 return asdict(apply(document, **options))
-        except Mistakes as mistakes:
-            raise Refused(mistakes.found) from None
+            except Mistakes as mistakes:
+                raise Refused(mistakes.found) from None
 
     @contextmanager
     def _database(self) -> Iterator[None]:
-        from django.db import DatabaseError
+        with existing_fleet(self._folder):
+            from django.db import connection
 
-        from fleet.bootstrap import BootstrapError, refuse_another_secret
+            from fleet.schema import Schema
 
-        try:
-            refuse_another_secret()
+            if Schema(connection).pending:
+                raise ClickException(
+                    f"The database in {self} is from an older version. Start the fleet once first."
+                )
             yield
-        except BootstrapError as error:
-            raise ClickException(str(error)) from None
-        except DatabaseError as error:
-            raise ClickException(
-                f"The database in {self} cannot be used: {' '.join(str(error).split())}. "
-                "If it is new, or from an older version, start the fleet once first."
-            ) from None

@@ -14,6 +14,7 @@ def ace_fleet(*words, status=0, stdin="", executable=ACE_FLEET, **environment):
         input=stdin,
         capture_output=True,
         text=True,
+        timeout=240,
     )
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr

@@ -5,8 +5,13 @@ from tests.parts import MODEL
 
 
 @pytest.fixture(scope="package")
-def fleet(tmp_path_factory):
+def fleet_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fleet")
+
+
+@pytest.fixture(scope="package")
+def fleet(fleet_folder):
     """Two float32 engines with small caches. Each test keeps to a tenant of its own."""
     flags = [f"--model={MODEL}", "--engines=2", "--kv-tokens=1024", "--dtype=float32"]
-    with RunningFleet(tmp_path_factory.mktemp("fleet"), *flags) as running:
+    with RunningFleet(fleet_folder, *flags) as running:
         yield running
