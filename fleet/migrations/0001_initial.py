@@ -6,6 +6,7 @@ from django.conf import settings
 from django.db import migrations, models
 
 import fleet.models.keys
+import fleet.models.pins
 
 
 class Migration(migrations.Migration):
@@ -414,6 +415,81 @@ class Migration(migrations.Migration):
                     )
                 ],
             },
+        ),
+        migrations.CreateModel(
+            name="Pin",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(blank=True, default="", max_length=200)),
+                ("encrypted_prefix", models.TextField()),
+                ("fingerprint", models.CharField(max_length=64)),
+                ("message_count", models.PositiveIntegerField()),
+                ("tool_count", models.PositiveIntegerField()),
+                ("ttl_seconds", models.PositiveIntegerField(blank=True, null=True)),
+                ("expires_at", models.DateTimeField(blank=True, null=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "model_alias",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="pins",
+                        to="fleet.modelalias",
+                    ),
+                ),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="pins",
+                        to="fleet.tenant",
+                    ),
+                ),
+            ],
+        ),
+        migrations.CreateModel(
+            name="PinCopy",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("endpoint", models.CharField(max_length=2000)),
+                ("hold", models.CharField(default=fleet.models.pins.new_hold, max_length=32)),
+                ("terms", models.CharField(blank=True, max_length=300)),
+                (
+                    "state",
+                    models.CharField(
+                        choices=[
+                            ("warming", "Warming"),
+                            ("pinned", "Pinned"),
+                            ("warm", "Warm"),
+                            ("refused", "Refused"),
+                            ("failed", "Failed"),
+                        ],
+                        default="warming",
+                        max_length=16,
+                    ),
+                ),
+                ("detail", models.TextField(blank=True, default="")),
+                ("tokens", models.PositiveBigIntegerField(null=True)),
+                ("due_at", models.FloatField(default=0.0, null=True)),
+                (
+                    "pin",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="copies",
+                        to="fleet.pin",
+                    ),
+                ),
+            ],
         ),
         migrations.CreateModel(
             name="RequestRecord",
