@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import cast
 
 from bus import cache as wire
 from bus.grant import WARM_UP_PREFIX
+from bus.tree_rows import reported_event, reported_node
 from gateway.index import Index
 from radix_cache import Prefix, events
 
@@ -88,12 +88,13 @@ class Estimates:
         if event.child is not None:
             ledger.touched.add(event.child)
         if event.kind is not events.EventKind.TOUCH:
-            ledger.happened.append(_event(event, self._now))
+            ledger.happened.append(reported_event(event, row.namespace, self._now))
 
     def _report(self, url: str) -> wire.TreeReport:
         ledger, holdings = self._ledgers[url], self._index.endpoints.get(url)
         whole = not ledger.next_report
         changed = sorted(ledger.rows if whole else ledger.touched)
+        rows = [ledger.rows[each] for each in changed if each in ledger.rows]
         report = wire.TreeReport(
             endpoint=url,
             boot_id="estimate",
@@ -101,7 +102,7 @@ class Estimates:
             whole=whole,
             at=self._now,
             capacity_tokens=(holdings and holdings.capacity) or 0,
-            nodes=tuple(_node(ledger.rows[each]) for each in changed if each in ledger.rows),
+            nodes=tuple(reported_node(row, row.namespace) for row in rows),
             removed=tuple(each for each in changed if each not in ledger.rows),
             events=tuple(ledger.happened),
             requests=tuple(ledger.requests),
@@ -111,29 +112,3 @@ class Estimates:
         ledger.next_report += 1
         ledger.touched, ledger.happened, ledger.requests = set(), [], []
         return report
-
-
-def _node(row: events.NodeRow) -> wire.Node:
-    return wire.Node(
-        node_id=row.node_id,
-        parent=row.parent,
-        tokens=row.size,
-        ref_count=row.ref_count,
-        last_accessed=row.last_accessed,
-        hits=row.hits,
-        tenant=row.namespace,
-    )
-
-
-def _event(event: events.Event, at: float) -> wire.NodeEvent:
-    return wire.NodeEvent(
-        kind=cast(wire.EventKind, event.kind.value),
-        node_id=event.node.node_id,
-        tokens=event.node.size,
-        tenant=event.node.namespace,
-        at=at,
-        reason=event.reason or "",
-        age=event.age,
-        hits=event.node.hits,
-        parent=event.node.parent,
-    )

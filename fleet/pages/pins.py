@@ -21,7 +21,9 @@ from fleet.pins.targets import Reach
 from fleet.status import Presence
 
 _TENANTS_OFFERED = 500
-_NAME = Input("name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt")
+_NAME = Input(
+    "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"
+)
 _LIFETIME = Input(
     "ttl_seconds", "Lifetime", "In seconds, from now.", "number", "Until deleted", nullable=True
 )
