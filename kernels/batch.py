@@ -25,11 +25,6 @@ class Chunk:
     logits: int = 0  # How many of the last tokens need theirs.
     window_pages: Indices | None = None  # Pages wholly before the window of `start` are not read.
     state: tuple[int, int] | None = None  # The slot read, unless `start` is 0; the slot written.
-    wants_logits: bool = False  # TRANSITION
-
-    def __post_init__(self) -> None:  # TRANSITION
-        object.__setattr__(self, "logits", int(self.logits or self.wants_logits))
-        object.__setattr__(self, "wants_logits", self.logits > 0)
 
     @property
     def end(self) -> int:

@@ -67,9 +67,6 @@ class ModelConfig:
             kernels.matrix_bytes(table, hidden, dtype, for_vocabulary(quantization), device)
         )
 
-    def kv_bytes_per_token(self, dtype: DType, device: str | None = None) -> int:  # TRANSITION
-        return self.slot_bytes(dtype, device)[FULL]
-
 
 def for_vocabulary(quantization: Quantization) -> Quantization:
     """Four bits cost the embedding and the head more quality than any other matrix."""

@@ -43,9 +43,6 @@ class Model:
         self.forward([self.chunk(first, 0, first, logits=1)], pools)
         return pools
 
-    def new_pool(self, pages: int) -> Pools:  # TRANSITION
-        return self.new_pools({FULL: pages * PAGE_TOKENS})[FULL]
-
     def chunk(
         self, tokens: Indices, start: int, pages: Indices, logits: int, state: int = 0
     ) -> Chunk:
@@ -60,8 +57,6 @@ class Model:
         A layer stores every chunk's KV before any chunk attends, so a chunk may read pages
         that another chunk of the same step writes. It may not use a state that another writes.
         """
-        if isinstance(pools, KVPool):  # TRANSITION
-            pools = {FULL: pools}
         batch = Batch.of(chunks)
         # Kernels index memory with all of these unchecked.
         if {name: pool.shape for name, pool in pools.items()} != self.config.shapes:
