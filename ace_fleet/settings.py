@@ -91,7 +91,7 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "fleet.metrics.calls.observe",
-    "fleet.middleware.browser_policy",
+    "fleet.access.browser_policy.restrict",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -154,7 +154,7 @@ REST_FRAMEWORK = {
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "fleet.api.parsing.AlwaysJSON",
     "DEFAULT_PAGINATION_CLASS": "fleet.api.paging.OldestFirst",
     "EXCEPTION_HANDLER": "fleet.api.errors.explain",
-    "DEFAULT_SCHEMA_CLASS": "fleet.api.schema.Schema",
+    "DEFAULT_SCHEMA_CLASS": "fleet.api.openapi.Operations",
     "UNICODE_JSON": False,
 }
 
@@ -168,7 +168,7 @@ SPECTACULAR_SETTINGS = {
     "AUTHENTICATION_WHITELIST": ["fleet.api.auth.TokenAuthentication"],
     "COMPONENT_SPLIT_REQUEST": True,
     "COMPONENT_NO_READ_ONLY_REQUIRED": True,  # a new key's secret is in one reply only
-    "PREPROCESSING_HOOKS": ["fleet.api.schema.without_trailing_slashes"],
+    "PREPROCESSING_HOOKS": ["fleet.api.openapi.without_trailing_slashes"],
     "POSTPROCESSING_HOOKS": [],  # choices stay with their field, and need no name of their own
 }
 

@@ -1,1 +1,1 @@
-"""Who may do what: roles, and the throttle on guessing passwords."""
+"""Who may do what: roles, the guards on every call, and a way back in."""

@@ -9,9 +9,9 @@ from datetime import timedelta
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
+from fleet.access.browser_policy import View
 from fleet.audit.changes import Change, differences
 from fleet.audit.snapshot import snapshot
-from fleet.middleware import View
 from fleet.models import AuditEntry
 
 RETENTION = timedelta(days=365)

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from prometheus_client import Counter, Histogram, Metric
 
 from bus.logs import request_id
-from fleet.middleware import View
+from fleet.access.browser_policy import View
 
 _CALLERS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 

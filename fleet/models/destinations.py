@@ -21,6 +21,11 @@ class Destination(models.Model):
         return hasattr(self, "deployment")
 
     @property
+    def aliases(self) -> list[str]:
+        """Those that a rule sends here."""
+        return sorted({rule.model_alias.name for rule in self.rules.all()})
+
+    @property
     def has_api_key(self) -> bool:
         return bool(self.encrypted_api_key)
 

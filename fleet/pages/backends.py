@@ -78,10 +78,6 @@ class Backend:
         return ", ".join(titles) or "Not yet detected"
 
     @property
-    def aliases(self) -> list[str]:
-        return sorted({rule.model_alias.name for rule in self.destination.rules.all()})
-
-    @property
     def healthy(self) -> int:
         return sum(endpoint.healthy for endpoint in self.endpoints)
 

@@ -8,11 +8,10 @@ from django.views.decorators.http import require_POST
 from bus.link import BusError
 from bus.runtimes import ACE
 from fleet.api.cache import FlushSerializer, NodeQuery
-from fleet.models import Destination, Tenant
+from fleet.models import Destination
+from fleet.pages.listing import tenant_names
 from fleet.pages.requests import row_of
 from fleet.pages.snippets import client_snippets
-
-_TENANTS_OFFERED = 500
 
 
 def live(request: HttpRequest) -> HttpResponse:
@@ -20,7 +19,7 @@ def live(request: HttpRequest) -> HttpResponse:
         "section": "cache",
         "snippet": client_snippets(request, "$ACE_DEV_KEY", [])["curl"],
         "flushable": Destination.objects.filter(deployment__runtime=ACE).order_by("name"),
-        "tenants": Tenant.objects.order_by("name")[:_TENANTS_OFFERED],
+        "tenants": tenant_names(),
     }
     return render(request, "cache/live.html", context)
 

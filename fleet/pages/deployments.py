@@ -77,10 +77,6 @@ class Shown:
     def runtime(self) -> str:
         return RUNTIMES[self.deployment.runtime].title
 
-    @property
-    def aliases(self) -> list[str]:
-        return sorted({rule.model_alias.name for rule in self.deployment.destination.rules.all()})
-
 
 def index(request: HttpRequest) -> HttpResponse:
     page, presence = page_of(request, _WITH_ALIASES.order_by("destination__name")), Presence.now()

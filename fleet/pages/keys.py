@@ -15,12 +15,12 @@ from fleet.api.keys import DevKeySerializer, SkillsSerializer
 from fleet.catalog import NOT_IN_FORCE, build, changing, publish
 from fleet.engines import key_caveats
 from fleet.misses.causes import ranked
-from fleet.models import Destination, DevKey, Tenant
+from fleet.models import Destination, DevKey
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pages.backends import backends
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
-from fleet.pages.listing import page_of
+from fleet.pages.listing import page_of, tenant_names
 from fleet.pages.snippets import client_snippets
 from fleet.pages.usage import asked_for, usage_context
 from fleet.usage.reports import Report
@@ -137,7 +137,7 @@ class KeyEditor(Editor):
                 "Keys of one tenant share a cache; tenants never do. A new name creates one.",
                 placeholder=DEFAULT_TENANT,
                 nullable=True,
-                suggestions=Tenant.objects.order_by("name").values_list("name", flat=True),
+                suggestions=tenant_names(),
             ),
             Input("models", "Models", "One alias a line.", "lines", "Every alias", nullable=True),
             _limit("rpm", "Requests per minute"),

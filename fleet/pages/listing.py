@@ -1,13 +1,24 @@
-"""One page of a list of objects."""
+"""Lists of objects: one page of a table, or the names that a form offers."""
 
 from typing import Any
 
 from django.core.paginator import Page, Paginator
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 
+from fleet.models import Tenant
+
 _ROWS = 50
+_TENANTS_OFFERED = 500  # a fleet may have one for each of its customers
 
 
 def page_of(request: HttpRequest, objects: QuerySet[Any], rows: int = _ROWS) -> Page[Any]:
     return Paginator(objects, rows).get_page(request.GET.get("page"))
+
+
+def names(model: type[Model]) -> QuerySet[Any, str]:
+    return model._default_manager.order_by("name").values_list("name", flat=True)
+
+
+def tenant_names() -> QuerySet[Any, str]:
+    return names(Tenant)[:_TENANTS_OFFERED]

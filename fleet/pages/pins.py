@@ -10,17 +10,16 @@ from django.shortcuts import redirect, render
 from rest_framework.serializers import Serializer
 
 from fleet.api.pins import PinSerializer, Refused
-from fleet.models import CopyState, ModelAlias, Pin, Tenant
+from fleet.models import CopyState, ModelAlias, Pin
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
-from fleet.pages.listing import page_of
+from fleet.pages.listing import names, page_of, tenant_names
 from fleet.pins.copies import PINS
 from fleet.pins.standing import Standing
 from fleet.pins.targets import Reach
 from fleet.status import Presence
 
-_TENANTS_OFFERED = 500
 _NAME = Input(
     "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"
 )
@@ -47,8 +46,6 @@ class PinEditor(Editor):
     def inputs(self, target: Pin | None) -> Sequence[Input]:
         if target:
             return [_NAME, _LIFETIME]
-        aliases = ModelAlias.objects.order_by("name").values_list("name", flat=True)
-        tenants = Tenant.objects.order_by("name").values_list("name", flat=True)
         return [
             _NAME,
             Input(
@@ -56,14 +53,14 @@ class PinEditor(Editor):
                 "Model alias",
                 kind="select",
                 required=True,
-                choices={name: name for name in aliases} or {"": "No alias yet"},
+                choices={name: name for name in names(ModelAlias)} or {"": "No alias yet"},
             ),
             Input(
                 "tenant",
                 "Tenant",
                 "Only its keys reuse the pin, as far as their skills allow.",
                 placeholder=DEFAULT_TENANT,
-                suggestions=tenants[:_TENANTS_OFFERED],
+                suggestions=tenant_names(),
             ),
             Input(
                 "messages",

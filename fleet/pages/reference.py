@@ -3,7 +3,7 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.middleware import CONTENT_SECURITY_POLICY
+from fleet.access.browser_policy import CONTENT_SECURITY_POLICY
 
 
 def reference(request: HttpRequest) -> HttpResponse:

@@ -4,10 +4,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleet.api.routing import AliasSerializer, RuleSerializer
-from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
+from fleet.models import Destination, DevKey, ModelAlias, RoutingRule
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
-from fleet.pages.listing import page_of
+from fleet.pages.listing import names, page_of, tenant_names
 
 
 def aliases(request: HttpRequest) -> HttpResponse:
@@ -42,7 +42,6 @@ class RuleEditor(Editor):
     removal_effect = "Running requests finish. New ones follow the alias's other rules."
 
     def inputs(self, target: RoutingRule | None) -> list[Input]:
-        destinations = Destination.objects.order_by("name").values_list("name", flat=True)
         keys = {str(key.pk): f"{key} ({key.hint})" for key in DevKey.unrevoked().order_by("name")}
         return [
             Input(
@@ -50,14 +49,14 @@ class RuleEditor(Editor):
                 "Model alias",
                 "A new name creates the alias.",
                 required=True,
-                suggestions=ModelAlias.objects.order_by("name").values_list("name", flat=True),
+                suggestions=names(ModelAlias),
             ),
             Input(
                 "destination",
                 "Destination",
                 kind="select",
                 required=True,
-                choices={"": "Choose…"} | {name: name for name in destinations},
+                choices={"": "Choose…"} | {name: name for name in names(Destination)},
             ),
             Input(
                 "upstream_model",
@@ -74,7 +73,7 @@ class RuleEditor(Editor):
                 "Only for tenant",
                 placeholder="Every tenant",
                 nullable=True,
-                suggestions=Tenant.objects.order_by("name").values_list("name", flat=True),
+                suggestions=tenant_names(),
             ),
             Input(
                 "dev_key",

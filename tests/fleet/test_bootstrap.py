@@ -4,9 +4,10 @@ import pytest
 from django.test import override_settings
 
 from bus.catalog import EngineOptions
-from fleet.bootstrap import BootstrapError, Credentials, deploy_local, first_dev_key, prepare
+from fleet.bootstrap import BootstrapError, Credentials, prepare
 from fleet.catalog import build
 from fleet.models import ApiToken, Destination, DevKey, ModelAlias, RoutingRule, User
+from fleet.quick_start import deploy_local, first_dev_key
 
 
 def deploy(model="m", alias="default", replicas=1):

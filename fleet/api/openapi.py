@@ -22,7 +22,7 @@ class BearerToken(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-ca
         return {"type": "http", "scheme": "bearer", "description": "An admin or read-only token."}
 
 
-class Schema(AutoSchema):
+class Operations(AutoSchema):
     def get_operation(self, *route: Any, **options: Any) -> dict[str, Any] | None:
         operation = super().get_operation(*route, **options)
         if operation is None:

@@ -12,7 +12,7 @@ CONTENT_SECURITY_POLICY = (
 View = Callable[[HttpRequest], HttpResponse]
 
 
-def browser_policy(get_response: View) -> View:
+def restrict(get_response: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
         response = get_response(request)
         response.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
