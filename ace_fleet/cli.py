@@ -2,6 +2,7 @@
 
 import click
 
+from ace_fleet.commands.bench import bench
 from ace_fleet.commands.data import backup, reset_password, restore
 from ace_fleet.commands.doctor import doctor
 from ace_fleet.commands.roles import control, gateway, worker
@@ -16,7 +17,7 @@ from bus.logs import LogSettingError, start_logging
     commands=[
         *(up, control, gateway, worker),
         *(doctor, backup, restore, reset_password),
-        *(export, apply, simulate),
+        *(export, apply, simulate, bench),
     ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
