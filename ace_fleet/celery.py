@@ -1,12 +1,14 @@
 """The control plane's Celery app, and the process that runs its tasks and their schedule."""
 
+import logging
 import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from celery import Celery
-from celery.beat import Scheduler, Service
+from celery.beat import ScheduleEntry, Scheduler, SchedulingError, Service
 from celery.signals import task_prerun
 
 from ace_fleet.environment import require_redis_url, require_secret, start_django
@@ -14,6 +16,19 @@ from bus.link import BusError
 from bus.logs import start_logging
 from bus.tasks import celery_settings, run_worker
 from bus.topics import CONTROL_QUEUE, USAGE
+
+log = logging.getLogger(__name__)
+
+
+class _Schedule(Scheduler):
+    """In memory: it writes no file."""
+
+    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
+        """The next run does the work of a missed one, so an outage needs no traceback a second."""
+        try:
+            self.apply_async(entry, producer=producer, advance=False)
+        except SchedulingError as error:
+            log.debug("%s", error)
 
 
 def start_celery() -> Celery:
@@ -32,7 +47,7 @@ def main() -> int:
     _keep_connections()
     app = start_celery()
     app.conf.beat_schedule = SCHEDULE
-    beat = Service(app, scheduler_cls=Scheduler)  # in memory: it writes no file
+    beat = Service(app, scheduler_cls=_Schedule)
     threading.Thread(target=beat.start, name="beat", daemon=True).start()
     status = run_worker(app, CONTROL_QUEUE)
     with suppress(BusError):

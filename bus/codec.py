@@ -36,18 +36,25 @@ class Codec:
         return self._header(FORMAT, topic, payload) + payload
 
     def decode(self, topic: str, raw: bytes, schema: type[T] | Any) -> T | None:
-        """Returns None, and counts it, for a message that is forged, too new, or unlike `schema`."""
-        header, payload = raw[:_HEADER_BYTES], raw[_HEADER_BYTES:]
-        if not raw or not hmac.compare_digest(header, self._header(raw[0], topic, payload)):
+        """Returns None, and counts it, for what is forged, too new, or unlike `schema`."""
+        if not self._is_signed(topic, raw):
             self._ignore(topic, "unsigned", "it was not signed with this ACE_SECRET_KEY")
         elif raw[0] > FORMAT:
             self._ignore(topic, "newer_format", f"it has format {raw[0]}; upgrade this process")
         else:
             try:
-                return msgspec.msgpack.decode(payload, type=schema)
+                return msgspec.msgpack.decode(raw[_HEADER_BYTES:], type=schema)
             except msgspec.DecodeError as error:
                 self._ignore(topic, "malformed", str(error))
         return None
+
+    def is_too_new(self, topic: str, raw: bytes) -> bool:
+        """Whether a later release of this fleet wrote it, in a format that this one cannot read."""
+        return bool(raw) and raw[0] > FORMAT and self._is_signed(topic, raw)
+
+    def _is_signed(self, topic: str, raw: bytes) -> bool:
+        header, payload = raw[:_HEADER_BYTES], raw[_HEADER_BYTES:]
+        return bool(raw) and hmac.compare_digest(header, self._header(raw[0], topic, payload))
 
     def _header(self, version: int, topic: str, payload: bytes) -> bytes:
         signed = b"%c%s\0%s" % (version, topic.encode(), payload)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from redis.asyncio import Redis
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.connection import AbstractConnection, SSLConnection
 
 # A blocked reader sends nothing, so only these tell it that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
@@ -32,6 +32,17 @@ class _Cancellable(AbstractConnection):
                 raise asyncio.CancelledError
 
 
+def _sharing_certificates(model: SSLConnection) -> type[SSLConnection]:
+    """redis-py loads the system's certificates for each connection, and stalls the event loop."""
+
+    class Sharing(SSLConnection):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            self.ssl_context = model.ssl_context
+
+    return Sharing
+
+
 def time_outs(redis_url: str) -> dict[str, Any]:
     options: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 5}
     if not redis_url.startswith("unix://"):
@@ -43,5 +54,8 @@ def time_outs(redis_url: str) -> dict[str, Any]:
 def connect(redis_url: str) -> Redis:
     redis: Redis = Redis.from_url(redis_url, **time_outs(redis_url))
     pool = redis.connection_pool
-    pool.connection_class = type("Connection", (_Cancellable, pool.connection_class), {})
+    bases: tuple[type, ...] = (_Cancellable, pool.connection_class)
+    if pool.connection_class is SSLConnection:
+        bases = (_Cancellable, _sharing_certificates(SSLConnection(**pool.connection_kwargs)))
+    pool.connection_class = type("Connection", bases, {})
     return redis

@@ -69,9 +69,17 @@ class Link:
         return messages[-1] if messages else None
 
     async def oldest(self, stream: Stream[T], count: int) -> list[tuple[bytes, list[T]]]:
-        """The first entries with their ids, for a consumer that deletes what it has stored."""
-        entries = await self.redis.xrange(stream.key, count=count)
-        return [(entry_id, self._open(stream, fields)) for entry_id, fields in entries]
+        """The first entries with their ids, for a consumer that deletes what it has stored.
+
+        They end before one that is too new, which so waits for the consumer's upgrade.
+        """
+        entries = []
+        for entry_id, fields in await self.redis.xrange(stream.key, count=count):
+            messages = self._open(stream, fields)
+            if self.codec.is_too_new(stream.key, fields.get(_FIELD, b"")):
+                break
+            entries.append((entry_id, messages))
+        return entries
 
     async def delete(self, stream: Stream[T], entry_ids: Sequence[bytes]) -> None:
         await self.redis.xdel(stream.key, *entry_ids)

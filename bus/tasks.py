@@ -1,11 +1,15 @@
 """What both Celery apps share: Redis as the broker, and signed messages only."""
 
 import logging
+import time
 import warnings
 from typing import Any
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
+from celery.worker import consumer
+from celery.worker.state import maybe_shutdown
+from kombu import Connection
 from kombu.serialization import register
 
 from bus.broker import CONTENT_TYPE
@@ -14,6 +18,24 @@ from bus.secret import Secret
 
 _SERIALIZER = "ace-signed"
 _TOPIC = "tasks"
+_RETRY_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+class Consumer(consumer.Consumer):
+    def ensure_connected(self, conn: Connection) -> Connection:
+        """Tries each second. Celery's own pauses grow to half a minute, and usage would wait."""
+        conn.ensure_connection(
+            callback=maybe_shutdown, interval_start=_RETRY_SECONDS, interval_step=0
+        )
+        return conn
+
+    def on_connection_error_after_connected(self, exc: Exception) -> None:
+        """One line in place of a traceback, and a pause: Redis may connect, but refuse all else."""
+        log.warning("Tasks wait for Redis: %s", exc)
+        super().on_connection_error_after_connected(exc)
+        time.sleep(_RETRY_SECONDS)
 
 
 def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
@@ -31,16 +53,19 @@ def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
 
     register(_SERIALIZER, encode, decode, content_type=CONTENT_TYPE, content_encoding="binary")
     return {
+        "broker_url": "redis://localhost",  # kombu warns without one; the transport ignores it
         "broker_transport": "bus.broker:Transport",
         "broker_transport_options": {"redis_url": redis_url, "decode": decode},
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
+        "broker_channel_error_retry": True,  # a Redis that refuses writes must not end a worker
         "task_serializer": _SERIALIZER,
         "accept_content": [_SERIALIZER],
         # Protocol 1 keeps the task's name in the body, where the signature covers it.
         "task_protocol": 1,
         "task_ignore_result": True,
         "worker_cancel_long_running_tasks_on_connection_loss": True,  # Celery 6's default
+        "worker_consumer": "bus.tasks:Consumer",
         "worker_enable_remote_control": False,
         "worker_hijack_root_logger": False,
         "worker_redirect_stdouts": False,

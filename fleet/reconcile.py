@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 from django.db import Error as DatabaseError
-from django.db import connection
 
 from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
@@ -14,6 +12,7 @@ from fleet.catalog import changing, publish
 from fleet.drains import end_outlived_drains, outlived_drains
 from fleet.models import Installation
 from fleet.placement import Absences, misplaced, place
+from fleet.sql_thread import SqlThread
 
 _PERIOD_SECONDS = 0.5
 
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 async def reconcile_forever(link: Link) -> None:
     loop = asyncio.get_running_loop()
-    sql_thread = ThreadPoolExecutor(1, "reconcile")  # one thread keeps one connection
+    sql_thread = SqlThread("reconcile")
     failing, absences = False, Absences()
     try:
         while True:
@@ -34,17 +33,15 @@ async def reconcile_forever(link: Link) -> None:
                 absent = needed - {worker.name for worker in live} if live else set()
                 lost = absences.lost(absent, loop.time())
                 version = catalog.version if catalog else None
-                await loop.run_in_executor(sql_thread, _reconcile, version, live, lost)
+                await sql_thread.call(_reconcile, version, live, lost)
                 failing = False
             except (BusError, DatabaseError) as error:
                 if not failing:
                     log.warning("Cannot check the published catalog; retrying: %s", error)
                 failing, absences = True, Absences()
-                sql_thread.submit(_disconnect)
             await asyncio.sleep(_PERIOD_SECONDS)
     finally:
-        sql_thread.submit(_disconnect)
-        sql_thread.shutdown(wait=False)
+        sql_thread.close()
 
 
 def _reconcile(published_version: str | None, live: list[WorkerHeartbeat], lost: set[str]) -> None:
@@ -54,7 +51,3 @@ def _reconcile(published_version: str | None, live: list[WorkerHeartbeat], lost:
             end_outlived_drains(live)
     if Installation.objects.exclude(catalog_version=published_version or "").exists():
         publish()
-
-
-def _disconnect() -> None:
-    connection.close()  # `connection` must be looked up on the thread that owns it

@@ -1,0 +1,38 @@
+"""A worker kills an engine that has frozen, and spares one that answers or computes."""
+
+import asyncio
+import signal
+import sys
+
+import pytest
+
+from workers import watchdog
+from workers.children import Children
+from workers.logbook import Logbook
+from workers.watchdog import Watchdog
+
+LISTEN = """
+import http.server, time
+server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+print(server.server_port, flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "killed"),
+    [("time.sleep(300)", True), ("server.serve_forever()", False), ("while True: pass", False)],
+)
+async def test_only_silence_without_work_is_a_freeze(monkeypatch, then, killed):
+    monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)
+    command = [sys.executable, "-c", LISTEN + then]
+    async with (
+        Children() as children,
+        children.run(command, grace_seconds=0, stdout=asyncio.subprocess.PIPE) as engine,
+    ):
+        port = int(await engine.stdout.readline())
+        with Watchdog(engine, "127.0.0.1", Logbook(hidden="secret", echo=False)) as watch:
+            watch.watch(f"http://127.0.0.1:{port}")
+            verdict_due = (watchdog.MISSES_TO_KILL + 2) * watchdog.CHECK_SECONDS
+            ending = asyncio.create_task(engine.wait())
+            await asyncio.wait([ending], timeout=30 if killed else verdict_due)
+        assert engine.returncode == (-signal.SIGKILL if killed else None)
