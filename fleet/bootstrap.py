@@ -11,8 +11,6 @@ from bus.secret import credential_digest
 from fleet.bus_access import fleet_secret
 from fleet.catalog import changing
 from fleet.models import ApiToken, Installation, Role, UsageSettings, User
-from fleet.quick_start import deploy_local as deploy_local
-from fleet.quick_start import first_dev_key as first_dev_key
 from fleet.schema import Schema
 
 ADMIN = "admin"
