@@ -7,7 +7,8 @@ from workers.engine.engine import Engine
 
 def figures_of(engine: Engine) -> EngineFigures:
     scheduler, tree = engine.scheduler, engine.cache.tree
-    pools = {tier.name.lower(): tree.pool(FULL, tier) for tier in Tier}
+    tiers = (Tier.DEVICE, *engine.cache.mover.tiers)
+    pools = {tier.name.lower(): tree.pool(FULL, tier) for tier in tiers}
     return EngineFigures(
         running_requests=len(scheduler.running),
         waiting_requests=len(scheduler.waiting),
