@@ -63,11 +63,11 @@ class Up:
             raise
         self._folder.note_running(local_url(self._listener), setting("REDIS_URL"))
 
-        from fleet import bootstrap
+        from fleet import quick_start
 
-        key = bootstrap.first_dev_key()
+        key = quick_start.first_dev_key()
         self._credentials = self._folder.hold_credentials({_DEV_KEY: key} if key else {})
-        self._deployment = bootstrap.deploy_local(
+        self._deployment = quick_start.deploy_local(
             model=plan.model,
             alias=plan.alias,
             replicas=plan.engines,
