@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class Channel(redis.Channel):
     def __init__(self, connection: "Transport", **options: Any) -> None:
         url = connection.client.transport_options["redis_url"]
-        self._address = time_outs(url) | parse_url(url)
+        self._address = {"db": 0} | time_outs(url) | parse_url(url)
         self.connection_class = self._address.pop("connection_class", Connection)
         super().__init__(connection, **options)
 
