@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.peers import servers
+from benchmarks.peers.gguf_file import write_gguf
 from tests.gateway.conftest import rig
-from tests.real_engines import servers
-from tests.real_engines.gguf_file import write_gguf
 
 __all__ = ["rig"]
+
+WINDOW = 1024
+START_SECONDS = 600
 
 
 def _executable(variable):
@@ -41,10 +44,15 @@ def gguf_file(llama_server_executable, model_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["llamacpp", "vllm"])
 def server(request, tmp_path_factory):
-    need, log = request.getfixturevalue, tmp_path_factory.mktemp(request.param) / "log"
+    need, folder = request.getfixturevalue, tmp_path_factory.mktemp(request.param)
     if request.param == "vllm":
-        yield from servers.vllm(need("vllm_executable"), need("model_folder"), log).serve()
+        flags = ["--max-model-len", WINDOW, "--dtype=float32", "--enforce-eager"]
+        flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+        server = servers.vllm(need("vllm_executable"), need("model_folder"), folder, 1, *flags)
     else:
-        yield from servers.llama_server(
-            need("llama_server_executable"), need("gguf_file"), log
-        ).serve()
+        flags = ["--ctx-size", WINDOW, "--parallel", 1]
+        server = servers.llama_server(
+            need("llama_server_executable"), need("gguf_file"), folder, 1, *flags
+        )
+    with server:
+        yield server

@@ -12,7 +12,7 @@ from gateway.dialects import DIALECTS
 from tests.gateway.apis.conftest import STRICT
 from tests.gateway.rig import assistant, dev_key, system, user
 from tests.parts import eventually
-from tests.real_engines.servers import START_SECONDS, WINDOW
+from tests.real_engines.conftest import START_SECONDS, WINDOW
 
 pytestmark = pytest.mark.timeout(2 * START_SECONDS)
 
@@ -41,11 +41,11 @@ async def cached(rig, rules, key="key"):
 
 
 async def test_it_is_detected_with_its_window_and_answers_sensibly(rig, server):
-    assert rig.status_of(server).engine == server.dialect
+    assert rig.status_of(server).engine == server.name
     answer = await rig.chat(user("What is the capital of France?"), max_tokens=10, temperature=0)
     assert "Paris" in answer.json["choices"][0]["message"]["content"]
     assert (await rig.get("/v1/models")).json["data"][0]["max_model_len"] == WINDOW
-    if DIALECTS[server.dialect].has_metrics:
+    if DIALECTS[server.name].has_metrics:
         (endpoint,) = rig.replica.endpoints
         assert await eventually(lambda: endpoint.capacity_tokens) > WINDOW
 
@@ -65,7 +65,7 @@ async def test_reuse_is_reported_in_replies_streams_and_usage_records(rig, rules
 async def test_tenants_are_apart_unless_the_dialect_warns(rig, server, rules):
     await cached(rig, rules)
     is_shared = await cached(rig, rules, key="stranger") > 0
-    assert is_shared == bool(DIALECTS[server.dialect].tenant_caveat)
+    assert is_shared == bool(DIALECTS[server.name].tenant_caveat)
 
 
 async def test_with_skills_off_nothing_is_reused(rig, rules):
@@ -130,7 +130,7 @@ async def test_a_restart_empties_the_index(rig, server, rules):
         return sum(holdings.tree.used for holdings in index.endpoints.values())
 
     await eventually(held)
-    await asyncio.to_thread(server.stop)
+    await asyncio.to_thread(server.kill)
     await eventually(lambda: not rig.status_of(server).healthy)
     await asyncio.to_thread(server.start)
     await eventually(lambda: rig.status_of(server).healthy and not held())

@@ -1,12 +1,17 @@
-"""Writes SmolLM2 as a GGUF file, so that llama.cpp runs the weights that other tests use."""
+"""Writes SmolLM2 as a GGUF file, so that llama.cpp runs the same weights as ACE does."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 import gguf
+import numpy as np
+from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 
-def write_gguf(folder, path):
+def write_gguf(folder: Path, path: Path, form: str = "F32") -> Path:
+    """`form` is that of the matrices: F32, F16 or Q8_0."""
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
@@ -25,20 +30,24 @@ def write_gguf(folder, path):
         weights = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:
             weights = _paired_for_rope(weights, heads if "q_proj" in name else kv_heads)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weights)
+        kind = gguf.GGMLQuantizationType[form if weights.ndim == 2 else "F32"]
+        theirs = names.get_name(name, try_suffixes=(".weight",))
+        assert theirs, f"llama.cpp has no name for {name}"
+        writer.add_tensor(theirs, gguf.quantize(weights, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
-def _paired_for_rope(weights, heads):
+def _paired_for_rope(weights: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     """llama.cpp rotates neighbouring rows together, and transformers the two halves of a head."""
     halves = weights.reshape(heads, 2, -1, weights.shape[1])
     return halves.swapaxes(1, 2).reshape(weights.shape)
 
 
-def _add_tokenizer(writer, folder, config):
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)

@@ -1,0 +1,73 @@
+"""Send the same requests to several servers in turn, so that the machine's moods hit all alike."""
+
+import asyncio
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.peers.lineup import scratch
+from benchmarks.running_fleet import RunningFleet
+from replay.client import Client, Result, Target
+from replay.workload import Turn
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTLE_SECONDS = 0.1  # until the last server's threads have stopped spinning
+
+Targets = Mapping[str, Target]
+Results = dict[str, list[Result]]
+
+
+def start_fleet(stack: ExitStack, model: Path, *flags: str) -> RunningFleet:
+    return stack.enter_context(RunningFleet(scratch(stack), f"--model={model}", *flags))
+
+
+def writing(targets: Targets, tokens: int) -> Targets:
+    """The same servers, asked for replies of exactly this length."""
+    return {
+        name: replace(target, max_tokens=tokens, extra={**target.extra, "ignore_eos": True})
+        for name, target in targets.items()
+    }
+
+
+def in_turn(targets: Targets, batches: Iterable[Sequence[Turn]]) -> Results:
+    """A batch's requests go at once. The servers take turns at going first."""
+    names, results = list(targets), defaultdict(list)
+    for number, batch in enumerate(batches):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            results[name] += asyncio.run(_at_once(targets[name], batch))
+    return {name: results[name] for name in names}
+
+
+def one_by_one(targets: Targets, turns: Iterable[Turn]) -> Results:
+    return in_turn(targets, ([turn] for turn in turns))
+
+
+async def _at_once(target: Target, turns: Sequence[Turn]) -> list[Result]:
+    await asyncio.sleep(SETTLE_SECONDS)
+    async with Client(target) as client:
+        results = await asyncio.gather(*map(client.send, turns))
+    if failed := [each.error for each in results if each.error and not each.too_long]:
+        raise RuntimeError(f"{target.url}: {failed[0]}")
+    return results
+
+
+def median_wait(results: Iterable[Result]) -> float:
+    """Seconds to the first token."""
+    return statistics.median(each.first_token for each in results if each.first_token)
+
+
+def decode_rate(results: Sequence[Result]) -> float:
+    """Tokens a second of streams that ran at once, from the earliest first token on."""
+    began = min(each.began + (each.first_token or 0) for each in results)
+    ended = max(each.began + each.seconds for each in results)
+    return sum((each.completion_tokens or 0) - 1 for each in results) / (ended - began)
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)

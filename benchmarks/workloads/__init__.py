@@ -1,0 +1,1 @@
+"""What reuse is worth on public conversations: `python -m benchmarks.workloads FOLDER`."""

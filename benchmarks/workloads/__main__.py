@@ -1,0 +1,28 @@
+"""What reuse is worth on public conversations, with a real model through the gateway."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.model_speed import fetch_model
+from benchmarks.peers.lineup import add_peer_flags
+from benchmarks.side_by_side import SMALL_MODEL
+from benchmarks.workloads import locality, long_context, reuse, skills
+
+PARTS = {"reuse": reuse, "skills": skills, "long": long_context, "locality": locality}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds the sets that docs/benchmarks.md lists")
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scale", type=int, default=1, help="time this many times as much")
+    parser.add_argument("--long-tokens", type=int, default=50_000)
+    add_peer_flags(parser)
+    flags = parser.parse_args()
+    for name in flags.only:
+        PARTS[name].report(flags, fetch_model(flags.model))
+
+
+if __name__ == "__main__":
+    main()

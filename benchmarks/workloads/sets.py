@@ -1,0 +1,41 @@
+"""The sets of conversations, and the variants of the model that they are replayed on."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from ace_fleet.commands.bench import read_workload
+from benchmarks.peers.lineup import scratch
+from replay.workload import Conversation, Turn
+
+
+@dataclass(frozen=True)
+class Set:
+    name: str
+    file: str
+    timed: int  # conversations from its start: with no cache, a CPU needs hours for them all
+
+    def read(self, folder: Path) -> list[Conversation]:
+        return read_workload(str(folder / f"{self.file}.jsonl.gz"))
+
+
+AGENT = Set("Agent", "agent_tau_airline", timed=2)
+STORY = Set("Story RAG", "rag_fairytaleqa", timed=20)
+CONTROL = Set("No reuse", "rag_hotpotqa", timed=16)
+SETS = AGENT, Set("SWE", "agent_swe", 1), Set("Chat", "chat_mtbench101", 15), STORY, CONTROL
+
+
+def turns_of(conversations: list[Conversation]) -> list[Turn]:
+    return [turn for conversation in conversations for turn in conversation.turns()]
+
+
+def variant(stack: ExitStack, model: Path, **changes: int) -> Path:
+    """The same files, but for these settings of config.json."""
+    folder = scratch(stack)
+    for file in model.iterdir():
+        if file.name == "config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes))
+        else:
+            (folder / file.name).symlink_to(file)
+    return folder
