@@ -3,7 +3,6 @@
 import gzip
 import json
 import random
-from os.path import commonprefix
 
 import pytest
 from click.testing import CliRunner
@@ -134,6 +133,10 @@ def test_the_plot_is_drawn(engine, tmp_path):
     assert run("chat", "--url", engine.url, "--plot", tmp_path / "a.txt").exit_code == 2
 
 
+def shared(one, other):
+    return max(length for length in range(len(one) + 1) if other.startswith(one[:length]))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_ceiling_is_the_longest_head_shared_with_any_earlier_prompt(seed):
     rng = random.Random(seed)
@@ -148,6 +151,6 @@ def test_the_ceiling_is_the_longest_head_shared_with_any_earlier_prompt(seed):
     turns = [turn for conversation in conversations for turn in conversation.turns()]
     prompts = ["".join(m["role"] + m["content"] for m in turn.messages) for turn in turns]
     assert [(each.reusable, each.total) for each in ceilings(turns)] == [
-        (max((len(commonprefix([prompt, old])) for old in prompts[:n]), default=0), len(prompt))
+        (max((shared(prompt, old) for old in prompts[:n]), default=0), len(prompt))
         for n, prompt in enumerate(prompts)
     ]

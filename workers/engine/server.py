@@ -66,7 +66,7 @@ async def _serve(
         reporting = group.create_task(reporter.run())
         engine.garbage.take_over()
         async with (
-            serve_grpc(service, authority(bound, 0).removesuffix(":0"), GRACE_SECONDS) as grpc_port,
+            serve_grpc(service, authority(bound, 0), GRACE_SECONDS) as grpc_port,
             serve_http(service, listener, GRACE_SECONDS),
         ):
             stop = _stop_signal()

@@ -59,6 +59,9 @@ class DigestPool:
         pages = self.cells.reshape(-1, PAGE_TOKENS, 2)
         pages[target] = pages[source]
 
+    def host_rows(self, count):
+        return np.empty((count, self.slot_bytes), np.uint8)
+
     def read(self, slots):
         return torch.from_numpy(self.cells[np.asarray(slots)].view(np.uint8))
 
@@ -170,8 +173,8 @@ class Bench:
     async def finish(self):
         async with asyncio.timeout(60):
             while self.scheduler.running or len(self.scheduler.waiting):
-                await self.step()
-                await asyncio.sleep(0)  # copies between tiers end on the loop
+                busy = await self.step()
+                await asyncio.sleep(0 if busy else 0.001)  # a copy between tiers is under way
 
     async def run(self, prompt, max_tokens=1, scope=EVERYTHING):
         job = self.submit(prompt, max_tokens, scope)

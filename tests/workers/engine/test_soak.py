@@ -1,12 +1,22 @@
 """Random traffic under memory pressure: replies, books and reports all stay exact."""
 
 import asyncio
+import gc
 import random
+from collections import Counter
 
 import pytest
 
 from radix_cache import FULL, STATE, WINDOW, Prefix
-from tests.workers.engine.bench import COUNTING, EVERYTHING, POISON, Bench, expected_reply, words
+from tests.workers.engine.bench import (
+    COUNTING,
+    EVERYTHING,
+    POISON,
+    Bench,
+    Job,
+    expected_reply,
+    words,
+)
 from tests.workers.engine.onlooker import Onlooker, unpack
 from workers.engine.cache.scope import Scope
 
@@ -16,6 +26,7 @@ MODELS = {
     "state": {"states": 8},
     "window and state": {"window": 5, "states": 12},
 }
+OURS = "workers.", "radix_cache."
 LOWER_TIER = {FULL: 160, WINDOW: 96, STATE: 6}
 
 
@@ -76,6 +87,39 @@ async def test_soak(model, tiers, tmp_path):
     bench.cache.flush(None)
     assert onlooker.check() == set()
     await bench.run(words(1, capacity - 1))  # every page came back
+
+
+@pytest.mark.parametrize("model", ["full", "window and state"])
+async def test_nothing_of_a_request_outlives_it(model, caplog):
+    caplog.set_level("CRITICAL")  # or the captured tracebacks would hold on to requests
+    rng = random.Random(0)
+    bench = Bench(pages=12, plan={"host": LOWER_TIER}, draft_tokens=7, **MODELS[model])
+    onlooker = Onlooker(bench.cache)
+
+    async def objects_after(requests):
+        jobs = []
+        for _ in range(requests):
+            prompt = random_prompt(rng, jobs)[:150]
+            jobs.append(Job(bench.engine, prompt, 4, onlooker.scope(prompt, 1, None)))
+            await bench.engine.step()
+            if rng.random() < 0.3:
+                rng.choice(jobs[-3:]).abort()
+        await bench.finish()
+        while jobs:
+            jobs.pop().abort()
+        bench.cache.flush(None)
+        await bench.step()
+        onlooker.check()
+        onlooker.prefixes.clear()
+        gc.collect()
+        alive = Counter(map(type, gc.get_objects()))
+        return Counter(
+            {kind: n for kind, n in alive.items() if str(kind.__module__).startswith(OURS)}
+        )
+
+    before = await objects_after(30)
+    assert before
+    assert (await objects_after(120) - before).total() < 10
 
 
 async def test_a_mark_is_held_from_the_first_token_until_its_last_token_is_evicted():

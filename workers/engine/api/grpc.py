@@ -17,7 +17,7 @@ _OPTIONS = [
 
 
 @asynccontextmanager
-async def serve_grpc(service: Service, host: str, grace: float) -> AsyncIterator[int]:
+async def serve_grpc(service: Service, address: str, grace: float) -> AsyncIterator[int]:
     """Yields the port. On leaving, gives running calls `grace` seconds to finish."""
 
     async def handle(message: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
@@ -43,7 +43,7 @@ async def serve_grpc(service: Service, host: str, grace: float) -> AsyncIterator
         service_name, {method: grpc.unary_stream_rpc_method_handler(handle)}
     )
     server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
-    port = server.add_insecure_port(f"{host}:0")
+    port = server.add_insecure_port(address)
     await server.start()
     try:
         yield port
