@@ -6,7 +6,7 @@ import socket
 
 from click import ClickException
 
-from workers.ports import authority, bind, bind_preferring, from_this_machine
+from workers.ports import LOOPBACK_NAMES, authority, bind, bind_preferring, from_this_machine
 
 
 def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:
@@ -29,5 +29,4 @@ def local_url(listener: socket.socket) -> str:
 
 def allowed_hosts(host: str) -> str:
     """On loopback, only local names: another name there means DNS rebinding."""
-    local = ("localhost", "127.0.0.1", "::1")
-    return "localhost,127.0.0.1,[::1]" if host in local else "*"
+    return "localhost,127.0.0.1,[::1]" if host in LOOPBACK_NAMES else "*"

@@ -20,6 +20,7 @@ from workers.children import Children
 from workers.devices import count_cores, find_devices, least_used
 from workers.hosted import Hosted
 from workers.kv_folders import KvFolders, has_disk_tier
+from workers.names import report_namesake
 from workers.ports import authority
 from workers.run import CannotStart, Facilities
 from workers.settings import WorkerSettings
@@ -48,6 +49,7 @@ class Host:
     async def run(self, until: asyncio.Event) -> None:
         async with self._facilities.children, asyncio.TaskGroup() as tasks:
             jobs = [tasks.create_task(job()) for job in (self._follow_catalog, self._announce)]
+            jobs.append(tasks.create_task(report_namesake(self._link, self.heartbeat)))
             await until.wait()
             await self._changing.acquire()  # for good: nothing may start from here on
             await self._reconcile({})

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 
 EVERYWHERE = ("0.0.0.0", "::")
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -32,8 +33,18 @@ def from_this_machine(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
+def default_host(redis_url: str, advertise: str | None) -> str:
+    """Where a worker listens unless it is told: on its fleet's network, and no public one."""
+    if advertise:
+        return "::" if ":" in advertise else "0.0.0.0"
+    for address in _toward(urlsplit(redis_url).hostname, socket.AF_INET):
+        if _leaves_the_machine(address) and not ipaddress.ip_address(address).is_global:
+            return address
+    return "127.0.0.1"
+
+
 def from_the_fleet(host: str, redis_url: str) -> str:
-    """A guess at the same for other machines: gateways are usually on the way to Redis."""
+    """A guess at where other machines reach `host`: gateways are usually on the way to Redis."""
     if host not in EVERYWHERE:
         return host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -2,9 +2,8 @@
 
 import ipaddress
 import re
-import socket
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
@@ -12,6 +11,7 @@ import click
 from ace_fleet.commands import options
 from ace_fleet.environment import require_redis_url, require_secret
 from ace_fleet.listener import listen
+from workers.ports import LOOPBACK_NAMES, default_host, from_the_fleet
 
 WORKER_PORT = 9840
 
@@ -58,15 +58,14 @@ def _reachable(context: click.Context, option: click.Parameter, value: str | Non
 @click.command()
 @click.option(
     "--name",
-    default=socket.gethostname,
     callback=options.text,
-    show_default="the host's",
+    show_default="the host's, numbered if this machine has several",
     help="Unique in the fleet.",
 )
 @click.option(
     "--host",
     callback=options.text,
-    show_default="127.0.0.1; with --advertise, every address",
+    show_default="its private address toward Redis, else 127.0.0.1; with --advertise, all",
     help="Where it and its engines listen.",
 )
 @click.option(
@@ -85,7 +84,7 @@ def _reachable(context: click.Context, option: click.Parameter, value: str | Non
 @options.data_dir("Holds the engines' disk tiers.")
 @options.runtimes
 def worker(
-    name: str,
+    name: str | None,
     host: str | None,
     advertise: str | None,
     port: int | None,
@@ -94,19 +93,30 @@ def worker(
 ) -> None:
     """Run a Celery worker that hosts the engines placed on it."""
     from workers.app import serve
-    from workers.ports import from_the_fleet
+    from workers.names import NameTaken, claimed_name
     from workers.settings import WorkerSettings
 
     redis_url, secret = require_redis_url(), require_secret()
-    if host is None:
-        host = "127.0.0.1" if advertise is None else "::" if ":" in advertise else "0.0.0.0"
-    with listen(host, WORKER_PORT if port is None else port, or_any=port is None) as listener:
+    host = host or default_host(redis_url, advertise)
+    with ExitStack() as held:
+        try:
+            name = held.enter_context(claimed_name(name, redis_url, secret))
+        except NameTaken as error:
+            raise click.ClickException(str(error)) from None
+        listener = listen(host, WORKER_PORT if port is None else port, or_any=port is None)
         settings = WorkerSettings(
             name=name,
             data_dir=data_dir,
             host=host,
             advertise=advertise or from_the_fleet(host, redis_url),
-            port=listener.getsockname()[1],
+            port=held.enter_context(listener).getsockname()[1],
             executables=runtimes,
         )
+        _introduce(name, settings.advertise, settings.port)
         sys.exit(serve(settings, listener, redis_url, secret))
+
+
+def _introduce(name: str, address: str, port: int) -> None:
+    click.echo(f"Worker {name} gives gateways the address {address}; /metrics is on port {port}.")
+    if address in LOOPBACK_NAMES:
+        click.echo("Only this machine reaches that. For others, pass --host or --advertise.")

@@ -13,6 +13,7 @@ from bus.link import BusError, Link
 from bus.presence import EndpointStatus, GatewayHeartbeat, WorkerHeartbeat
 from bus.secret import Secret
 from bus.topics import CATALOG, GATEWAYS, WORKERS
+from workers.ports import LOOPBACK_NAMES
 
 MAX_SKEW_SECONDS = 10  # a heartbeat may be as old, and a grant lasts for 60
 
@@ -142,6 +143,6 @@ def _endpoints(gateways: list[GatewayHeartbeat]) -> Iterator[Finding]:
 
 def _how_to_reach(url: str) -> str:
     fix = "Start its engine, correct its address, or open the firewall to the gateways."
-    if urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"):
+    if urlsplit(url).hostname in LOOPBACK_NAMES:
         return f"{fix} Loopback works only on its own machine: give a worker --advertise."
     return fix

@@ -1,5 +1,7 @@
 import socket
 
+import pytest
+
 from tests.workers.fake_program import install
 from tests.workers.hosting import hosting, placement
 from workers import ports
@@ -27,6 +29,15 @@ def test_loopback_is_given_only_when_there_is_nothing_else(monkeypatch):
     assert ports.from_the_fleet("0.0.0.0", "redis://127.0.0.1") == "192.0.2.7"
     found.pop()
     assert ports.from_the_fleet("0.0.0.0", "redis://127.0.0.1") == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("toward_redis", "host"),
+    [("10.0.0.7", "10.0.0.7"), ("100.64.0.7", "100.64.0.7"), ("11.0.0.7", "127.0.0.1")],
+)
+def test_unless_told_a_worker_listens_on_a_private_network_only(monkeypatch, toward_redis, host):
+    monkeypatch.setattr(ports, "_toward", lambda peer, family: [toward_redis])
+    assert ports.default_host("redis://127.0.0.1", advertise=None) == host
 
 
 async def test_an_engine_is_announced_at_the_advertised_address(rig, tmp_path):
