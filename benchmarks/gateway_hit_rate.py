@@ -1,15 +1,13 @@
 """Hit rate and balance over four engines with small caches, behind two replicas of each router.
 
 The yardstick is one engine with all four caches pooled. No router is told the caches' size.
-A workload is JSON Lines, plain or gzip, with one conversation a line: {"messages": [...]}.
+A workload is what `ace-fleet bench` takes.
 """
 
 import argparse
 import asyncio
 import contextlib
-import gzip
 import itertools
-import json
 import logging
 import random
 from collections.abc import Sequence
@@ -20,7 +18,9 @@ import uvloop
 
 from benchmarks import gateway_routers as routers
 from benchmarks.gateway_routers import Router, chat_body
+from gateway.simulator.json_lines import numbered_lines
 from gateway.upstream import transport_for
+from replay.workload import parse_conversations
 from tests.mock_engine import MockEngine
 
 ENGINES = 4
@@ -29,17 +29,10 @@ REPLICAS = 2
 Conversation = list[bytes]  # the body of each turn
 
 
-def read(path: Path) -> list[Conversation]:
-    raw = path.read_bytes()
-    lines = (gzip.decompress(raw) if path.suffix == ".gz" else raw).splitlines()
-    return [
-        [
-            chat_body(messages[:turn])
-            for turn, message in enumerate(messages)
-            if message["role"] == "assistant"
-        ]
-        for messages in (json.loads(line)["messages"] for line in lines)
-    ]
+def bodies_of(path: Path) -> list[Conversation]:
+    with path.open("rb") as file:
+        conversations = parse_conversations(numbered_lines(file))
+    return [[chat_body(turn.messages) for turn in each.turns()] for each in conversations]
 
 
 async def replay(conversations: list[Conversation], replicas: Sequence[Router], users: int) -> None:
@@ -91,7 +84,7 @@ async def measure(name: str, conversations: list[Conversation], options: argpars
 
 async def main(options: argparse.Namespace) -> None:
     logging.getLogger("aiohttp.server").disabled = True  # sglang-router tries gRPC on each engine
-    conversations = [conversation for path in options.workloads for conversation in read(path)]
+    conversations = [conversation for path in options.workloads for conversation in bodies_of(path)]
     if options.seed:
         random.Random(options.seed).shuffle(conversations)
     print(f"{sum(map(len, conversations))} requests, {options.users} users at once")

@@ -7,12 +7,11 @@ from collections.abc import Callable
 
 from bus.cache import Answered, Chain, Dispatched
 from bus.catalog import Rule
-from gateway.dialects import GENERIC
-from gateway.dialects.dialect import CHAT
-from gateway.engine_errors import Crowded, refusal, status_of_event
+from gateway.engine_errors import refusal, status_of_event
 from gateway.errors import ApiError
-from gateway.injection import ADDED_FIELDS, HINTS, upstream_body
+from gateway.injection import upstream_body
 from gateway.job import Job
+from gateway.mends import Mends
 from gateway.replica import Replica
 from gateway.selection import Choice
 from gateway.sse import ERROR_EVENT
@@ -23,8 +22,6 @@ DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
 SILENCE_SECONDS = 300.0
 PREFILL_PER_REPLY_TOKEN = 8  # with more than this, a plain reply's time says little of its pace
-
-_UNKNOWN_FIELD = ("extra", "unknown", "unrecognized", "unexpected", "not permitted", "not allowed")
 
 
 class Attempt:
@@ -53,8 +50,6 @@ class Attempt:
         self._on_stall: Callable[[], None] | None = on_stall
         self._call: Call | None = None
         self.aborted: str | None = None
-        self._model = ""  # as it was last sent
-        self._left_out = endpoint.unwanted
         self._heard = False
         self.sent_at = self._heard_at = time.time()
 
@@ -78,21 +73,20 @@ class Attempt:
         if not endpoint.probed.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(endpoint.probed.wait(), DETECTION_SECONDS)
+        mends = Mends(self._job, self.rule, endpoint)
         while True:
             try:
-                body = await self._send()
+                body = await self._send(mends)
             except ApiError as error:
-                if self._mend(error):
+                if mends.mend(error):
                     continue
-                if error.status >= 500:
-                    endpoint.health.failed(error.message[:200])
+                if error.status >= 500:  # its words may quote the prompt, so they reach no page
+                    endpoint.health.failed(f"it answered {error.status}")
                 raise
             except UpstreamError as error:
                 self.blame(error)
                 raise
-            # Only a mend that worked is kept: a client's own mistake can name our fields too.
-            if self._left_out and self._job.stream_options.keys() <= {"include_usage"}:
-                endpoint.unwanted = self._left_out
+            mends.keep()
             self.first_byte_at = time.time()
             endpoint.health.succeeded(self.first_byte_at)
             self._replica.loads.change(endpoint.url, 0, -self.own_tokens)
@@ -153,13 +147,12 @@ class Attempt:
             )
         )
 
-    async def _send(self) -> bytes:
+    async def _send(self, mends: Mends) -> bytes:
         job, endpoint = self._job, self.endpoint
         if self.aborted:
             raise UpstreamError(self.aborted)
-        self._model = self.rule.upstream_model or endpoint.model_name(job.model)
         request = upstream_body(
-            job, self.chain, self._model, endpoint.dialect, self._left_out, self.pull_from
+            job, self.chain, mends.model, endpoint.dialect, mends.left_out, self.pull_from
         )
         call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id, job.trace)
         self._call = call
@@ -185,38 +178,9 @@ class Attempt:
         body = endpoint.redaction.of_error(body)
         raise refusal(status, body, call.retry_after, job.prompt.tokens, endpoint.window)
 
-    def _mend(self, error: ApiError) -> bool:
-        """Changes what the engine objected to, if that is ours to change. None is made twice."""
-        job, endpoint = self._job, self.endpoint
-        if isinstance(error, Crowded):
-            # Without a limit, a chat reply may take whatever room the prompt leaves.
-            limits = job.fields.keys() & {"max_tokens", "max_completion_tokens"}
-            job.fields = {name: value for name, value in job.fields.items() if name not in limits}
-            return bool(limits) and job.route == CHAT
-        words = error.message.lower()
-        if error.status == 404 and "model" in words and not self.rule.upstream_model:
-            endpoint.insists_on_name = len(endpoint.models) == 1
-            return endpoint.model_name(job.model) != self._model
-        optional = job.optional_fields & job.fields.keys()
-        if error.status in (400, 422) and any(_is_called_unknown(name, words) for name in optional):
-            job.fields = {name: value for name, value in job.fields.items() if name not in optional}
-            return True
-        if error.status in (400, 422) and endpoint.dialect is GENERIC:
-            named = {name for name in ADDED_FIELDS if _is_called_unknown(name, words)}
-            before = self._left_out
-            # The salt keeps tenants apart, so it goes only once nothing else can be the cause.
-            named = named - before - {"cache_salt"} or named
-            self._left_out = before.union(named, () if named.isdisjoint(HINTS) else HINTS)
-            return self._left_out != before
-        return False
-
     def _decode_seconds(self, counts: Counts, now: float) -> float | None:
         if self.is_stream and self.first_byte_at:
             return max(0.0, now - self.first_byte_at)
         if self.own_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
             return max(0.0, now - self.sent_at)
         return None
-
-
-def _is_called_unknown(field: str, words: str) -> bool:
-    return field in words and any(phrase in words for phrase in _UNKNOWN_FIELD)

@@ -41,5 +41,9 @@ class Overflow(ApiError):
         self.window = window
 
 
+class Crowded(Overflow):
+    """The prompt fits the window, but not beside the reply that was asked for."""
+
+
 class ClientGone(Exception):
     """The client hung up."""

@@ -65,6 +65,8 @@ def upstream_body(
         body.update(_additions(job, chain, dialect, pull_from))
         for name in unwanted:
             body.pop(name, None)
+    elif job.route in dialect.salted_routes:  # embeddings and rerank, which have no static prefix
+        body["cache_salt"] = _salt(job, reuses=job.key.skills.radix_cache_attention)
     return msgspec.json.encode(body)
 
 
@@ -80,9 +82,13 @@ def _additions(
     if dialect.takes_directive:
         yield DIRECTIVE_FIELD, _directive(job, chain, pull_from)
     if job.route in dialect.salted_routes:
-        yield "cache_salt", job.salt if job.covered else secrets.token_hex(32)
+        yield "cache_salt", _salt(job, reuses=job.covered > 0)
     if not job.covered:
         yield from dialect.reuse_off.items()
+
+
+def _salt(job: Job, reuses: bool) -> str:
+    return job.salt if reuses else secrets.token_hex(32)
 
 
 def _directive(job: Job, chain: Chain, pull_from: str) -> CacheDirective:

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from gateway.token_counts import Counts, reported_in
+from gateway.token_counts import NAMES_A_COUNT, Counts, reported_in
 from gateway.upstream import UpstreamError
 
 MAX_EVENT_BYTES = 16 << 20
@@ -52,8 +52,7 @@ class EventReader:
         self._latest.append(chunk)
         self.events += chunk.count(b"\n\n")
         self.done = chunk.endswith(_ENDINGS)
-        # Inside a JSON string the quotes would be escaped, so a reply's text cannot match.
-        if b'"prompt_tokens"' in chunk or b'"cache_n"' in chunk:
+        if NAMES_A_COUNT.search(chunk):
             return b"".join(map(self._read_counts, chunk[:-2].split(b"\n\n")))
         return chunk
 
@@ -76,7 +75,7 @@ class EventReader:
         return events
 
     def _read_counts(self, event: bytes) -> bytes:
-        if b'"prompt_tokens"' not in event and b'"cache_n"' not in event:
+        if not NAMES_A_COUNT.search(event):
             return event + b"\n\n"
         data = next(data_of(event), b"")
         reported = reported_in(data)
@@ -87,7 +86,7 @@ class EventReader:
             self.counts.cached = counts.cached
             return event + b"\n\n"
         self.counts = counts
-        if not (reported.choices or self._shows_usage):
+        if not (reported.has_choices or self._shows_usage):
             return b""
         if (shown := reported.with_cached(data, counts.cached)) is not data:
             event = b"data: " + shown.replace(b"\n", b"")

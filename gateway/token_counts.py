@@ -1,11 +1,29 @@
-"""Reads an engine's token counts from a reply, wherever its kind of engine puts them."""
+"""Reads an engine's token counts from a reply, wherever its dialect puts them."""
 
-from typing import Any
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
 
+from gateway.dialects import DIALECTS
+from gateway.dialects.dialect import CACHED_TOKENS
+
 MAX_COUNT = 2**31 - 1
+
+_STANDARD = CACHED_TOKENS.split(".")
+_ELSEWHERE = [
+    dialect.reports_reuse_in.split(".")
+    for dialect in DIALECTS.values()
+    if dialect.reports_reuse_in not in ("", CACHED_TOKENS)
+]
+_COUNT_NAMES = "|".join(["prompt_tokens", *(re.escape(path[-1]) for path in _ELSEWHERE)])
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+# Inside a JSON string the quotes would be escaped, so a reply's text cannot match.
+NAMES_A_COUNT = re.compile(f'"(?:{_COUNT_NAMES})"'.encode())
 
 
 class Counts(Struct, gc=False):
@@ -16,50 +34,56 @@ class Counts(Struct, gc=False):
     completion: int | None = None
 
 
-class Reported(Struct, gc=False):
-    """The parts of a reply, or of one event of a stream, that bear on its counts."""
+class Reported(NamedTuple):
+    """A reply, or one event of a stream, read only as far as its counts need."""
 
-    usage: Any = None
-    timings: Any = None
-    choices: list[Raw] | None = None
+    fields: dict[str, Raw]
+    usage: Any
+
+    @property
+    def has_choices(self) -> bool:
+        return bytes(self.fields.get("choices", b"")).strip(b"[] \t\r\n") not in (b"", b"null")
 
     def counts(self) -> Counts:
-        prompt = _count(self.usage, "prompt_tokens")
-        cached = self._standard_cached()
-        if cached is None:
-            cached = _count(self.timings, "cache_n")
-        if prompt is None and not self.choices:
-            prompt = _count(self.usage, "total_tokens")  # all that rerankers give
-        return Counts(prompt, cached, _count(self.usage, "completion_tokens"))
+        prompt = _count(self.usage, ["prompt_tokens"])
+        if prompt is None and not self.has_choices:
+            prompt = _count(self.usage, ["total_tokens"])  # all that rerankers give
+        return Counts(prompt, self._cached(), _count(self.usage, ["completion_tokens"]))
 
     def with_cached(self, body: bytes, cached: int | None) -> bytes:
         """`body`, with its reuse where OpenAI's clients look for it."""
-        if cached is None or type(self.usage) is not dict or self._standard_cached() is not None:
+        usage = self.usage
+        if cached is None or type(usage) is not dict or _count(usage, _STANDARD[1:]) is not None:
             return body
-        details = self.usage.get("prompt_tokens_details")
+        details = usage.get("prompt_tokens_details")
         details = {**(details if type(details) is dict else {}), "cached_tokens": cached}
-        try:
-            fields: dict[str, object] = {**msgspec.json.decode(body, type=dict[str, Raw])}
-        except (msgspec.DecodeError, UnicodeDecodeError):  # a name that the first reading skipped
-            return body
-        fields["usage"] = {**self.usage, "prompt_tokens_details": details}
-        return msgspec.json.encode(fields)
+        usage = {**usage, "prompt_tokens_details": details}
+        return msgspec.json.encode({**self.fields, "usage": usage})
 
-    def _standard_cached(self) -> int | None:
-        details = self.usage.get("prompt_tokens_details") if type(self.usage) is dict else None
-        return _count(details, "cached_tokens")
-
-
-_DECODER = msgspec.json.Decoder(Reported)
+    def _cached(self) -> int | None:
+        for name, *rest in (_STANDARD, *_ELSEWHERE):
+            holder = self.usage if name == "usage" else _member(self.fields, name)
+            if (cached := _count(holder, rest)) is not None:
+                return cached
+        return None
 
 
 def reported_in(body: bytes) -> Reported:
     try:
-        return _DECODER.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return Reported()
+        fields = _FIELDS.decode(body)
+    except _UNREADABLE:
+        fields = {}
+    return Reported(fields, _member(fields, "usage"))
 
 
-def _count(holder: object, name: str) -> int | None:
-    value = holder.get(name) if type(holder) is dict else None
+def _member(fields: dict[str, Raw], name: str) -> object:
+    try:
+        return msgspec.json.decode(fields[name]) if name in fields else None
+    except _UNREADABLE:
+        return None
+
+
+def _count(value: object, path: Iterable[str]) -> int | None:
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
     return value if type(value) is int and 0 <= value <= MAX_COUNT else None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.argument("file", metavar="TRACE", type=click.File("rb"))
 @click.option("--capacity-tokens", default="1M", type=Tokens(1), help="Each engine's cache.")
 @click.option("--engines", default=1, type=click.IntRange(1, 256))
-@click.option("--policy", default="lru", type=click.Choice(["lru", "adaptive", "belady"]))
+@click.option("--policy", default="adaptive", type=click.Choice(["lru", "adaptive", "belady"]))
 @click.option("--routing", default="locality", type=click.Choice(["locality", "round_robin"]))
 @click.option(
     "--block-tokens",

@@ -10,6 +10,8 @@ COMPLETIONS = "completions"
 EMBEDDINGS = "embeddings"
 RERANK = "rerank"
 
+CACHED_TOKENS = "usage.prompt_tokens_details.cached_tokens"  # where OpenAI reports reuse
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
@@ -22,11 +24,11 @@ class Dialect:
     salted_routes: tuple[str, ...] = ()  # where it is sent `cache_salt`
     salt_is_certain: bool = True  # False: the salt is sent, and may be ignored
     reuse_off: Mapping[str, object] = field(default_factory=dict)  # for engines without a salt
-    reports_reuse_in: str = ""  # empty: do not count on it
+    reports_reuse_in: str = ""  # a dotted path into its reply; empty: do not count on it
     report_flag: str = ""  # the flag without which it reports no reuse
     omits_zero: bool = False  # once it reports reuse, a missing count is a count of 0
     health_path: str = "/health"
-    has_metrics: bool = False  # /metrics tells its capacity and when it started
+    has_metrics: bool = False  # /metrics tells its start and its capacity, as vLLM's does
 
     @property
     def tenant_caveat(self) -> str | None:

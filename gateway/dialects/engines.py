@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable
 
-from gateway.dialects.dialect import CHAT, COMPLETIONS, Dialect
-
-_DETAILS = "usage.prompt_tokens_details.cached_tokens"
+from gateway.dialects.dialect import CACHED_TOKENS, CHAT, COMPLETIONS, EMBEDDINGS, RERANK, Dialect
 
 ACE = Dialect(
-    name="ace", title="ACE", owners=("ace",), takes_directive=True, reports_reuse_in=_DETAILS
+    name="ace", title="ACE", owners=("ace",), takes_directive=True, reports_reuse_in=CACHED_TOKENS
 )
 GENERIC = Dialect(
     name="openai",
     title="An OpenAI-compatible server",
     salted_routes=(CHAT, COMPLETIONS),
     salt_is_certain=False,
-    reports_reuse_in=_DETAILS,
+    reports_reuse_in=CACHED_TOKENS,
 )
 
 _ROWS = (
@@ -23,8 +21,8 @@ _ROWS = (
         name="vllm",
         title="vLLM",
         owners=("vllm",),
-        salted_routes=(CHAT, COMPLETIONS),
-        reports_reuse_in=_DETAILS,
+        salted_routes=(CHAT, COMPLETIONS, EMBEDDINGS, RERANK),
+        reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-prompt-tokens-details",
         omits_zero=True,
         has_metrics=True,
@@ -34,7 +32,7 @@ _ROWS = (
         title="SGLang",
         owners=("sglang",),
         salted_routes=(CHAT, COMPLETIONS),
-        reports_reuse_in=_DETAILS,
+        reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-cache-report",
         omits_zero=True,
         health_path="/v1/models",  # its /health generates a token
@@ -46,7 +44,7 @@ _ROWS = (
         takes_hints=False,
         refuses=("parallel_tool_calls", "continue_final_message"),
         salted_routes=(CHAT,),
-        reports_reuse_in=_DETAILS,
+        reports_reuse_in=CACHED_TOKENS,
     ),
     Dialect(
         name="llamacpp",
@@ -56,7 +54,9 @@ _ROWS = (
         reports_reuse_in="timings.cache_n",
     ),
     Dialect(name="ollama", title="Ollama", owners=("library", "ollama"), health_path="/v1/models"),
-    Dialect(name="lmdeploy", title="LMDeploy", owners=("lmdeploy",), reports_reuse_in=_DETAILS),
+    Dialect(
+        name="lmdeploy", title="LMDeploy", owners=("lmdeploy",), reports_reuse_in=CACHED_TOKENS
+    ),
     Dialect(name="tgi", title="TGI"),
     GENERIC,
 )

@@ -16,7 +16,7 @@ PROGRESS_REQUESTS = 256
 class Setup:
     capacity_tokens: int  # of each engine
     engines: int = 1
-    policy: str = "lru"
+    policy: str = "adaptive"  # as in an ACE engine
     routing: str = "locality"
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from msgspec import structs
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link
 from bus.secret import credential_digest
-from bus.topics import CATALOG, USAGE
+from bus.topics import CATALOG, SERVED, USAGE
 from gateway.app import Gateway
 from gateway.downstream import ClientConnection
 from tests.mock_engine import MockEngine
@@ -180,6 +180,15 @@ class Rig(contextlib.AsyncExitStack):
             return found if len(found) >= at_least else None
 
         return await eventually(records)
+
+    async def served(self, answer):
+        """What the observer is told of this answer's request."""
+
+        async def found():
+            log = [each for _, batch in await self.link.oldest(SERVED, 1000) for each in batch]
+            return next((e for e in log if e.request_id == answer.headers["x-request-id"]), None)
+
+        return await eventually(found)
 
     async def _in_force(self):
         def settled(replica):

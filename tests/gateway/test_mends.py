@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.engine_errors import Crowded, refusal
-from gateway.errors import Overflow
+from gateway.engine_errors import refusal
+from gateway.errors import Crowded, Overflow
 from tests.gateway.rig import prose, user
 
 WINDOW = "This model's maximum context length is 8192 tokens. However, "

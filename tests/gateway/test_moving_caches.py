@@ -1,11 +1,12 @@
-"""Caches move between two real engines: at a drain, a rolling restart, and a split prefill."""
+"""Two real engines hold sessions, and move caches at a drain, a restart and a split prefill."""
 
+import json
 import random
+import time
 from contextlib import suppress
 from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
-import httpx
-import openai
 import pytest
 
 from benchmarks.rig.tiny_model import save_tiny_model
@@ -13,7 +14,6 @@ from benchmarks.rolling_restart import Load
 from benchmarks.running_fleet import RunningFleet
 from tests.gateway.rig import assistant, user
 from tests.parts import wait_for
-
 
 
 @pytest.fixture(scope="module")
@@ -25,16 +25,15 @@ def fleet(tmp_path_factory):
 
 
 class Turn:
-    def __init__(self, fleet, *messages, key=None):
-        with openai.OpenAI(base_url=f"{fleet.url}/v1", api_key=key or fleet.key, max_retries=0) as client:
-            raw = client.chat.completions.with_raw_response.create(
-                model="default", messages=messages, max_tokens=8, temperature=0
-            )
-        reply, self._fleet = raw.parse(), fleet
-        self.id, self.endpoint = raw.headers["x-request-id"], raw.headers["x-ace-endpoint"]
-        self.text = reply.choices[0].message.content
-        self.prompt = reply.usage.prompt_tokens
-        self.cached = reply.usage.prompt_tokens_details.cached_tokens
+    def __init__(self, fleet, *messages, key=None, **fields):
+        body = {"model": "default", "messages": messages, "max_tokens": 8, "temperature": 0}
+        headers, text = call(fleet, "POST", "v1/chat/completions", key or fleet.key, body | fields)
+        reply = json.loads(text)
+        self._fleet, usage = fleet, reply["usage"]
+        self.id, self.endpoint = headers["x-request-id"], headers["x-ace-endpoint"]
+        self.text = reply["choices"][0]["message"]["content"]
+        self.prompt = usage["prompt_tokens"]
+        self.cached = usage["prompt_tokens_details"]["cached_tokens"]
 
     @property
     def miss_reason(self):
@@ -52,10 +51,16 @@ def question(seed):
     return user(random.Random(seed).randbytes(400).hex())
 
 
+def call(fleet, method, path, credential, body=None):
+    """The reply's headers and body."""
+    headers = {"Authorization": f"Bearer {credential}", "Content-Type": "application/json"}
+    data = body and json.dumps(body).encode()
+    with urlopen(Request(f"{fleet.url}/{path}", data, headers, method=method)) as reply:
+        return reply.headers, reply.read().decode()
+
+
 def patch(fleet, path, **body):
-    headers = {"Authorization": f"Bearer {fleet.token}"}
-    reply = httpx.patch(f"{fleet.url}/api/v1/{path}", json=body, headers=headers, timeout=60)
-    reply.raise_for_status()
+    call(fleet, "PATCH", f"api/v1/{path}", fleet.token, body)
 
 
 def endpoints(fleet):
@@ -63,9 +68,23 @@ def endpoints(fleet):
 
 
 def counter(fleet, name):
-    headers = {"Authorization": f"Bearer {fleet.token}"}
-    page = httpx.get(f"{fleet.url}/metrics", headers=headers, timeout=60).text
+    _, page = call(fleet, "GET", "metrics", fleet.token)
     return float(page.partition(f"\nace_gateway_{name}_total ")[2].split()[0])
+
+
+def test_a_session_holds_its_path_until_its_own_tenant_closes_it(fleet):
+    def held():
+        nodes = [node for each in fleet.admin("cache/tree")["endpoints"] for node in each["nodes"]]
+        return {node["tenant"] for node in nodes if node["retention"] == "session"}
+
+    other = fleet.new_key("other")
+    for key in (fleet.key, other):
+        assert Turn(fleet, question(0), key=key, session_id="one name").cached == 0
+    wait_for(lambda: held() == {"default", "other"})
+    call(fleet, "DELETE", "v1/sessions/one%20name", other)
+    wait_for(lambda: held() == {"default"})
+    again = Turn(fleet, question(0), key=other)
+    assert again.cached >= again.prompt - 16
 
 
 def test_a_turn_that_leaves_a_drained_engine_takes_its_cache_along(fleet):
@@ -96,7 +115,8 @@ def test_split_prefill_gives_the_same_text_and_counts_no_hand_over_as_a_hit(flee
     patch(fleet, f"deployments/{deployment['id']}", options=options)
 
     def splits():
-        with suppress(openai.InternalServerError):  # the engines start anew
+        time.sleep(0.25)
+        with suppress(HTTPError):  # the engines start anew
             Turn(fleet, question(None))
         return counter(fleet, "split_prefills")
 

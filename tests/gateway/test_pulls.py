@@ -10,7 +10,7 @@ from bus.cache import Chain, MarksReport
 from bus.catalog import Destination, Placement, Skills
 from bus.engine import DIRECTIVE_FIELD
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
-from bus.topics import INDEX, SERVED, WORKERS
+from bus.topics import INDEX, WORKERS
 from gateway.routing import Candidate, Demand, choose
 from tests.gateway.rig import assistant, dev_key, prose, user
 from tests.parts import eventually
@@ -59,11 +59,7 @@ async def report_held(rig, engine):
 
 
 async def standings(rig, answer):
-    async def found():
-        log = [each for _, batch in await rig.link.oldest(SERVED, 99) for each in batch]
-        return next((e for e in log if e.request_id == answer.headers["x-request-id"]), None)
-
-    return {each.url: each.standing for each in (await eventually(found)).considered}
+    return {each.url: each.standing for each in (await rig.served(answer)).considered}
 
 
 @pytest.mark.parametrize("leaving", ["drained", "stopping"])

@@ -37,7 +37,7 @@ async def test_the_openai_client_is_served_on_every_route(rig):
 
     question = {"model": "chat", "query": "a", "documents": ["b"]}
     assert (await rig.post(question, "rerank")).json["results"][0]["index"] == 0
-    assert engine.requests[-1].body == question
+    assert engine.requests[-1].body.items() >= question.items()
 
 
 async def test_unknown_fields_and_the_order_of_keys_pass_unchanged(rig):

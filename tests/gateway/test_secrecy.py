@@ -2,11 +2,14 @@
 
 import json
 import logging
+from array import array
 from urllib.parse import quote
 
 import pytest
 
+from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD
+from gateway.health import FAILURES_TO_OPEN
 from tests.gateway.rig import dev_key, prose, system, user
 
 KEY = 'sk-Upstream/S3cr3t+"key"=='
@@ -67,6 +70,39 @@ async def test_what_one_tenant_sent_changes_nothing_that_another_can_see(rig, ow
     if owned_by == "ace":
         marks = [{mark for mark, *_ in each[DIRECTIVE_FIELD]["marks"]} for each in (ours, theirs)]
         assert marks[0].isdisjoint(marks[1])
+
+
+async def test_routing_and_miss_analysis_know_nothing_of_another_tenants_prompt(rig):
+    await rig.start(engines=2)
+    await rig.publish(keys=(dev_key(), dev_key("other", id=2, tenant="other")))
+    prompt, log = (system(prose("secret", 4000)), user("Hello")), []
+    for key in ("key", "other", "key"):
+        log.append(await rig.served(await rig.chat(*prompt, key=key, cache_salt="alike")))
+    theirs, ours, _ = log
+
+    assert [any(each.held_tokens for each in s.considered) for s in log] == [False, False, True]
+    assert set(array("q", ours.chain.hashes)).isdisjoint(array("q", theirs.chain.hashes))
+    assert {line.hash for line in ours.lines}.isdisjoint(line.hash for line in theirs.lines)
+    assert len(ours.lines) == len(theirs.lines) > 0
+
+
+@pytest.mark.parametrize("path", ["embeddings", "rerank"])
+async def test_vllm_is_sent_the_salt_where_it_generates_nothing(rig, path):
+    engine = await rig.start(owned_by="vllm")
+    off = dev_key("off", 3, skills=Skills(False, False))
+    await rig.publish(keys=(dev_key(), dev_key("other", 2, "other"), off))
+    body = {"model": "chat", "input": "a", "query": "a", "documents": ["b"]}
+    for key in ("key", "key", "other", "off", "off"):
+        assert (await rig.post(body, path, key=key)).status == 200
+    salts = [each.body["cache_salt"] for each in engine.requests]
+    assert (salts[0] == salts[1], len(set(salts))) == (True, 4)
+
+
+async def test_an_engines_words_about_a_prompt_reach_no_page(rig):
+    engine = await rig.start(refusal=(500, {"error": {"message": "choked on a private question"}}))
+    for _ in range(FAILURES_TO_OPEN):
+        await rig.chat()
+    assert rig.status_of(engine).detail.endswith("in a row failed: it answered 500")
 
 
 async def test_a_client_cannot_talk_the_gateway_out_of_salting(rig):

@@ -12,7 +12,6 @@ RUN = {
     "ace": "run, in `make test`",
     "vllm": "run: 0.32.0, on a CPU",
     "llamacpp": "run: build 9222, on a CPU",
-    "openai": "a mock only",
 }
 
 
@@ -54,7 +53,7 @@ def _evidence(dialect):
     if schema := SCHEMAS.get(dialect.name):
         link = f"https://github.com/{schema.repository}/blob/{schema.commit}/{schema.path}"
         return f"source only: [{schema.commit[:8]}]({link})"
-    return RUN[dialect.name]
+    return RUN.get(dialect.name, "a mock only")
 
 
 def _owners(dialect):

@@ -1,9 +1,13 @@
 """What the gateway sends, held against each engine's request schema."""
 
+import json
+from functools import reduce
+
 import pytest
 
 from bus.catalog import Skills
 from gateway.dialects import DIALECTS, GENERIC, detect
+from gateway.sse import EventReader
 from tests.gateway.dialects.schemas import SCHEMAS
 from tests.gateway.rig import assistant, dev_key, user
 
@@ -75,6 +79,15 @@ def test_a_dialect_claims_no_more_than_its_engine_has(name):
     assert detect([schema.owned_by]) is (dialect if dialect.owners else GENERIC)
     assert bool(dialect.reports_reuse_in) == schema.reports_cached
     assert (dialect.tenant_caveat is None) == ("cache_salt" in schema.chat & schema.completions)
+
+
+@pytest.mark.parametrize("path", sorted({d.reports_reuse_in for d in DIALECTS.values()} - {""}))
+def test_reuse_is_read_where_a_dialect_says_that_it_is_reported(path):
+    reply = {"choices": [], "usage": {"prompt_tokens": 9}}
+    *holders, name = path.split(".")
+    reduce(lambda outer, inner: outer.setdefault(inner, {}), holders, reply)[name] = 7
+    shown = EventReader(shows_usage=True).feed(b"data: %b\n\n" % json.dumps(reply).encode())
+    assert json.loads(shown[5:])["usage"]["prompt_tokens_details"]["cached_tokens"] == 7
 
 
 async def test_a_translated_request_goes_again_without_extras_that_an_engine_refuses(rig):

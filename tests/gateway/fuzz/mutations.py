@@ -38,7 +38,9 @@ def misshapen(rng, value):
         if holder is not root and rng.random() < 0.2:
             del holder[key]
         else:
-            holder[key] = copy.deepcopy(other[other_key] if rng.random() < 0.3 else rng.choice(VALUES))
+            holder[key] = copy.deepcopy(
+                other[other_key] if rng.random() < 0.3 else rng.choice(VALUES)
+            )
     return json.dumps(root[0]).encode()
 
 

@@ -86,7 +86,8 @@ async def test_http_framing(rig):
         post + b"traceparent: 00-%b-%b-01\r\n" % (b"a" * 32, b"b" * 16) + sized,
         post + b"Expect: 100-continue\r\nUser-Agent: a\r\n" + sized,
         post + b"Connection: Upgrade\r\nUpgrade: h2c\r\n" + sized,
-        post + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\nA: b\r\n\r\n" % (len(body), body),
+        post
+        + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\nA: b\r\n\r\n" % (len(body), body),
         b"GET /v1/models/ch%61t HTTP/1.0\r\nx-api-key: key\r\n\r\n",
         b"DELETE /v1/sessions/%C3%A9 HTTP/1.1\r\nx-api-key: key\r\n\r\n",
         b"HEAD /metrics HTTP/1.1\r\nAuthorization: Bearer ace-grant.AA==\r\n\r\n",
@@ -117,7 +118,9 @@ def test_traces():
         saved = [damaged(rng, e) if rng.random() < 0.4 else json.dumps(e).encode() for e in lines]
         data = b"\n".join(saved)
         if rng.random() < 0.2:
-            data = rng.choice([gzip.compress(data, mtime=0), data.decode("latin-1").encode("utf-16")])
+            data = rng.choice(
+                [gzip.compress(data, mtime=0), data.decode("latin-1").encode("utf-16")]
+            )
             data = mangled(rng, data)
         try:
             trace = read_trace(io.BytesIO(data))

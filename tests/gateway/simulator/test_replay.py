@@ -25,7 +25,7 @@ def plain_lru(lines, blocks):
 @pytest.mark.parametrize("blocks", [0, 3, 10, 100, 300, 10_000])
 def test_lru_agrees_with_a_plain_model_to_the_token(blocks):
     lines = list(conversations(seed=blocks))
-    outcome = simulate(trace_of(lines), Setup(blocks * 512 + 511))
+    outcome = simulate(trace_of(lines), Setup(blocks * 512 + 511, policy="lru"))
     assert outcome.total.cached_tokens == plain_lru(lines, blocks)
     assert outcome.total.prompt_tokens == sum(each["input_length"] for each in lines)
 
