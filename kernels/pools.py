@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import mmap
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from kernels.batch import PAGE_TOKENS
@@ -16,7 +18,10 @@ from kernels.shapes import AttentionShape, StateShape
 
 
 class Pool:
-    """Numbered slots. `read` and `write` may run on any thread, beside a step on other slots."""
+    """Numbered slots. `read` and `write` may run on any thread, beside a step on other slots.
+
+    Each call has ended on the device when it returns, as a step has, so none waits for another.
+    """
 
     storage: Tensor
 
@@ -27,6 +32,12 @@ class Pool:
     @property
     def slot_bytes(self) -> int:
         return self.storage.nbytes // self.slots
+
+    def host_rows(self, count: int) -> NDArray[np.uint8]:
+        """Host memory for so many slots. A GPU takes any run of it in `write` with no staging."""
+        if self.storage.is_cuda and count * self.slot_bytes:
+            return _pinned(count * self.slot_bytes).reshape(count, self.slot_bytes)
+        return np.empty((count, self.slot_bytes), np.uint8)  # Committed only as it is written.
 
     def read(self, slots: ArrayLike) -> Tensor:
         """A copy of the slots, as uint8 [slots, slot_bytes] on the CPU."""
@@ -51,7 +62,7 @@ class Pool:
                 )
             if rows.numel() == 0:
                 return
-            if self.storage.is_cuda:
+            if self.storage.is_cuda:  # Rows that are pinned already are not copied to pin them.
                 rows = rows.pin_memory().to(self.storage.device, non_blocking=True)
             self._scatter(index, rows.contiguous())
 
@@ -90,6 +101,7 @@ class KVPool(Pool):
 
     def copy_page(self, source: int, target: int) -> None:
         self.storage[target] = self.storage[source]
+        finish(self.storage)
 
     def _gather(self, slots: Tensor) -> Tensor:
         tokens = self.storage[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS]
@@ -112,14 +124,30 @@ class StatePool(Pool):
 Pools = Mapping[str, Any]
 
 
+def finish(tensor: Tensor) -> Tensor:
+    """Wait for the work that this thread has queued on the tensor's GPU, if it is on one."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor
+
+
+def _pinned(size: int) -> NDArray[np.uint8]:
+    """Torch's own pinned allocator would round a whole tier up to a power of two."""
+    memory = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if error := int(runtime.cudaHostRegister(memory.ctypes.data, size, 0)):
+        raise MemoryError(f"CUDA could not pin {size >> 20:,} MB of host memory (error {error}).")
+    weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
+    return memory
+
+
 @contextlib.contextmanager
 def _beside_the_step(device: torch.device) -> Iterator[None]:
-    """On a GPU, run the block on a side stream, so that later steps do not wait for it."""
+    """On a GPU, run the block on a side stream, so that it overlaps with the running step."""
     if device.type != "cuda":
         yield
         return
     stream = _side_stream(device)
-    stream.wait_stream(torch.cuda.default_stream(device))  # It may still be filling these slots.
     with torch.cuda.stream(stream):
         yield
     stream.synchronize()

@@ -14,6 +14,7 @@ from kernels.pools import KVPool, Pools, StatePool
 from kernels.quantization import Quantization, dequantize, quantize
 from kernels.shapes import STATE, AttentionShape, StateShape
 
+ATTENTION_BLOCK = 256  # Rows that share a mask, which is as wide as their context.
 SCAN_BLOCK = 64  # Tokens whose recurrence is unrolled into one matrix.
 
 
@@ -70,26 +71,32 @@ class ReferenceOperations:
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        pool: KVPool = self.pools[attention.component]
         output = torch.empty_like(queries)
         for first, end in pairwise(self.batch.sequence_bounds()):
-            length = int(self.batch.positions[end - 1]) + 1
-            window = pool.shape.window or length
-            oldest = max(0, int(self.batch.positions[first]) - window + 1)
-            seen = torch.arange(oldest, length, device=self.device)
-            table = self.batch.tables(attention.component)[self.batch.sequences[first]]
-            pages = self._tensor(table)[seen // PAGE_TOKENS]
-            stored = pool.storage[:, attention.layer][pages, :, seen % PAGE_TOKENS]
-            keys, values = stored.transpose(0, 1)[None].unbind(3)
-            ages = self._tensor(self.batch.positions[first:end])[:, None] - seen
-            heads = queries[first:end].view(1, end - first, pool.shape.heads, -1).transpose(1, 2)
-            attended = functional.scaled_dot_product_attention(
-                *(heads, keys, values, (ages >= 0) & (ages < window)),
-                scale=attention.scale,
-                enable_gqa=True,
-            )
-            output[first:end] = attended[0].transpose(0, 1).flatten(1)
+            for start in range(first, end, ATTENTION_BLOCK):
+                rows = slice(start, min(start + ATTENTION_BLOCK, end))
+                output[rows] = self._attend_block(queries, rows, attention)
         return output
+
+    def _attend_block(self, queries: Tensor, rows: slice, attention: Attention) -> Tensor:
+        pool: KVPool = self.pools[attention.component]
+        shape, positions = pool.shape, self.batch.positions[rows]
+        length = int(positions[-1]) + 1
+        window = shape.window or length
+        seen = torch.arange(max(0, int(positions[0]) - window + 1), length, device=self.device)
+        table = self.batch.tables(attention.component)[self.batch.sequences[rows.start]]
+        pages = self._tensor(table)[seen // PAGE_TOKENS]
+        stored = pool.storage[:, attention.layer][pages, :, seen % PAGE_TOKENS]
+        keys, values = stored.transpose(0, 1)[None].unbind(3)
+        # Heads that share KV stand as more rows: with `enable_gqa`, a GPU would store every score.
+        sharing = shape.heads // shape.kv_heads
+        heads = queries[rows].view(-1, shape.kv_heads, sharing, shape.head_dim).transpose(0, 1)
+        ages = self._tensor(positions)[:, None] - seen
+        visible = ((ages >= 0) & (ages < window)).repeat_interleave(sharing, dim=0)
+        attended = functional.scaled_dot_product_attention(
+            heads.flatten(1, 2)[None], keys, values, visible, scale=attention.scale
+        )
+        return attended.reshape(heads.shape).transpose(0, 1).flatten(1)
 
     def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
         pool: StatePool = self.pools[STATE]

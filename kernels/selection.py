@@ -1,5 +1,6 @@
 """Pick the fastest back end that works for a device and a dtype, and foretell its memory."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, get_args
@@ -26,6 +27,8 @@ Trial = Callable[[Backend[Any, Any]], float]
 TOLERANCES = {"float32": 1e-3, "fixed point": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
 
 _Candidates = Iterator[tuple[str, Callable[[], Backend[Any, Any]]]]
+
+log = logging.getLogger(__name__)
 
 
 def select_backend(
@@ -57,6 +60,7 @@ def select_backend(
         backend = backend or ReferenceBackend(getattr(torch, name), device)
     if problems:
         backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
+        log.warning("The model runs on %s", backend.description)
     return backend
 
 
@@ -93,6 +97,7 @@ def _first_sound(
         except BuildError as error:
             problems.append(str(error))
         except Exception as error:  # An operation is missing, or one of Triton's stages failed.
+            log.warning("The %s failed", name, exc_info=True)
             problems.append(f"the {name} failed with {error!r:.200}")
     return None
 

@@ -1,1 +1,1 @@
-"""Check the GPU path and time it, on random weights, with only torch, triton and numpy."""
+"""Check and time the GPU path on random weights. It needs torch, triton, numpy and safetensors."""

@@ -5,18 +5,19 @@ import gc
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 import triton
 
-from benchmarks.gpu_check import correctness, shapes, speed
-from benchmarks.gpu_check.rig import Rig
+from benchmarks.gpu_check import attention, first_token, logits, shapes
+from benchmarks.gpu_check.rig import Rig, Rows
 
 LAST_START_S = 400  # No part starts later, so that the whole ends within eight minutes.
 
-Part = Callable[[], Iterator[tuple[str, ...]]]
+Part = Callable[[], Rows]
 
 
 def choose_rig() -> Rig:
@@ -24,29 +25,34 @@ def choose_rig() -> Rig:
     parser.parse_args()
     if triton.knobs.runtime.interpret:
         print("A tiny model in Triton's interpreter: these times say nothing about a GPU.")
+        np.seterr(all="ignore")  # The interpreter also computes rows of padding.
         return Rig("cpu", "float32", shapes.SMALL, (10,), 9, new_tokens=1, streams=2, rounds=1)
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU; set TRITON_INTERPRET=1 to try the check itself on a CPU")
     dtype = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float16"
-    print(
-        f"{torch.cuda.get_device_name()}, {dtype}, torch {torch.__version__}, triton {triton.__version__}"
-    )
+    versions = f"torch {torch.__version__}, triton {triton.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {dtype}, {versions}")
     return Rig(
         "cuda", dtype, shapes.REAL, (8000, 50_000), 4096, new_tokens=30, streams=32, rounds=5
     )
 
 
 def tables(rig: Rig) -> Iterator[tuple[str, tuple[str, ...], list[Part]]]:
-    timed = [name for name in rig.models if name.startswith("Llama")]
-    checks: list[Part] = [partial(correctness.rows, rig, name, "none") for name in rig.models]
-    checks += [partial(correctness.rows, rig, timed[-1], kind) for kind in ("int8", "mxfp4")]
-    yield "Relative error of logits", correctness.COLUMNS, checks
-    for title, columns, measure in (
-        ("Prefill attention, one layer", speed.PREFILL_COLUMNS, speed.prefill_attention),
-        ("Decode attention", speed.DECODE_COLUMNS, speed.decode_attention),
-        ("Time to first token", speed.MODEL_COLUMNS, speed.first_token),
-    ):
-        yield title, columns, [partial(measure, rig, name) for name in timed]
+    """What matters most comes first, in case time runs out."""
+
+    def parts(measure: Callable[..., Rows], cases: Iterable[tuple[str, ...]]) -> list[Part]:
+        return [partial(measure, rig, *case) for case in cases]
+
+    llamas = [name for name in rig.models if name.startswith("Llama")]
+    plain = [(name, "none") for name in llamas]
+    others = [(name, "none") for name in rig.models if name not in llamas]
+    quantized = [(llamas[-1], kind) for kind in ("int8", "mxfp4")]
+    yield "Relative error of logits", logits.COLUMNS, parts(logits.rows, plain)
+    yield "Prefill attention", attention.PREFILL_COLUMNS, parts(attention.prefill, zip(llamas))
+    yield "Decode attention", attention.DECODE_COLUMNS, parts(attention.decode, zip(llamas))
+    yield "Time to first token", first_token.COLUMNS, parts(first_token.rows, plain)
+    yield "Other families and formats", logits.COLUMNS, parts(logits.rows, others + quantized)
+    yield "Quantized, timed", first_token.COLUMNS, parts(first_token.rows, quantized)
 
 
 def main() -> int:
@@ -64,6 +70,7 @@ def main() -> int:
                 print(f"| FAILED: {error!r:.200} |", flush=True)
                 traceback.print_exc()
             gc.collect()
+            torch.cuda.empty_cache()
     print(f"\n{failures} parts failed, in {time.monotonic() - start:.0f} s.")
     return int(failures > 0)
 

@@ -1,22 +1,26 @@
 """What the check runs on: a device, models with random weights, and a clock."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from triton.testing import do_bench_cudagraph
 
 from kernels import PAGE_TOKENS, STATE, Backend, Pools
 from kernels.batch import Indices
 from kernels.gpu.backend import TritonBackend
-from kernels.gpu.graphs import Recorder
 from kernels.quantization import Quantization
+from kernels.selection import TOLERANCES
 from workers.engine.models import Model, ModelConfig
 from workers.engine.models.random_tensors import RandomTensors
+
+Rows = Iterator[tuple[str, ...]]  # Of a table
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,10 @@ class Rig:
     def triton(self) -> TritonBackend:
         return TritonBackend(getattr(torch, self.dtype), self.device, graphs=True)
 
+    def require_agreement(self, *errors: float) -> None:
+        if not all(error <= TOLERANCES[self.dtype] for error in errors):  # NaN fails too.
+            raise ArithmeticError(f"an error is above {TOLERANCES[self.dtype]}")
+
     def model(
         self,
         config: ModelConfig,
@@ -44,38 +52,46 @@ class Rig:
 
     def prefill(self, model: Model, pools: Pools, pages: Indices, start: int, end: int) -> Tensor:
         """A fixed prompt's tokens from `start` to `end`, in chunks; the last one's logits."""
-        tokens = np.random.default_rng(0).integers(
-            model.config.vocab_size, size=end, dtype=np.int32
-        )
+        tokens = _prompt(model.config.vocab_size, end)
         for at in range(start, end, self.chunk_tokens):
             part = tokens[at : at + self.chunk_tokens]
-            logits = model.forward(
-                [model.chunk(part, at, pages, int(at + len(part) == end))], pools
-            )
+            chunk = model.chunk(part, at, pages, logits=int(at + len(part) == end))
+            logits = model.forward([chunk], pools)
         return logits.cpu()
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """The median, after a run that is not counted."""
+        """The median. On a GPU, a first run that may compile is not counted."""
         times = []
-        for _ in range(1 + self.rounds):
+        for _ in range(self.rounds + (self.device != "cpu")):
             start = time.perf_counter()
             run()
             if self.device != "cpu":
                 torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
+        return statistics.median(times[-self.rounds :])
 
     def kernel_seconds(self, run: Callable[[], object]) -> float:
         """Without Python's time to launch."""
-        return self.seconds(run if self.device == "cpu" else Recorder()(run))
+        if self.device == "cpu":
+            return self.seconds(run)
+        torch.cuda.synchronize()  # Triton times on a stream of its own.
+        return float(do_bench_cudagraph(run, return_mode="median")) / 1000
+
+
+@functools.cache
+def _prompt(vocabulary: int, tokens: int) -> Indices:
+    return np.random.default_rng(0).integers(vocabulary, size=tokens, dtype=np.int32)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.2f}"
 
 
 def page_tables(sequences: int, tokens: int) -> Indices:
     """Shuffled, as in a pool that has been in use."""
     pages = -(-tokens // PAGE_TOKENS)
-    return (
-        np.random.default_rng(0).permutation(sequences * pages).astype(np.int32).reshape(-1, pages)
-    )
+    shuffled = np.random.default_rng(0).permutation(sequences * pages)
+    return shuffled.astype(np.int32).reshape(-1, pages)
 
 
 def pools_for(model: Model, tables: Indices) -> Pools:

@@ -1,8 +1,9 @@
 """Record steps of a few sizes as CUDA graphs, and replay the smallest that holds a batch."""
 
-from collections.abc import Callable, Hashable, Mapping
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +17,6 @@ ROOMS = (
     *(Room(rows, chunks) for rows in (32, 64, 128, 256) for chunks in (8, rows)),
 )
 TABLE_ENTRIES = 1 << 22  # For 256 chunks of 131,072 tokens, in both paged pools.
-
-T = TypeVar("T")
 
 # Launches a step over the arrays of a plan. It gives the result, and which array counts its rows.
 Result = tuple[Tensor, str]
@@ -34,7 +33,7 @@ class Graphs:
         ]
         size = max(layout.size for layout in self._layouts)
         self._buffer = torch.empty(size, dtype=torch.int32, device=device)
-        record = Recorder() if self._buffer.is_cuda else None
+        record = _Recorder() if self._buffer.is_cuda else None
         self._replays: dict[Layout, Callable[[], Result]] = {}
         for layout in reversed(self._layouts):  # Smaller graphs reuse the largest one's memory.
             layout.upload({}, self._buffer)  # All padding, so the pools stay as they are.
@@ -51,25 +50,39 @@ class Graphs:
         return None
 
 
-class Recorder:
+class _Recorder:
     """Turns steps into replays of CUDA graphs, which share their memory."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def __call__(self, step: Callable[[], T]) -> Callable[[], T]:
-        # Triton compiles, and cuBLAS sets up its stream, at a first call. Neither can be recorded.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            step()
+    def __call__(self, step: Callable[[], Result]) -> Callable[[], Result]:
         graph = torch.cuda.CUDAGraph()
-        # Entering waits for the device. Other threads may go on copying slots.
-        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-            result = step()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # Unlike torch.cuda.graph, this restores the thread's stream after a recording that fails.
+        with torch.cuda.stream(self._stream), _no_collection():
+            step()  # Triton compiles, and cuBLAS sets up its stream. Neither can be recorded.
+            # Entering waits for the device. Other threads may go on copying slots.
+            with torch.cuda.graph(
+                graph, self._memory, self._stream, capture_error_mode="thread_local"
+            ):
+                result = step()
 
-        def replay() -> T:
+        def replay() -> Result:
             graph.replay()
             return result
 
         return replay
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an older graph or kernel would spoil a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -17,7 +17,7 @@ from kernels.pools import KVPool, Pools, StatePool
 from kernels.shapes import STATE, WINDOW
 
 BUSY_PROGRAMS = 512  # Some four for each multiprocessor of a large GPU.
-MOST_SPLITS = 32
+MOST_SPLITS = 64
 NO_WINDOW = 1 << 30
 ROTATED_HEADS = 8  # By one program
 SCANNED_DIMS, SCANNED_ROWS = 32, 32
@@ -87,7 +87,8 @@ class TritonOperations:
         shape, cut = pool.shape, tiling(pool, short=short)
         layer_kv, grid = pool.storage[:, attention.layer], (len(tiles), shape.kv_heads)
         # Few tiles over a long context would leave most of the GPU idle.
-        splits = min(cdiv(BUSY_PROGRAMS, math.prod(grid)), MOST_SPLITS)
+        useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.SHORTEST_SPLIT.value)
+        splits = min(cdiv(BUSY_PROGRAMS, math.prod(grid)), useful, MOST_SPLITS)
         parts = math.prod(grid) * cut.queries * splits if splits > 1 else 1
         partials = queries.new_empty(parts, shape.head_dim, dtype=torch.float32)
         shared = (

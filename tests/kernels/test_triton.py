@@ -79,8 +79,8 @@ def launches():
 
 def launch_a_step(config):
     model = Model(config, RandomTensors(), TritonBackend(torch.bfloat16, "cpu"))
-    pools, pages = model.new_pools(dict.fromkeys(config.shapes, 16)), np.zeros(1, np.int32)
-    model.forward([model.chunk(np.arange(9), 0, pages, 1)], pools)
+    pools = model.new_pools({"full": 512, "window": 512, "state": 1})  # Enough to split.
+    model.forward([model.chunk(np.arange(9), 0, np.zeros(1, np.int32), 1)], pools)
 
 
 def source_of(kernel, arguments):
@@ -110,9 +110,12 @@ def test_real_models_launch_every_kernel(launches):
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_with_no_spills(launches, capability, tmp_path):
     target, binary = GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
+    too_large = []
     for source, warps in launches:
         compiled = triton.compile(source, target=target, options={"num_warps": warps})
         binary.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", binary], text=True)
-        assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], (source.constants, usage)
-        assert compiled.metadata.shared <= SHARED_MEMORY[capability], (source.constants, usage)
+        spills = re.findall(r"(?:STACK|LOCAL):(\d+)", usage) != ["0", "0"]
+        if spills or compiled.metadata.shared > SHARED_MEMORY[capability]:
+            too_large.append(f"{usage} shared: {compiled.metadata.shared}, {source.constants}")
+    assert not too_large, "\n".join(too_large)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
 from kernels.batch import Indices
+from kernels.pools import finish
 from kernels.quantization import Quantization
 from kernels.shapes import FULL, Shape, StateShape
 from workers.engine.models.config import ModelConfig
@@ -69,7 +70,7 @@ class Model:
             _check_range("Window page numbers", batch.tables(WINDOW), pools[WINDOW].pages)
         if STATE in pools:
             _check_states(batch, pools[STATE].slots)
-        return self._step(batch, pools)
+        return finish(self._step(batch, pools))  # Its slots may now be copied on another stream.
 
     def _new_pool(self, shape: Shape, slots: int) -> Pool:
         if isinstance(shape, StateShape):

@@ -1,15 +1,13 @@
-"""Hold the kernels, the graphs and the copies to the host to plain torch in float32."""
-
-from collections.abc import Iterator
+"""Hold whole models, their graphs and their copies to the host to plain torch in float32."""
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.rig import Rig, page_tables, pools_for, slots_of
+from benchmarks.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
 from kernels import STATE
+from kernels.pools import finish
 from kernels.quantization import Quantization
 from kernels.reference import ReferenceBackend
-from kernels.selection import TOLERANCES
 from workers.engine.models import Model
 from workers.engine.models.trial import error_against_reference, relative_error
 
@@ -17,19 +15,20 @@ COLUMNS = ("Model", "Weights", "Start-up trial", "At full width", "After a load-
 LAYERS = 8  # Enough for each model to have every kind.
 
 
-def rows(rig: Rig, name: str, quantization: Quantization) -> Iterator[tuple[str, ...]]:
+def rows(rig: Rig, name: str, quantization: Quantization) -> Rows:
     config = rig.models[name].with_layers(rig.models[name].layers[:LAYERS])
     exact = ReferenceBackend(torch.float32, rig.device)
     expected, _ = _logits(rig, rig.model(config, quantization, exact))
     actual, reloaded = _logits(rig, rig.model(config, quantization))
-    errors = [relative_error(logits, expected) for logits in (actual, reloaded)]
-    # The trial's 300 rows would take the interpreter minutes.
-    trial = (
-        None if rig.device == "cpu" else error_against_reference(config, quantization, rig.triton())
-    )
-    yield name, quantization, *("not run" if e is None else f"{e:.1e}" for e in (trial, *errors))
-    if not all(error <= TOLERANCES[rig.dtype] for error in (trial or 0, *errors)):
-        raise ArithmeticError(f"an error is above {TOLERANCES[rig.dtype]}")
+    error, same = relative_error(actual, expected), torch.equal(reloaded, actual)
+    trial = None
+    if rig.device != "cpu":  # The trial's 300 rows would take the interpreter minutes.
+        trial = error_against_reference(config, quantization, rig.triton())
+    shown = "not run" if trial is None else f"{trial:.1e}"
+    yield name, quantization, shown, f"{error:.1e}", "the same bits" if same else "OTHER BITS"
+    rig.require_agreement(error, trial or 0)
+    if not same:
+        raise ArithmeticError(f"a load-back moved logits by {relative_error(reloaded, actual):.1e}")
 
 
 def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
@@ -47,9 +46,12 @@ def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
     here, there = (
         {name: [0] if name == STATE else slots_of(t, cached) for name in pools} for t in tables
     )
-    saved = {name: pool.read(here[name]) for name, pool in pools.items()}
+    saved = {
+        name: torch.from_numpy(pool.host_rows(len(here[name]))).copy_(pool.read(here[name]))
+        for name, pool in pools.items()
+    }
     in_place = continued(0)
     for name, pool in pools.items():
-        pool.storage.fill_(torch.nan)
+        finish(pool.storage.fill_(torch.nan))
         pool.write(there[name], saved[name])
     return in_place, continued(1)
