@@ -23,12 +23,10 @@ class Conversation(msgspec.Struct, frozen=True):
     tools: list[dict[str, Any]] | None = None
 
     def turns(self) -> list["Turn"]:
-        """A request for each reply, and one more if the conversation ends in a question."""
+        """A request for each reply. A conversation with no reply is one request."""
         roles = [message["role"] for message in self.messages]
         ends = [index for index, role in enumerate(roles) if role == "assistant" and index]
-        if roles[-1] == "user" or not ends:
-            ends.append(len(roles))
-        return [Turn(self, number, end) for number, end in enumerate(ends, 1)]
+        return [Turn(self, number, end) for number, end in enumerate(ends or [len(roles)], 1)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,11 +48,11 @@ def test_the_figures_are_those_that_the_server_saw(engine):
     assert {(r.headers["authorization"], r.body["model"]) for r in seen} == {("Bearer k", "m")}
 
 
-def test_each_reply_and_a_last_question_is_a_request_with_the_recorded_history(engine):
+def test_each_reply_is_a_request_with_the_recorded_history(engine):
     tools = [{"type": "function", "function": {"name": "look"}}]
     figures("-", "--url", engine.url, input=line("a", "b", "c", "d", "e", tools=tools))
     sent = ["".join(m["content"] for m in request.body["messages"]) for request in engine.requests]
-    assert sent == ["a", "abc", "abcde"]
+    assert sent == ["a", "abc"]
     assert engine.requests[0].body["tools"] == tools
 
 
