@@ -39,6 +39,7 @@ class Scheduler:
         self._repeats = Repeats()
 
     def add(self, sequence: Sequence) -> None:
+        self._cache.check(sequence.tokens, sequence.scope)
         first = sequence.twin_of
         if first and not (first.replied or first.ended):
             first.twins.append(sequence)
