@@ -1,6 +1,8 @@
 """The control plane as a server runs it. Import it after `django.setup()`."""
 
 import asyncio
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from channels.routing import ProtocolTypeRouter, URLRouter
@@ -17,6 +19,12 @@ from fleet.pins.keeper import Keeper
 from fleet.reconcile import reconcile_forever
 from fleet.usage.sharing import sample_forever
 
+Job = Callable[[], Awaitable[None]]
+
+_RESTART_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
 
 def _socket(pattern: str, consumer: Any) -> Any:
     """Channels routes with Django's `re_path`, whose stubs know only views."""
@@ -30,8 +38,23 @@ application = ProtocolTypeRouter({"http": _pages, "websocket": _sockets})
 
 async def run_background(own_url: str) -> None:
     """Runs until cancelled, on the event loop that serves `application` at `own_url`."""
+    gateway_url = configured_gateway_url() or own_url
     async with open_link() as link, asyncio.TaskGroup() as tasks:
-        tasks.create_task(reconcile_forever(link))
-        tasks.create_task(sample_forever(forest))
-        tasks.create_task(Observer(link, forest).run())
-        tasks.create_task(Keeper(link, forest, configured_gateway_url() or own_url).run())
+        jobs: dict[str, Job] = {
+            "reconciler": lambda: reconcile_forever(link),
+            "sampler": lambda: sample_forever(forest),
+            "observer": lambda: Observer(link, forest).run(),
+            "keeper of pins": lambda: Keeper(link, forest, gateway_url).run(),
+        }
+        for name, job in jobs.items():
+            tasks.create_task(_keep_running(name, job))
+
+
+async def _keep_running(name: str, job: Job) -> None:
+    """A fault in one job must not end the others, or a gateway that shares the process."""
+    while True:
+        try:
+            await job()
+        except Exception:
+            log.exception("The %s failed, and starts again.", name)
+        await asyncio.sleep(_RESTART_SECONDS)

@@ -48,6 +48,7 @@ _OPTIONS = (
     _number("prefill_replicas", "Prefill replicas", "These prefill, the rest decode.", "No split"),
     _number("max_model_len", "Window", "The most tokens in one request.", "The model's"),
     _number("max_running", "Running requests", "The most at once.", "Default"),
+    _number("gpus", "GPUs", "That each replica spans.", "1"),
     _number("memory_fraction", "Memory fraction", "Of its device, up to 1.", "Default"),
     Input("eviction", "Eviction", kind="select", choices=_choices(Eviction)),
     Input("dtype", "Precision", kind="select", choices=_choices(DType)),
@@ -96,6 +97,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     context = {
         "section": "deployments",
         "row": Shown(deployment, replicas(deployment, Presence.now())),
+        "options": chosen(deployment.options),
         "replica": replica,
         "engine": deployment.engine_name(replica),
         "log": "\n".join(lines),

@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 50.0  # less than the minute after which proxies and clients 
 _SETTLING_SECONDS = 8.0  # for a gateway to check a new endpoint, and for one more try
 _POLL_SECONDS = 0.1
 
-_NO_ENGINE = "No engine serves this alias yet. Each is warmed as it joins."
+_NO_ENGINE = "No engine serves this alias now. Each is warmed as it joins."
 _NO_GUARANTEE = (
     f"An outside engine cannot pin, so the prefix is sent again every {KEEP_WARM_SECONDS:.0f} s. "
     "That keeps it warm, but is no guarantee."
@@ -64,7 +64,7 @@ class Standing:
                 first = next(each for each in self.endpoints if each.status == status)
                 return f"{first.destination} at {first.url}: {first.detail}"
             case CopyState.WARMING:
-                return f"Prefilled on {self.holding} of {len(self.endpoints)} engines so far."
+                return f"Engines that have prefilled it: {self.holding} of {len(self.endpoints)}."
             case CopyState.WARM:
                 return _NO_GUARANTEE
         return _NO_ENGINE if status == WAITING else ""

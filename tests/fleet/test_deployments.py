@@ -48,6 +48,14 @@ def test_replicas_take_free_gpus_first_and_then_the_emptiest_worker():
     live = [beat("cpu"), beat("one", gpus=1), beat("three", gpus=3)]
     chosen = choose_workers(Deployment(replicas=4), live, Counter(three=1))
     assert chosen == ["one", "three", "three", "cpu"]
+
+
+def test_a_replica_of_several_gpus_goes_where_that_many_are_free():
+    live = [beat(name, gpus, ["vllm"]) for name, gpus in (("one", 1), ("three", 3), ("four", 4))]
+    deployment = Deployment(replicas=2, runtime="vllm", options={"gpus": 2})
+    assert choose_workers(deployment, live, Counter()) == ["four", "three"]
+    assert choose_workers(deployment, live, Counter(three=2)) == ["four", "four"]
+    assert choose_workers(deployment, live[:1], Counter()) == []
     assert choose_workers(Deployment(), [beat("a"), beat("b")], Counter(a=2, b=1)) == ["b"]
 
 
@@ -208,6 +216,7 @@ def test_engine_options_reach_the_catalog_from_rest_and_survive_the_form(api, co
     shown = {each.input.name: each.text for each in editor_fields(console, path)}
     assert console.post(path, shown).status_code == 302
     assert api.list("deployments")[0]["options"] == options
+    assert "eviction: lru" in console.get(f"/deployments/{made['id']}/engines/").text
     api.patch(f"deployments/{made['id']}", options={"host_kv_tokens": None, "pinned_share": None})
     assert catalog().placements[0].options == EngineOptions()
 

@@ -1,5 +1,6 @@
 """SQL is the truth, and Redis catches up with it by itself."""
 
+import pytest
 from django.db import OperationalError
 
 from bus.catalog import Catalog
@@ -45,12 +46,13 @@ def test_a_catalog_newer_than_a_restored_database_is_replaced(api, background):
     wait_for(lambda: catalog().aliases == ("restored",))
 
 
-def test_publishing_resumes_after_the_database_fails(server, monkeypatch):
+@pytest.mark.parametrize("failure", [OperationalError, KeyError])
+def test_publishing_resumes_after_a_lost_database_or_a_bug(server, monkeypatch, failure):
     failures = []
 
     def fail(live_workers, lost_workers):
         failures.append(live_workers)
-        raise OperationalError("the connection was lost")
+        raise failure
 
     with monkeypatch.context() as outage:
         outage.setattr(reconcile, "misplaced", fail)

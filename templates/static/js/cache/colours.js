@@ -23,7 +23,7 @@ export class Colours {
   /** Tenants after the first few share one colour. */
   show(mode, tenants) {
     this.mode = mode;
-    for (const row of this.#legend.querySelectorAll("[data-mode]")) row.hidden = row.dataset.mode !== mode;
+    for (const row of this.#legend.querySelectorAll("[data-mode]")) row.hidden = !row.dataset.mode.includes(mode);
     const others = this.#legend.querySelector("#other-tenants");
     others.hidden = tenants.length <= TENANT_COLOURS;
     for (const name of tenants.slice(this.#tenants.length, TENANT_COLOURS)) {

@@ -45,7 +45,8 @@ export function showGauges(list, endpoints) {
 
 function breakdown(tokens) {
   const parts = Object.entries(PARTS).filter(([field]) => tokens[field]);
-  return parts.map(([field, words]) => `${compact(tokens[field])} ${words}`).join(" · ");
+  const unbroken = ([field, words]) => `${compact(tokens[field])} ${words}`.replaceAll(" ", "\u00a0");
+  return parts.map(unbroken).join(" · ");
 }
 
 export function showThrash(list, endpoints) {

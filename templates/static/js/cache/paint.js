@@ -5,7 +5,7 @@ import { MARKS } from "./tree.js";
 
 export const AXIS_HEIGHT = 22;
 
-const OFF_DEVICE_OPACITY = 0.35;
+const OFF_DEVICE_OPACITY = 0.4;
 const RETENTIONS = ["pinned", "protected", "session"]; // the strongest first
 const OUTLINES = { hit: "locked", demote: "tier-host", promote: "tier-device", pin: "pinned", unpin: "pinned" };
 
@@ -33,8 +33,8 @@ export function paintBar(pen, palette, swatch, bar, box) {
   const faded = bar.tier !== "device" && !swatch.startsWith("tier-");
   pen.globalAlpha = faded ? OFF_DEVICE_OPACITY : 1;
   fill(pen, box, colours.fill);
+  if (faded && box.height >= 8 && box.width >= 12) paintDashes(pen, box, palette.text);
   pen.globalAlpha = 1;
-  if (bar.tier !== "device" && box.height >= 8 && box.width >= 12) paintDashes(pen, box, palette.text);
   if (bar.marks) paintMarks(pen, palette, bar.marks, box);
   if (box.height < 14 || box.width < 28) return;
   const size = compact(bar.tokens);
