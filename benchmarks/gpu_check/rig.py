@@ -47,7 +47,7 @@ class Rig:
         quantization: Quantization = "none",
         backend: Backend[Any, Any] | None = None,
     ) -> Model:
-        tensors = RandomTensors(device=self.device)
+        tensors = RandomTensors(norm_offset=config.norm_offset, device=self.device)
         return Model(config, tensors, backend or self.triton(), quantization)
 
     def prefill(self, model: Model, pools: Pools, pages: Indices, start: int, end: int) -> Tensor:

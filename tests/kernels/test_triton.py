@@ -115,7 +115,9 @@ def test_every_kernel_compiles_with_no_spills(launches, capability, tmp_path):
         compiled = triton.compile(source, target=target, options={"num_warps": warps})
         binary.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", binary], text=True)
-        spills = re.findall(r"(?:STACK|LOCAL):(\d+)", usage) != ["0", "0"]
+        stack, local = map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))
+        # In Triton 3.6, the cosine of a huge angle keeps a small array on the stack by design.
+        spills = local or stack > (32 if source.name == "angles" else 0)
         if spills or compiled.metadata.shared > SHARED_MEMORY[capability]:
             too_large.append(f"{usage} shared: {compiled.metadata.shared}, {source.constants}")
     assert not too_large, "\n".join(too_large)

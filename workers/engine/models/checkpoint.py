@@ -48,6 +48,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if (index := folder / "model.safetensors.index.json").exists():
         try:
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            if any(Path(shard).name != shard for shard in shards):
+                raise ValueError("A shard lies outside the folder.")
             return sorted(folder / shard for shard in shards)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"{index} has no valid weight_map; download it again.") from error

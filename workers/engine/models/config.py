@@ -25,6 +25,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    norm_offset: float = 0.0  # A norm's gain is its stored weight plus this.
 
     @property
     def window(self) -> int | None:

@@ -9,8 +9,11 @@ from torch import Tensor
 class RandomTensors:
     """A name always gives the same tensor on the same kind of device."""
 
-    def __init__(self, *, biases: bool = False, device: str = "cpu") -> None:
+    def __init__(
+        self, *, biases: bool = False, norm_offset: float = 0.0, device: str = "cpu"
+    ) -> None:
         self._biases = biases
+        self._norm_offset = norm_offset  # Gains of 2 would sharpen attention, and its rounding.
         self._device = device
 
     def __contains__(self, name: str) -> bool:
@@ -23,4 +26,4 @@ class RandomTensors:
             return noise.mul_(shape[-1] ** -0.5)
         if name.endswith(("dt_bias", "A_log")):
             return noise - 2  # A state then fades over tens or hundreds of tokens.
-        return noise / 10 + (0 if name.endswith(".bias") else 1)
+        return noise / 10 + (0 if name.endswith(".bias") else 1 - self._norm_offset)

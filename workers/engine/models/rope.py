@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from workers.engine.models.errors import unsupported
-from workers.engine.models.settings import Settings, invalid
+from workers.engine.models.settings import LARGEST_COUNT, Settings, invalid
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's dimensions.
     magnitude: float = 1.0  # Of rotated queries and keys alike.
+    reach: int = 0  # Positions. Turning YaRN on usually leaves max_position_embeddings as it was.
 
 
 def read_rope(settings: Settings, head_dim: int) -> Rope:
@@ -31,7 +32,11 @@ def read_rope(settings: Settings, head_dim: int) -> Rope:
         raise invalid(f"rope_theta must be above 1, not {theta}")
     plain = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     blended = torch.lerp(plain / _factor(rope), plain, _KEPT[kind](rope, plain).clamp(0, 1))
-    return Rope(tuple(blended.tolist()), _yarn_magnitude(rope) if kind == "yarn" else 1.0)
+    frequencies = tuple(blended.tolist())
+    if kind != "yarn":
+        return Rope(frequencies)
+    reach = min(int(_trained_length(rope) * _factor(rope)), LARGEST_COUNT)
+    return Rope(frequencies, _yarn_magnitude(rope), reach)
 
 
 def _trained_length(rope: Settings) -> int:
@@ -45,6 +50,8 @@ def _factor(rope: Settings) -> float:
 def _llama3(rope: Settings, plain: Tensor) -> Tensor:
     """Blend by the number of turns that a wave makes in the trained length."""
     low, high = rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4)
+    if high <= low:
+        raise invalid(f"high_freq_factor must be above low_freq_factor, not {high} and {low}")
     return (_trained_length(rope) * plain / (2 * math.pi) - low) / (high - low)
 
 

@@ -30,7 +30,7 @@ PAGES = 18  # For each sequence.
 def error_against_reference(
     config: ModelConfig, quantization: Quantization, backend: Backend[Any, Any]
 ) -> float:
-    small, tensors = miniature(config), RandomTensors(biases=True)
+    small, tensors = miniature(config), RandomTensors(biases=True, norm_offset=config.norm_offset)
     actual = _logits(Model(small, tensors, backend, quantization))
     return relative_error(actual, _logits(Model(small, tensors, ReferenceBackend(), quantization)))
 

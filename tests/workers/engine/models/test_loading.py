@@ -82,6 +82,7 @@ def test_a_config_saved_on_windows(folder):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.* LlamaForCausalLM.* vllm"),
         ({"architectures": None, "model_type": "bert"}, "'bert' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' .* yarn"),
+        ({"rope_scaling": {"type": "llama3", "low_freq_factor": 4}}, "high_freq_factor must"),
         ({"partial_rotary_factor": 0.5}, "Partial RoPE"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
@@ -122,8 +123,9 @@ def test_a_missing_shard_or_a_broken_index(tmp_path):
     shard = min(save_tiny(tmp_path, shard_size="20KB").glob("*.safetensors"))
     shard.unlink()
     assert_refused(tmp_path, f"{shard.name} cannot be read")
-    (tmp_path / "model.safetensors.index.json").write_text("{}")
-    assert_refused(tmp_path, "no valid weight_map")
+    for index in ("{}", '{"weight_map": {"lm_head.weight": "../other.safetensors"}}'):
+        (tmp_path / "model.safetensors.index.json").write_text(index)
+        assert_refused(tmp_path, "no valid weight_map")
 
 
 def test_integer_weights(folder):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from kernels import FULL, WINDOW
-from kernels.interface import Matrix, Norm
+from kernels.interface import Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama
@@ -49,6 +49,7 @@ class Gemma3(Llama[Matrix]):
             super().describe(architecture, settings),
             attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
             embedding_scale=settings.count("hidden_size") ** 0.5,
+            norm_offset=1.0,
         )
 
     @classmethod
@@ -79,7 +80,3 @@ class Gemma3(Llama[Matrix]):
             branch("input", into, back, "post_attention"),
             branch("pre_feedforward", *self.feed_forward(name), "post_feedforward"),
         )
-
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        stored = super().norm(name, size)
-        return replace(stored, weight=1 + stored.weight)

@@ -47,7 +47,7 @@ class Llama(Generic[Matrix]):
         return ModelConfig(
             architecture=architecture,
             vocab_size=settings.count("vocab_size"),
-            max_model_len=longest,
+            max_model_len=max([longest, *(rope.reach for rope in ropes.values())]),
             hidden_size=settings.count("hidden_size"),
             intermediate_size=settings.count("intermediate_size"),
             layers=tuple(layers),
@@ -147,7 +147,7 @@ class Llama(Generic[Matrix]):
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         weight = self.weights.vector(f"{name}.weight", size or self.config.hidden_size)
-        return Norm(weight, self.config.norm_epsilon)
+        return Norm(weight + self.config.norm_offset, self.config.norm_epsilon)
 
 
 def _attention_shape(settings: Settings, layers: int) -> AttentionShape:

@@ -1,0 +1,60 @@
+"""Which steps replay a CUDA graph: each decode and short prefill, in the smallest that holds it."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kernels import AttentionShape, Batch, Chunk, StateShape
+from kernels.gpu.graphs import Graphs
+from kernels.gpu.plan import Tiles, lay_out
+from kernels.reference import ReferenceBackend
+
+PAGES = np.arange(64, dtype=np.int32)
+
+
+def arrays_of(lengths, sharing):
+    backend = ReferenceBackend(torch.bfloat16)
+    pools = {
+        "full": backend.new_pool(AttentionShape(1, sharing, 1, 128), 1),
+        "state": backend.new_state_pool(StateShape(1, 1, 1, 1, 1, 2), 1),
+    }
+    chunks = [Chunk(np.ones(n, int), 100, PAGES, 1, state=(0, 0)) for n in lengths]
+    return lay_out(Batch.of(chunks), pools)
+
+
+def replayed(lengths, sharing=4):
+    """The padded arrays that the graph's kernels would read."""
+    return Graphs(lambda plan: plan, arrays_of([1], sharing), "cpu").replay(
+        arrays_of(lengths, sharing)
+    )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "rows"), [([1], 1), ([1] * 3, 4), ([8, 1], 16), ([30], 32), ([1] * 256, 256)]
+)
+def test_a_step_is_padded_to_the_next_size_with_rows_that_are_stored_nowhere(lengths, rows):
+    slots = replayed(lengths)["full"]
+    assert len(slots) == rows
+    assert (slots >= 0).tolist() == [row < sum(lengths) for row in range(rows)]
+
+
+def test_a_long_prefill_is_launched_directly():
+    assert replayed([257]) is None
+
+
+@pytest.mark.parametrize("sharing", [1, 3, 7, 16, 20])
+def test_any_mix_of_chunks_fits_and_its_tiles_cover_each_query_once(sharing):
+    random = np.random.default_rng(sharing)
+    for _ in range(20):
+        lengths = random.geometric(1 / random.integers(1, 60), size=256)
+        lengths = lengths[lengths.cumsum() <= 256].tolist() or [256]
+        covered = [
+            query
+            for name, tiles in replayed(lengths, sharing).items()
+            if isinstance(name, Tiles) and not name.sampled_only
+            for first, end, _, _ in tiles.tolist()
+            for query in range(first, min(end, first + name.queries))
+        ]
+        assert sorted(covered) == list(range(sum(lengths) * sharing))
