@@ -73,17 +73,18 @@ def freeze(part: Part) -> Fault:
 
 
 def fill_disk(trial: Trial) -> None:
-    """No process may write to any file. Redis is left out, since it keeps none."""
+    """No process may write to any file."""
     fleet = trial.fleet
-    writers = [fleet.postgres, *fleet.roles]
+    writers = [fleet.postgres, fleet.redis, *fleet.roles]
     for writer in writers:
         writer.limit_files("0")
-    time.sleep(trial.outage_seconds)
-    for writer in writers:
-        writer.limit_files("unlimited")
-    if not fleet.postgres.running:  # it stops when it cannot write its log
-        fleet.postgres.start()
-    trial.recover()
+    with fleet.redis.saving():
+        time.sleep(trial.outage_seconds)
+        for writer in writers:
+            writer.limit_files("unlimited")
+        if not fleet.postgres.running:  # it stops when it cannot write its log
+            fleet.postgres.start()
+        trial.recover()
 
 
 FAULTS: dict[str, Fault] = {

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from benchmarks.rig.fleet import REPLICAS, Fleet
 from benchmarks.rig.process import until
 from benchmarks.rig.traffic import Call, Traffic
-from bus.topics import USAGE
 
 REQUESTS_PER_SECOND = 5
 _CALM_SECONDS = 1.5  # of load before the fault, and after recovery
@@ -97,7 +96,7 @@ def _unstored(fleet: Fleet, request_ids: set[str]) -> set[str]:
         return request_ids - {row[0] for row in rows}
 
     with suppress(TimeoutError):
-        until(lambda: not fleet.on_bus(lambda link: link.length(USAGE)), "usage to be stored")
+        fleet.await_usage()
         until(lambda: not missing(), "the last records", _RECORDS_SECONDS)
     return missing()
 

@@ -19,7 +19,7 @@ from benchmarks.rig.tiny_model import save_tiny_model
 from benchmarks.running_fleet import clean_environment
 from bus.link import BusError, Link
 from bus.secret import Secret
-from bus.topics import GATEWAYS, WORKERS
+from bus.topics import GATEWAYS, USAGE, WORKERS
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Fleet:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._secret_key, self._token = secrets.token_hex(32), secrets.token_hex(16)
+        self._secret_key, self.token = secrets.token_hex(32), secrets.token_hex(16)
         self._keys: list[int] = []
 
     def __enter__(self) -> Self:
@@ -76,10 +76,10 @@ class Fleet:
         """A REST call: by default POST with a body, GET without. Raises OSError."""
         data = None if body is None else json.dumps(body).encode()
         url = f"{self.control.url}/api/v1/{path}"
-        return json.loads(_fetch(url, self._token, data, method) or "null")
+        return json.loads(_fetch(url, self.token, data, method) or "null")
 
     def metrics(self, role: Role) -> str:
-        return _fetch(f"{role.url}/metrics", self._token).decode()
+        return _fetch(f"{role.url}/metrics", self.token).decode()
 
     def new_key(self) -> dict[str, Any]:
         made: dict[str, Any] = self.admin("dev_keys", {"name": secrets.token_hex(4)})
@@ -90,12 +90,17 @@ class Fleet:
         """Those that control said it had stored, and no longer has."""
         return set(self._keys) - {row[0] for row in self.postgres.query("TABLE fleet_devkey")}
 
-    def accepting(self, key: str) -> int:
-        """How many gateways take the key."""
+    def await_usage(self) -> None:
+        """Until control has stored all that waits in Redis."""
+        until(lambda: not self.on_bus(lambda link: link.length(USAGE)), "usage to be stored", 900)
+
+    def accepting(self, key: str, alias: str = ALIAS) -> int:
+        """How many gateways take the key, and offer it the alias."""
         count = 0
         for gateway in self.gateways:
             with suppress(OSError):
-                count += bool(_fetch(f"{gateway.url}/v1/models", key))
+                models = json.loads(_fetch(f"{gateway.url}/v1/models", key))["data"]
+                count += any(model["id"] == alias for model in models)
         return count
 
     def engines(self) -> dict[str, tuple[str, str]]:
@@ -148,7 +153,7 @@ class Fleet:
         ]
         own = {
             "DATABASE_URL": self.postgres.url,
-            "ACE_ADMIN_TOKEN": self._token,
+            "ACE_ADMIN_TOKEN": self.token,
             "ACE_GATEWAY_URL": self.gateways[0].url,
         }
         self.control = Role("control", "127.0.0.1", self.folder, shared | own, "control")

@@ -6,7 +6,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -111,13 +112,25 @@ class Redis(Process):
             *("--tls-port", self.port, "--tls-cert-file", certificate, "--tls-key-file", key),
             *("--tls-auth-clients", "no", "--requirepass", PASSWORD),
         ]
-        super().__init__("redis", command, folder)
+        # It ignores SIGXFSZ as Python does, so `limit_files` fails its writes but spares it.
+        super().__init__("redis", command, folder, restore_signals=False)
         address = f":{quote(PASSWORD, safe='')}@{HOST}:{self.port}"
         self.url = f"rediss://{address}/1?ssl_ca_certs={certificate}"
 
     def start(self) -> None:
         super().start()
         self.wait_until(self._answers)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Takes snapshots as a stock Redis does, and so refuses all writes after one has failed."""
+        with self.client() as client:
+            client.config_set("save", "1 1")
+            yield
+            self.wait_until(self._answers)
+            client.config_set("save", "")
+            self.wait_until(lambda: not client.info()["rdb_bgsave_in_progress"])  # type: ignore[index]
+        self.log.with_name("dump.rdb").unlink(missing_ok=True)
 
     def client(self) -> redis.Redis:
         return redis.Redis.from_url(self.url, socket_timeout=5)

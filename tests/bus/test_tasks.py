@@ -37,6 +37,7 @@ run_worker(app, "{QUEUE}")
 @pytest.fixture(scope="module")
 def server():
     with RedisServer(find_redis_server()) as server:
+        server.url = server.url.removesuffix("/0")  # a URL need not name a database
         with subprocess.Popen([sys.executable, "-c", WORKER, server.url]) as worker:
             yield server
             worker.kill()
