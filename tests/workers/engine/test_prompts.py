@@ -142,16 +142,41 @@ def test_a_prompt_must_leave_room_for_one_token(vocabulary):
 
 @pytest.mark.parametrize(
     "template",
-    ["{{ raise_exception('Roles must alternate') }}", "{{ messages.__class__.__mro__ }}"],
+    [
+        "{{ raise_exception('Roles must alternate') }}",
+        "{{ messages.__class__.__mro__ }}",
+        "{{ raise_exception.__globals__.keys() }}",
+        "{{ messages.clear() }}",
+        "{% include 'config.json' %}",
+        "{% for each in range(10 ** 9) %}{% endfor %}",
+    ],
 )
 def test_a_template_that_raises_or_leaves_its_sandbox_refuses_the_request(vocabulary, template):
-    with pytest.raises(RequestError, match=r"alternate|unsafe"):
+    with pytest.raises(RequestError, match=r"alternate|unsafe|no loader|too big"):
         builder(vocabulary, template).chat([user("Hi")], {}, None)
 
 
 # Words as later byte-level tokenizers find them: punctuation may lead one, digits come in threes.
-LED_WORDS = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)|\s+"
-SCRAPS = [" ", " ", "  ", "\n", "the", "In", "'s", "e", "\u0301", "1234", ".", "中文", "。", "да", "🦜"]
+LED_WORDS = (
+    r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)|\s+"
+)
+SCRAPS = [
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "the",
+    "In",
+    "'s",
+    "e",
+    "\u0301",
+    "1234",
+    ".",
+    "中文",
+    "。",
+    "да",
+    "🦜",
+]
 
 
 @pytest.mark.parametrize("kind", ["own", "led words", "prefix space", "prepends", "added phrase"])

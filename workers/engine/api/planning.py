@@ -51,6 +51,7 @@ class Planner:
         self._thought_markers = vocabulary.added([tags.open, tags.close])
         self._all_markers = self._thought_markers | vocabulary.added(form.glue)
         self._opener = vocabulary.added([form.opener])
+        self._can_bar_calls = bool(self._opener) and not form.opener_optional
         # One thread, so that a flood of hard schemas takes one core at most.
         self._compiler = ThreadPoolExecutor(1, "grammar")
 
@@ -61,6 +62,8 @@ class Planner:
         small = len(body) <= _QUICK_TO_PARSE
         request = await _run(lambda: parse(body, kind, self._prompts.refuse_oversize), small)
         offer = request.offer()
+        if isinstance(request, ChatRequest) and offer is None and not self._can_bar_calls:
+            request.tools = None  # A model that is shown tools would call them in its content.
         prompt = self._recall(request) if small else None
         if prompt is None:
             quick = len(body) <= _QUICK_TO_TOKENIZE or (alone and small)

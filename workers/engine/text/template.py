@@ -49,6 +49,13 @@ class ChatTemplate:
             )
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
+    def trial(self, messages: Sequence[Message], **variables: Any) -> str:
+        """What the template makes of these, less white space. Nothing, if it refuses them."""
+        try:
+            return "".join(self._render(messages, variables).split())
+        except RequestError:
+            return ""
+
     def header_of(self, prompt: str, variables: Mapping[str, Any]) -> str:
         """The end of `prompt` that only opens the reply, such as `<|im_start|>assistant`."""
         question, variables = [{"role": "user", "content": "?"}], {**variables, "tools": None}

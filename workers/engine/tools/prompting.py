@@ -10,7 +10,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from workers.engine.errors import RequestError
+from workers.engine.text.roles import SYSTEM_ROLES, Roles
 from workers.engine.text.template import ChatTemplate, Message
 from workers.engine.tools import FORMS
 from workers.engine.tools.hermes import CLOSE, OPEN, Hermes
@@ -29,7 +29,7 @@ Its result will come back inside <tool_response></tool_response>."""
 
 _QUESTION = {"role": "user", "content": "?"}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
-_HISTORY = [
+_HISTORY: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "!", "tool_call_id": _CALL["id"]},
@@ -43,13 +43,15 @@ class ToolTemplate:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        listing, history = self._try([_QUESTION]), self._try(_HISTORY)
+        self._roles = Roles(template)
+        tools = [{"type": "function", "function": _TOOL}]
+        listing = template.trial([_QUESTION], tools=tools)
+        history = template.trial(_HISTORY, tools=tools)
         own = next((form for form in FORMS if form.telltale in history), None)
         foreign = own is None and "probe" in history  # it would teach calls that no form reads
         self.form = own or Hermes()
         self._writes_calls = own is not None
         self._lists_tools = "listed_tool" in listing and not foreign
-        self._takes_system = bool(self._try([{"role": "system", "content": "."}, _QUESTION]))
 
     def spell_out(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The same number of messages, with what the template would drop put in their texts."""
@@ -59,24 +61,16 @@ class ToolTemplate:
         """Takes messages from `spell_out`."""
         messages = self.form.replay(messages) if self._writes_calls else _as_user_turns(messages)
         if (tools := variables.get("tools")) and not self._lists_tools:
-            messages, variables = self._offer(tools, messages), {**variables, "tools": None}
-        return self._template.render(messages, variables)
+            messages, variables = _offering(tools, messages), {**variables, "tools": None}
+        return self._template.render(self._roles.fit(messages), variables)
 
-    def _offer(self, tools: Sequence[object], messages: Sequence[Message]) -> list[Message]:
-        offer = _INSTRUCTIONS % "\n".join(map(_json, tools))
-        first, *rest = messages
-        if first["role"] in ("system", "developer"):
-            return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
-        if self._takes_system:
-            return [{"role": "system", "content": offer}, *messages]
-        return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
 
-    def _try(self, messages: Sequence[Any]) -> str:
-        tools = [{"type": "function", "function": _TOOL}]
-        try:
-            return "".join(self._template.render(messages, {"tools": tools}).split())
-        except RequestError:
-            return ""
+def _offering(tools: Sequence[object], messages: Sequence[Message]) -> list[Message]:
+    offer = _INSTRUCTIONS % "\n".join(map(_json, tools))
+    first, *rest = messages
+    if first["role"] in SYSTEM_ROLES:
+        return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
+    return [{"role": "system", "content": offer}, *messages]
 
 
 def _spelled_out(message: Message) -> Message:

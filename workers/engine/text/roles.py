@@ -1,0 +1,91 @@
+"""Put a conversation's roles in an order that a strict chat template accepts.
+
+Agents send two user messages in a row, or a system message late. Gemma's and Mistral's templates
+refuse both. A template that takes the messages as they are gets them as they are.
+"""
+
+import re
+from collections.abc import Sequence
+
+from workers.engine.errors import RequestError
+from workers.engine.text.template import ChatTemplate, Message
+
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+
+_RULE = {"role": "system", "content": "4815162342"}
+_QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": "!"}
+
+
+class Roles:
+    """Learns what the template accepts by trying it."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        def shows_rule(*messages: Message) -> bool:
+            return _RULE["content"] in template.trial(messages)
+
+        self._known = {*_ROLES, *re.findall(r"""['"](\w+)['"]""", template.source)}
+        self._takes_system = shows_rule(_RULE, _QUESTION)
+        self._takes_late_system = shows_rule(_QUESTION, _ANSWER, _RULE, _QUESTION)
+        self._alternates = not template.trial([_QUESTION, _QUESTION])
+        # Mistral's older ones write it in the last message, and lose it if that is a tool's.
+        self._loses_system = self._takes_system and not shows_rule(_RULE, _QUESTION, _ANSWER)
+
+    def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Every text is kept. A role that the template does not name might be dropped by it."""
+        if unknown := {message["role"] for message in messages} - self._known:
+            cause = f"'{min(unknown)[:50]}' is no role; use one of {', '.join(_ROLES)}."
+            raise RequestError(cause, param="messages")
+        if not self._takes_late_system:
+            messages = _with_one_system(messages, self._takes_system)
+        if self._alternates:
+            messages = _alternating(messages)
+        if self._loses_system and messages[0]["role"] in SYSTEM_ROLES:
+            messages = _with_system_in_last_question(messages)
+        return messages
+
+
+def _with_one_system(messages: Sequence[Message], takes_system: bool) -> list[Message]:
+    turns: list[Message] = []
+    for message in messages:
+        if message["role"] not in SYSTEM_ROLES or (takes_system and not turns):
+            turns.append(message)
+        elif turns and turns[-1]["role"] in SYSTEM_ROLES:
+            turns[-1] = _joined(turns[-1], message)
+        else:
+            turns.append(message | {"role": "user"})
+    return turns
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """Calls and their results count as no turn, so an empty reply closes them."""
+    turns: list[Message] = []
+    for message in messages:
+        role, last = message["role"], turns[-1] if turns else _RULE
+        if role == last["role"] and role in ("user", "assistant"):
+            turns[-1] = _joined(last, message)
+            continue
+        if role == "assistant" and last["role"] in SYSTEM_ROLES:
+            turns.append({"role": "user", "content": ""})
+        elif role == "user" and (last["role"] == "tool" or "tool_calls" in last):
+            turns.append({"role": "assistant", "content": ""})
+        turns.append(message)
+    return turns
+
+
+def _with_system_in_last_question(messages: Sequence[Message]) -> Sequence[Message]:
+    system, *turns = messages
+    asked = [at for at, turn in enumerate(turns) if turn["role"] == "user"]
+    if not asked or asked[-1] == len(turns) - 1:
+        return messages
+    turns[asked[-1]] = _joined(system, turns[asked[-1]]) | {"role": "user"}
+    return turns
+
+
+def _joined(first: Message, second: Message) -> Message:
+    joined = second | first
+    joined["content"] = "\n\n".join(filter(None, [first["content"], second["content"]]))
+    if "tool_calls" in joined:
+        joined["tool_calls"] = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    return joined
