@@ -16,13 +16,19 @@ from workers.engine.errors import RequestError, StartupError
 from workers.engine.text.vocabulary import read_vocabulary
 
 VOCAB_SIZE = 49_200  # a model may have more rows than its tokenizer has tokens
-CITY = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
+# Were all its text forced, the grammar would also choose how that is cut into tokens.
+ONLY_ROME = {"type": "string", "pattern": "^Rome+$"}
+CITY = {"type": "object", "properties": {"city": ONLY_ROME}, "required": ["city"]}
 ROME = '{"city": "Rome"}'
 THINKS = "{# <think> #}"
 FORMS = {
     "hermes": (hermes("{{ c.function | tojson }}"), hermes(call("f", ROME)), "{0}\n{0}"),
     "llama": (call(NAME, ARGUMENTS, "parameters"), call("f", ROME, "parameters"), "{0}; {0}"),
-    "mistral": ("[TOOL_CALLS][{{ c.function | tojson }}]", call("f", ROME), "[TOOL_CALLS][{0}, {0}]"),
+    "mistral": (
+        "[TOOL_CALLS][{{ c.function | tojson }}]",
+        call("f", ROME),
+        "[TOOL_CALLS][{0}, {0}]",
+    ),
     "by name": (f"[TOOL_CALLS]{NAME}", f"[TOOL_CALLS]f[ARGS]{ROME}", "{0}{0}"),
 }
 
@@ -98,18 +104,24 @@ async def test_each_form_is_forced_and_read(speaker):
     model, text = speaker
     wrong, twice = text.replace("Rome", "Oslo"), [{"name": "f", "arguments": ROME}] * 2
     free, strict = {"tools": tools()}, {"tools": tools(strict=True)}
-    required, beside_json = free | {"tool_choice": "required"}, free | {"response_format": shaped(CITY)}
+    required = free | {"tool_choice": "required"}
+    beside_json = free | {"response_format": shaped(CITY)}
+    once = text.replace(", " + call("f", ROME), "")  # a grammar makes Mistral close its list
     for fields in (free, strict, required, beside_json):
         choice = await model.says(text, **fields)
         assert (calls_of(choice), choice["message"]["content"]) == (twice, None)
         assert choice["finish_reason"] == "tool_calls"
-        assert calls_of(await model.says(text, **fields, parallel_tool_calls=False)) == twice[:1]
+        alone = fields | {"parallel_tool_calls": False}
+        assert calls_of(await model.says(text if fields is free else once, **alone)) == twice[:1]
         assert (await model.says(wrong, **fields) is not None) == (fields is free)
         assert (await model.says("No.", **fields) is not None) == (fields in (free, strict))
     for answer in (ROME, '{"name": "Ada"}'):
         choice = await model.says(answer, **free, response_format={"type": "json_object"})
         assert choice["message"]["content"] == answer
     unwanted = await model.says(text, **free, tool_choice="none")
+    unwanted_plan = await model.plan(**free, tool_choice="none")
+    prompt = model.vocabulary.tokenizer.decode(unwanted_plan.choices[0].sequence.tokens)
+    assert (unwanted is None) == ("city" in prompt)  # barred by a token, or else not shown
     assert unwanted is None or not calls_of(unwanted)
 
 
@@ -135,6 +147,16 @@ async def test_json_has_no_endless_padding_and_no_unlisted_keys(plain):
     assert await plain.says('{"city": "Rome", "more": 1}', response_format=opened)
     number = await plain.says("12", response_format=shaped({"type": "integer"}))
     assert (number["message"]["content"], number["finish_reason"]) == ("12", "stop")
+
+
+async def test_parts_of_a_schema_are_closed_unless_they_are_combined(plain):
+    part, text = {"$ref": "#/$defs/city"}, '{"city": "Rome", "more": 1}'
+    optional = shaped({"$defs": {"city": CITY}, "anyOf": [part, {"type": "null"}]})
+    assert await plain.says(ROME, response_format=optional)
+    assert not await plain.says(text, response_format=optional)
+    more = {"properties": {"more": {"type": "integer"}}, "required": ["more"]}
+    for extended in ({"allOf": [part, more]}, part | more):
+        assert await plain.says(text, response_format=shaped({"$defs": {"city": CITY}} | extended))
 
 
 def nested(depth):
@@ -176,11 +198,11 @@ async def test_a_schema_that_cannot_be_enforced_is_refused(plain, schema, cause)
     assert (refusal.value.status, refusal.value.param) == (400, "response_format")
 
 
-async def test_only_a_tool_that_says_so_is_held_loosely(plain):
+async def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_express(plain):
     parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(RequestError, match="uniqueItems"):
-        await plain.plan(tools=tools(parameters=parameters), tool_choice="required")
-    loose = {"tools": tools(parameters=parameters, strict=False), "tool_choice": "required"}
+        await plain.plan(tools=tools(parameters=parameters, strict=True))
+    loose = {"tools": tools(parameters=parameters), "tool_choice": "required"}
     assert await plain.says(hermes(call("f", '{"a": [1, 1]}')), **loose)
 
 

@@ -61,7 +61,7 @@ class Rules:
         check_size(schemas, "tools")
         rules, calls = self._text_up_to("preamble", form.opener), []
         for number, (tool, schema) in enumerate(zip(offer.tools, schemas, strict=True)):
-            rules[f"arguments_{number}"] = arguments_term(schema, lenient=tool.strict is False)
+            rules[f"arguments_{number}"] = arguments_term(schema, lenient=not tool.strict)
             calls.append(form.call_rule(tool.name, f"arguments_{number}", marker))
         return rules | {"call": " | ".join(calls), "calls": form.calls_rule(offer.several, marker)}
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from workers.engine.errors import RequestError
@@ -17,6 +18,7 @@ MAX_MINIMUM = 10_000
 
 _MINIMUMS = ("minItems", "minLength", "minProperties")
 _PLAIN = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema"}
+_PARTS = ("$defs", "definitions", "anyOf")
 # Unbounded white space would let a model pad until its tokens run out.
 _FREE_LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
 # As templates write arguments back, so that the next turn's prompt extends this reply.
@@ -67,19 +69,36 @@ def _refuse_past(count: float, limit: int, what: str, param: str) -> None:
 
 
 def _term(schema: Schema, options: dict[str, Any]) -> str:
-    return "%json " + json.dumps(_closed(schema) | {"x-guidance": options})
+    closed = _closed(schema, parts_too=not _combines(schema))
+    return "%json " + json.dumps(closed | {"x-guidance": options})
 
 
-def _closed(schema: Any) -> Any:
+def _closed(schema: Any, *, parts_too: bool) -> Any:
     """An object that lists its properties gets no others unasked, or a model may never stop."""
-    match schema:
-        case {"items": items}:
-            return schema | {"items": _closed(items)}
-        case {"properties": dict(listed)} if listed:
-            closed = schema | {"properties": {name: _closed(each) for name, each in listed.items()}}
-            required = schema.get("required", [])
-            complete = isinstance(required, list) and all(str(name) in listed for name in required)
-            if complete and schema.keys() <= _PLAIN:
+    if not isinstance(schema, dict):
+        return schema
+    close, closed = partial(_closed, parts_too=parts_too), dict(schema)
+    for keyword in ("items", "properties", *(_PARTS if parts_too else ())):
+        match schema.get(keyword):
+            case list(choices):
+                closed[keyword] = [*map(close, choices)]
+            case dict(inner) if keyword == "items":
+                closed[keyword] = close(inner)
+            case dict(named):
+                closed[keyword] = {name: close(each) for name, each in named.items()}
+    match {"required": []} | schema:
+        case {"properties": dict(listed), "required": list(required)} if listed:
+            if schema.keys() <= _PLAIN and all(str(name) in listed for name in required):
                 closed["additionalProperties"] = False
-            return closed
-    return schema
+    return closed
+
+
+def _combines(value: object) -> bool:
+    """Whether some object is described in several parts, each of which must then stay open."""
+    if isinstance(value, list):
+        return any(map(_combines, value))
+    if not isinstance(value, dict):
+        return False
+    sources = value.keys() & {"properties", "required", "$ref", "anyOf", "oneOf"}
+    several = len(sources) > 1 and not sources <= {"properties", "required"}
+    return several or "allOf" in value or any(map(_combines, value.values()))

@@ -17,7 +17,7 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class Tool:
     name: str
     parameters: dict[str, Any]
-    strict: bool | None
+    strict: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ def _tool(listed: object) -> Tool:
         case {"function": {"name": str(name)} as function} if _NAME.fullmatch(name):
             parameters, strict = function.get("parameters"), function.get("strict")
             if isinstance(parameters, dict | None) and isinstance(strict, bool | None):
-                return Tool(name, parameters or _NO_PARAMETERS, strict)
+                return Tool(name, parameters or _NO_PARAMETERS, bool(strict))
     raise RequestError(
         "Each of 'tools' needs a 'function' whose 'name' is up to 128 letters, digits and _-.:/, "
         "whose 'parameters', if any, are a JSON schema, and whose 'strict' is true or false.",
