@@ -1,5 +1,6 @@
 """Pick a sequence's next token from a row of logits: biases, penalties, grammar, then the draw."""
 
+import logging
 import math
 import random
 from collections.abc import Collection, Mapping
@@ -10,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.engine.draw import Logits, draw, likeliest, log_total
+
+log = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5
 
@@ -84,8 +87,15 @@ class Sampler:
         """Call it once for each token of the reply, in order. It leaves `logits` as they are.
 
         None if no token can follow: the logits are not numbers, as after an overflow in 16 bits,
-        or the grammar has failed.
+        or the grammar has failed. It never raises, since a whole batch is picked in one go.
         """
+        try:
+            return self._pick(logits)
+        except Exception:
+            log.exception("A request's sampler failed")
+            return None
+
+    def _pick(self, logits: Logits) -> Pick | None:
         sampling = self._sampling
         scores = self._scores(logits)
         token = int(scores.argmax())

@@ -1,5 +1,6 @@
 """The OpenAI API over HTTP, with the official client where it can send the request."""
 
+import asyncio
 import json
 
 import aiohttp
@@ -84,7 +85,7 @@ async def test_the_same_messages_in_another_form_are_the_same_prompt(engine):
     messages = [{"role": "developer", "content": "Be brief."}, user(parts)]
     body = chat(messages, cache, n=1, logprobs=False, presence_penalty=0.0, brand_new={"a": 1})
     _, other = await engine.post(b"\xef\xbb\xbf" + json.dumps(body).encode())
-    assert cached(other) == prompt_tokens(other) - 1 == prompt_tokens(plain) - 1
+    assert cached(other) == prompt_tokens(other) == prompt_tokens(plain)
 
 
 async def test_a_tool_loop_is_served(engine):
@@ -119,6 +120,7 @@ async def test_reuse_marks_keep_only_the_static_prefix(engine, vocabulary):
         ({}, "messages"),
         (chat([]), "messages"),
         (chat([{"content": "Hi"}]), "role"),
+        (chat([{"role": "wizard", "content": "Hi"}]), "wizard"),
         (chat([user(7)]), "content"),
         (chat([user([{"type": "image_url", "image_url": {}}])]), "image_url"),
         (chat(HELLO, n=10_000), "'n'"),
@@ -154,6 +156,23 @@ async def test_a_bad_request_gets_400_with_the_cause(engine, body, named):
     status, reply = await engine.post(body)
     assert status == 400
     assert named in reply["error"]["message"]
+
+
+async def test_odd_requests_leave_their_neighbours_reply_as_it_was(engine):
+    asked = {"max_tokens": 30, "temperature": 1, "seed": 4, "ignore_eos": True}
+    alone = text_of(await engine.ask(HELLO, **asked))
+    served = [
+        {"temperature": 1e-5, "top_p": 0, "min_p": 1, "top_k": 10**15},
+        {"temperature": 100, "min_p": 1e-300, "repetition_penalty": 0.01, "seed": -(2**63)},
+        {"logit_bias": {2: 100}, "ignore_eos": True, "logprobs": True, "top_logprobs": 20},
+        {"n": 16, "stop": ["e" * 1_000] * 64, "response_format": {"type": "json_object"}},
+    ]
+    refused = [{"n": 10_000}, {"response_format": {"type": "json_object", "schema": {"$ref": "#"}}}]
+    beside, *others = await asyncio.gather(
+        engine.ask(HELLO, **asked), *(engine.post(chat(HELLO, **odd)) for odd in served + refused)
+    )
+    assert [status for status, _ in others] == [200] * len(served) + [400] * len(refused)
+    assert text_of(beside) == alone
 
 
 @pytest.mark.parametrize("prompt", ["", [], [49152], [-1], ["one", "two"]])

@@ -40,6 +40,12 @@ def test_stop_strings(vocabulary, text, stop, expected):
     assert "".join(pieces(vocabulary.tokenizer, tokens, stop)) == expected
 
 
+def test_special_tokens_have_no_text_wherever_they_fall(vocabulary):
+    tokens = vocabulary.tokenizer.encode("a 🦜 b").ids
+    spaced = [each for token in tokens for each in (2, 2, 2, token)]
+    assert "".join(pieces(vocabulary.tokenizer, spaced)) == "a 🦜 b"
+
+
 def test_spaces_survive_a_tokenizer_that_drops_the_first():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
     tokenizer.decoder = decoders.Metaspace()

@@ -47,7 +47,7 @@ async def test_text_is_the_same_cold_partly_cached_wholly_cached_and_batched(smo
     batched = await asyncio.gather(*(ask(q, directive(f"batch {sampling}")) for q in QUESTIONS))
 
     assert all(40 < cached(reply) < prompt_tokens(reply) - 1 for reply in partly[1:])
-    assert all(cached(reply) == prompt_tokens(reply) - 1 for reply in wholly)
+    assert all(cached(reply) == prompt_tokens(reply) for reply in wholly)
     assert sum(cached(reply) > 40 for reply in batched) == 2
     for replies in (partly, wholly, batched):
         assert list(map(text_of, replies)) == list(map(text_of, cold))
@@ -127,7 +127,9 @@ async def test_the_turn_after_a_call_reuses_the_call(smol):
 
 def test_a_reply_follows_its_schema(client):
     shape = {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}
-    for choice in both_ways(client, "Paris?", response_format=shape, n=2, temperature=1, seed=1).choices:
+    for choice in both_ways(
+        client, "Paris?", response_format=shape, n=2, temperature=1, seed=1
+    ).choices:
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.message.content), WEATHER)
 

@@ -44,6 +44,11 @@ def test_logits_that_are_not_numbers_give_no_token(temperature):
     assert Sampler(Sampling(temperature=temperature)).pick(logits) is None
 
 
+def test_a_sampler_that_fails_gives_no_token_and_spares_its_batch(caplog):
+    assert Sampler(Sampling(min_tokens=1), end_tokens=[len(LOGITS)]).pick(LOGITS) is None
+    assert "IndexError" in caplog.text
+
+
 @pytest.mark.parametrize("spread", [0.5, 4])
 @pytest.mark.parametrize(
     "options", [{}, {"top_k": 5}, {"top_k": 900}, {"top_p": 0.7}, {"min_p": 0.3}, {"top_p": 0.999}]

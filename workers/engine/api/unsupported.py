@@ -8,6 +8,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "modalities": (["text"],),
     "suffix": ("",),
+    "verbosity": ("medium",),
     "web_search_options": (),
     # Constraints
     "allowed_token_ids": (),
@@ -27,7 +28,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "mirostat": (0,),
+    "no_repeat_ngram_size": (0,),
     "repeat_penalty": (1,),
+    "top_a": (0,),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "xtc_probability": (0,),

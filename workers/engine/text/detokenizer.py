@@ -41,7 +41,10 @@ class Detokenizer:
             return self._release(text + marker)
         self._unfinished.append(token)
         text = self._unfinished_text()
-        if not text or (text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS):
+        if not text:
+            del self._unfinished[:-1]  # or a long run of special tokens is decoded over and over
+            return ""
+        if text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS:
             return ""
         self._context, self._unfinished = self._unfinished, []
         return self._release(text)
@@ -65,12 +68,15 @@ class Detokenizer:
         if found := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
             (end, self.stopped), self._withheld = min(found), ""
             return text[:end]
-        safe = min((possible_start(text, stop) for stop in self._stop), default=len(text))
+        safe = possible_start(text, *self._stop)
         self._withheld = text[safe:]
         return text[:safe]
 
 
-def possible_start(text: str, stop: str) -> int:
-    """The first offset from which `text` could still grow into `stop`, or else its length."""
-    offsets = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((at for at in offsets if stop.startswith(text[at:])), len(text))
+def possible_start(text: str, *stops: str) -> int:
+    """The first offset from which `text` could still grow into a stop, or else its length."""
+    for at in range(max(0, len(text) - max(map(len, stops), default=0) + 1), len(text)):
+        tail = text[at:]
+        if any(stop.startswith(tail) and stop != tail for stop in stops):
+            return at
+    return len(text)
