@@ -24,7 +24,7 @@ _NAME = Input(
     "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"
 )
 _LIFETIME = Input(
-    "ttl_seconds", "Lifetime", "In seconds, from when you save.", "number", "Until deleted", nullable=True
+    "ttl_seconds", "Lifetime", "In seconds, from saving.", "number", "Until deleted", nullable=True
 )
 
 
