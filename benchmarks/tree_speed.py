@@ -1,6 +1,6 @@
 """The time of each tree operation, against the size of the tree and the length of the key.
 
-python -m benchmarks.tree_speed [--policy lru] [--nodes 1000000]
+python -m benchmarks.tree_speed [--policy adaptive] [--nodes 1000000]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from radix_cache import FULL, Evict, Full, Insert, Prefix, RadixTree, Segments
 
 SMALL = 10_000
 HEAD, TAIL, HEADS = 256, 16, 100  # every key is one of a few heads, then a tail of its own
-ROUNDS, REQUESTS = 10, 500
+ROUNDS, REQUESTS = 8, 500
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,6 +36,18 @@ class Subject:
         slots = {FULL: np.arange(HEAD + TAIL)}
         while self.tree.node_count < nodes:
             self.tree.insert(Insert(self.new_key(), slots, self.keys / 100))
+            if self.keys == SMALL // 2:
+                self.graft(nodes - SMALL)
+
+    def graft(self, leaves: int) -> None:
+        """Hang leaves straight under the heads: a million inserts would take minutes."""
+        trie = self.tree._trie
+        heads = {int(head.key[0]): head for head in trie.root.children.values()}
+        for _ in range(leaves):
+            self.keys += 1
+            edge = np.int64(self.keys).tobytes() * TAIL
+            leaf = trie.add(heads[-1 - self.keys % HEADS], "", edge, self.keys / 100)
+            trie.lead.attach(trie.lead.device, leaf, np.arange(TAIL))
 
     def key(self, number: int) -> Prefix:
         return Prefix(np.repeat([-1 - number % HEADS, number], [HEAD, TAIL]))
@@ -114,7 +126,7 @@ def index_costs(count: int = 20_000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--policy", choices=["lru", "adaptive"], default="lru")
+    parser.add_argument("--policy", choices=["lru", "adaptive"], default="adaptive")
     parser.add_argument("--nodes", type=int, default=1_000_000)
     arguments = parser.parse_args()
     index_costs()

@@ -59,6 +59,9 @@ def _check_shape(trie: Trie, nodes: list[Node], leases: Iterable[Lease]) -> None
         _require(len(node.edge) == (node.length + trie.layout.overlap) * WIDTH, "bad key", node)
         _require(node.ref_count == references.pop(node, 0), "ref_count is wrong", node)
         _require(node.children or node.ref_count or any(node.entries), "is an empty leaf", node)
+        if trie.lead.policy:
+            resident = sum(child.value is not None for child in node.children.values())
+            _require(node.resident_children == resident, "resident_children is wrong", node)
     _require(not references, "leased nodes were removed", "tree")
 
 

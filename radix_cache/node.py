@@ -44,6 +44,7 @@ class Node:
         "note",
         "parent",
         "ref_count",
+        "resident_children",
         "size",
     )
 
@@ -62,6 +63,7 @@ class Node:
         self.last_accessed = 0.0
         self.hits = 0
         self.note: Any = None  # the eviction policy's
+        self.resident_children = 0  # those on the device; counted only for a policy
 
     @property
     def key(self) -> NDArray[np.int64]:

@@ -10,8 +10,10 @@ from math import inf
 
 from radix_cache.calls import PinRefused
 from radix_cache.events import EventKind
+from radix_cache.keys import Prefix
 from radix_cache.node import Node
 from radix_cache.pool import PINNED, PROTECTED, SESSION
+from radix_cache.store import Store
 from radix_cache.trie import Trie
 
 MAX_SESSIONS = 100_000  # past this, the one that has been quiet longest is closed
@@ -62,12 +64,21 @@ class Holds:
         before = [store.device.pinned for store in self.trie.stores]
         self._begin(Hold(PINNED, name, node, node.depth, expires))
         for store, pinned in zip(self.trie.stores, before, strict=True):
-            limit = int(self.pinned_share * store.device.capacity)
-            if (total := store.device.pinned) > limit:
+            if (total := store.device.pinned) > (limit := self._pin_limit(store)):
                 self.end(PINNED, name)
                 if old:
                     self._begin(old)
                 raise PinRefused(store.name, total - pinned, pinned, limit)
+
+    def check_pin(self, prefix: Prefix) -> None:
+        """Refuse a new pin that is sure not to fit, whether or not its prefix is stored yet."""
+        trie, lead = self.trie, self.trie.lead
+        end, known = trie.walk(prefix, trie.root)
+        shared = next((node.depth for node in end.upward() if lead.retention(node) == PINNED), 0)
+        needed = trie.layout.floor(trie.layout.elements(prefix)) - min(shared, known)
+        pinned, limit = lead.device.pinned, self._pin_limit(lead)
+        if lead.component.whole_path and pinned + needed > limit:
+            raise PinRefused(lead.name, needed, pinned, limit)
 
     def end(self, rank: int, name: Hashable) -> bool:
         if hold := self.named[rank].get(name):
@@ -99,6 +110,9 @@ class Holds:
                 protected[parent] = protected.pop(leaf)
                 protected.move_to_end(parent, last=False)
         self.ending_at.pop(leaf, None)
+
+    def _pin_limit(self, store: Store) -> int:
+        return int(self.pinned_share * store.device.capacity)
 
     def _stands(self, hold: Hold) -> bool:
         return self.named[hold.rank].get(hold.name) is hold

@@ -72,6 +72,9 @@ class Store:
 
     def attach(self, pool: Pool, node: Node, slots: Slots) -> None:
         pool.add(Entry(pool, node, slots, self.component.size(slots)))
+        if self.policy and pool is self.device:
+            node.parent.resident_children += 1
+            self.policy.withdraw(node.parent)
         if self.policy or len(self.pools) > 1 or node in self.claims:
             self.refresh(node)  # otherwise it is queued rightly already
 
@@ -81,6 +84,7 @@ class Store:
         if entry.pool is self.device:
             freed.add(self.name, entry.slots)
             if self.policy:
+                entry.node.parent.resident_children -= 1
                 self.policy.withdraw(entry.node)
                 self._review(self.policy, entry.node.parent)
         else:
@@ -119,11 +123,8 @@ class Store:
 
     def _review(self, policy: Policy, node: Node) -> None:
         policy.withdraw(node)
-        device = self.device.index
-        if (entry := node.entries[device]) is None or entry.rank != NORMAL:
-            return
-        # The newest children come first, as the likeliest to be on the device still.
-        if not any(child.entries[device] for child in reversed(node.children.values())):
+        entry = node.entries[self.device.index]
+        if entry and entry.rank == NORMAL and not node.resident_children:
             policy.offer(node)
 
     def split(self, head: Node, tail: Node) -> None:
@@ -132,6 +133,8 @@ class Store:
             return
         if tail in self.claims:
             self.claims[head] = self.claims[tail].copy()
+        if self.policy and tail.entries[self.device.index]:
+            head.resident_children = 1
         for pool in self.pools:
             if entry := tail.entries[pool.index]:
                 # Copies, because a view would keep the other half's memory alive.

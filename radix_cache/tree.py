@@ -229,6 +229,10 @@ class RadixTree:
             self._holds.pin(name, node, inf if lifetime is None else now + lifetime)
         return node.depth
 
+    def check_pin(self, prefix: Prefix) -> None:
+        """Raise `PinRefused` already, if a new pin on all of `prefix` is sure to be refused."""
+        self._holds.check_pin(prefix)
+
     def unpin(self, name: str) -> bool:
         return self._holds.end(PINNED, name)
 

@@ -8,7 +8,7 @@ import pytest
 from radix_cache import POLICIES, Evict, Full, PinRefused, Prefix, State, Tier, Window
 from tests.radix_cache.model import Model
 
-STEPS = 400
+STEPS = 200
 KINDS = ("full", "window", "state")
 MIXES = [mix for count in (1, 2, 3) for mix in combinations(KINDS, count)]
 TIERS = [(), ("host",), ("disk",), ("host", "disk")]

@@ -5,6 +5,8 @@ from random import Random
 
 import pytest
 
+from benchmarks.eviction_traffic import generate
+from gateway.simulator import Setup, Trace, simulate
 from radix_cache import Full, Prefix, next_uses
 from radix_cache.policies.adaptive import history
 from radix_cache.policies.base import Visit
@@ -94,3 +96,9 @@ def test_belady_gets_as_many_hits_as_any_choice_of_victims(seed):
     hints = [{"next_use": uses} for uses in next_uses(keys)]
     best = most_hits(0, frozenset()) / sum(map(len, keys))
     assert hit_rate(keys, capacity, "belady", hints) == best
+
+
+def test_it_keeps_up_with_lru_where_lru_cannot_be_beaten():
+    trace = Trace(generate("recency").requests[:1000])
+    lru, adaptive = (simulate(trace, Setup(50_000, policy=each)) for each in ("lru", "adaptive"))
+    assert adaptive.total.hit_rate >= 0.99 * lru.total.hit_rate

@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import log2
+from math import log2, prod
+from operator import mul
 from typing import NamedTuple
 from zlib import crc32
 
@@ -39,6 +40,7 @@ class Kind(NamedTuple):
 
 
 LEVELS = Kind(turns=6, pace=16, added=40, reply=16)
+STRIDES = [prod(LEVELS[after:]) for after in range(1, len(LEVELS) + 1)]
 
 
 @dataclass(slots=True)
@@ -56,7 +58,7 @@ class Stay:
 
 
 Part = tuple[int, Stay | None]  # where it ends, and the stay that it continues
-ROW = np.dtype([("start", float), ("end", float), ("size", float), ("kind", int, len(LEVELS))])
+ROW = np.dtype([("start", float), ("end", float), ("size", float), ("kind", int)])
 
 
 class History:
@@ -69,7 +71,8 @@ class History:
         self._table = np.zeros(REMEMBERED, ROW)
 
     def table(self) -> np.ndarray:
-        """A row for each stay: `start`, `end` (infinite while it waits), `size` and `kind`."""
+        """A row for each stay: `start`, `end` (infinite while it waits), `size`, and its
+        `kind` as a flat index into LEVELS."""
         return self._table[: self._count]
 
     def record(self, visit: Visit, length: int, now: float) -> list[Stay]:
@@ -118,7 +121,7 @@ class History:
             del self._waiting[old.fingerprint]
         self._ring[row] = self._waiting[fingerprint] = stay
         self._seen[0].add(fingerprint)
-        self._table[row] = (stay.start, np.inf, size, stay.kind)
+        self._table[row] = (stay.start, np.inf, size, sum(map(mul, stay.kind, STRIDES)))
         self._count += 1
 
 

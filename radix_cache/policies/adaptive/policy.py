@@ -10,8 +10,7 @@ from radix_cache.policies.adaptive.history import History, Kind, Stay
 from radix_cache.policies.adaptive.returns import Returns
 from radix_cache.policies.base import Policy, Visit
 
-# A lesson comes each time the visits have grown by a sixteenth, within these bounds.
-LEAST_BETWEEN_LESSONS, MOST_BETWEEN_LESSONS = 32, 512
+VISITS_BETWEEN_LESSONS = 64  # few, since traffic changes and a stale lesson can lose to LRU
 
 Place = tuple[float, int, int, Node]  # sorts by age; the numbers break ties
 
@@ -23,7 +22,6 @@ class Adaptive(Policy):
     def __init__(self) -> None:
         self._history = History()
         self._returns = Returns()
-        self._next_lesson = LEAST_BETWEEN_LESSONS
         self._queues: dict[Kind, SortedList[Place]] = {}
         self._places: dict[Node, tuple[Kind, Place]] = {}
         self._chart: Chart | None = None  # drawn at the first eviction after a lesson
@@ -31,10 +29,7 @@ class Adaptive(Policy):
 
     def visit(self, visit: Visit, length: int, now: float) -> list[tuple[int, Stay]]:
         stays = self._history.record(visit, length, now)
-        if (visits := self._history.visits) >= self._next_lesson:
-            self._next_lesson = visits + min(
-                LEAST_BETWEEN_LESSONS + visits // 16, MOST_BETWEEN_LESSONS
-            )
+        if self._history.visits % VISITS_BETWEEN_LESSONS == 0:
             self._returns.learn(self._history.table(), now)
             self._chart = None
         return [(stay.length, stay) for stay in stays]

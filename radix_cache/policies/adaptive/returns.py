@@ -78,7 +78,8 @@ class Returns:
 
 def _tally(stays: np.ndarray, now: float) -> tuple[NDArray[np.int64], Floats, Floats]:
     """The kinds seen, and by kind and band, the returns and the seconds spent waiting."""
-    codes, rows = np.unique(np.ravel_multi_index(stays["kind"].T, LEVELS), return_inverse=True)
+    is_seen = np.bincount(stays["kind"]) > 0
+    codes, rows = np.flatnonzero(is_seen), is_seen.cumsum()[stays["kind"]] - 1
     age = np.clip(np.minimum(stays["end"], now) - stays["start"], 0, EDGES[-1])
     last_band = np.searchsorted(EDGES[1:-1], age, side="right")
     # Hits are counted in tokens, but a long prompt is still only one piece of evidence.
