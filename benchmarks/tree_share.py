@@ -1,99 +1,91 @@
 """The share of a real engine's time that goes to the tree, its events included.
 
-python -m benchmarks.tree_share [--model ID] [--policy adaptive]
+python -m benchmarks.tree_share [--model ID] [--policy adaptive] [--reply-tokens 30]
 """
 
 import argparse
 import asyncio
-import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from pathlib import Path
-from time import perf_counter
+from inspect import getmembers, isfunction
+from time import perf_counter, process_time, thread_time
 from typing import Any
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
-from radix_cache import Full, Prefix, RadixTree
-from workers.engine.cache.scope import Scope
+from benchmarks.direct_engine import MODEL, ask, load, running
+from radix_cache import FULL, Prefix, RadixTree
+from workers.engine.cache.plan import Plan
 from workers.engine.engine import Engine
-from workers.engine.models import PAGE_TOKENS, load_model
-from workers.engine.runner import Runner
-from workers.engine.sampling import Sampler, Sampling
-from workers.engine.scheduling.scheduler import Limits
-from workers.engine.scheduling.sequence import Sequence
+from workers.engine.models import Model
 
 USERS, CONVERSATIONS, TURNS = 4, 3, 4  # each user has these conversations, one after another
-SYSTEM_TOKENS, QUESTION_TOKENS, REPLY_TOKENS = 1000, 50, 30
+SYSTEM_TOKENS, QUESTION_TOKENS = 1000, 50
 POOL_TOKENS = 3072  # small enough that the later conversations evict the earlier
 
-spent: dict[str, float] = {}
-calls: Counter[str] = Counter()
+
+class Stopwatch:
+    """Counts the thread's own time: the model has every core, so a call may wait for one."""
+
+    def __init__(self) -> None:
+        self.spent: dict[str, float] = defaultdict(float)
+        self.calls: Counter[str] = Counter()
+        self._running = False
+
+    def watch(self, owner: type, name: str) -> None:
+        method: Callable[..., Any] = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if self._running:  # inside another call, which is timed
+                return method(*args, **kwargs)
+            self._running, began = True, thread_time()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.spent[method.__qualname__] += thread_time() - began
+                self.calls[method.__qualname__] += 1
+                self._running = False
+
+        setattr(owner, name, timed)
 
 
-def time_calls(owner: type, name: str) -> None:
-    method: Callable[..., Any] = getattr(owner, name)
-
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        began = perf_counter()
-        result = method(*args, **kwargs)
-        spent[name] = spent.get(name, 0) + perf_counter() - began
-        calls[name] += 1
-        return result
-
-    setattr(owner, name, timed)
-
-
-async def user(engine: Engine, seed: int) -> None:
+async def user(engine: Engine, seed: int, reply_tokens: int) -> None:
     random = np.random.default_rng(seed)
     for _ in range(CONVERSATIONS):
         tokens = np.arange(SYSTEM_TOKENS, dtype=np.int32)
         for _ in range(TURNS):
             question = random.integers(10_000, size=QUESTION_TOKENS, dtype=np.int32)
-            sequence = Sequence(
-                np.concatenate([tokens, question]),
-                max_tokens=REPLY_TOKENS,
-                end_tokens=frozenset(),
-                sampler=Sampler(Sampling(temperature=0)),
-                scope=Scope("tenant:salt", limit=sys.maxsize),
-            )
-            with engine.submit(sequence) as next_output:
-                for _ in range(REPLY_TOKENS):
-                    await next_output()
-            tokens = sequence.tokens
+            tokens = (await ask(engine, np.append(tokens, question), reply_tokens)).tokens
 
 
-async def serve(engine: Engine) -> float:
-    loop = asyncio.create_task(engine.run())
-    began = perf_counter()
-    await asyncio.gather(*(user(engine, seed) for seed in range(USERS)))
-    loop.cancel()
-    return perf_counter() - began
+async def serve(model: Model, policy: str, reply_tokens: int) -> tuple[float, float]:
+    """The seconds that it took, on the clock and on all cores together."""
+    async with running(model, Plan({FULL: POOL_TOKENS}, eviction=policy)) as engine:
+        began, used = perf_counter(), process_time()
+        await asyncio.gather(*(user(engine, seed, reply_tokens) for seed in range(USERS)))
+        return perf_counter() - began, process_time() - used
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL, help="one with full attention only")
     parser.add_argument("--policy", choices=["lru", "adaptive"], default="adaptive")
+    parser.add_argument("--reply-tokens", type=int, default=30)
     arguments = parser.parse_args()
-    folder = snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"])
-    model = load_model(Path(folder), dtype="auto", threads=2, device="cpu")
-    engine = Engine(Runner(model, POOL_TOKENS // PAGE_TOKENS), Limits())
-    cache = engine.cache
-    cache.tree = RadixTree(
-        Full(POOL_TOKENS), policy=arguments.policy, on_event=cache.journal.record
-    )
-    for name in ("match", "acquire", "slots", "insert", "release", "evict", "protect"):
-        time_calls(RadixTree, name)
-    time_calls(Prefix, "__init__")
+    stopwatch = Stopwatch()
+    stopwatch.watch(Prefix, "__init__")
+    for name, _ in getmembers(RadixTree, isfunction):
+        if not name.startswith("_"):
+            stopwatch.watch(RadixTree, name)
 
-    total = asyncio.run(serve(engine))
-    for name, seconds in spent.items():
-        print(f"{name:>10}: {calls[name]:5} calls, {seconds * 1000:6.1f} ms")
-    tree = sum(spent.values())
+    model = load(arguments.model)
+    total, cpu = asyncio.run(serve(model, arguments.policy, arguments.reply_tokens))
+    for name, seconds in stopwatch.spent.items():
+        print(f"{name:>24}: {stopwatch.calls[name]:5} calls, {seconds * 1000:6.1f} ms")
+    tree = sum(stopwatch.spent.values())
     each = tree / (USERS * CONVERSATIONS * TURNS)
-    print(f"The tree took {tree / total:.2%} of {total:.1f} s, or {each * 1000:.2f} ms a request")
+    print(f"The tree took {each * 1000:.2f} ms a request: {tree / total:.2%} of {total:.1f} s,")
+    print(f"and {tree / cpu:.2%} of the engine's {cpu:.1f} CPU seconds")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernels import PAGE_TOKENS
 from radix_cache import Copy, Evict, Freed, Insert, Lease, Match, RadixTree, Slots, Tier, Transfer
-from radix_cache.pool import concatenate
+from radix_cache.pool import NORMAL, concatenate
 from workers.engine.cache.pages import NO_PAGES, PageLedger, Pages
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.tiers.mover import Mover
@@ -17,6 +17,8 @@ from workers.engine.cache.tiers.mover import Mover
 # With a lower tier, this much of a pool is demoted ahead of need, so that steps seldom wait.
 HEADROOM_SHARE, MOST_HEADROOM_PAGES = 1 / 16, 64
 DEMOTION_PAGES = 32  # in one transfer: a long prompt can begin while the rest of its room is made
+# An eviction takes at least this much, so that a full pool does not need one for every page.
+BATCH_SHARE, MOST_BATCH_PAGES = 1 / 32, 16
 
 
 class Device:
@@ -41,13 +43,14 @@ class Device:
 
     def take(self, name: str, count: int) -> Pages | None:
         """Pages for the caller to hold, or None if too many are held already."""
-        ledger, pool = self.ledgers[name], self.tree.pool(name)
+        ledger = self.ledgers[name]
         if count > ledger.unheld:
             return None
         while (missing := count - ledger.free) > 0:
-            if not pool.evictable:  # a lease has locked slots that another request just stored
-                return None
-            self._evict(name, min(missing, DEMOTION_PAGES) if self.mover.tiers else missing)
+            if not self.tree.pool(name).evictable:
+                return None  # a lease has locked slots that another request just stored
+            wanted = max(missing, self._batch(name))
+            self._evict(name, min(wanted, DEMOTION_PAGES) if self.mover.tiers else wanted)
         pages = ledger.take(count)
         headroom = min(int(ledger.size * HEADROOM_SHARE), MOST_HEADROOM_PAGES)
         if self.mover.tiers and ledger.free < headroom / 2:
@@ -101,6 +104,11 @@ class Device:
         for holding in holdings:
             held[holding.name].append(holding.pages)
         self.tree.audit({name: ledger.audit(held[name]) for name, ledger in self.ledgers.items()})
+
+    def _batch(self, name: str) -> int:
+        """It takes nothing that is retained: only real need may."""
+        ledger, normal = self.ledgers[name], self.tree.pool(name).ranked[NORMAL]
+        return min(int(ledger.size * BATCH_SHARE), MOST_BATCH_PAGES, normal // ledger.page_slots)
 
     def _evict(self, name: str, pages: int) -> None:
         self.settle()

@@ -3,10 +3,10 @@
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import cast
 
 from bus import cache as bus
-from radix_cache import Event, EventKind, NodeRow, Tier
+from bus.tree_rows import reported_event, reported_node
+from radix_cache import Event, EventKind, NodeRow
 from radix_cache.events import apply
 from workers.engine.cache.scope import tenant_of
 
@@ -48,40 +48,18 @@ class TreeJournal:
         self._reported -= removed
         rows = self._rows.values() if whole else (self._rows[node_id] for node_id in living)
         changes = TreeChanges(
-            nodes=tuple(map(_node, sorted(rows, key=lambda row: row.depth))),
+            nodes=tuple(
+                reported_node(row, tenant_of(row.namespace))
+                for row in sorted(rows, key=lambda row: row.depth)
+            ),
             removed=() if whole else tuple(removed),
-            events=tuple(_event(event, at) for event, at in self._events),
+            events=tuple(
+                reported_event(event, tenant_of(event.node.namespace), at)
+                for event, at in self._events
+            ),
             requests=tuple(self._requests),
         )
         self._changed.clear()
         self._events.clear()
         self._requests.clear()
         return changes
-
-
-def _node(row: NodeRow) -> bus.Node:
-    return bus.Node(
-        node_id=row.node_id,
-        parent=row.parent,
-        tokens=row.size,
-        ref_count=row.ref_count,
-        last_accessed=row.last_accessed,
-        hits=row.hits,
-        tier=cast(bus.Tier, str(row.tier or Tier.DISK)),  # None: its copy just failed
-        retention=cast(bus.Retention, str(row.retention)),
-        tenant=tenant_of(row.namespace),
-    )
-
-
-def _event(event: Event, at: float) -> bus.NodeEvent:
-    return bus.NodeEvent(
-        kind=cast(bus.EventKind, str(event.kind)),
-        node_id=event.node.node_id,
-        tokens=event.node.size,
-        tenant=tenant_of(event.node.namespace),
-        at=at,
-        reason=event.reason or "",
-        age=event.age,
-        hits=event.node.hits,
-        parent=event.node.parent,
-    )

@@ -68,6 +68,11 @@ class PrefixCache:
         """Whether a fetch holds pages that it will soon give up."""
         return bool(self.fetcher.running)
 
+    def check(self, tokens: Tokens, scope: Scope) -> None:
+        """Raises RequestError for a pin that cannot fit, before its prefill evicts anything."""
+        if scope.pin:
+            self.retention.check_pin(scope.pin, self._kept(scope).prefix(tokens))
+
     def reusable(self, tokens: Tokens, scope: Scope) -> int:
         """How many of these tokens the device has. Changes nothing."""
         return self.tree.match(scope.prefix(tokens[:-1])).length
@@ -82,8 +87,7 @@ class PrefixCache:
         self.retention.expire()
         if not all(each.seated or each.fetching for each in self._claims):
             return None  # one that was admitted earlier has its prefix now, and waits for room
-        if scope.pin and not self._plan.resumes_anywhere:
-            scope = replace(scope, limit=min(scope.limit, scope.header))
+        scope = self._kept(scope)
         prefix = scope.prefix(tokens if whole else tokens[:-1])
         claim = Claim(self._device, self._plan, scope, prefix, len(tokens))
         if not self._proceed(claim, spare_pages):
@@ -223,6 +227,12 @@ class PrefixCache:
         """Raises AuditError unless every slot and page is accounted for exactly once."""
         claimed = [holding for claim in self._claims for holding in claim.holdings]
         self._device.audit([*claimed, *self.fetcher.holdings, *self.retention.holdings])
+
+    def _kept(self, scope: Scope) -> Scope:
+        """A pin must end at a checkpoint that other prompts can resume from."""
+        if scope.pin and not self._plan.resumes_anywhere:
+            return replace(scope, limit=min(scope.limit, scope.header))
+        return scope
 
     def _proceed(self, claim: Claim, spare_pages: int) -> bool:
         """Begin the claim's next fetch, or else seat it. False if there is no room."""

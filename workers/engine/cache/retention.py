@@ -3,16 +3,19 @@
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bus.engine import Hold
-from radix_cache import STATE, PinRefused, Prefix
+from radix_cache import FULL, STATE, WINDOW, PinRefused, Prefix
 from workers.engine.cache.device import Device, Holding, hold_resident
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.scope import Scope, Tokens
 from workers.engine.errors import RequestError
 
 MOST_SIGHTED = 10_000  # static prefixes that are remembered, to tell when one recurs
+_UNITS = {FULL: "tokens", WINDOW: "sliding-window tokens", STATE: "checkpoints"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +53,16 @@ class Retention:
         if seen or cached:
             self._tree.protect(static, time.time())
 
+    def check_pin(self, hold: Hold, prefix: Prefix) -> None:
+        self.expire()
+        if hold.name not in self._pins:  # or the room that it has would count twice
+            with _explained():
+                self._tree.check_pin(prefix)
+
     def pin(self, hold: Hold, prefix: Prefix) -> None:
         now = time.time()
-        try:
+        with _explained():
             tokens = self._tree.pin(hold.name, prefix, now)
-        except PinRefused as refusal:
-            raise _refused(refusal) from refusal
         if tokens:
             holdings = hold_resident(self._device, self._tree.match(prefix))
             self._forget(hold.name)
@@ -94,12 +101,15 @@ def _lifetime(hold: Hold) -> float:
     return math.inf if hold.seconds is None else hold.seconds
 
 
-def _refused(refusal: PinRefused) -> RequestError:
-    unit = "checkpoints" if refusal.component == STATE else "tokens"
-    return RequestError(
-        f"This pin needs {refusal.needed:,} more {unit} of the {refusal.component} pool, where "
-        f"pins hold {refusal.pinned:,} and may hold {refusal.limit:,}. Remove a pin, shorten this "
-        "one, or raise kv_tokens or pinned_share.",
-        status=409,
-        code="pin_refused",
-    )
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except PinRefused as refusal:
+        raise RequestError(
+            f"This pin needs {refusal.needed:,} more {_UNITS[refusal.component]}; pins hold "
+            f"{refusal.pinned:,} and may hold {refusal.limit:,}. Remove a pin, shorten this one, "
+            "or raise kv_tokens or pinned_share.",
+            status=409,
+            code="pin_refused",
+        ) from refusal

@@ -16,7 +16,13 @@ from workers.engine.runner import Runner
 from workers.engine.scheduling.limits import Limits
 from workers.engine.startup.identity import weights_digest
 from workers.engine.startup.memory import available_host_bytes
-from workers.engine.startup.sizing import Footprint, check_host_tier, pool_tokens
+from workers.engine.startup.sizing import (
+    CPU_WORKING_BYTES,
+    GPU_WORKING_BYTES,
+    Footprint,
+    check_host_tier,
+    pool_tokens,
+)
 from workers.engine.startup.source import ModelSource
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary, read_vocabulary
@@ -48,7 +54,9 @@ def load_engine(
     except ModelError as error:
         raise StartupError(str(error)) from error
     except (MemoryError, torch.OutOfMemoryError) as error:
-        raise StartupError("Memory ran out while loading the model; lower --kv-tokens.") from error
+        raise StartupError(
+            "Memory ran out while loading the model; lower --kv-tokens or --host-kv-tokens."
+        ) from error
 
 
 def _plan(launch: Launch, folder: Path, limits: Limits) -> Plan:
@@ -60,6 +68,7 @@ def _plan(launch: Launch, folder: Path, limits: Limits) -> Plan:
         config.slot_bytes(options.dtype, device),
         config.window,
         limits.prefill_tokens,
+        CPU_WORKING_BYTES if on_cpu else GPU_WORKING_BYTES,
     )
     tokens = pool_tokens(model, options, available, launch.neighbours, on_cpu=on_cpu)
     host_left = available - model.total_bytes(tokens) if on_cpu else available_host_bytes()

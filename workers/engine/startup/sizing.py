@@ -13,7 +13,7 @@ CPU_FRACTION, GPU_FRACTION = 0.5, 0.9  # of the memory that the weights leave
 CPU_DEFAULT_TOKENS = 65_536
 SMALLEST_DEFAULT_TOKENS = 2_048
 MOST_TOKENS = 1 << 30  # slots are numbered in 32 bits
-WORKING_BYTES = 256 << 20  # activations, logits and buffers
+CPU_WORKING_BYTES, GPU_WORKING_BYTES = 256 << 20, 2 << 30  # activations, logits and graphs
 
 LEAST_WINDOW_SPANS = 4  # so that a long prompt fits beside its leased window and the pins
 TOKENS_PER_CHECKPOINT = 512
@@ -26,6 +26,7 @@ class Footprint:
     slot_bytes: Mapping[str, int]
     window: int | None = None
     step_tokens: int = 256
+    working_bytes: int = CPU_WORKING_BYTES
 
     def slots(self, tokens: int) -> dict[str, int]:
         """The pools of a tier that holds so many tokens; none, for less than a page."""
@@ -44,7 +45,7 @@ class Footprint:
         return sum(count * self.slot_bytes[name] for name, count in self.slots(tokens).items())
 
     def total_bytes(self, tokens: int) -> int:
-        return self.weight_bytes + WORKING_BYTES + self.pool_bytes(tokens)
+        return self.weight_bytes + self.working_bytes + self.pool_bytes(tokens)
 
     def tokens_within(self, room: int) -> int:
         sizes = range(PAGE_TOKENS, MOST_TOKENS + 1, PAGE_TOKENS)

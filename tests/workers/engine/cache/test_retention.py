@@ -1,5 +1,6 @@
 """Pins and sessions."""
 
+import numpy as np
 import pytest
 
 from bus.engine import Hold
@@ -48,12 +49,20 @@ async def test_pinning_a_name_again_sets_its_lifetime():
 async def test_a_pin_past_the_share_is_refused_with_the_numbers():
     bench = Bench(pages=16)
     await pin(bench)
-    with pytest.raises(
-        RequestError, match=r"needs 60 more tokens .* 70 and may hold 128"
-    ) as refusal:
-        await pin(bench, "second", words(2, 60))
+    numbers = "needs 60 more tokens; pins hold 70 and may hold 128"
+    with pytest.raises(RequestError, match=numbers) as refusal:
+        await pin(bench, "second", [*STATIC[:50], *words(2, 60)])
     assert (refusal.value.status, refusal.value.code) == (409, "pin_refused")
     assert bench.cache.retention.pins == {"pin": 70}
+
+
+async def test_a_pin_is_known_not_to_fit_before_it_is_computed():
+    bench = Bench(pages=16)
+    await pin(bench)
+    second = scope(pin=Hold("second"))
+    bench.cache.check(np.array([*STATIC[:50], *words(2, 58)]), second)
+    with pytest.raises(RequestError, match="needs 59 more tokens"):
+        bench.cache.check(np.array([*STATIC[:50], *words(2, 59)]), second)
 
 
 async def test_a_request_that_cannot_fit_beside_the_pins_is_refused():

@@ -30,9 +30,7 @@ class Mover:
         self.slot_bytes: dict[str, int] = {name: pool.slot_bytes for name, pool in pools.items()}
         self._shelves: dict[Tier, Mapping[str, Shelf]] = {
             Tier.DEVICE: {name: DeviceShelf(pool) for name, pool in pools.items()},
-            Tier.HOST: {
-                name: HostShelf(n, self.slot_bytes[name]) for name in pools if (n := host.get(name))
-            },
+            Tier.HOST: {name: HostShelf(pools[name], n) for name in pools if (n := host.get(name))},
             Tier.DISK: disk,
         }
         self.tiers = [tier for tier in (Tier.HOST, Tier.DISK) if self._shelves[tier]]

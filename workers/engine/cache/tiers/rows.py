@@ -21,28 +21,24 @@ class Shelf(Protocol):
 
 
 class DeviceShelf:
-    """A model whose layers all slide has a full-attention pool of empty slots."""
-
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
     def read(self, slots: Slots) -> Rows:
-        if not self._pool.slot_bytes:
-            return np.empty((len(slots), 0), np.uint8)
         return self._pool.read(slots).numpy()
 
     def write(self, slots: Slots, rows: Rows) -> None:
-        if rows.size:
-            self._pool.write(slots, torch.from_numpy(rows))
+        self._pool.write(slots, torch.from_numpy(rows))
 
 
 class HostShelf:
-    """Memory is committed only as slots are written."""
-
-    def __init__(self, slots: int, slot_bytes: int) -> None:
-        self._rows = np.empty((slots, slot_bytes), np.uint8)
+    def __init__(self, pool: Pool, slots: int) -> None:
+        self._rows = pool.host_rows(slots)
 
     def read(self, slots: Slots) -> Rows:
+        """Neighbouring slots come as a view, which a GPU reads directly. Use it before a write."""
+        if len(slots) and (np.diff(slots) == 1).all():
+            return self._rows[slots[0] : slots[-1] + 1]
         return self._rows.take(slots, axis=0)
 
     def write(self, slots: Slots, rows: Rows) -> None:

@@ -1,0 +1,65 @@
+"""A real engine in this process, asked in token ids, for measurements that need no server."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+from workers.engine.cache.plan import Plan
+from workers.engine.cache.prefix_cache import PrefixCache
+from workers.engine.cache.scope import Scope, Tokens
+from workers.engine.engine import Engine
+from workers.engine.models import Model, load_model
+from workers.engine.runner import Runner
+from workers.engine.sampling import Sampler, Sampling
+from workers.engine.scheduling.limits import Limits
+from workers.engine.scheduling.sequence import Sequence
+from workers.engine.startup.source import ModelSource
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: Tokens  # the prompt and the reply
+    cached_tokens: int
+    first_token_seconds: float
+
+
+def load(name: str, threads: int = 2) -> Model:
+    source = ModelSource(name, lambda *_: None)
+    folder: Path = source.fetch_description()
+    source.fetch_weights()
+    return load_model(folder, threads=threads, device="cpu")
+
+
+@asynccontextmanager
+async def running(model: Model, plan: Plan) -> AsyncIterator[Engine]:
+    pools = model.new_pools(plan.device)
+    engine = Engine(Runner(model, pools), PrefixCache(pools, plan), Limits())
+    stepping = asyncio.create_task(engine.run())
+    try:
+        yield engine
+    finally:
+        await engine.cache.close(0)
+        stepping.cancel()
+
+
+async def ask(engine: Engine, prompt: Tokens, reply_tokens: int = 1, pull_from: str = "") -> Answer:
+    sequence = Sequence(
+        prompt,
+        max_tokens=reply_tokens,
+        end_tokens=frozenset(),
+        sampler=Sampler(Sampling(temperature=0)),
+        scope=Scope("salt:tenant", limit=sys.maxsize, pull_from=pull_from),
+    )
+    began = perf_counter()
+    with engine.submit(sequence) as next_output:
+        await next_output()
+        seconds = perf_counter() - began
+        for _ in range(reply_tokens - 1):
+            await next_output()
+    return Answer(sequence.tokens, sequence.cached_tokens, seconds)
