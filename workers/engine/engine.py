@@ -84,6 +84,8 @@ class Engine:
         """Yields a function that waits for the next token. Leaving the block aborts the request."""
         self.scheduler.add(sequence)
         outputs = self._outputs[sequence] = asyncio.Queue()
+        if pick := self.scheduler.foresee(sequence):
+            outputs.put_nowait((pick, None))
         self._work.set()
 
         async def next_output() -> Output:
@@ -140,7 +142,7 @@ class Engine:
             self._fail(sequence, refusal)
         else:
             for each in beginning:
-                self._emit(each, each.sampler.pick(logits))
+                self._emit(each, each.first_pick or each.sampler.pick(logits))
 
     def _emit(self, sequence: Sequence, pick: Pick | None) -> None:
         if pick is None:
@@ -148,8 +150,9 @@ class Engine:
             self._fail(sequence, error, spoiled=True)
             return
         wanted = not sequence.ended  # It may have been aborted while the step ran.
+        sent = pick is sequence.first_pick and not sequence.ends_at_once
         reason = self.scheduler.append(sequence, pick)
-        if wanted:
+        if wanted and not sent:
             self._outputs[sequence].put_nowait((pick, reason))
 
     def _fail(self, sequence: Sequence, error: RequestError, *, spoiled: bool = False) -> None:

@@ -179,6 +179,19 @@ async def test_an_exact_repeat_gets_its_first_token_with_no_forward_pass(kind):
     assert bench.model.steps == steps + 19
 
 
+async def test_a_repeats_first_token_waits_for_no_step_and_is_sent_once():
+    bench = Bench(pages=16)
+    sampled = {"temperature": 2, "seed": 1}
+    first = bench.submit(words(1, 50), 4, **sampled)
+    await bench.finish()
+    again = bench.submit(words(1, 50), 4, **sampled)
+    outputs = [await asyncio.wait_for(again.next_output(), 5)]
+    await bench.finish()
+    outputs += [await again.next_output() for _ in range(3)]
+    assert [pick.token for pick, _ in outputs] == again.reply == first.reply
+    assert again.cached == 50
+
+
 @pytest.mark.parametrize("scope", [Scope("b:b", EVERYTHING.limit), Scope("a:a", limit=20), None])
 async def test_a_repeat_is_computed_for_another_tenant_a_narrower_scope_or_after_a_flush(scope):
     bench = Bench(pages=16)

@@ -77,6 +77,9 @@ class PrefixCache:
         """How many of these tokens the device has. Changes nothing."""
         return self.tree.match(scope.prefix(tokens[:-1])).length
 
+    def has_whole(self, tokens: Tokens, scope: Scope) -> bool:
+        return self.tree.match(scope.prefix(tokens)).length == len(tokens)
+
     def claim(
         self, tokens: Tokens, scope: Scope, *, spare_pages: int, whole: bool = False
     ) -> Claim | None:

@@ -46,6 +46,19 @@ class Scheduler:
         else:
             self.waiting.add(sequence)
 
+    def foresee(self, sequence: Sequence) -> Pick | None:
+        """The first token of a wholly cached repeat, to send now. Admission then goes as usual."""
+        has_room = len(self.waiting) == 1 and len(self.running) < self._limits.running
+        if not has_room or sequence.twin_of or sequence.scope.pin:
+            return None
+        if (logits := self._repeats.recall(sequence)) is None:
+            return None
+        if not self._cache.has_whole(sequence.tokens, sequence.scope):
+            return None
+        sequence.cached_tokens = min(sequence.length, sequence.scope.most_cached)
+        sequence.first_pick = sequence.sampler.pick(logits)
+        return None if sequence.ends_at_once else sequence.first_pick
+
     def end(self, sequence: Sequence, *, spoiled: bool = False) -> None:
         """Unless the model failed on it, what it computed stays in the cache."""
         sequence.ended = True

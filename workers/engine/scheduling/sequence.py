@@ -35,6 +35,7 @@ class Sequence:
         self.cached_tokens = 0  # as found at first admission: resuming is not a hit
         self.counted = False
         self.first_logits: Logits | None = None  # known beforehand, for an exact repeat
+        self.first_pick: Pick | None = None  # made from those on arrival
         self.ended = False
         self._end_tokens = end_tokens
         self._buffer = np.empty(self.longest, np.int32)
@@ -56,6 +57,12 @@ class Sequence:
     @property
     def keeps_prompt(self) -> bool:
         return self.scope.limit >= self.prompt_tokens
+
+    @property
+    def ends_at_once(self) -> bool:
+        """Then `first_pick` waits for admission, or the cache would never learn of the hit."""
+        pick = self.first_pick
+        return pick is None or self.stops_at(pick) or self.longest == self.prompt_tokens + 1
 
     def stops_at(self, pick: Pick) -> bool:
         return pick.ends or pick.token in self._end_tokens
