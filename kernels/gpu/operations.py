@@ -115,6 +115,7 @@ class TritonOperations:
             TABLES=1 + (WINDOW in self._pools),
             WINDOWED=attention.component == WINDOW,
             num_warps=cut.warps,
+            maxnreg=cut.registers,
         )
         if splits > 1:
             paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MOST_SPLITS)

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     queries: int
     tokens: int
     warps: int
+    registers: int | None = None  # The most for a thread. By default, ptxas chooses.
 
 
 class Tiles(NamedTuple):
@@ -46,6 +47,8 @@ class Room:
 def tiling(pool: KVPool, *, short: bool) -> Tiling:
     head_bytes = max(16, next_power_of_2(pool.shape.head_dim)) * pool.storage.element_size()
     tokens = min(max((16 << 10) // head_bytes, 16), 64)
+    if short and head_bytes <= 128:
+        return Tiling(16, tokens, 4, 168)  # Left to choose, ptxas spills to fit in more programs.
     if short:
         return Tiling(16, tokens, 4 if head_bytes <= 256 else 8)  # tl.dot takes no fewer than 16.
     return Tiling(128 if head_bytes <= 256 else 32, tokens, 8)

@@ -59,9 +59,9 @@ def launches():
     """Each distinct kernel that the back end launches, for the heads of real models."""
     found = {}
 
-    def record(kernel, *arguments, grid, warmup, num_warps=4, **named):
+    def record(kernel, *arguments, grid, warmup, num_warps=4, maxnreg=None, **named):
         source = source_of(kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | named)
-        found[source.hash(), num_warps] = source, num_warps
+        found[source.hash(), num_warps] = source, {"num_warps": num_warps, "maxnreg": maxnreg}
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", record)
@@ -111,8 +111,8 @@ def test_real_models_launch_every_kernel(launches):
 def test_every_kernel_compiles_with_no_spills(launches, capability, tmp_path):
     target, binary = GPUTarget("cuda", capability, 32), tmp_path / "kernel.cubin"
     too_large = []
-    for source, warps in launches:
-        compiled = triton.compile(source, target=target, options={"num_warps": warps})
+    for source, options in launches:
+        compiled = triton.compile(source, target=target, options=options)
         binary.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", binary], text=True)
         stack, local = map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))
