@@ -45,20 +45,17 @@ class Admitted(APIException):
 
 class StopPages(MiddlewareMixin):
     def process_view(self, request, view, *route):
-        if request.method in UNSAFE and not hasattr(view, "cls"):
-            return HttpResponse(status=ADMITTED)
-        return None
+        return None if hasattr(view, "cls") else HttpResponse(status=ADMITTED)
 
 
 @pytest.fixture
 def harmless(monkeypatch):
-    """Stops an unsafe request after every guard, and before its view."""
+    """Stops a request after every guard, and before its view."""
     guards = APIView.initial
 
     def initial(view, request, *args, **kwargs):
         guards(view, request, *args, **kwargs)
-        if request.method in UNSAFE:
-            raise Admitted
+        raise Admitted
 
     monkeypatch.setattr(APIView, "initial", initial)
     with modify_settings(MIDDLEWARE={"append": f"{__name__}.StopPages"}):
@@ -133,8 +130,8 @@ def test_a_login_changes_nothing_without_the_csrf_token(callers, harmless):
         if method in UNSAFE
     }
     assert [call for call, reply in replies.items() if reply.status_code != 403] == []
-    browser.get("/password/")
-    proof = {"X-CSRFToken": browser.cookies["csrftoken"].value}
+    browser.cookies["csrftoken"] = token = "t" * 32
+    proof = {"X-CSRFToken": token}
     assert browser.generic("POST", "/api/v1/model_aliases", headers=proof).status_code == ADMITTED
     elsewhere = proof | {"Origin": "https://example.net"}
     assert browser.generic("POST", "/api/v1/model_aliases", headers=elsewhere).status_code == 403
@@ -144,6 +141,7 @@ def test_every_reply_forbids_foreign_code_and_framing(callers):
     for name in ("stranger", "admin"):
         for path in ROUTES:
             reply = callers[name].get(path)
+            assert reply.status_code < 500, path
             policy = reply["Content-Security-Policy"]
             assert policy.startswith("default-src 'self';"), path
             assert ("frame-ancestors 'none'" in policy, "unsafe" in policy) == (True, False), path
