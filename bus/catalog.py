@@ -77,6 +77,7 @@ class ProgramOptions(Struct, frozen=True, kw_only=True):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     eager: bool = False
+    gpus: int | None = None  # that each replica spans, in tensor parallel
 
 
 class Placement(Struct, frozen=True, kw_only=True):

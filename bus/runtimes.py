@@ -19,7 +19,7 @@ class Runtime(NamedTuple):
 
 
 _SIZES = ("kv_tokens", "max_running")
-_TORCH = ("dtype", "max_model_len", "memory_fraction", "tool_parser", "reasoning_parser")
+_TORCH = ("dtype", "gpus", "max_model_len", "memory_fraction", "tool_parser", "reasoning_parser")
 
 # A name is also that of the runtime's dialect, and of its file in workers/runtimes/.
 RUNTIMES = {

@@ -15,19 +15,20 @@ def choose_workers(
 ) -> list[str]:
     """A placed replica stays while it can run, since moving it would empty its cache.
 
-    `elsewhere` counts the engines of other deployments on each worker.
+    `elsewhere` counts the devices that other deployments take on each worker.
     """
     if deployment.worker:
         return [deployment.worker] * deployment.replicas
-    able = [worker for worker in live if deployment.runtime in worker.runtimes]
+    span = _span(deployment)
+    able = [w for w in live if deployment.runtime in w.runtimes and span <= max(_gpus(w), 1)]
     chosen = list(deployment.placed_on[: deployment.replicas])
 
-    def engines_on(worker: WorkerHeartbeat) -> int:
-        return chosen.count(worker.name) + elsewhere[worker.name]
+    def taken_on(worker: WorkerHeartbeat) -> int:
+        return chosen.count(worker.name) * span + elsewhere[worker.name]
 
     def crowding(worker: WorkerHeartbeat) -> tuple[bool, int, float, str]:
-        own, engines, gpus = chosen.count(worker.name), engines_on(worker), _gpus(worker)
-        return engines >= gpus, own, engines / max(gpus, 1), worker.name
+        own, taken, gpus = chosen.count(worker.name), taken_on(worker), _gpus(worker)
+        return taken + span > gpus, own, taken / max(gpus, 1), worker.name
 
     failing_on = {
         (worker.name, engine.name): worker
@@ -39,9 +40,9 @@ def choose_workers(
     def is_squeezed_out(replica: int) -> bool:
         """It fails on a GPU that it must share, as after a worker was lost, and another is free."""
         worker = failing_on and failing_on.get((chosen[replica], deployment.engine_name(replica)))
-        if not worker or not 0 < _gpus(worker) < engines_on(worker):
+        if not worker or not 0 < _gpus(worker) < taken_on(worker):
             return False
-        return any(engines_on(other) < _gpus(other) for other in able)
+        return any(taken_on(other) + span <= _gpus(other) for other in able)
 
     if able:
         unable = {*lost, *(worker.name for worker in live if worker not in able)}
@@ -50,6 +51,11 @@ def choose_workers(
             if not name or name in unable or is_squeezed_out(replica):
                 chosen[replica] = min(able, key=crowding).name
     return chosen
+
+
+def _span(deployment: Deployment) -> int:
+    """The devices that each replica takes."""
+    return int(deployment.options.get("gpus") or 1)
 
 
 def _gpus(worker: WorkerHeartbeat) -> int:
@@ -62,7 +68,7 @@ def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> li
     changed = []
     for deployment in deployments:
         others = (each for each in deployments if each is not deployment)
-        elsewhere = Counter(worker for each in others for worker in each.placed_on)
+        elsewhere = Counter(worker for each in others for worker in each.placed_on * _span(each))
         workers = choose_workers(deployment, live, elsewhere, lost)
         if workers != deployment.placed_on:
             deployment.placed_on = workers

@@ -157,7 +157,8 @@ def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
         return "Waiting for a worker to join."
     if deployment.runtime == ACE:
         return "Waiting for a worker that has the `engine` extra installed."
-    return f"Waiting for a worker that was started with --runtime {deployment.runtime}."
+    gpus = f"has {count} GPUs and " if (count := deployment.options.get("gpus") or 1) > 1 else ""
+    return f"Waiting for a worker that {gpus}was started with --runtime {deployment.runtime}."
 
 
 def overall_state(replicas: Iterable[Replica]) -> str:

@@ -23,12 +23,11 @@ def find_devices() -> tuple[str, ...]:
     return tuple(f"cuda:{index}" for index in range(count)) or ("cpu",)
 
 
-def visible_as(device: str) -> str:
-    """The CUDA_VISIBLE_DEVICES under which a child sees this device and no other."""
-    if device == "cpu":
-        return ""
-    index = device.removeprefix("cuda:")
-    return named[int(index)] if (named := _visible_gpus()) else index
+def visible_as(devices: Sequence[str]) -> str:
+    """The CUDA_VISIBLE_DEVICES under which a child sees these devices and no other."""
+    indexes = [device.removeprefix("cuda:") for device in devices if device != "cpu"]
+    named = _visible_gpus()
+    return ",".join(named[int(index)] if named else index for index in indexes)
 
 
 def _visible_gpus() -> list[str] | None:
@@ -49,5 +48,6 @@ def count_cores() -> int:
     return min(limits)
 
 
-def least_used(devices: Sequence[str], taken: Sequence[str]) -> str:
-    return min(devices, key=taken.count)
+def least_used(devices: Sequence[str], taken: Sequence[str], count: int) -> list[str]:
+    """Fewer than `count`, if there are no more."""
+    return sorted(devices, key=taken.count)[:count]

@@ -100,22 +100,23 @@ class Host:
                 await self._send_log(engine)
             self._logs_sent.pop(engine, None)
         for name in sorted(wanted.keys() - self._engines.keys()):
-            device = least_used(self._devices, self._taken())
+            gpus = wanted[name].program_options.gpus or 1
+            devices = least_used(self._devices, self._taken(), gpus)
             self._engines[name] = engine = Hosted(
-                wanted[name], device, self._facilities, self._plan_launch, self._changed.set
+                wanted[name], devices, self._facilities, self._plan_launch, self._changed.set
             )
             engine.start()
         self._changed.set()
 
     def _taken(self) -> list[str]:
-        return [engine.device for engine in self._engines.values()]
+        return [device for engine in self._engines.values() for device in engine.devices]
 
     def _plan_launch(self, engine: Hosted) -> Launch:
         return Launch(
             placement=engine.placement,
-            device=engine.device,
+            device=",".join(engine.devices),
             threads=max(1, self._cores // len(self._engines)),
-            neighbours=self._taken().count(engine.device),
+            neighbours=max(map(self._taken().count, engine.devices)),
             host=self._settings.host,
             port=engine.port,
             advertise=self._settings.advertise,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from msgspec import structs
@@ -28,13 +28,13 @@ class Hosted:
     def __init__(
         self,
         placement: Placement,
-        device: str,
+        devices: Sequence[str],
         facilities: Facilities,
         plan_launch: Callable[["Hosted"], Launch],
         on_change: Callable[[], None],
     ) -> None:
         self.placement = placement
-        self.device = device
+        self.devices = devices
         self.port = 0  # kept across restarts, since the URL names the endpoint
         self.status = EngineStatus()
         self.settled = asyncio.Event()  # since `start`, it has been ready, failed or stopped
@@ -52,7 +52,7 @@ class Hosted:
             name=self.placement.name,
             deployment=self.placement.deployment,
             model=self.placement.model,
-            device=self.device,
+            device=",".join(self.devices),
             status=self.status,
             runtime=self.placement.runtime,
             threads=self._threads,
@@ -92,7 +92,7 @@ class Hosted:
     async def _run_once(self) -> int:
         launch = self._plan_launch(self)
         self._threads = launch.threads
-        self._report(EngineStatus(detail=f"{self.placement.model} on {self.device}"))
+        self._report(EngineStatus(detail=f"{self.placement.model} on {launch.device}"))
         run = Run(launch, self._facilities, self.logbook, self._report)
         return await (run_own_engine if self.placement.runtime == ACE else run_program)(run)
 

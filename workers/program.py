@@ -77,6 +77,11 @@ def _start(run: Run) -> Start:
     parsers = filter(None, (options.tool_parser, options.reasoning_parser))
     if not MODEL_SOURCE.fullmatch(placement.model) or not all(map(PARSER_NAME.fullmatch, parsers)):
         raise CannotStart("Its model or a parser is not a plain name. Edit the deployment.")
+    if len(launch.device.split(",")) < (options.gpus or 1):
+        raise CannotStart(
+            f"It needs {options.gpus} GPUs, and worker {placement.worker} has only "
+            f"{launch.device}. Lower `gpus`, or give it another worker."
+        )
     model = str(Path(placement.model).expanduser())
     if model.startswith("/") and not Path(model).exists():
         raise CannotStart(f"Worker {placement.worker} has no {model}. Give a path on that worker.")
@@ -112,7 +117,7 @@ def _environment(run: Run, executable: Path, command: Command) -> dict[str, str]
             name: text for name, text in os.environ.items() if not name.startswith(_FLEET_VARIABLES)
         },
         "PATH": os.pathsep.join([str(executable.parent), *os.get_exec_path()]),  # for its own tools
-        "CUDA_VISIBLE_DEVICES": visible_as(run.launch.device),
+        "CUDA_VISIBLE_DEVICES": visible_as(run.launch.device.split(",")),
         "OMP_NUM_THREADS": str(run.launch.threads),
         **command.environment,
     }

@@ -61,6 +61,7 @@ class OptionsSerializer(Strict):
     memory_fraction = Fraction(0.01, 1)
     tool_parser = _parser()
     reasoning_parser = _parser()
+    gpus = Limit()
     eager = serializers.BooleanField(required=False)
 
     def to_representation(self, instance: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,10 @@ class Shown:
     @property
     def devices(self) -> list[tuple[str, list[tuple[HostedEngine, int | None]]]]:
         engines = [(each, self.deployment_ids.get(each.deployment)) for each in self.worker.engines]
-        return [(d, [pair for pair in engines if pair[0].device == d]) for d in self.worker.devices]
+        return [
+            (d, [pair for pair in engines if d in pair[0].device.split(",")])
+            for d in self.worker.devices
+        ]
 
     @property
     def crowded(self) -> bool:

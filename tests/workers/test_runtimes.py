@@ -22,6 +22,7 @@ EVERY_OPTION = {
     "tool_parser": "hermes",
     "reasoning_parser": "qwen3",
     "eager": True,
+    "gpus": 2,
 }
 
 
@@ -60,6 +61,7 @@ async def test_its_progress_bar_is_its_progress(worker, tmp_path):
         (placement(runtime="llamacpp"), "Start it with --runtime llamacpp=PATH"),
         (placement(model="--trust-remote-code"), "not a plain name"),
         (placement(tool_parser="--config"), "not a plain name"),
+        (placement(gpus=64), "It needs 64 GPUs"),
         (placement(model="/no/such/folder"), "has no /no/such/folder"),
     ],
 )

@@ -19,6 +19,7 @@ def command(start: Start) -> Command:
         "--max-total-tokens": options.kv_tokens,
         "--context-length": options.max_model_len,
         "--max-running-requests": options.max_running,
+        "--tp-size": options.gpus,
         "--mem-fraction-static": options.memory_fraction,
         "--tool-call-parser": options.tool_parser,
         "--reasoning-parser": options.reasoning_parser,

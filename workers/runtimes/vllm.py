@@ -19,6 +19,7 @@ def command(start: Start) -> Command:
         "--dtype": options.dtype,
         "--max-model-len": options.max_model_len,
         "--max-num-seqs": options.max_running,
+        "--tensor-parallel-size": options.gpus,
         "--gpu-memory-utilization": options.memory_fraction,
         "--enable-auto-tool-choice": bool(options.tool_parser),
         "--tool-call-parser": options.tool_parser,
