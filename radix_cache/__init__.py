@@ -18,7 +18,7 @@ from radix_cache.components import FULL, STATE, WINDOW, Component, Full, Segment
 from radix_cache.events import Event, EventKind, NodeRow
 from radix_cache.keys import Prefix
 from radix_cache.node import Node, Retention, Slots, Tier
-from radix_cache.policies import POLICIES, next_uses
+from radix_cache.policies import POLICIES, Policy, Visit, next_uses
 from radix_cache.restart import StoredNode
 from radix_cache.tree import RadixTree
 
@@ -43,6 +43,7 @@ __all__ = [
     "Node",
     "NodeRow",
     "PinRefused",
+    "Policy",
     "Prefix",
     "RadixTree",
     "Retention",
@@ -53,6 +54,7 @@ __all__ = [
     "StoredNode",
     "Tier",
     "Transfer",
+    "Visit",
     "Window",
     "next_uses",
 ]
