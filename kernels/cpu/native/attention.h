@@ -16,8 +16,8 @@ struct Attention {
     const int bundles = plan.bundles.size(), count = bundles * pool.kv_heads;
     const size_t results = plan.results * pool.kv_heads;
     if (count >= kBundlesPerThread * threads.count() || results * stride() > kMostSplitFloats)
-      return threads.for_each(
-          count, [&](int i) { attend_whole(plan.bundles[i % bundles], i / bundles); });
+      return threads.for_each(count,
+                              [&](int i) { attend_whole(plan.bundles[i % bundles], i / bundles); });
 
     // Too few bundles to share out evenly, as in decode or a short turn on a long prefix. Threads
     // divide the pieces, and the results combine in the same order, so to the same bits.
@@ -117,18 +117,21 @@ struct Attention {
     for (int i = 0; i < bundle.queries.size(); i++) {
       const float* query = queries + offset_of(bundle.queries.first + i, kv_head);
       Element* to = tiles + tile_index(i, groups());
-      encoded.scales[i] = kLog2E * attention.scale * encode_row(query, pool.head_dim, to, kTileGroup);
+      encoded.scales[i] =
+          kLog2E * attention.scale * encode_row(query, pool.head_dim, to, kTileGroup);
     }
     return encoded;
   }
 
   void attend_piece(const Encoded& encoded, size_t index, int kv_head, Results results) const {
     const Plan::Piece& piece = plan.pieces[index];
-    Block block({pool, attention.layer, kv_head, piece}, piece.tokens);
+    const BlockPages pages(pool, attention.layer, kv_head, piece);
     // Threads take consecutive tasks, so this is almost always what comes next.
     const size_t after = (index + 1) % plan.pieces.size();
     const int next_head = std::min(kv_head + (after == 0), pool.kv_heads - 1);
     const BlockPages next(pool, attention.layer, next_head, plan.pieces[after]);
+    Lookahead lookahead(pages, next, ceil_div(piece.queries.size(), kTileRows));
+    Block block(pages, piece.tokens, lookahead);
 
     for (int q = piece.queries.first, rows; q < piece.queries.end; q += rows) {
       const int in_bundle = q - encoded.first_query, in_piece = q - piece.queries.first;
@@ -138,8 +141,7 @@ struct Attention {
         visible[i] = visible_tokens(plan.queries[q + i].position, pool.window, piece.block);
       block.attend(encoded.tiles + tile_index(in_bundle, groups()), encoded.scales + in_bundle,
                    visible, rows, results.softmaxes + in_piece,
-                   results.values + in_piece * stride(),
-                   q + rows == piece.queries.end ? &next : nullptr);
+                   results.values + in_piece * stride());
     }
   }
 

@@ -5,8 +5,9 @@
 #pragma once
 
 #include <limits>
+#include <utility>
 
-#include "plan.h"
+#include "lookahead.h"
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -18,14 +19,20 @@ struct Softmax {
   float value_scale = 1;
 };
 
-// Where a piece's pages lie. The nearest of them stands in for each page that it may not read.
-struct BlockPages {
-  Page pages[kBlockPages];
+// Reads a strip of keys, whose groups follow each other in one page.
+struct KeyReader {
+  static constexpr int kTerms = kGroup;
 
-  BlockPages(const KVPool& pool, int layer, int kv_head, const Plan::Piece& piece) {
-    const int first = piece.tokens.first / kPageTokens, last = (piece.tokens.end - 1) / kPageTokens;
-    for (int i = 0; i < kBlockPages; i++)
-      pages[i] = page_of(pool, piece.pages[std::clamp(i, first, last)], layer, kv_head);
+  const Element* next;
+  Lookahead* lookahead;
+
+  ALWAYS_INLINE void advance() {
+    next += kStripGroup;
+    lookahead->fetch();
+  }
+
+  ALWAYS_INLINE Sums words(int k, int column) const {
+    return load<Sums>(next - kStripGroup + strip_index(k, column));
   }
 };
 
@@ -34,13 +41,13 @@ struct ValueReader {
   static constexpr int kTerms = kPageTokens;
 
   const Element* const* pages;
-  const Element* const* pages_ahead;  // Null when there is nothing to prefetch.
+  Lookahead* lookahead;
   int offset;
   const Element* group = nullptr;
 
   ALWAYS_INLINE void advance() {
     group = *pages++ + offset;
-    if (pages_ahead) prefetch(*pages_ahead++ + offset, kStripGroupLines);
+    lookahead->fetch();
   }
 
   ALWAYS_INLINE Sums words(int k, int column) const {
@@ -48,11 +55,10 @@ struct ValueReader {
   }
 };
 
-// Memory is kept busy throughout: the first tile fetches the values while it reads the keys, and
-// the last fetches the next block's keys while it reads the values.
 class Block {
  public:
-  Block(const BlockPages& block, Range tokens) : dim_(block.pages[0].head_dim) {
+  Block(const BlockPages& block, Range tokens, Lookahead& lookahead)
+      : lookahead_(&lookahead), dim_(block.pages[0].head_dim) {
     for (int i = 0; i < kBlockPages; i++) {
       const Page& page = block.pages[i];
       keys_[i] = page.keys();
@@ -64,9 +70,9 @@ class Block {
   }
 
   // Query i sees the tokens of visible[i], which is not empty. Its weighted values go to
-  // values[i * Page::value_columns]. `next` is null except for the last tile.
+  // values[i * Page::value_columns].
   void attend(const Element* queries, const float* query_scales, const Range* visible, int rows,
-              Softmax* softmaxes, float* values, const BlockPages* next) {
+              Softmax* softmaxes, float* values) {
     Range pages = {kBlockPages, 0};
     for (int i = 0; i < rows; i++)
       pages = {std::min(pages.first, visible[i].first / kPageTokens),
@@ -75,13 +81,15 @@ class Block {
     alignas(kCacheLine) float scores[kTileRows][kBlockTokens];
     alignas(kCacheLine) Element weights[kBlockPages * kTileGroup];
     score(queries, rows, pages, scores[0]);
+    if (std::exchange(first_tile_, false)) lookahead_->fetch_scales();  // Memory is idle just now.
     for (int i = 0; i < rows; i++)
       softmaxes[i].peak = scale(scores[i], visible[i]) * query_scales[i];
     for (int i = 0; i < rows; i++)
       exponentiate(scores[i], visible[i], query_scales[i], softmaxes[i]);
     for (int i = 0; i < rows; i++)
       encode(scores[i], visible[i], pages, softmaxes[i].value_scale, weights + i * kGroup);
-    sum_values(weights, rows, pages, values, next);
+    sum_values(weights, rows, pages, values);
+    lookahead_->next_tile();
   }
 
  private:
@@ -103,29 +111,18 @@ class Block {
     }
   }
 
-  ALWAYS_INLINE void score(const Element* queries, int rows, Range pages, float* scores) {
-    const int lines = values_fetched_ ? 0 : kStripGroupLines;
-    values_fetched_ = true;
-    const auto reader = [&](int page) {
-      return PlainReader{Cursor::straight(keys_[page], kStripGroupBytes),
-                         {Cursor::straight(values_[page], kStripGroupBytes), lines}};
-    };
+  ALWAYS_INLINE void score(const Element* queries, int rows, Range pages, float* scores) const {
     for (int page = pages.first / 2 * 2; page < pages.end; page += 2) {
-      const PlainReader readers[] = {reader(page), reader(page + 1)};
+      const KeyReader readers[] = {{keys_[page], lookahead_}, {keys_[page + 1], lookahead_}};
       multiply_tile(queries, rows, ceil_div(dim_, kGroup), readers, scores + page * kPageTokens,
                     kBlockTokens);
     }
   }
 
-  ALWAYS_INLINE void sum_values(const Element* weights, int rows, Range pages, float* values,
-                                const BlockPages* next) const {
-    const Element* next_keys[kBlockPages];
-    for (int i = 0; next && i < kBlockPages; i++) {
-      next_keys[i] = next->pages[i].keys();
-      prefetch(next->pages[i].key_scales(), 2);
-    }
+  ALWAYS_INLINE void sum_values(const Element* weights, int rows, Range pages,
+                                float* values) const {
     const auto reader = [&](int column) {
-      return ValueReader{values_ + pages.first, next ? next_keys : nullptr, column * kPageTokens};
+      return ValueReader{values_ + pages.first, lookahead_, column * kPageTokens};
     };
     for (int column = 0; column < dim_; column += kPanel) {
       const ValueReader readers[] = {reader(column), reader(column + kStrip)};
@@ -186,7 +183,8 @@ class Block {
     int i = round_up(tokens.first, kLanes);
     if (i > tokens.first) edge(i - kLanes);
 #pragma GCC unroll 2
-    for (; i + kLanes <= tokens.end; i += kLanes) step(i, [](Floats value, float) { return value; });
+    for (; i + kLanes <= tokens.end; i += kLanes)
+      step(i, [](Floats value, float) { return value; });
     if (i < tokens.end) edge(i);
   }
 
@@ -194,6 +192,7 @@ class Block {
   alignas(kCacheLine) float value_scales_[kBlockTokens];
   const Element* keys_[kBlockPages];
   const Element* values_[kBlockPages];
+  Lookahead* lookahead_;
   int dim_;
-  bool values_fetched_ = false;
+  bool first_tile_ = true;
 };

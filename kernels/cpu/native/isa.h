@@ -17,7 +17,7 @@ constexpr int kTileRows = TILE_ROWS;
 constexpr int kTileVectors = TILE_VECTORS;
 
 // How far ahead to fetch each stream of weights. On AVX2 cores, reaching further slows it down.
-constexpr int kPrefetchBytes = kLanes == 16 ? 1024 : 512;
+constexpr int kPrefetchBytes = kLanes == 16 ? 1024 : 256;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

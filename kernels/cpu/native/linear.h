@@ -18,7 +18,7 @@ class Linear {
         out_(out),
         rows_(rows),
         groups_(padded_inputs(matrix_) / kGroup),
-        tile_count_(ceil_div(rows, kTileRows)),
+        tile_count_(ceil_div(rows, widens_in_registers() ? kWideningRows : kTileRows)),
         tile_rows_(ceil_div(rows, tile_count_)) {}
 
   void run(Threads& threads, Scratch<Element>& tile_scratch, Scratch<float>& scale_scratch) {
@@ -47,6 +47,11 @@ class Linear {
   // Beyond so many rows, widening in the multiply runs out of registers.
   static constexpr int kWideningRows = kTileRows * 2 / 3;
 
+  // For more than two tiles, it is cheaper to widen a quantized panel once, into memory.
+  bool widens_in_registers() const {
+    return matrix_.format != Format::kPlain && rows_ <= 2 * kWideningRows;
+  }
+
   int rows_in(int tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
   Element* tile_at(size_t tile) const { return tiles_ + tile * groups_ * kTileGroup; }
 
@@ -63,54 +68,47 @@ class Linear {
     float* weighted = scratch.reserve(round_up(width, kLanes));
     for (int i = 0; i < width; i += kLanes)
       store(weighted + i, load_within(x, i, width) * load_within(norm_.weight, i, width));
-    scales_[row] = encode_row(weighted, width, to, kTileGroup) * inverse_rms(x, width, norm_.epsilon);
+    scales_[row] =
+        encode_row(weighted, width, to, kTileGroup) * inverse_rms(x, width, norm_.epsilon);
   }
 
   template <class Reader>
   void multiply_panel(int panel, int first_tile, int end_tile) const {
-    constexpr bool kPlain = std::is_same_v<Reader, PlainReader>;
     const Cursor stored[] = {spans_of<Reader>(matrix_, 2 * panel),
                              spans_of<Reader>(matrix_, 2 * panel + 1)};
-    const auto ahead = [&](int strip, size_t offset, int lines, int stride) {
-      return Ahead{{stored[strip].at + offset, stored[strip].hop, stride}, lines};
+    // A lone tile fetches just ahead of itself. Several fetch the next panel, a part each.
+    const auto multiply_tiles = [&](auto reader, const Cursor* strips) {
+      using Used = decltype(reader);
+      const int tiles = end_tile - first_tile, bytes = panel_bytes<Reader>(matrix_);
+      const int fetches = padded_inputs(matrix_) / Used::kTerms / 2;
+      const int step = ceil_div(bytes, tiles * fetches), lines = ceil_div(step, kCacheLine);
+      const int lead = tiles == 1 && std::is_same_v<Used, Reader> ? kPrefetchBytes : bytes;
+      for (int tile = first_tile; tile < end_tile; tile++) {
+        const int offset = lead + (tile - first_tile) * fetches * step;
+        const auto strip = [&](int i) {
+          return Used{strips[i], {{stored[i].at + offset, stored[i].hop, step}, lines}};
+        };
+        multiply<Used>(panel, tile, {strip(0), strip(1)});
+      }
     };
+    if (matrix_.format == Format::kPlain || widens_in_registers())
+      return multiply_tiles(Reader{}, stored);
 
-    // A lone tile is bound by memory, and fetches just ahead of itself.
-    constexpr int kLoneRows = kPlain ? kTileRows : kWideningRows;
-    if (rows_ <= kLoneRows) {
-      constexpr int kLines = ceil_div(Reader::kBytes, kCacheLine);
-      const Reader readers[] = {{stored[0], ahead(0, kPrefetchBytes, kLines, Reader::kBytes)},
-                                {stored[1], ahead(1, kPrefetchBytes, kLines, Reader::kBytes)}};
-      return multiply<kLoneRows>(panel, 0, readers);
-    }
-
-    Cursor plain[] = {stored[0], stored[1]};
-    if constexpr (!kPlain) {
-      static thread_local Scratch<Element> scratch;
-      Element* strips = scratch.reserve(2 * groups_ * kStripGroup);
-      widen_panel<Reader>(matrix_, panel, strips);
-      for (int strip = 0; strip < 2; strip++)
-        plain[strip] = Cursor::straight(strips + strip * groups_ * kStripGroup, kStripGroupBytes);
-    }
-
-    // Several tiles have time to fetch the next panel, a part each.
-    const int bytes = panel_bytes<Reader>(matrix_), fetches = groups_ / 2;
-    const int lines = ceil_div(bytes, (end_tile - first_tile) * fetches * kCacheLine);
-    for (int tile = first_tile; tile < end_tile; tile++) {
-      const int step = lines * kCacheLine, part = (tile - first_tile) * fetches * step;
-      const int fetched = part < bytes ? lines : 0;
-      const PlainReader readers[] = {{plain[0], ahead(0, bytes + part, fetched, step)},
-                                     {plain[1], ahead(1, bytes + part, fetched, step)}};
-      multiply<kTileRows>(panel, tile, readers);
-    }
+    static thread_local Scratch<Element> scratch;
+    Element* widened = scratch.reserve(2 * groups_ * kStripGroup);
+    widen_panel<Reader>(matrix_, panel, widened);
+    const Cursor strips[] = {Cursor::straight(widened, kStripGroupBytes),
+                             Cursor::straight(widened + groups_ * kStripGroup, kStripGroupBytes)};
+    multiply_tiles(PlainReader{}, strips);
   }
 
-  template <int MostRows, class Reader>
-  ALWAYS_INLINE void multiply(int panel, int tile, const Reader (&readers)[2]) const {
+  template <class Reader>
+  void multiply(int panel, int tile, const Reader (&readers)[2]) const {
+    constexpr int kMostRows = std::is_same_v<Reader, PlainReader> ? kTileRows : kWideningRows;
     const int first_row = tile * tile_rows_, count = rows_in(tile);
     for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
     alignas(kCacheLine) float sums[kTileRows][kPanel];
-    multiply_tile<MostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
+    multiply_tile<kMostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
     finish(panel, first_row, count, sums);
   }
 

@@ -53,7 +53,8 @@ struct QuantizedReader {
     const Element rounded = kFixedPoint ? std::lrint(multiplier) : multiplier;
     store(span + column * sizeof(Element), rounded);
     uint16_t fields[kTerms / kLineTerms][2] = {};
-    for (int k = 0; k < kTerms; k++) fields[k / kLineTerms][k % 2] |= code_at(codes, k) << shift_of(k);
+    for (int k = 0; k < kTerms; k++)
+      fields[k / kLineTerms][k % 2] |= code_at(codes, k) << shift_of(k);
     for (int k = 0; k < kTerms; k += kLineTerms)
       std::memcpy(span + offset_of(k, column), fields[k / kLineTerms], 4);
   }

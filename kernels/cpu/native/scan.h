@@ -60,7 +60,8 @@ struct Scan {
 
   float* state_at(int slot) const {
     const size_t floats = matrix_floats() + (pool.taps - 1) * channels();
-    return slot == kNone ? nullptr : pool.storage + (size_t{1} * slot * pool.layers + mamba.layer) * floats;
+    return slot == kNone ? nullptr
+                         : pool.storage + (size_t{1} * slot * pool.layers + mamba.layer) * floats;
   }
 
   void convolve(const Chunk& chunk, int first, float* convolved) const {
@@ -77,7 +78,8 @@ struct Scan {
       for (int i = 0; i < width; i += kLanes)
         sums[i / kLanes] = load_within(mamba.conv_bias + first, i, width);
       for (int tap = 0; tap <= past; tap++) {
-        const float *inputs = inputs_at(row - past + tap), *weights = mamba.taps + tap * all + first;
+        const float *inputs = inputs_at(row - past + tap),
+                    *weights = mamba.taps + tap * all + first;
         for (int i = 0; i < width; i += kLanes)
           sums[i / kLanes] = multiply_add(load_within(inputs, i, width),
                                           load_within(weights, i, width), sums[i / kLanes]);
@@ -94,8 +96,10 @@ struct Scan {
     const int dim = pool.head_dim, group = head / (pool.heads / pool.groups);
     const size_t floats = size_t{1} * dim * pool.state_dim;
     float* state = chunk.written + head * floats;
-    if (!chunk.read) std::fill_n(state, floats, 0);
-    else if (chunk.read != chunk.written) std::copy_n(chunk.read + head * floats, floats, state);
+    if (!chunk.read)
+      std::fill_n(state, floats, 0);
+    else if (chunk.read != chunk.written)
+      std::copy_n(chunk.read + head * floats, floats, state);
 
     for (size_t row = chunk.first; row < static_cast<size_t>(chunk.end); row++) {
       const float* x = convolved + row * channels();

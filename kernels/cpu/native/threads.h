@@ -96,9 +96,7 @@ class Threads {
 
   void wake() {
     if (sleepers_ == 0) return;
-    {
-      std::lock_guard until_they_wait(mutex_);
-    }
+    { std::lock_guard until_they_wait(mutex_); }
     changed_.notify_all();
   }
 

@@ -28,7 +28,8 @@ size_t panel_bytes(const Matrix& matrix) {
 // The spans of one of the matrix's strips.
 template <class Reader>
 Cursor spans_of(const Matrix& matrix, int strip) {
-  const size_t start = strip % 2 * 2 * matrix.stream_bytes + strip / 2 * panel_bytes<Reader>(matrix);
+  const size_t start =
+      strip % 2 * 2 * matrix.stream_bytes + strip / 2 * panel_bytes<Reader>(matrix);
   return {matrix.streams + start, static_cast<ptrdiff_t>(matrix.stream_bytes), Reader::kBytes};
 }
 
@@ -45,7 +46,8 @@ inline float pack_column(PlainReader, const Matrix& matrix, int column, const vo
                          const float*) {
   static thread_local Scratch<Element> scratch;
   Element* encoded = scratch.reserve(padded_inputs(matrix));
-  const float scale = encode_row(static_cast<const float*>(weights), matrix.inputs, encoded, kGroup);
+  const float scale =
+      encode_row(static_cast<const float*>(weights), matrix.inputs, encoded, kGroup);
   Cursor spans = spans_of<PlainReader>(matrix, column / kStrip);
   for (int k = 0; k < matrix.inputs; k += kGroup)
     store_column((Element*)spans.next(), column % kStrip, encoded + k, kGroup);
