@@ -1,0 +1,82 @@
+"""Measure what each weight format costs in quality: perplexity, and KL from float32.
+
+python -m benchmarks.quantization_quality [--model ID_OR_FOLDER] [--text FILE] [--windows 4]
+
+The float32 logits are transformers'. The default text is the language reference that comes with
+Python, so the figures shift a little with Python's version.
+"""
+
+import argparse
+import os
+import pydoc_data.topics
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from benchmarks.model_speed import fetch_model
+from kernels import PAGE_TOKENS
+from kernels.quantization import Quantization
+from workers.engine.models import Model, load_model
+
+WINDOW_TOKENS = 1024
+SCORED = WINDOW_TOKENS // 2  # Only a window's second half, where each token has some context.
+FORMATS: dict[str, Quantization] = {"16-bit": "none", "int8": "int8", "mxfp4": "mxfp4"}
+
+
+def our_logits(model: Model, window: Tensor) -> Tensor:
+    pages = np.arange(WINDOW_TOKENS // PAGE_TOKENS, dtype=np.int32)
+    pools = model.new_pools(dict.fromkeys(model.config.shapes, WINDOW_TOKENS))
+    return model.forward([model.chunk(window[:-1].int().numpy(), 0, pages, SCORED)], pools)
+
+
+def score(logits: Tensor, expected: Tensor, window: Tensor) -> Tensor:
+    """The means of the loss, the KL, and whether the likeliest token is the same."""
+    p, q = expected.double().log_softmax(-1), logits.double().log_softmax(-1)
+    loss = -q.gather(1, window[-SCORED:, None]).mean()
+    same = (p.argmax(-1) == q.argmax(-1)).double().mean()
+    return torch.stack([loss, (p.exp() * (p - q)).sum(-1).mean(), same])
+
+
+def spread_windows(tokens: list[int], count: int) -> list[Tensor]:
+    """Evenly through the text. Each ends with one more token, the last to be predicted."""
+    if not 0 < count <= (len(tokens) - 1) // WINDOW_TOKENS:
+        raise SystemExit(f"{len(tokens):,} tokens do not make {count} windows of {WINDOW_TOKENS}.")
+    starts = [(len(tokens) - 1) // count * index for index in range(count)]
+    return [torch.tensor(tokens[start : start + WINDOW_TOKENS + 1]) for start in starts]
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+
+    folder = fetch_model(options.model)
+    text = options.text.read_text() if options.text else "".join(pydoc_data.topics.topics.values())
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    windows = spread_windows(tokens, options.windows)
+    torch.set_num_threads(options.threads)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = [reference(each[None, :-1], logits_to_keep=SCORED).logits[0] for each in windows]
+    del reference
+
+    def report(name: str, logits: list[Tensor]) -> None:
+        loss, kl, same = torch.stack([*map(score, logits, expected, windows)]).mean(0)
+        print(f"| {name} | {loss.exp():.3f} | {kl:.2g} | {same:.1%} |", flush=True)
+
+    print(f"| {options.model} | Perplexity | KL | Same top token |\n| --- | --- | --- | --- |")
+    report("float32", expected)
+    for name, kind in FORMATS.items():
+        model = load_model(folder, quantization=kind, threads=options.threads, device="cpu")
+        report(name, [our_logits(model, window) for window in windows])
+
+
+if __name__ == "__main__":
+    main()
