@@ -22,11 +22,11 @@ from fleet.planner.recording import as_trace, fitting_block_tokens
 from fleet.planner.sweep import Job, Refusal, Summary, sweeping
 from gateway.simulator.replay import MAX_ENGINES
 from gateway.simulator.routers import ROUTERS
+from radix_cache import POLICIES
 
 MAX_UPLOAD_BYTES = 32 * 2**20
 MAX_WAITING = 5
 PLANS_KEPT = 50
-POLICIES = ("lru", "adaptive", "belady")
 NO_TRAFFIC = "No request has passed since the control plane started. Send some first."
 
 _SIZES_TRIED = 8
@@ -81,7 +81,7 @@ class PlanSerializer(Strict):
     block_tokens = BlockTokens(required=False)
     cache_sizes = Counts(most=MAX_COUNT, max_length=12, help_text="Tokens, of each engine.")
     engine_counts = Counts(most=MAX_ENGINES, max_length=5)
-    policy = serializers.ChoiceField(POLICIES, default="lru")
+    policy = serializers.ChoiceField(list(POLICIES), default="adaptive")
     routing = serializers.ChoiceField(list(ROUTERS), default="locality")
     requests = serializers.IntegerField(read_only=True)
     prompt_tokens = serializers.IntegerField(read_only=True)

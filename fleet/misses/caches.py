@@ -17,7 +17,6 @@ MARKS_REMEMBERED = 40_000
 LARGEST_BLOCK = 256
 ASSUMED_BLOCK = 64  # until an engine has reported some reuse
 HEADER_TOKENS = 16  # what a template puts after a prompt, and the next turn may not repeat
-EXACT_SLACK = 8
 FULL_AT = 0.8  # of a stated capacity: replies take room too
 
 
@@ -56,7 +55,7 @@ class Cache:
     def slack(self, cached_tokens: int) -> int:
         """A shortfall under this is rounding. Engines that count whole blocks show their size."""
         if self.exact:
-            return EXACT_SLACK
+            return HEADER_TOKENS  # a recurrent model resumes at the checkpoint before it
         block = gcd(self._block, cached_tokens)
         return (gcd(block, LARGEST_BLOCK) if block else ASSUMED_BLOCK) + HEADER_TOKENS
 

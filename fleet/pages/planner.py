@@ -45,8 +45,8 @@ _INPUTS = (
         "Eviction",
         kind="select",
         choices={
-            "lru": "Least recently used",
             "adaptive": "Adaptive",
+            "lru": "Least recently used",
             "belady": "Belady (knows the future)",
         },
     ),

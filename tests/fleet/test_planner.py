@@ -29,7 +29,8 @@ def upload(console, trace=TRACE, path="/api/v1/plans", **fields):
 
 
 def test_an_upload_gives_a_point_for_each_size_and_count(console, api):
-    made = upload(console, gzip.compress(TRACE), cache_sizes="2.1k, 5,000", engine_counts="1 2")
+    fleets = {"cache_sizes": "2.1k, 5,000", "engine_counts": "1 2", "policy": "lru"}
+    made = upload(console, gzip.compress(TRACE), **fleets)
     assert (made.status_code, made.json()["ceiling"]) == (201, pytest.approx(2 / 3))
     run_plans()
     plan = api.get(f"plans/{made.json()['id']}")
