@@ -165,3 +165,21 @@ async def test_no_mutation_of_the_index_breaks_an_engine(sealed, start, tmp_path
         restored += data != index and bench.cache.tree.node_count > 0
         await bench.cache.close(0)
     assert (restored > 0) == sealed
+
+
+async def test_no_mutation_of_the_slots_reaches_a_reply(start, tmp_path):
+    await stopped(start(window=20, states=24))
+    files = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}
+    rng, found = random.Random(2), set()
+    for _ in range(25):
+        for path, data in files.items():
+            path.write_bytes(data)
+        path = rng.choice([path for path in files if path.suffix == ".kv"])
+        data = bytearray(files[path])
+        at = rng.randrange(len(data))
+        data[at : at + rng.choice([1, 16, len(data)])] = rng.randbytes(rng.choice([0, 1, 16]))
+        path.write_bytes(data)
+        bench = start(window=20, states=24)
+        found.add(await reuse(bench))  # the stand-in model fails on any wrong slot
+        await bench.cache.close(0)
+    assert min(found) < 70

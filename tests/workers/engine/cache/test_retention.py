@@ -98,3 +98,11 @@ async def test_a_session_gives_way_to_real_need_from_its_tail():
     await bench.run(STATIC, 1, scope(session=Hold("chat", 600)))
     await bench.run(words(2, 200))
     assert 0 < await reuse(bench) < 70
+
+
+async def test_a_batch_of_eviction_takes_no_more_of_a_session_than_is_needed():
+    bench = Bench(pages=64)
+    held = words(1, 63 * 16)
+    await bench.run(held, 1, scope(session=Hold("one")))
+    await bench.run(words(2, 32), 1)
+    assert bench.cache.reusable(np.array([*held, 900]), scope()) == 62 * 16
