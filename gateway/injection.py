@@ -59,6 +59,8 @@ def upstream_body(
     body: dict[str, object] = dict(job.fields)
     for name in (*_OURS, *job.optional_fields.intersection(dialect.refuses)):
         body.pop(name, None)
+    if job.lenient_tools and not dialect.takes_strict_tools:
+        body["tools"] = job.lenient_tools
     if model != job.model:
         body["model"] = model
     if job.prompt.hashes:

@@ -37,6 +37,7 @@ class Job:
         self.route = api.route
         self.fields = fields = api.fields
         self.optional_fields = api.optional_fields
+        self.lenient_tools = api.lenient_tools
         self.key = key
         self.model = model
         self.stream = bool(read(fields, "stream", bool))

@@ -21,6 +21,7 @@ class ClientApi:
 
     route: ClassVar[str] = CHAT  # the engine's route, under /v1
     optional_fields: frozenset[str] = frozenset()  # left out for an engine that refuses them
+    lenient_tools: msgspec.Raw | None = None  # `tools`, for an engine that does not know `strict`
 
     def __init__(self, fields: Fields, request_id: str) -> None:
         self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.

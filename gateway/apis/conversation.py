@@ -92,11 +92,21 @@ def check_size(count: int, limit: int, what: str) -> None:
         raise BadRequest(f"The request has more than {limit:,} {what}. Send fewer.")
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
+) -> Json:
     """A tool in chat's shape. The schema keeps its order of keys, which templates print."""
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": {**function, "strict": True} if strict else function}
+
+
+def without_strict(tools: list[Json]) -> list[Json] | None:
+    """None if no tool is strict."""
+    functions = [tool["function"] for tool in tools]
+    if not any("strict" in each for each in functions):
+        return None
+    return [function_tool(f["name"], f["description"], f["parameters"]) for f in functions]
 
 
 def unreadable_result(kind: str) -> str:

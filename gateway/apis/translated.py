@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.apis.api import ClientApi
 from gateway.apis.completion import Completion, Step, bad_reply
-from gateway.apis.conversation import Json
+from gateway.apis.conversation import Json, without_strict
 from gateway.errors import ApiError
 from gateway.fields import Fields, raw, read
 from gateway.sessions import session_of
@@ -37,6 +37,8 @@ class Translated(ClientApi, ABC):
         super().__init__(body, request_id)
         self.session = session_of(fields)
         self.optional_fields = frozenset(body.keys() - _ESSENTIAL)
+        if lenient := without_strict(chat.get("tools") or []):
+            self.lenient_tools = raw(lenient)
         self.model = read(fields, "model", str)
         self.completion = Completion(request_id)
         self._unsent: list[bytes] = []  # so that an error can follow all that went before it

@@ -20,6 +20,7 @@ class Dialect:
     owners: tuple[str, ...] = ()  # its `owned_by` in /v1/models
     takes_hints: bool = True  # it tolerates `cache_prefix_id` and `enable_radix_attention`
     takes_directive: bool = False  # it acts on a CacheDirective, and so on every skills row
+    takes_strict_tools: bool = False  # False: a translated request's tools go without `strict`
     refuses: tuple[str, ...] = ()  # chat fields that a translated request must go without
     salted_routes: tuple[str, ...] = ()  # where it is sent `cache_salt`
     salt_is_certain: bool = True  # False: the salt is sent, and may be ignored

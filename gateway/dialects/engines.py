@@ -5,7 +5,12 @@ from collections.abc import Iterable
 from gateway.dialects.dialect import CACHED_TOKENS, CHAT, COMPLETIONS, EMBEDDINGS, RERANK, Dialect
 
 ACE = Dialect(
-    name="ace", title="ACE", owners=("ace",), takes_directive=True, reports_reuse_in=CACHED_TOKENS
+    name="ace",
+    title="ACE",
+    owners=("ace",),
+    takes_directive=True,
+    takes_strict_tools=True,
+    reports_reuse_in=CACHED_TOKENS,
 )
 GENERIC = Dialect(
     name="openai",
@@ -21,6 +26,7 @@ _ROWS = (
         name="vllm",
         title="vLLM",
         owners=("vllm",),
+        takes_strict_tools=True,
         salted_routes=(CHAT, COMPLETIONS, EMBEDDINGS, RERANK),
         reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-prompt-tokens-details",
@@ -31,6 +37,7 @@ _ROWS = (
         name="sglang",
         title="SGLang",
         owners=("sglang",),
+        takes_strict_tools=True,
         salted_routes=(CHAT, COMPLETIONS),
         reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-cache-report",

@@ -4,19 +4,40 @@ import re
 
 from gateway.errors import Crowded, Overflow
 
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|maximum (context|model) length|context (length|size|window)"
-    r"|prompt is too long|should not exceed max_(num_tokens|seq_len|input_len)|`inputs` (must|tok)",
-    re.IGNORECASE,
+_NUMBER = r"\s*(\d{1,12})"
+
+_SAYS_OVERFLOW = (
+    r"context_length_exceeded",
+    r"maximum (context|model) length",
+    r"context (length|size|window)",
+    r"prompt is too long",
+    r"should not exceed max_(num_tokens|seq_len|input_len)",
+    r"`inputs` (must|tok)",
 )
-_WINDOW = re.compile(
-    r'(?:"n_ctx":|length (?:is|of)|context (?:length|size) \(|max_(?:num_tokens|seq_len|input_len)'
-    r" \(|must be <=|less than|tokens >)\s*(\d{1,12})"
+_BEFORE_WINDOW = (
+    r'"n_ctx":',
+    r"length (?:is|of)",
+    r"context (?:length|size) \(",
+    r"max_(?:num_tokens|seq_len|input_len) \(",
+    r"must be <=",
+    r"less than",
+    r"tokens >",
 )
+_BEFORE_PROMPT = (
+    r'"n_prompt_tokens":',
+    r"resulted in",
+    r"[Ii]nput \(",
+    r"\(length",
+    r"(?:[Ii]nput|prompt) length \(",
+    r"Given:",
+    r"too long:",
+)
+_AFTER_PROMPT = ("input tokens", "tokens from the input", "in the messages", "in your prompt")
+
+_OVERFLOW = re.compile("|".join(_SAYS_OVERFLOW), re.IGNORECASE)
+_WINDOW = re.compile(f"(?:{'|'.join(_BEFORE_WINDOW)}){_NUMBER}")
 _PROMPT = re.compile(
-    r"(?:\"n_prompt_tokens\":|resulted in|[Ii]nput \(|\(length|(?:[Ii]nput|prompt) length \("
-    r"|Given:|too long:)\s*(\d{1,12})"
-    r"|(\d{1,12}) (?:input tokens|tokens from the input|in the messages|in your prompt)"
+    rf"(?:{'|'.join(_BEFORE_PROMPT)}){_NUMBER}|(\d{{1,12}}) (?:{'|'.join(_AFTER_PROMPT)})"
 )
 # vLLM and SGLang refuse a limit above the whole window before they look at the prompt.
 _LIMIT_TOO_LARGE = re.compile(

@@ -86,7 +86,7 @@ async def test_each_address_is_served_under_its_name_and_drained_by_it(rig, monk
 
 
 async def test_engines_are_detected_by_their_listing(rig):
-    owners = {d.owners[0]: d.name for d in DIALECTS.values() if d.owners} | {"acme": "openai"}
+    owners = {d.owners[0]: d.name for d in DIALECTS.values() if d.owners} | {"anyone": "openai"}
     for owner in owners:
         await rig.add_engine(owned_by=owner)
     await rig.start(engines=0)

@@ -100,7 +100,7 @@ async def test_a_request_that_crashes_engines_reaches_two_at_most(rig):
 async def test_failures_open_the_breaker_until_the_engine_generates_again(rig):
     engine = await rig.start(refusal=(500, {"error": {"message": "CUDA error"}}))
     assert [(await rig.chat()).status for _ in range(3)] == [500] * 3
-    assert "CUDA error" in rig.status_of(engine).detail
+    assert "answered 500" in rig.status_of(engine).detail
     engine.refusal = None
     await eventually(lambda: rig.status_of(engine).healthy)
     assert engine.requests[-1].body["max_tokens"] == 1

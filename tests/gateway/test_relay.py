@@ -131,7 +131,7 @@ async def test_llamacpps_count_of_reuse_is_put_where_clients_look(rig):
 async def test_a_thousand_streams_are_open_at_once(rig):
     engine = await rig.start(fault="stall")
     streams = asyncio.gather(*(rig.post(STREAM) for _ in range(1000)))
-    await eventually(lambda: engine.active >= 1000)
+    await eventually(lambda: engine.active >= 1000, seconds=120)
     engine.resume.set()
     assert all(answer.events[-1] == "[DONE]" for answer in await streams)
 

@@ -63,6 +63,7 @@ class _Tool(Struct, gc=False):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -218,7 +219,10 @@ def _tools(fields: Fields) -> Json:
     named = {"type": "function", "function": {"name": choice.name}}
     choices: dict[str, str | Json] = {"any": "required", "tool": named}
     return tool_fields(
-        [function_tool(tool.name, tool.description, tool.input_schema) for tool in own],
+        [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in own
+        ],
         choices.get(choice.type, choice.type),
         not choice.disable_parallel_tool_use,
     )

@@ -22,6 +22,7 @@ class Tool(Struct, gc=False):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     format: _Grammar | None = None
     tools: "list[Tool] | None" = None
 
@@ -72,7 +73,9 @@ class Toolbox:
         if origin.is_custom:
             self.functions.append(function_tool(name, _describe_custom(tool), _FREE_TEXT))
         else:
-            self.functions.append(function_tool(name, tool.description, tool.parameters))
+            self.functions.append(
+                function_tool(name, tool.description, tool.parameters, tool.strict)
+            )
 
 
 def flat_name(name: str, namespace: str | None) -> str:

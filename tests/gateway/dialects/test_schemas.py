@@ -41,7 +41,7 @@ REQUESTS = [
         {
             "input": "Hi",
             "max_output_tokens": 9,
-            "tools": [{"type": "function", "name": "f", "strict": False}],
+            "tools": [{"type": "function", "name": "f", "strict": True}],
             "tool_choice": "auto",
             "parallel_tool_calls": False,
             "reasoning": {"effort": "minimal", "summary": "auto"},
@@ -68,7 +68,7 @@ async def test_every_request_fits_the_schema(rig, name):
             assert sent.keys() - known <= (set() if schema.refuses_unknown else MAY_BE_IGNORED)
             assert ("cache_salt" in sent) == ("cache_salt" in known)
             assert ("stream_options" in sent) == stream
-            assert all(tool["function"].keys() <= schema.function for tool in sent.get("tools", ()))
+            assert all(tool["function"].keys() == schema.function for tool in sent.get("tools", ()))
             if schema.efforts and "reasoning_effort" in sent:
                 assert sent["reasoning_effort"] in schema.efforts
 

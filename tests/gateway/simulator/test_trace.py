@@ -5,8 +5,7 @@ import io
 
 import pytest
 
-from gateway.simulator import TraceError, read_trace
-from gateway.simulator import trace as limits
+from gateway.simulator import TraceError, json_lines, read_trace
 from tests.gateway.simulator.traces import line, saved
 
 LINES = [line([1, 2], 700, at=0), line([1, 3], 900, at=1000), line([4], 20, at=2000)]
@@ -88,11 +87,11 @@ def test_an_empty_or_cut_file_is_refused():
 @pytest.mark.parametrize("limit", ["max_requests", "max_blocks"])
 def test_reading_stops_at_the_limit_that_is_asked_for(limit):
     with pytest.raises(TraceError, match="at most"):
-        limits.read_trace(io.BytesIO(CLEAN), **{limit: 2})
+        read_trace(io.BytesIO(CLEAN), **{limit: 2})
 
 
 @pytest.mark.parametrize("limit", ["MAX_LINES", "MAX_CHARACTERS"])
 def test_reading_stops_at_a_limit(monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 2)
+    monkeypatch.setattr(json_lines, limit, 2)
     with pytest.raises(TraceError, match="at most"):
         read(CLEAN)
