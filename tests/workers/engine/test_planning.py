@@ -187,6 +187,7 @@ def either(rest, level):
         (doubling(lambda rest, _: rest, 450) | {"anyOf": [{"$ref": "#"}] * 99}, "ref"),
         (doubling(either), "too large"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "pattern": "^((a{100}b){100,}){100}$"}, "repeats"),
         ({"type": "nonsense"}, "nonsense"),
         ({"$ref": "#"}, "cannot be enforced"),
     ],

@@ -1,6 +1,7 @@
 """Check that a JSON schema is of a size to compile quickly, and write it as a grammar's term."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ MAX_MINIMUM = 10_000
 _MINIMUMS = ("minItems", "minLength", "minProperties")
 _PLAIN = {"type", "properties", "required", "title", "description", "default", "$defs", "$schema"}
 _PARTS = ("$defs", "definitions", "anyOf")
+_PATTERN_PIECE = re.compile(r"\{(\d{1,18})[\d,]*\}|\\.|.", re.DOTALL)
 # Unbounded white space would let a model pad until its tokens run out.
 _FREE_LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
 # As templates write arguments back, so that the next turn's prompt extends this reply.
@@ -53,6 +55,8 @@ def check_size(schemas: Iterable[Schema], param: str) -> None:
         _refuse_past(references, MAX_REFERENCES, "uses of $ref", param)
         for each in objects:
             _refuse_past(len(each), MAX_KEYS, "keys in one object", param)
+            if isinstance(pattern := each.get("pattern"), str):
+                _refuse_past(_least_repeats(pattern), MAX_MINIMUM, "repeats in a pattern", param)
             for name in _MINIMUMS:
                 if isinstance(least := each.get(name), int | float):
                     _refuse_past(least, MAX_MINIMUM, f"as {name}", param)
@@ -60,6 +64,20 @@ def check_size(schemas: Iterable[Schema], param: str) -> None:
         if not level:
             return
     _refuse_past(MAX_DEPTH + 1, MAX_DEPTH, "levels", param)
+
+
+def _least_repeats(pattern: str) -> int:
+    """How often the pattern's most repeated piece must occur: 600 for `(a{20}b){30,}`."""
+    groups, last = [1], 1
+    for piece in _PATTERN_PIECE.finditer(pattern):
+        if piece[0] == "(":
+            groups.append(last := 1)
+        elif piece[0] == ")" and len(groups) > 1:
+            last = groups.pop()
+        else:
+            last = min(last * int(piece[1]), MAX_MINIMUM + 1) if piece[1] else 1
+        groups[-1] = max(groups[-1], last)
+    return max(groups)
 
 
 def _refuse_past(count: float, limit: int, what: str, param: str) -> None:
