@@ -27,7 +27,7 @@ def save_randomized(model, folder, shard_size="1GB"):
 def their_logits(folder, tokens=TOKENS, last=4):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
-        return model(torch.tensor(tokens)[None], logits_to_keep=last).logits[0]
+        return model(torch.tensor(tokens)[None], logits_to_keep=last, use_cache=False).logits[0]
 
 
 def our_logits(model, tokens=TOKENS, last=4):

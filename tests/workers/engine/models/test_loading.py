@@ -35,7 +35,8 @@ def test_each_family_foretells_its_weights_and_slots(tmp_path, family):
     model = load_model(save_chat_model(tmp_path, family), threads=1, device="cpu")
     config, tensors = model.config, load_file(tmp_path / "model.safetensors").values()
     matrices = sum(tensor.nbytes for tensor in tensors if tensor.dim() == 2)
-    assert config.weight_bytes("float32", device="cpu") == pytest.approx(matrices, rel=0.1)
+    assert config.weight_bytes("float32", device="cuda") == matrices
+    assert config.weight_bytes("float32", device="cpu") >= matrices  # Packing pads them.
     pools = model.new_pools(dict.fromkeys(config.shapes, 32))
     assert {name: pool.slot_bytes for name, pool in pools.items()} == config.slot_bytes(
         "auto", "cpu"
