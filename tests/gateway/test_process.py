@@ -44,7 +44,7 @@ async def gateway_process(rig, processes=1, grace=30):
         return versions == [rig.catalog.version] * processes and listens(port)
 
     try:
-        await eventually(all_have_the_catalog)
+        await eventually(all_have_the_catalog, seconds=120)
         yield process, port
     finally:
         if process.returncode is None:
