@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from benchmarks.running_fleet import ACE_FLEET, clean_environment
@@ -35,7 +36,11 @@ def rest(url, token):
     def call(path, method=None, /, **fields):
         body = json.dumps(fields).encode() if fields else None
         headers = {"Authorization": f"Bearer {token}"}
-        with urlopen(Request(f"{url}/api/v1/{path}", body, headers, method=method)) as reply:
-            return json.loads(reply.read() or "null")
+        try:
+            with urlopen(Request(f"{url}/api/v1/{path}", body, headers, method=method)) as reply:
+                return json.loads(reply.read() or "null")
+        except HTTPError as error:
+            error.add_note(error.read().decode())
+            raise
 
     return call

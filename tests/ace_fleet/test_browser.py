@@ -36,8 +36,8 @@ def test_an_operator_adds_a_backend_flips_a_skill_and_sees_an_eviction(fleet):
         # With the other skill, system prompts alone now overfill the real engines.
         page.goto("/cache/")
         expect(page.locator("#connection")).to_have_text("Live")
-        for seed in range(5):
-            Conversation(fleet.url, key, text(550, seed)).say("Hello.", 1)
+        for seed in range(3):
+            Conversation(fleet.url, key, text(1100, seed)).say("Hello.", 1)
         expect(page.locator("#evictions li").filter(has_text="browser").first).to_contain_text(
             "Evicted"
         )

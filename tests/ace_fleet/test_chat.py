@@ -78,15 +78,15 @@ def test_a_request_is_recorded_and_its_prefix_is_in_the_tree(fleet):
         chat.cached,
     )
     [tree] = [t for t in fleet.admin("cache/tree")["endpoints"] if t["url"] == chat.endpoint]
-    assert (tree["exact"], tree["capacity_tokens"]) == (True, 1024)
+    assert (tree["exact"], tree["capacity_tokens"]) == (True, 2048)
     assert tree["used_tokens"] == sum(node["tokens"] for node in tree["nodes"])
     mine = sum(node["tokens"] for node in tree["nodes"] if node["tenant"] == "recorded")
     assert mine >= chat.usage.prompt_tokens
 
 
 def test_too_long_a_prompt_is_refused_with_the_window(fleet):
-    with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens"):
-        Conversation(fleet.url, fleet.key, text(2000, 5)).say("Hello.")
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 2048 tokens"):
+        Conversation(fleet.url, fleet.key, text(3000, 5)).say("Hello.")
 
 
 def test_an_engine_refuses_a_dev_key(fleet):

@@ -39,7 +39,7 @@ def test_a_database_with_another_secret_or_with_migrations_to_come(tmp_path):
     found = doctor(*role, status=1, ACE_SECRET_KEY=SECRET_KEY)
     assert "another ACE_SECRET_KEY" in found["database"]
     assert "REDIS_URL" in found["redis"]
-    sql(data, "DELETE FROM django_migrations WHERE name = '0002_pins'")
+    sql(data, "DELETE FROM django_migrations WHERE app = 'sessions'")
     found = doctor(*role, status=1, ACE_SECRET_KEY=(data / "secret_key").read_text())
     assert "ace-fleet backup" in found["migrations"]
 

@@ -2,7 +2,10 @@
 
 import shutil
 import sys
-from importlib.metadata import distributions
+import tomllib
+from importlib.metadata import distribution, distributions
+
+from packaging.requirements import Requirement
 
 from tests.deploy.containers import install_lines
 from tests.deploy.tools import ROOT, passes
@@ -18,11 +21,33 @@ def copy_build_context(folder):
     return shutil.copytree(ROOT, folder, ignore=ignore)
 
 
+def declared_packages(*extras):
+    """What pyproject.toml asks for, and all that those need, as installed here."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = (line for extra in extras for line in project["optional-dependencies"][extra])
+    waiting = {(line, "") for line in (*project["dependencies"], *optional)}
+    seen, found = set(), {}
+    while waiting := waiting - seen:
+        line, extra = entry = waiting.pop()
+        seen.add(entry)
+        wanted = Requirement(line)
+        if not wanted.marker or wanted.marker.evaluate({"extra": extra}):
+            found[wanted.name] = package = distribution(wanted.name)
+            waiting |= {
+                (need, each) for need in package.requires or () for each in ("", *wanted.extras)
+            }
+    return found.values()
+
+
 class Venv:
-    def __init__(self, folder):
+    """Borrows the declared packages, so that an import of any other fails as it would for a user."""
+
+    def __init__(self, folder, *extras):
         passes(sys.executable, "-m", "venv", "--without-pip", folder)
         self.python, self.ace_fleet = folder / "bin/python", folder / "bin/ace-fleet"
         [self.site] = folder.glob("lib/*/site-packages")
+        for package in declared_packages(*extras):
+            self._link(package)
 
     def pip(self, *words):
         passes(sys.executable, "-m", "pip", "--python", self.python, *words, "--no-compile")
@@ -34,10 +59,8 @@ class Venv:
     def packages(self):
         return {each.name.lower(): each for each in distributions(path=[str(self.site)])}
 
-    def borrow(self, packages):
-        """Links them in, which spares pip the download. Nothing of ACE Fleet is ever borrowed."""
-        for package in packages:
-            tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
-            for top in tops if package.name != "ace-fleet" else ():
-                if not (self.site / top).exists():
-                    (self.site / top).symlink_to(package.locate_file(top))
+    def _link(self, package):
+        """Spares pip the download, and Python the compiling."""
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (self.site / top).exists():
+                (self.site / top).symlink_to(package.locate_file(top))

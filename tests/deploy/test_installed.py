@@ -1,13 +1,9 @@
-"""ACE Fleet as users install it: from a wheel, from a git URL, and by the containers' own lines.
-
-They share a file, and so a process, since they share the one full install.
-"""
+"""ACE Fleet as users install it: from a wheel, a git URL, and the containers' own lines."""
 
 import re
 import shlex
 import sys
 from contextlib import ExitStack, suppress
-from importlib.metadata import distributions
 from urllib.request import urlopen
 
 import openai
@@ -16,6 +12,7 @@ import pytest
 from ace_fleet.redis_server import find_redis_server
 from benchmarks.rig.process import Process
 from benchmarks.rig.servers import Postgres, postgres_program
+from benchmarks.rig.tiny_model import save_tiny_model
 from benchmarks.running_fleet import RunningFleet, clean_environment
 from tests.ace_fleet.chat import Conversation
 from tests.ace_fleet.command import ace_fleet, doctor, rest
@@ -24,9 +21,7 @@ from tests.deploy.containers import SECRETS, install_lines, services
 from tests.deploy.installs import Venv, copy_build_context
 from tests.deploy.tools import passes, run
 from tests.mock_engine import MockEngine
-from tests.parts import MODEL, free_port, wait_for
-
-pytestmark = pytest.mark.timeout(900)  # pip, on a cold cache
+from tests.parts import free_port, wait_for
 
 HEAVY = re.compile("torch$|triton|nvidia|cuda")
 
@@ -45,10 +40,8 @@ def plain(source, tmp_path_factory):
 
 
 @pytest.fixture
-def venv(plain, tmp_path):
-    venv = Venv(tmp_path / "venv")
-    venv.borrow(plain.packages().values())
-    return venv
+def venv(tmp_path):
+    return Venv(tmp_path / "venv")
 
 
 def assert_serves_static_files(fleet):
@@ -103,11 +96,12 @@ def test_the_gateways_image_has_neither_torch_nor_cuda(plain):
     assert not list(filter(HEAVY.match, plain.packages()))
 
 
-def test_the_compose_files_services_turn_healthy_and_serve_a_model(source, plain, venv, tmp_path):
+def test_the_compose_files_services_turn_healthy_and_serve_a_model(source, plain, tmp_path):
     """Each runs its own command and health check, with loopback in place of Docker's network."""
-    venv.borrow(each for each in distributions() if HEAVY.match(each.name.lower()))
+    venv = Venv(tmp_path / "venv", "engine")
     venv.build("worker", source)
     images = {"control": plain, "gateway": plain, "worker": venv}
+    model = str(save_tiny_model(tmp_path / "model"))
     composed = services(SECRETS | {"ACE_ADMIN_TOKEN": "the admin's token"})
     ports = {name: str(free_port()) for name in ("redis", "control", "gateway", "other", "worker")}
 
@@ -149,7 +143,7 @@ def test_the_compose_files_services_turn_healthy_and_serve_a_model(source, plain
             start_role(name, ports[replica])
         admin = rest(f"http://127.0.0.1:{ports['control']}", "the admin's token")
         key = admin("dev_keys", name="composed")["key"]
-        admin("deployments", name="small", model=MODEL, options={"kv_tokens": 512})
+        admin("deployments", name="small", model=model, options={"kv_tokens": 512})
         admin("routing_rules", model_alias="default", destination="small")
         wait_for(lambda: chat(ports["gateway"]), seconds=240)
         assert wait_for(lambda: chat(ports["other"])).cached > 0
