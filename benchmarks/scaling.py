@@ -28,19 +28,23 @@ IDLE_SECONDS = 5
 
 
 @click.command(help=__doc__)
-@click.option("--requests", default=2_000, type=click.IntRange(min=100), help="For each row.")
+@click.option("--requests", default=1_000, type=click.IntRange(min=100), help="For each row.")
 @click.option("--per-second", default=200, type=click.IntRange(min=1))
 def main(requests: int, per_second: int) -> None:
     allow_open_files()
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Fleet(Path(folder)) as fleet,
+        ExitStack() as ending,
+    ):
         report = Report(fleet, per_second)
+        ending.callback(click.echo, report)  # what was measured, even if a later row fails
         report.measure("2 ACE engines", ALIAS, requests // 4)
         for destinations, endpoints in SHAPES:
             with ExitStack() as stack:
                 for number in range(destinations):
                     stack.enter_context(OutsideEngines(fleet, f"pool-{number}", endpoints))
                 report.measure(f"{destinations} x {endpoints} outside", "pool-0", requests)
-    click.echo(report)
 
 
 class Report:

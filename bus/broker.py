@@ -1,4 +1,4 @@
-"""Kombu's Redis transport, with three things changed.
+"""Kombu's Redis transport, made fit for outages and strangers.
 
 It reads REDIS_URL as the rest of the bus does: kombu's own reading of `rediss://` checks no
 certificate. Its calls time out. And whatever else lies in a queue is dropped, where kombu would
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Channel(redis.Channel):
+    # It would keep each task in Redis until it starts, to run those of a dead worker an hour late.
+    ack_emulation = False
+
     def __init__(self, connection: "Transport", **options: Any) -> None:
         url = connection.client.transport_options["redis_url"]
         self._address = {"db": 0} | time_outs(url) | parse_url(url)

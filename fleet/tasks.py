@@ -39,6 +39,7 @@ SCHEDULE = {
 }
 
 _storing = threading.Lock()
+_database_away = threading.Event()  # so that an outage is logged once, and not each second
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +50,14 @@ def store_usage() -> None:
         return  # a backlog is being stored, and more threads would only crowd out other writers
     try:
         store_waiting_usage()
+        _database_away.clear()
     except BusError as error:
         log.debug("Usage waits for Redis: %s", error)
     except DatabaseError as error:
         connection.close()
-        log.warning("Usage waits in Redis until the database is back: %s", error)
+        if not _database_away.is_set():
+            log.warning("Usage waits in Redis until the database is back: %s", error)
+        _database_away.set()
     finally:
         _storing.release()
 

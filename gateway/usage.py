@@ -62,7 +62,8 @@ class UsageBuffer:
                 together.set(self._receipt_key, self._receipt + 1, ex=RECEIPT_SECONDS, get=True)
                 for batch in batches:
                     together.xadd(USAGE.key, _entry(link, batch), maxlen=USAGE.max_entries)
-                together.xrange(USAGE.key, count=1).xlen(USAGE.key)
+                together.xrange(USAGE.key, count=1)
+                together.xlen(USAGE.key)
                 receipt, *entry_ids, first, waiting = await together.execute()
         except BaseException:
             self._unsent.extendleft(reversed(batches))

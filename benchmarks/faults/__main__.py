@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from benchmarks.faults.injuries import FAULTS
-from benchmarks.faults.trial import try_fault
+from benchmarks.faults.trial import Outcome, try_fault
 from benchmarks.rig.fleet import Fleet
 
 
@@ -33,9 +33,19 @@ def main(words: tuple[str, ...], outage: float) -> None:
                 f"| {name} | {outcome.requests} | {outcome.cut_off} | {len(outcome.failures)} "
                 f"| {outcome.seconds:.1f} | {outcome.records_lost} |"
             )
-            problems += [f"{name}: {each}" for each in outcome.failures + outcome.broken_promises]
+            broken = outcome.failures + outcome.broken_promises + missed_targets(name, outcome)
+            problems += [f"{name}: {each}" for each in broken]
     if problems:
         sys.exit("\n".join(problems))
+
+
+def missed_targets(name: str, outcome: Outcome) -> list[str]:
+    missed = []
+    if outcome.seconds > (limit := 15 if name.startswith("Redis") else 45):
+        missed.append(f"Recovery took more than {limit} s.")
+    if outcome.records_lost and name != "Gateway killed":  # it takes its last 50 ms with it
+        missed.append("Usage was lost.")
+    return missed
 
 
 if __name__ == "__main__":

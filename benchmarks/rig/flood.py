@@ -20,6 +20,7 @@ from bus.topics import GATEWAYS
 T = TypeVar("T")
 
 _CLIENTS = 16
+_ROLES = ("user", "assistant")
 _SYSTEM = {"role": "system", "content": "You answer briefly, from what you were told. " * 22}
 
 
@@ -65,9 +66,14 @@ class OutsideEngines:
 
 
 def send_new_prompts(
-    gateways: Sequence[Role], key: str, alias: str, requests: int, per_second: float
+    gateways: Sequence[Role],
+    key: str,
+    alias: str,
+    requests: int,
+    per_second: float,
+    messages: int = 3,
 ) -> list[str]:
-    """2 KB each: a shared system prompt, then three messages that no other request has.
+    """2 KB each: a shared system prompt, then 1 KB in messages that no other request has.
 
     The gateways take turns. A fleet that cannot keep the pace slows it. Returns the failures.
     """
@@ -79,8 +85,8 @@ def send_new_prompts(
         for number in numbers:
             await asyncio.sleep(began + number / per_second - time.monotonic())
             turns = [
-                {"role": role, "content": random.randbytes(150).hex()}
-                for role in ("user", "assistant", "user")
+                {"role": _ROLES[turn % 2], "content": random.randbytes(450 // messages).hex()}
+                for turn in range(messages)
             ]
             body = json.dumps({"model": alias, "messages": [_SYSTEM, *turns], "max_tokens": 1})
             gateway = gateways[number % len(gateways)]

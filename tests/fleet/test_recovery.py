@@ -1,13 +1,13 @@
-"""Control gets past a record that SQL refuses, and mends a placement that a lost worker forced."""
+"""Control gets past a refused record, a full disk, and a placement that a lost worker forced."""
 
 from collections import Counter
 
-from django.db import DataError
+from django.db import DataError, OperationalError
 
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
 from bus.usage import UsageRecord
-from fleet.models import Deployment, Destination, RequestRecord
+from fleet.models import Deployment, Destination, DevKey, RequestRecord
 from fleet.placement import choose_workers
 from fleet.tasks import store_usage
 from tests.fleet.control import bus
@@ -29,6 +29,16 @@ def test_a_refused_record_is_set_aside_and_the_rest_are_written(database, monkey
     assert bus(lambda link: link.latest(USAGE_REFUSED)).request_id == "c"
     assert bus(lambda link: link.counts())[USAGE_SET_ASIDE] == 1
     assert bus(lambda link: link.length(USAGE)) == 0
+
+
+def test_a_full_disk_is_named(api, monkeypatch):
+    def full(*arguments, **options):
+        raise OperationalError("database or disk is full")
+
+    monkeypatch.setattr(DevKey, "save", full)
+    reply = api.call("POST", "dev_keys", {"name": "k"})
+    assert reply.status == 503
+    assert "disk is full, so nothing was saved" in reply.body["detail"]
 
 
 def test_a_replica_that_fails_on_a_shared_gpu_moves_to_one_that_comes_free():
