@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -40,7 +40,7 @@ def families(replica: Replica) -> Iterator[Metric]:
     yield _counter("split_prefills", "Prompts prefilled apart.", {(): tally.split_prefills})
     yield _gauge("usage_buffered", "Usage records not yet stored.", {(): usage.kept})
     yield _counter("usage_dropped", "Usage records lost to a full buffer.", {(): usage.dropped})
-    ignored = {(reason,): count for reason, count in codec.ignored.items()}
+    ignored = {(reason,): codec.ignored[reason] for reason in get_args(codec.Reason)}
     yield _counter("bus_ignored", "Messages in Redis that were ignored.", ignored, "reason")
 
 
