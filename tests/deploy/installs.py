@@ -40,7 +40,7 @@ def declared_packages(*extras):
 
 
 class Venv:
-    """Borrows the declared packages, so that an import of any other fails as it would for a user."""
+    """Has only the declared packages, so an import of any other fails as it would for a user."""
 
     def __init__(self, folder, *extras):
         passes(sys.executable, "-m", "venv", "--without-pip", folder)

@@ -10,12 +10,24 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from safetensors.numpy import load_file, save_file
+
+from benchmarks.rig.tiny_model import save_tiny_model
 from benchmarks.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation, text
 from tests.ace_fleet.command import ace_fleet, rest
 from tests.mock_engine import MockEngine
 from tests.parts import wait_for
-from tests.upgrade.frozen import FROZEN, PASSWORD, UPSTREAM_KEY, rows, sign_in
+from tests.upgrade.frozen import (
+    FROZEN,
+    PASSWORD,
+    UPSTREAM_KEY,
+    ask_tiny,
+    rows,
+    sign_in,
+    sql,
+    with_disk_tier,
+)
 
 SECRET = "for tests only: this secret is public"
 
@@ -35,7 +47,7 @@ LASTING = {
 
 
 def configure(admin, engine, drained):
-    admin("usage/settings", "PATCH", retention_days=3650, price_per_million_tokens=0.5)
+    admin("usage/settings", "PATCH", price_per_million_tokens=0.5)
     endpoints = [engine.url, drained.url]
     admin("destinations", name="outside", endpoints=endpoints, api_key=UPSTREAM_KEY)
     admin("routing_rules", model_alias="default", destination="outside", weight=3)
@@ -68,6 +80,15 @@ def use(fleet, admin):
     return revoked["key"]
 
 
+def fill_disk_tier(scratch, key):
+    """Returns how many tokens the next start must find there."""
+    weights = save_tiny_model(scratch / "data/model") / "model.safetensors"
+    coarse = {name: (values * 2).round() / 2 for name, values in load_file(weights).items()}
+    save_file(coarse, weights)  # so that it compresses
+    with RunningFleet(scratch, *with_disk_tier(scratch / "data")) as fleet:
+        return ask_tiny(fleet, key).usage.prompt_tokens - 1
+
+
 def main(scratch):
     data, kept = scratch / "data", scratch / "kept"
     for folder in (data, kept):
@@ -86,8 +107,10 @@ def main(scratch):
             path: [{name: row[name] for name in names.split()} for row in admin(path)["results"]]
             for path, names in LASTING.items()
         }
+    facts["tokens_on_disk"] = fill_disk_tier(scratch, facts["key"])
     empty = [name for name, found in rows(data).items() if not found]
     assert not [name for name in empty if name.startswith("fleet_") and "_user_" not in name], empty
+    sql(data, "UPDATE fleet_usagesettings SET retention_days = 36500")  # or its requests expire
     ace_fleet("backup", kept / "backup.zip", f"--data-dir={data}")
     with tarfile.open(kept / "data.tar.xz", "w:xz") as archive:
         archive.add(data, ".")

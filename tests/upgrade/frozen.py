@@ -9,9 +9,21 @@ from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, build_opener
 
+from tests.ace_fleet.chat import Conversation
+
 FROZEN = Path(__file__).with_name("versions")
 PASSWORD = "the viewer's password"
 UPSTREAM_KEY = "the outside engine's key"
+
+
+def with_disk_tier(folder):
+    """The flags of `up` that host the tiny model which the folder keeps."""
+    sizes = "--dtype=float32", "--kv-tokens=256", "--disk-kv-tokens=256"
+    return f"--model={folder / 'model'}", "--alias=tiny", *sizes
+
+
+def ask_tiny(fleet, key):
+    return Conversation(fleet.url, key, "Keep this.", model="tiny").say("Hello.", 1)
 
 
 def thaw(version, folder):

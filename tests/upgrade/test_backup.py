@@ -111,10 +111,13 @@ def foreign(path):
     ids=["torn", "text", "another zip", "edited", "later", "foreign"],
 )
 def test_an_archive_that_does_not_fit_is_refused(make, cause, data, tmp_path):
-    before = {path: path.read_bytes() for path in data.iterdir()}
+    def files():
+        return {path: path.read_bytes() for path in data.rglob("*") if path.is_file()}
+
+    before = files()
     make(file := tmp_path / "given.zip")
     assert cause in ace_fleet("restore", file, f"--data-dir={data}", status=1)
-    assert {path: path.read_bytes() for path in data.iterdir()} == before
+    assert files() == before
 
 
 def test_a_backup_holds_no_login_and_replaces_no_other_file(data, tmp_path):

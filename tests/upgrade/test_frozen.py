@@ -6,7 +6,18 @@ from tests.ace_fleet.chat import Conversation
 from tests.ace_fleet.command import ace_fleet, doctor, rest
 from tests.mock_engine import MockEngine
 from tests.parts import wait_for
-from tests.upgrade.frozen import FROZEN, PASSWORD, UPSTREAM_KEY, point_at, rows, sign_in, sql, thaw
+from tests.upgrade.frozen import (
+    FROZEN,
+    PASSWORD,
+    UPSTREAM_KEY,
+    ask_tiny,
+    point_at,
+    rows,
+    sign_in,
+    sql,
+    thaw,
+    with_disk_tier,
+)
 
 
 @pytest.mark.parametrize("kept_as", ["folder", "backup"])
@@ -14,16 +25,19 @@ from tests.upgrade.frozen import FROZEN, PASSWORD, UPSTREAM_KEY, point_at, rows,
 def test_what_a_released_version_stored_still_serves(version, kept_as, tmp_path):
     data = tmp_path / "data"
     if kept_as == "folder":
-        thaw(version, data)
+        flags = with_disk_tier(thaw(version, data))
     else:
+        flags = ["--no-engine"]
         ace_fleet("restore", FROZEN / version / "backup.zip", f"--data-dir={data}")
     with MockEngine().in_thread() as engine, MockEngine().in_thread() as drained:
         facts = point_at(data, version, engine, drained)
-        with RunningFleet(tmp_path, "--no-engine") as fleet:
+        with RunningFleet(tmp_path, *flags) as fleet:
             assert not any((fleet.key, fleet.token, fleet.printed("Admin password")))
             admin = rest(fleet.url, facts["token"])
             for path, expected in facts["listings"].items():
-                found = [{name: row[name] for name in expected[0]} for row in admin(path)["results"]]
+                found = [
+                    {name: row[name] for name in expected[0]} for row in admin(path)["results"]
+                ]
                 assert [row for row in expected if row not in found] == [], path
 
             assert sign_in(fleet.url, "viewer", PASSWORD)
@@ -32,6 +46,8 @@ def test_what_a_released_version_stored_still_serves(version, kept_as, tmp_path)
             with pytest.raises(openai.AuthenticationError):
                 Conversation(fleet.url, facts["revoked_key"], "Hi.").say("Hi.")
             wait_for(lambda: any(b"Be brief." in each.raw for each in engine.requests))  # the pin
+            if kept_as == "folder":
+                assert ask_tiny(fleet, facts["key"]).cached >= facts["tokens_on_disk"]
 
 
 def test_what_a_later_version_stored_is_left_alone(tmp_path):
