@@ -1,0 +1,29 @@
+"""The kernels stay within their buffers, and read a shared prefix once. See main.cpp."""
+
+import pytest
+
+from kernels.cpu.compiler import find_compiler
+from kernels.cpu.forms import FORMS, Form
+from tests.kernels.standalone import assert_agree, build, run
+
+SANITIZED = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# Any CPU can run AVX-512's vector width and tile in portable code.
+WIDE = Form("wide", "PORTABLE", FORMS[0].lanes, FORMS[0].tile_rows, FORMS[0].tile_vectors)
+
+
+def sanitized(folder, form, fixed_point):
+    program = build(folder, form, *SANITIZED, fixed_point=fixed_point)
+    return run(program, "3", env={"ASAN_OPTIONS": "detect_leaks=0"})  # That needs ptrace.
+
+
+@pytest.fixture(scope="module")
+def fastest(tmp_path_factory):
+    return sanitized(tmp_path_factory.mktemp("fastest"), find_compiler().forms()[0], True)
+
+
+def test_the_widest_tile_is_clean_and_agrees_with_this_cpus_form(tmp_path, fastest):
+    assert_agree(sanitized(tmp_path, WIDE, True), fastest, 5e-3)
+
+
+def test_float32_is_clean_and_agrees_with_fixed_point(tmp_path, fastest):
+    assert_agree(sanitized(tmp_path, find_compiler().forms()[0], False), fastest, 2e-2)
