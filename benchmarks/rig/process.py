@@ -49,7 +49,7 @@ class Process:
         self.name = name
         self.log = folder / f"{name}.log"
         self._command = [str(word) for word in command]
-        self._options = {"cwd": folder, "stdin": subprocess.DEVNULL} | options
+        self._options: dict[str, Any] = {"cwd": folder, "stdin": subprocess.DEVNULL} | options
 
     def __enter__(self) -> Self:
         self.start()

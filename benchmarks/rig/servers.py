@@ -129,7 +129,7 @@ class Redis(Process):
             yield
             self.wait_until(self._answers)
             client.config_set("save", "")
-            self.wait_until(lambda: not client.info()["rdb_bgsave_in_progress"])  # type: ignore[index]
+            self.wait_until(lambda: not client.info()["rdb_bgsave_in_progress"])
         self.log.with_name("dump.rdb").unlink(missing_ok=True)
 
     def client(self) -> redis.Redis:
