@@ -81,12 +81,15 @@ class Linear {
       using Used = decltype(reader);
       const int tiles = end_tile - first_tile, bytes = panel_bytes<Reader>(matrix_);
       const int fetches = padded_inputs(matrix_) / Used::kTerms / 2;
-      const int step = ceil_div(bytes, tiles * fetches), lines = ceil_div(step, kCacheLine);
-      const int lead = tiles == 1 && std::is_same_v<Used, Reader> ? kPrefetchBytes : bytes;
+      const bool lone = tiles == 1 && std::is_same_v<Used, Reader>;
+      const int lines = ceil_div(bytes, tiles * fetches * kCacheLine);
+      const int lead = lone ? kPrefetchBytes : bytes;
+      const int step = lone ? Reader::kBytes : lines * kCacheLine;
       for (int tile = first_tile; tile < end_tile; tile++) {
-        const int offset = lead + (tile - first_tile) * fetches * step;
+        const int part = (tile - first_tile) * fetches * step;
         const auto strip = [&](int i) {
-          return Used{strips[i], {{stored[i].at + offset, stored[i].hop, step}, lines}};
+          const Cursor ahead = {stored[i].at + lead + part, stored[i].hop, step};
+          return Used{strips[i], {ahead, part < bytes ? lines : 0}};
         };
         multiply<Used>(panel, tile, {strip(0), strip(1)});
       }
