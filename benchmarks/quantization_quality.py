@@ -24,6 +24,7 @@ from workers.engine.models import Model, load_model
 
 WINDOW_TOKENS = 1024
 SCORED = WINDOW_TOKENS // 2  # Only a window's second half, where each token has some context.
+ROWS_AT_ONCE = 8  # So that float64 logits stay in the CPU's cache.
 FORMATS: dict[str, Quantization] = {"16-bit": "none", "int8": "int8", "mxfp4": "mxfp4"}
 
 
@@ -33,10 +34,10 @@ def our_logits(model: Model, window: Tensor) -> Tensor:
     return model.forward([model.chunk(window[:-1].int().numpy(), 0, pages, SCORED)], pools)
 
 
-def score(logits: Tensor, expected: Tensor, window: Tensor) -> Tensor:
+def score(logits: Tensor, expected: Tensor, targets: Tensor) -> Tensor:
     """The means of the loss, the KL, and whether the likeliest token is the same."""
     p, q = expected.double().log_softmax(-1), logits.double().log_softmax(-1)
-    loss = -q.gather(1, window[-SCORED:, None]).mean()
+    loss = -q.gather(1, targets[:, None]).mean()
     same = (p.argmax(-1) == q.argmax(-1)).double().mean()
     return torch.stack([loss, (p.exp() * (p - q)).sum(-1).mean(), same])
 
@@ -68,7 +69,12 @@ def main() -> None:
     del reference
 
     def report(name: str, logits: list[Tensor]) -> None:
-        loss, kl, same = torch.stack([*map(score, logits, expected, windows)]).mean(0)
+        scores = [
+            score(*rows)
+            for whole in zip(logits, expected, [each[-SCORED:] for each in windows], strict=True)
+            for rows in zip(*(each.split(ROWS_AT_ONCE) for each in whole), strict=True)
+        ]
+        loss, kl, same = torch.stack(scores).mean(0)
         print(f"| {name} | {loss.exp():.3f} | {kl:.2g} | {same:.1%} |", flush=True)
 
     print(f"| {options.model} | Perplexity | KL | Same top token |\n| --- | --- | --- | --- |")
