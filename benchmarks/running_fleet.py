@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.rig.process import until
+
 ACE_FLEET = Path(sys.executable).with_name("ace-fleet")
 _INHERITED = ("ACE_", "REDIS_URL", "DATABASE_URL", "DJANGO_", "TRITON_")
 
@@ -40,12 +42,14 @@ class RunningFleet:
             )
 
     def __enter__(self) -> Self:
-        deadline = time.monotonic() + 280
-        while "\ncurl " not in self.output:
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
-                raise RuntimeError(f"The fleet did not start:\n{self.output}")
-            time.sleep(0.05)
+        try:
+            until(lambda: "\ncurl " in self.output or self.process.poll() is not None, "`up`", 280)
+            if self.process.poll() is not None:
+                raise RuntimeError("The fleet did not start.")
+        except BaseException as error:
+            self.stop()
+            error.add_note(self.output)
+            raise
         self.url = self.printed("Console")
         self.token = self.printed("Admin token")
         self.key = self.printed("Dev key")
