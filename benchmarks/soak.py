@@ -29,7 +29,7 @@ Sample = dict[str, Reading]
 
 @click.command(help=__doc__)
 @click.option("--minutes", default=30.0, type=click.FloatRange(min=1))
-@click.option("--fill", default=3_000, help="Requests sent first, to fill each bounded memory.")
+@click.option("--fill", default=20_000, help="Requests sent first, to fill what is bounded.")
 def main(minutes: float, fill: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
     click.echo(f"The logs and samples are in {folder}.", err=True)
@@ -37,8 +37,9 @@ def main(minutes: float, fill: int) -> None:
     with Fleet(folder) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
         send = partial(send_new_prompts, fleet.gateways, fleet.key)
         problems = operate(fleet)
-        problems += send(OUTSIDE, fill, per_second=200, messages=61)
-        problems += send(ALIAS, fill // 10, per_second=40, messages=31)
+        problems += send(OUTSIDE, fill // 7, per_second=200, messages=61)
+        problems += send(OUTSIDE, fill, per_second=400)
+        problems += send(ALIAS, fill // 50, per_second=40, messages=31)
         fleet.await_usage()
         end = time.monotonic() + 60 * minutes
         with Traffic(fleet, REQUESTS_PER_SECOND) as traffic:

@@ -3,6 +3,7 @@
 import asyncio
 from asyncio.subprocess import Process
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -49,7 +50,7 @@ class Watchdog:
                         _answers(session, url), asyncio.sleep(CHECK_SECONDS)
                     )
                     computed = _cpu_seconds(process) - before > _IDLE_SHARE * CHECK_SECONDS
-                    misses = 0 if answered or computed else misses + 1
+                    misses = 0 if answered or computed or _awaits_a_core(process) else misses + 1
             self._logbook.note(f"Frozen for {misses * CHECK_SECONDS:.0f} s, so it is killed.")
             kill_group(self._engine.pid)
 
@@ -59,6 +60,14 @@ async def _answers(session: aiohttp.ClientSession, url: str) -> bool:
     with suppress(aiohttp.ClientError, TimeoutError):
         async with asyncio.timeout(CHECK_SECONDS), session.get(url, allow_redirects=False):
             return True
+    return False
+
+
+def _awaits_a_core(process: psutil.Process) -> bool:
+    """On an overloaded machine a sound engine may get no CPU, and a restart would only add load."""
+    with suppress(OSError):  # a thread has ended meanwhile
+        threads = Path(f"/proc/{process.pid}/task").glob("*/stat")  # only Linux tells
+        return any(stat.read_text().rpartition(") ")[2].startswith("R") for stat in threads)
     return False
 
 

@@ -24,6 +24,8 @@ print(server.server_port, flush=True)
 )
 async def test_only_silence_without_work_is_a_freeze(monkeypatch, then, killed):
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)
+    if sys.platform == "linux":  # as if it were starved: only its wish for a core can save it
+        monkeypatch.setattr(watchdog, "_cpu_seconds", lambda process: 0.0)
     command = [sys.executable, "-c", LISTEN + then]
     async with (
         Children() as children,
