@@ -64,6 +64,7 @@ services:
       <<: *bus
       DATABASE_URL: postgres://ace:${POSTGRES_PASSWORD}@postgres/ace
       ACE_CONSOLE_URL: ${ACE_CONSOLE_URL:-}
+      FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-127.0.0.1} # a TLS proxy, as this container sees it
       ACE_GATEWAY_URL: ${ACE_GATEWAY_URL:-http://127.0.0.1:8001}
       ACE_GATEWAY_INTERNAL_URL: http://gateway:8000
       ACE_ADMIN_PASSWORD: ${ACE_ADMIN_PASSWORD:-}

@@ -15,6 +15,7 @@ from prometheus_client import Metric
 from ace_fleet.celery import start_celery
 from ace_fleet.environment import require_redis_url, require_secret, start_django
 from ace_fleet.listener import local_url
+from ace_fleet.web_connection import WebConnection
 from bus.logs import start_logging
 from bus.presence import WorkerHeartbeat
 from gateway.app import Gateway
@@ -78,8 +79,8 @@ class Site:
 @click.command()
 @click.option("--listener", type=int, required=True, help="An inherited, listening socket.")
 @click.option("--gateway", "with_gateway", is_flag=True)
-@click.option("--engines", type=(str, int), help="The deployment that /readyz needs, and its size.")
-def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> None:
+@click.option("--deployment", help="The one whose engines /readyz needs.")
+def main(listener: int, with_gateway: bool, deployment: str | None) -> None:
     start_logging("control")
     start_django()
     start_celery()
@@ -90,9 +91,8 @@ def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> 
     def engines_serve() -> bool:
         """All of them at first; from then on, any one is enough."""
         nonlocal started
-        if gateway is None or engines is None:
-            return True
-        deployment, replicas = engines
+        if not (gateway and deployment and (replicas := gateway.replica.placed[deployment])):
+            return True  # it may have been scaled to none, deleted, or undone by a restore
         healthy = gateway.healthy_endpoints(deployment)
         started = started or healthy >= replicas
         return started and healthy > 0
@@ -101,7 +101,7 @@ def main(listener: int, with_gateway: bool, engines: tuple[str, int] | None) -> 
     sockets: dict[str, Any] = {"ws_max_size": 65_536, "ws_per_message_deflate": False}
     inherited = socket.socket(fileno=listener)
     site = Site(local_url(inherited), gateway, engines_serve)
-    config = uvicorn.Config(site, **sockets, **UVICORN_OPTIONS)
+    config = uvicorn.Config(site, **sockets, **{**UVICORN_OPTIONS, "http": WebConnection})
     gc.freeze()  # a full collection over Django's objects would stall every stream
     uvicorn.Server(config).run(sockets=[inherited])
 

@@ -58,7 +58,10 @@ async def serving(
         pass_fds=[listener.fileno()],
     )
     async with supervised(children, tasks), supervised(children, web):
-        yield
+        try:
+            yield
+        finally:
+            listener.close()  # or new callers would be accepted, and hang until the last child ends
 
 
 def run_control(host: str, listener: socket.socket) -> None:

@@ -7,6 +7,8 @@ from click import ClickException
 
 from bus.secret import Secret, SecretError
 
+_UNQUOTED = "write redis://:PASSWORD@host:6379/0, with any / ? # [ ] in the password %-encoded."
+
 
 def setting(name: str) -> str:
     """An empty variable is an unset one, as a compose file or `.env` often leaves it."""
@@ -26,7 +28,8 @@ def require_redis_url() -> str:
     try:
         redis.Redis.from_url(url)
     except ValueError as error:
-        raise ClickException(f"REDIS_URL is not valid: {error}") from None
+        cause = _UNQUOTED if "@" in url else error  # the parser's words may quote the password
+        raise ClickException(f"REDIS_URL is not valid: {cause}") from None
     os.environ["REDIS_URL"] = url
     return url
 

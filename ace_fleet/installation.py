@@ -8,12 +8,6 @@ from importlib.util import find_spec
 
 DISTRIBUTION = "ace-fleet"
 
-_ENGINE_MODULES = ("torch", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "llguidance")
-
-
-def missing_engine_modules() -> list[str]:
-    return [name for name in _ENGINE_MODULES if find_spec(name) is None]
-
 
 def install_engine_extra() -> str:
     """Names the wheel, repository or checkout that pip noted at the install (PEP 610)."""

@@ -57,10 +57,11 @@ class Up:
         os.environ["ACE_SECRET_KEY"] = secret
         self._link = Link(require_redis_url(), require_secret())
         try:
-            self._folder.hold_credentials(control.prepare(plan.host))
+            generated = control.prepare(plan.host)
         except click.ClickException:
             self._folder.discard_new_secret()
             raise
+        self._folder.hold_credentials(generated)  # the database needs the secret even if this fails
         self._folder.note_running(local_url(self._listener), setting("REDIS_URL"))
 
         from fleet import quick_start
@@ -94,7 +95,7 @@ class Up:
             await running.enter_async_context(supervised(children, worker))
             flags = ["--gateway"]
             if self._deployment:
-                flags += ["--engines", self._deployment, str(self._plan.engines)]
+                flags.append(f"--deployment={self._deployment}")
             await running.enter_async_context(control.serving(children, self._listener, *flags))
 
             if self._deployment:
@@ -112,7 +113,7 @@ class Up:
             click.echo(f"the model alias `{self._plan.alias}`. Then:\n")
         message = {"role": "user", "content": "Hello!"}
         body = json.dumps({"model": self._plan.alias, "messages": [message]})
-        key = self._credentials.get(_DEV_KEY, "$ACE_DEV_KEY")
+        key = self._credentials.get(_DEV_KEY, "$ACE_KEY")
         click.echo(
             f'curl {url}/v1/chat/completions -H "Authorization: Bearer {key}" '
             f'-H "Content-Type: application/json" -d {shlex.quote(body)}\n'

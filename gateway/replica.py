@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import socket
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 
 from bus.cache import IndexFact
@@ -32,6 +32,7 @@ class Replica:
         self.secret = secret
         self.rulebook: Rulebook | None = None  # until a catalog has come
         self.destinations: dict[str, Destination] = {}
+        self.placed: Counter[str] = Counter()  # engines, by deployment
         self.endpoints = Endpoints(secret, self._watch)
         self.index = Index()
         self.loads = Loads(self.name)
@@ -48,6 +49,7 @@ class Replica:
     def set_catalog(self, catalog: Catalog) -> None:
         self.rulebook = Rulebook(catalog)
         self.destinations = {each.name: each for each in catalog.destinations}
+        self.placed = Counter(each.deployment for each in catalog.placements)
         self.endpoints.set_catalog(catalog)
         self.token_digests = catalog.token_digests
         self._catalog_version = catalog.version

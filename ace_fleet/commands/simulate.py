@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import asdict
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, get_args
 
 import click
 
 from ace_fleet.commands.options import Tokens
+from bus.catalog import Eviction
 
 if TYPE_CHECKING:
     from gateway.simulator import Outcome, Served, Setup
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 @click.argument("file", metavar="TRACE", type=click.File("rb"))
 @click.option("--capacity-tokens", default="1M", type=Tokens(1), help="Each engine's cache.")
 @click.option("--engines", default=1, type=click.IntRange(1, 256))
-@click.option("--policy", default="adaptive", type=click.Choice(["lru", "adaptive", "belady"]))
+@click.option("--policy", default="adaptive", type=click.Choice([*get_args(Eviction), "belady"]))
 @click.option("--routing", default="locality", type=click.Choice(["locality", "round_robin"]))
 @click.option(
     "--block-tokens",

@@ -12,9 +12,10 @@ import psutil
 from click import ClickException
 
 from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
-from ace_fleet.installation import DISTRIBUTION, install_engine_extra, missing_engine_modules
+from ace_fleet.installation import DISTRIBUTION, install_engine_extra
 from ace_fleet.listener import listen
 from workers.devices import count_cores, find_devices
+from workers.engine_extra import missing_engine_modules
 
 _GB = 10**9
 _ENGINE_MEMORY = 2 * _GB  # the default model, and a small cache

@@ -43,8 +43,9 @@ class Role(Process):
 class Fleet:
     """Each process logs to a file of its name in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_words: int = 0) -> None:
         self.folder = folder
+        self._model_words = model_words
         self._secret_key, self.token = secrets.token_hex(32), secrets.token_hex(16)
         self._keys: list[int] = []
 
@@ -167,7 +168,7 @@ class Fleet:
         self.control.wait_until(workers_are_listed)
         for role in self.roles:
             role.wait_until(lambda: True)
-        model = str(save_tiny_model(self.folder / "model"))
+        model = str(save_tiny_model(self.folder / "model", self._model_words))
         deployment = {"name": ALIAS, "model": model, "replicas": REPLICAS, "options": _OPTIONS}
         self._deployment = self.admin("deployments", deployment)["id"]
         self.admin("routing_rules", {"model_alias": ALIAS, "destination": ALIAS})

@@ -80,10 +80,6 @@ class Postgres(Process):
         super().kill()
         psutil.wait_procs(family, timeout=3)  # it will not start beside a backend of the last run
 
-    def new_database(self, name: str) -> str:
-        self.query(f'CREATE DATABASE "{name}"')
-        return self._url(name)
-
     def query(self, sql: str) -> list[tuple[Any, ...]]:
         with psycopg.connect(self.url, autocommit=True, connect_timeout=5) as connection:
             cursor = connection.execute(sql.encode())

@@ -20,6 +20,13 @@ class AliasSerializer(Strict):
     def create(self, validated_data: dict[str, Any]) -> ModelAlias:
         return ModelAlias.objects.create(**validated_data)
 
+    def update(self, instance: ModelAlias, validated_data: dict[str, Any]) -> Any:
+        """Under a new name it is the user's, with its rules: the next `up` must not remove them."""
+        if validated_data.get("name", instance.name) != instance.name:
+            instance.made_by_up = False
+            instance.rules.update(made_by_up=False)
+        return super().update(instance, validated_data)
+
 
 class RuleSerializer(Strict):
     id = serializers.IntegerField(read_only=True)

@@ -11,6 +11,7 @@ from prometheus_client import Metric
 from bus.link import BusError
 from bus.metrics import REFUSED, Scrape, exposition, may_scrape
 from bus.presence import WorkerHeartbeat
+from bus.topics import CATALOG
 from fleet.bus_access import open_link
 from fleet.catalog import token_digests
 from fleet.metrics import gauges
@@ -34,6 +35,8 @@ class Scraper:
         with suppress(DatabaseError, TimeoutError):
             self._digests = await _soon(self._sql.call(token_digests))
             database_up = True
+        if not database_up:
+            self._digests = await _published_digests() or self._digests
         if not may_scrape(authorization, self._digests):
             return REFUSED
         bus = await _read_bus()
@@ -60,3 +63,12 @@ async def _read_bus() -> gauges.BusState | None:
             return await _soon(gauges.BusState.read(link))
     except (BusError, TimeoutError):
         return None
+
+
+async def _published_digests() -> tuple[str, ...]:
+    """Those that gateways and workers go by."""
+    with suppress(BusError, TimeoutError):
+        async with open_link() as link:
+            if catalog := await _soon(link.latest(CATALOG)):
+                return catalog.token_digests
+    return ()

@@ -17,7 +17,7 @@ from fleet.pages.snippets import client_snippets
 def live(request: HttpRequest) -> HttpResponse:
     context = {
         "section": "cache",
-        "snippet": client_snippets(request, "$ACE_DEV_KEY", [])["curl"],
+        "snippet": client_snippets(request, "$ACE_KEY", [])["curl"],
         "flushable": Destination.objects.filter(deployment__runtime=ACE).order_by("name"),
         "tenants": tenant_names(),
     }

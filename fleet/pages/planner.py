@@ -15,6 +15,7 @@ from fleet.models import Plan
 from fleet.pages import forms
 from fleet.pages.charts import Chart, Line
 from fleet.pages.listing import page_of
+from radix_cache import POLICIES
 
 _PLANS = Plan.objects.defer("trace").order_by("-id")
 _ENOUGH = 0.95  # of the ceiling
@@ -44,11 +45,9 @@ _INPUTS = (
         "policy",
         "Eviction",
         kind="select",
-        choices={
-            "adaptive": "Adaptive",
-            "lru": "Least recently used",
-            "belady": "Belady (knows the future)",
-        },
+        choices={"adaptive": "Adaptive"}
+        | {name: name.capitalize() for name in POLICIES}
+        | {"lru": "Least recently used", "belady": "Belady (knows the future)"},
     ),
     forms.Input(
         "routing",

@@ -32,7 +32,7 @@ def test_greedy_text_is_the_same_cold_partly_cached_and_wholly_cached(fleet):
     whole = Conversation(fleet.url, key, system).say(question, 16)
     Conversation(fleet.url, other, system).say("Name a river.")
     partly = Conversation(fleet.url, other, system).say(question, 16)
-    assert 0 == cold.cached < partly.cached < whole.cached == cold.usage.prompt_tokens - 1
+    assert 0 == cold.cached < partly.cached < whole.cached == cold.usage.prompt_tokens
     assert cold.reply == partly.reply == whole.reply
 
 

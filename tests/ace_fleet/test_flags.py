@@ -47,3 +47,10 @@ def test_the_manual_has_every_flag_and_variable():
     source = "".join(p.read_text() for name in PACKAGES for p in (ROOT / name).rglob("*.py"))
     wanted = {flag for flag in flags if flag[0] == "-"} | set(re.findall(r'"(ACE_\w+)"', source))
     assert wanted - set(re.findall(r"[\w-]+", manual)) == set()
+
+
+def test_a_bad_redis_url_does_not_show_its_password():
+    environment = {"REDIS_URL": "redis://:s3cret/x@127.0.0.1:6379/0"}
+    refusal = CliRunner().invoke(main.commands["gateway"], env=environment)
+    assert "REDIS_URL is not valid" in refusal.output
+    assert "s3cret" not in refusal.output

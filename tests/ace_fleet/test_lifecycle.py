@@ -1,5 +1,7 @@
 import signal
+import socket
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -60,3 +62,20 @@ def test_each_process_is_started_again_and_even_sigkill_leaves_none(tmp_path):
         processes = family(fleet)
         fleet.process.kill()
         wait_for(lambda: not alive(processes))
+
+
+def test_a_stopping_fleet_refuses_new_callers_at_once(tmp_path):
+    with RunningFleet(tmp_path, "--no-engine") as fleet:
+
+        def refuses():
+            with socket.socket() as caller:
+                return caller.connect_ex(("127.0.0.1", urlsplit(fleet.url).port)) != 0
+
+        [worker] = [p for p in family(fleet) if "ace_fleet worker" in " ".join(p.cmdline())]
+        worker.suspend()  # as if it were writing a disk tier
+        fleet.process.terminate()
+        try:
+            wait_for(refuses, seconds=30)
+        finally:
+            worker.resume()
+        assert fleet.process.wait(60) == 0

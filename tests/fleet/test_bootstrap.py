@@ -82,3 +82,10 @@ def test_the_users_own_objects_are_left_alone(database):
     deploy(model=None)
     assert routes() == [("default", "local"), ("mine", "local-2")]
     assert build().placements == ()
+
+
+def test_an_alias_that_the_user_renamed_outlives_a_restart(api):
+    name = deploy()
+    api.call("PATCH", f"model_aliases/{ModelAlias.objects.get().pk}", {"name": "chat"})
+    deploy()
+    assert routes() == [("chat", name), ("default", name)]

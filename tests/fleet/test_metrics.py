@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bus import logs
 from bus.topics import CATALOG, USAGE
 from bus.usage import UsageRecord
+from fleet.catalog import publish
 from fleet.metrics import scraper
 from fleet.pages import pins
 from tests.fleet.control import BACKEND, TOKEN, bus, gateway_sees, worker_runs
@@ -78,6 +79,12 @@ def test_it_answers_while_redis_and_the_database_are_away(fragile_redis, server,
     found = scrape(server)
     assert (found[("redis_up",)], found[("database_up",)]) == (0, 0)
     assert server.get("/metrics", {"Authorization": "Bearer wrong"}).status == 401
+
+
+def test_even_the_first_scrape_is_answered_without_the_database(server, monkeypatch):
+    publish()
+    monkeypatch.setattr(scraper, "token_digests", raising(OperationalError))
+    assert scrape(server)[("database_up",)] == 0
 
 
 def raising(error):

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from importlib.util import find_spec
 
 import msgspec
 
@@ -12,10 +11,10 @@ from bus.logs import start_logging
 from bus.secret import Secret, SecretError
 from workers.engine.errors import StartupError
 from workers.engine.startup.status import StatusLine
+from workers.engine_extra import missing_engine_modules
 
 CANNOT_START = 3  # tells the worker that trying again at once would not help
 
-_ENGINE_EXTRA = ("torch", "safetensors", "tokenizers", "jinja2", "llguidance", "huggingface_hub")
 _QUIET_LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",  # the cores are the model's
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -54,7 +53,7 @@ def _start(status: StatusLine) -> None:
     secret = Secret.from_environment()
     if not (redis_url := os.environ.get("REDIS_URL", "").strip()):
         raise StartupError("REDIS_URL is not set; give the engine the fleet's Redis.")
-    if missing := [name for name in _ENGINE_EXTRA if find_spec(name) is None]:
+    if missing := missing_engine_modules():
         raise StartupError(
             f"An engine needs {', '.join(missing)}; run `pip install '.[engine]'` in the checkout."
         )

@@ -21,9 +21,10 @@ from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary
 from workers.ports import authority, bind_preferring
 
+# The worker allows for these three together, in workers/run.py.
 DRAIN_SECONDS = 27  # then what still runs is told so
 LEAVE_SECONDS = 10  # at most, while other engines take prefixes from this one
-SAVE_SECONDS = 100  # at most, to write what is hot to the disk tier
+SAVE_SECONDS = 20  # at most, to write what is hot to the disk tier
 FIGURES_SECONDS = 1
 GRACE_SECONDS = 1  # then a reader that has stalled is cut off
 
