@@ -21,6 +21,7 @@ from benchmarks.rig.traffic import Traffic
 REQUESTS_PER_SECOND = 4  # to the hosted engines, and as many to outside ones
 REQUESTS_A_SAMPLE = 10 * REQUESTS_PER_SECOND
 OUTSIDE = "outside"
+MODEL_WORDS = 8_000  # an engine keeps 32 MB of logits, which bytes alone would take hours to fill
 # Flat: from the second sixth of the run to the last, no median rises by more than this.
 SPARE_MEGABYTES, SPARE_SHARE, SPARE_DESCRIPTORS = 2.0, 0.02, 4
 
@@ -34,12 +35,12 @@ def main(minutes: float, fill: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
     click.echo(f"The logs and samples are in {folder}.", err=True)
     samples, outside_requests = [], 0
-    with Fleet(folder) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
+    with Fleet(folder, MODEL_WORDS) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
         send = partial(send_new_prompts, fleet.gateways, fleet.key)
         problems = operate(fleet)
         problems += send(OUTSIDE, fill // 7, per_second=200, messages=61)
         problems += send(OUTSIDE, fill, per_second=400)
-        problems += send(ALIAS, fill // 50, per_second=40, messages=31)
+        problems += send(ALIAS, fill // 6, per_second=40, messages=31)
         fleet.await_usage()
         end = time.monotonic() + 60 * minutes
         with Traffic(fleet, REQUESTS_PER_SECOND) as traffic:
