@@ -75,8 +75,8 @@ class Engine:
             future = self._model_thread.submit(self.runner.run, step)
         self._ahead = self._launch_ahead(step, future)
         self._record(await asyncio.wrap_future(future))
-        tokens = sum(len(chunk.tokens) for chunk in step.chunks.values())
-        self.cache.step_took(tokens, time.perf_counter() - began)
+        prefilled = sum(len(chunk.tokens) - chunk.logits for chunk in step.chunks.values())
+        self.cache.step_took(prefilled, time.perf_counter() - began)
         return True
 
     @contextmanager

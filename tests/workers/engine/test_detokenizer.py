@@ -46,6 +46,13 @@ def test_special_tokens_have_no_text_wherever_they_fall(vocabulary):
     assert "".join(pieces(vocabulary.tokenizer, spaced)) == "a 🦜 b"
 
 
+def test_a_long_run_of_tokens_that_each_end_inside_a_character():
+    spellings = {"\xe0\xb8": 0, "\u0123\xe0\xb8": 1, "\u0123": 2}  # \u0123 spells the byte 0x81
+    tokenizer = Tokenizer(models.WordLevel(spellings, unk_token="\u0123"))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert "".join(pieces(tokenizer, [0, *[1] * 39, 2])) == "\u0e01" * 40
+
+
 def test_spaces_survive_a_tokenizer_that_drops_the_first():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
     tokenizer.decoder = decoders.Metaspace()

@@ -11,7 +11,7 @@ from tests.workers.engine.parts import chat, user
 from tests.workers.engine.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
 from workers.engine.api.planning import Planner
 from workers.engine.api.replies import ReplyWriter
-from workers.engine.api.requests import ChatRequest
+from workers.engine.api.requests import ChatRequest, CompletionRequest
 from workers.engine.errors import RequestError, StartupError
 from workers.engine.text.vocabulary import read_vocabulary
 
@@ -125,6 +125,19 @@ async def test_each_form_is_forced_and_read(speaker):
     assert unwanted is None or not calls_of(unwanted)
 
 
+async def test_a_call_that_is_cut_short_does_not_finish_as_a_call(plain):
+    text = hermes(call("f", ROME))
+    short = len(plain.vocabulary.tokenizer.encode(text[: text.index("Rome")]))
+    named = {"tool_choice": {"type": "function", "function": {"name": "f"}}}
+    for fields, reason in [
+        (named | {"max_tokens": short}, "length"),
+        ({"parallel_tool_calls": False, "max_tokens": short}, "length"),
+        ({"stop": "Rome"}, "stop"),
+    ]:
+        choice = await plain.says(text, tools=tools(), **fields)
+        assert (choice["finish_reason"], len(calls_of(choice))) == (reason, 1)
+
+
 async def test_a_model_that_reasons_may_do_so_before_what_is_forced(speaker, plain):
     model, text = speaker
     thought = "<think>\nHm.\n</think>\n\n"
@@ -207,6 +220,11 @@ async def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_express(pla
     assert await plain.says(hermes(call("f", '{"a": [1, 1]}')), **loose)
 
 
+async def test_ignore_eos_is_refused_where_a_grammar_would_end_the_reply(plain):
+    with pytest.raises(RequestError, match="ignore_eos"):
+        await plain.plan(tools=tools(strict=True), ignore_eos=True)
+
+
 async def test_stops_wait_for_min_tokens(plain):
     assert (await plain.says("a b a b", stop=" b"))["message"]["content"] == "a"
     assert (await plain.says("a b a b", stop=" b", min_tokens=2))["message"]["content"] == "a b a"
@@ -215,6 +233,12 @@ async def test_stops_wait_for_min_tokens(plain):
     token = plain.vocabulary.tokenizer.encode(" b").ids[0]
     stopped = await plain.says("a b c", stop_token_ids=[token])
     assert (stopped["message"]["content"], stopped["stop_reason"]) == ("a", token)
+
+
+async def test_a_null_max_tokens_is_a_completions_default(plain):
+    body = b'{"prompt": "Go", "max_tokens": null}'
+    sequence = (await plain.planner.plan(CompletionRequest, body, alone=True)).choices[0].sequence
+    assert sequence.longest - sequence.length == 16
 
 
 async def test_the_models_defaults_fill_what_the_request_leaves_out(marked, tmp_path):

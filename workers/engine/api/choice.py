@@ -76,7 +76,8 @@ class Choice:
         calls: list[CallPiece] = []
         if self.calls:
             content, calls = self.calls.add(content, last=reason is not None)
-            if self.calls.done or (self.calls.calls and reason == "stop"):
+            called = self.calls.done or (self.calls.calls and reason == "stop")
+            if called and not self.calls.cut:
                 reason = "tool_calls"
         met = pick.token if pick.token in self.stop_tokens else self.detokenizer.stopped or None
         return Delta(self.index, None if is_end else pick, reasoning, content, calls, reason, met)

@@ -100,7 +100,8 @@ class Planner:
         schema, forced = request.schema(), bool(offer and offer.required)
         param = "tools" if schema is None or forced else "response_format"
         for name in ("min_tokens", "ignore_eos", "continue_final_message"):
-            if getattr(request, name, None) and (schema is not None or forced):
+            clashes = schema is not None or forced or name == "ignore_eos"  # any grammar ends there
+            if getattr(request, name, None) and clashes:
                 raise RequestError.unsupported(f"'{name}' in a reply that '{param}' shapes", name)
         first = self.lexicon.compile(self._rules.write(schema, offer, prompt.stage), param)
         return [first, *(first.copy() for _ in range(1, request.n or 1))]

@@ -130,12 +130,12 @@ class ChatRequest(Request, kw_only=True):
 
 class CompletionRequest(Request, kw_only=True):
     prompt: str | list[_TokenId | str | list[_TokenId]]
-    max_tokens: _Count | None = 16
     logprobs: _Alternatives | bool | None = None
     tools: list[Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.max_tokens = self.max_tokens or 16
         if self.tools:
             raise RequestError.unsupported("'tools' outside a chat", "tools")
         if self.echo and self.alternatives() is not None:

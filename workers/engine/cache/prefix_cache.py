@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernels import Chunk, Pools
+import numpy as np
+
+from kernels import PAGE_TOKENS, Chunk, Pools
 from radix_cache import FULL, STATE, Event, Prefix, RadixTree
 from workers.engine.cache.claim import Claim
 from workers.engine.cache.device import Device
@@ -72,6 +74,17 @@ class PrefixCache:
         """Raises RequestError for a pin that cannot fit, before its prefill evicts anything."""
         if scope.pin:
             self.retention.check_pin(scope.pin, self._kept(scope).prefix(tokens))
+
+    def room_for(self, tokens: Tokens, scope: Scope) -> int:
+        """The most tokens that this request could hold beside the pins, were it alone."""
+        self.retention.expire()
+        held = [holding.pages for holding in self.retention.holdings if holding.name == FULL]
+        if not held:
+            return self.capacity
+        pinned = np.unique(np.concatenate(held))
+        slots = self._device.slots(self.tree.match(scope.prefix(tokens)), FULL)
+        shared = np.isin(slots[PAGE_TOKENS - 1 :: PAGE_TOKENS] // PAGE_TOKENS, pinned)
+        return self.capacity - (len(pinned) - int(shared.sum())) * PAGE_TOKENS
 
     def reusable(self, tokens: Tokens, scope: Scope) -> int:
         """How many of these tokens the device has. Changes nothing."""

@@ -40,6 +40,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._cache.check(sequence.tokens, sequence.scope)
+        if sequence.length > (room := self._cache.room_for(sequence.tokens, sequence.scope)):
+            raise _no_room(sequence)  # now: in the queue, it would hold up all behind it
+        sequence.longest = min(sequence.longest, room + 1)  # the last token needs no KV
         first = sequence.twin_of
         if first and not (first.replied or first.ended):
             first.twins.append(sequence)

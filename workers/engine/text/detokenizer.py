@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tokenizers import Tokenizer
 
 _BROKEN = "\ufffd"
-_MOST_UNFINISHED_TOKENS = 16  # a run of bytes this long is not going to become a character
+_MOST_UNFINISHED_TOKENS = 16  # then all is shown but the last character, which may be half
 
 
 class Detokenizer:
@@ -31,6 +31,7 @@ class Detokenizer:
             [after] if after is not None and _BROKEN not in self._decode([after]) else []
         )
         self._unfinished: list[int] = []
+        self._owed = 0  # 1 if the context ends in half a character, which was not shown
         self._withheld = ""
 
     def add(self, token: int) -> str:
@@ -38,6 +39,7 @@ class Detokenizer:
         self._until_stoppable -= 1
         if marker := self._markers.get(token):
             text, self._unfinished = self._unfinished_text().rstrip(_BROKEN), []
+            self._owed = 0
             return self._release(text + marker)
         self._unfinished.append(token)
         text = self._unfinished_text()
@@ -47,7 +49,8 @@ class Detokenizer:
         if text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS:
             return ""
         self._context, self._unfinished = self._unfinished, []
-        return self._release(text)
+        self._owed = int(text.endswith(_BROKEN))
+        return self._release(text.removesuffix(_BROKEN))
 
     def finish(self) -> str:
         """What was withheld, less a character that the reply ended in the middle of."""
@@ -56,7 +59,8 @@ class Detokenizer:
         return self._release(self._unfinished_text().rstrip(_BROKEN)) + self._withheld
 
     def _unfinished_text(self) -> str:
-        return self._decode(self._context + self._unfinished)[len(self._decode(self._context)) :]
+        shown = len(self._decode(self._context)) - self._owed
+        return self._decode(self._context + self._unfinished)[shown:]
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)

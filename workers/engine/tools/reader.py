@@ -23,6 +23,7 @@ class CallReader:
     def __init__(self, form: Form, names: Collection[str], *, several: bool = True) -> None:
         self.calls = 0
         self.done = False  # the only call that was allowed is whole
+        self.cut = False  # the reply ended inside a call's arguments
         self._form = form
         self._names = names
         self._several = several
@@ -118,6 +119,7 @@ class CallReader:
             if text and is_arguments:
                 self._pieces.append(CallPiece(self.calls - 1, text))
             if length is not None or self._ended:
+                self.cut |= is_arguments and length is None
                 return
             yield
 

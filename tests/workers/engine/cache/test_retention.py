@@ -68,11 +68,18 @@ async def test_a_pin_is_known_not_to_fit_before_it_is_computed():
 async def test_a_request_that_cannot_fit_beside_the_pins_is_refused():
     bench = Bench(pages=16)
     await pin(bench)
-    too_long = bench.submit(words(2, 200))
-    await bench.finish()
     with pytest.raises(RequestError, match="beside its pins"):
-        await too_long.next_output()
+        bench.submit(words(2, 200))
     assert (await bench.run([*STATIC, *words(2, 130)])).cached == 70
+
+
+async def test_a_reply_that_fills_what_the_pins_leave_ends_for_its_length():
+    bench = Bench(pages=16)
+    await pin(bench)
+    job = bench.submit(words(2, 170), 80)
+    await bench.finish()
+    reasons = [(await job.next_output())[1] for _ in range(7)]
+    assert reasons == [None] * 6 + ["length"]
 
 
 @every_kind

@@ -96,6 +96,14 @@ async def test_a_load_that_is_slower_than_prefill_is_skipped(bytes_a_second, cac
     assert (await bench.run([*PROMPT, 900])).cached == cached
 
 
+async def test_a_wide_batch_of_decodes_is_not_timed_as_prefill():
+    bench = Bench(pages=128)
+    for token in range(40):
+        bench.submit([token], 14)
+    await bench.finish()
+    assert bench.cache.fetcher.prefill_pace.seconds(1) is None
+
+
 async def test_each_tier_passes_its_oldest_down_and_keeps_within_its_size(new_bench, tmp_path):
     bench = new_bench(pages=8, plan={"host": {FULL: 100}, "disk": {FULL: 200}, "folder": tmp_path})
     for first in range(12):
