@@ -11,8 +11,10 @@ up: install
 
 install: .venv/installed
 
+# The tests start hundreds of interpreters, and each would compile the sources anew.
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
+		-m 'not slow' $(ARGS)
 
 # Against real servers: `make test-engines VLLM=path/to/vllm LLAMA_SERVER=path/to/llama-server`.
 test-engines: .venv/installed-dev

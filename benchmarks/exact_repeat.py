@@ -32,7 +32,10 @@ from workers.engine.text.vocabulary import read_vocabulary
 CHAT = "/v1/chat/completions"
 WORDS = "time year people way day man thing world life hand part child eye place work week"
 TEXT = " ".join(random.Random(0).choices(WORDS.split(), k=1_980))  # a token each, for SmolLM2
-SAMPLINGS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.7, "top_p": 0.9}}
+SAMPLINGS: dict[str, dict[str, object]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.7, "top_p": 0.9},
+}
 PAUSE_SECONDS = 0.02  # so that each request finds every process asleep
 # As the gateway would mark this prompt.
 MARKS = [[at, 0, at] for at in range(512, len(TEXT), 640)] + [[0, 0, None], [1, 1, None]]

@@ -70,10 +70,11 @@ class RunningFleet:
         found = re.search(rf"^  {label}: +(\S+)$", self.output, re.MULTILINE)
         return found[1] if found else ""
 
-    def admin(self, path: str, body: object = None) -> Any:
-        """A REST call: POST with a body, GET without."""
+    def admin(self, path: str, body: object = None, method: str | None = None) -> Any:
+        """A REST call: by default POST with a body, and GET without."""
         request = urllib.request.Request(
             f"{self.url}/api/v1/{path}",
+            method=method,
             data=None if body is None else json.dumps(body).encode(),
             headers={"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"},
         )

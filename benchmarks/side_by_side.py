@@ -2,7 +2,6 @@
 
 import asyncio
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,12 +33,13 @@ def writing(targets: Targets, tokens: int) -> Targets:
 
 def in_turn(targets: Targets, batches: Iterable[Sequence[Turn]]) -> Results:
     """A batch's requests go at once. The servers take turns at going first."""
-    names, results = list(targets), defaultdict(list)
+    names = list(targets)
+    results: Results = {name: [] for name in names}
     for number, batch in enumerate(batches):
         first = number % len(names)
         for name in names[first:] + names[:first]:
             results[name] += asyncio.run(_at_once(targets[name], batch))
-    return {name: results[name] for name in names}
+    return results
 
 
 def one_by_one(targets: Targets, turns: Iterable[Turn]) -> Results:

@@ -74,6 +74,8 @@ class Sync:
             await self._link.close()
 
     async def _follow_catalog(self) -> None:
+        if self._replica.rulebook is None:
+            await self._exchange_heartbeats()  # or it would be ready, and know of no hosted engine
         async for catalogs in self._link.follow(CATALOG, replay=True):
             self._replica.set_catalog(catalogs[-1])
 

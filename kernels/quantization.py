@@ -51,7 +51,7 @@ def quantize(weight: Tensor, quantization: Quantization) -> Quantized:
         raise ValueError(f"Weights can be quantized to int8 or mxfp4, not {quantization!r}.")
     inputs = weight.shape[1]
     parts = []
-    for rows in weight.split(max(_BATCH_WEIGHTS // inputs, 1)):
+    for rows in torch.split(weight, max(_BATCH_WEIGHTS // inputs, 1)):
         padded = functional.pad(rows.float(), (0, -inputs % GROUP))
         parts.append(_ROUNDINGS[quantization](padded.view(len(rows), -1, GROUP)))
     values, scales = (torch.cat(column) for column in zip(*parts, strict=True))

@@ -1,5 +1,6 @@
 """Real parts that tests of every package share."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from bus.secret import Secret
 from tests.parts import MODEL, SECRET_KEY, RedisServer
 
 os.environ["ACE_SECRET_KEY"] = SECRET_KEY
+
+
+def pytest_collection_finish():
+    """torch, transformers and Django are imported by now; walking them would stall event loops."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

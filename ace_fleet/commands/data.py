@@ -1,6 +1,7 @@
 """`backup`, `restore` and `reset-password`. They run where the database can be reached."""
 
 import secrets
+import sys
 from pathlib import Path
 
 import click
@@ -44,7 +45,7 @@ def restore(file: Path, data_dir: Path, discard_current: bool) -> None:
 def reset_password(user: str, data_dir: Path, password_stdin: bool) -> None:
     """Give USER (admin) a new password, and end their logins."""
     if password_stdin:
-        line = click.get_binary_stream("stdin").readline(8192)
+        line = sys.stdin.buffer.readline(8192)
         password = line.decode("utf-8-sig", "replace").rstrip("\r\n")
     else:
         password = secrets.token_hex(10)

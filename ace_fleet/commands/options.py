@@ -20,7 +20,7 @@ _COUNT = re.compile(r"(\d{1,13}|\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,4}\.\d{1,3}(?=\s*
 _SCALES = {"": 1, "k": 1000, "m": 1_000_000}
 
 
-class Tokens(click.ParamType):
+class Tokens(click.ParamType[int]):
     """A count as people write it: 500000, 500,000, 500k or 0.5M."""
 
     name = "n"

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -19,7 +20,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULTS = EngineOptions()
 
 
-def _share(name: str, help: str) -> Any:
+def _share(name: str, help: str) -> Callable[[options.Command], options.Command]:
     def number(context: click.Context, option: click.Parameter, value: float) -> float:
         if math.isnan(value):  # it passes every range
             raise click.BadParameter("give a number from 0 to 0.9")

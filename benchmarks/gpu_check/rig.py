@@ -100,4 +100,5 @@ def pools_for(model: Model, tables: Indices) -> Pools:
 
 
 def slots_of(pages: Indices, tokens: int) -> Indices:
-    return (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS, dtype=np.int32)).ravel()[:tokens]
+    slots = pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)
+    return slots.ravel()[:tokens].astype(np.int32)

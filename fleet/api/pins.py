@@ -107,7 +107,7 @@ class PinSerializer(Strict):
     def _unfixed(self, attrs: dict[str, Any]) -> dict[str, Any]:
         for name in ("model_alias", "tenant", "messages", "tools"):
             if name in attrs and attrs[name] != str(getattr(self.instance, name, "")):
-                raise serializers.ValidationError({name: _FIXED})
+                raise serializers.ValidationError({str(name): _FIXED})
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Pin:

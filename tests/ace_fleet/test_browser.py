@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import openai
+import pytest
 from playwright.sync_api import expect
 
 from benchmarks.running_fleet import RunningFleet
@@ -42,7 +43,12 @@ def test_an_operator_adds_a_backend_flips_a_skill_and_sees_an_eviction(fleet):
             "Evicted"
         )
 
+    for path, field in (("routing_rules", "destination"), ("destinations", "name")):
+        [mine] = [each for each in fleet.admin(path)["results"] if each[field] == "my-vllm"]
+        fleet.admin(f"{path}/{mine['id']}", method="DELETE")
 
+
+@pytest.mark.slow
 def test_a_newcomer_brings_the_overview_to_life_with_one_button(tmp_path):
     with RunningFleet(tmp_path, "--no-engine") as fleet, MockEngine().in_thread() as backend:
         rule = {"destination": "mine", "endpoint": backend.url, "model_alias": "default"}

@@ -43,6 +43,7 @@ def click(page, name, role="button"):
     page.get_by_role(role, name=name, exact=True).first.click()
 
 
+@pytest.mark.slow
 def test_a_backend_is_tested_added_previewed_and_played_with(page, bare_fleet):
     with MockEngine(model="org/<b>llama", reports_cached=False).in_thread() as engine:
         page.goto("/settings/fleet/")
@@ -80,6 +81,7 @@ def test_a_backend_is_tested_added_previewed_and_played_with(page, bare_fleet):
     wait_for(lambda: newest_reasons() == ["prompt_changed"] * 2)
 
 
+@pytest.mark.slow
 def test_a_model_is_deployed_watched_scaled_restarted_and_stopped(page, programs):
     page.goto("/workers/")
     expect(page.locator(".card", has_text="local")).to_contain_text("vLLM")

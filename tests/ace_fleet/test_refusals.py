@@ -27,6 +27,7 @@ def test_too_little_memory(tmp_path):
     assert "--kv-tokens" in line
 
 
+@pytest.mark.slow
 def test_a_missing_model_leaves_the_credentials_for_the_next_start(tmp_path):
     assert "no-such-model" in refusal(tmp_path, "--model=~no-such-user/no-such-model")
     with RunningFleet(tmp_path, "--no-engine") as fleet:

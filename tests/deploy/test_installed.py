@@ -79,6 +79,7 @@ def test_a_wheel_serves_its_pages_and_routes_to_an_outside_engine(source, venv, 
             address.filter(visible=True).first.wait_for()
 
 
+@pytest.mark.slow
 def test_a_git_url_serves_its_pages(source, venv, tmp_path):
     repository = tmp_path / "ace-fleet.git"
     git = ["git", f"--git-dir={repository}", "-c", "user.name=Test", "-c", "user.email=a@b.test"]
@@ -116,7 +117,8 @@ def test_the_compose_files_services_turn_healthy_and_serve_a_model(source, plain
         local = {"0.0.0.0": "127.0.0.1", own_port: port}
         _, _, *check = (word.replace(own_port, port) for word in service["healthcheck"]["test"])
         environment = {
-            key: text.replace("redis:6379", f"127.0.0.1:{ports['redis']}")
+            key: (text or "")
+            .replace("redis:6379", f"127.0.0.1:{ports['redis']}")
             .replace("gateway:8000", f"127.0.0.1:{ports['gateway']}")
             .replace("postgres://ace:for-postgres@postgres/ace", postgres.url)
             for key, text in service["environment"].items()

@@ -1,5 +1,6 @@
 """People, tokens, the audit log and the API reference in Chromium, and axe on older pages."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import assert_accessible
@@ -14,6 +15,7 @@ def follow(page, name):
     page.get_by_role("link", name=name).first.click()
 
 
+@pytest.mark.slow
 def test_an_admin_adds_a_viewer_who_can_only_look(page, api):
     api.create("routing_rules", **BACKEND)
     follow(page, "People")
@@ -72,6 +74,7 @@ def test_a_token_is_made_used_revoked_and_audited(page, api):
     expect(page.locator("tbody tr")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_the_reference_calls_the_api_and_loads_nothing_from_elsewhere(page, server, api):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
@@ -86,6 +89,7 @@ def test_the_reference_calls_the_api_and_loads_nothing_from_elsewhere(page, serv
     assert_accessible(page)
 
 
+@pytest.mark.slow
 def test_the_routing_pages_are_accessible(page, api):
     page.goto("/rules/")
     assert_accessible(page)

@@ -4,6 +4,7 @@ import html
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from playwright.sync_api import expect
@@ -102,6 +103,7 @@ def test_the_overview_comes_alive_and_leads_to_a_key(page, api):
     assert catalog().keys[0].digest == credential_digest(secret) != credential_digest(key["key"])
 
 
+@pytest.mark.slow
 def test_a_trace_is_uploaded_and_its_curves_appear(page):
     page.get_by_role("link", name="Planner").click()
     assert_accessible(page, ["light"])

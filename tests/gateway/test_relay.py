@@ -130,10 +130,12 @@ async def test_llamacpps_count_of_reuse_is_put_where_clients_look(rig):
 
 async def test_a_thousand_streams_are_open_at_once(rig):
     engine = await rig.start(fault="stall")
-    streams = asyncio.gather(*(rig.post(STREAM) for _ in range(1000)))
-    await eventually(lambda: engine.active >= 1000, seconds=120)
+    streams = []
+    for opened in range(100, 1001, 100):  # in waves, since all three sides share one loop
+        streams += [asyncio.create_task(rig.post(STREAM)) for _ in range(100)]
+        await eventually(lambda opened=opened: engine.active >= opened)
     engine.resume.set()
-    assert all(answer.events[-1] == "[DONE]" for answer in await streams)
+    assert all(answer.events[-1] == "[DONE]" for answer in await asyncio.gather(*streams))
 
 
 async def test_a_stalled_reader_stalls_the_engine_instead_of_filling_memory(rig):

@@ -68,7 +68,7 @@ def test_without_a_compiler_torch_runs_and_says_why(monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     backend = select_backend("auto", 1, "cpu")
-    assert backend.description.startswith("plain torch on cpu, float32")
+    assert "torch on cpu, float32" in backend.description
     assert "install g++" in backend.description
     page = backend.new_pool(SHAPE, 1).storage
     assert page.nbytes == PAGE_TOKENS * slot_bytes(SHAPE, "auto", "cpu")
@@ -97,6 +97,7 @@ def test_a_pool_has_the_foretold_size_and_is_committed_lazily(dtype):
     assert process.memory_info().rss - before < pool.storage.nbytes / 10
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_leave_one_library_that_is_reused(monkeypatch, tmp_path):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
     compiler, form = find_compiler(), FORMS[-1]

@@ -50,6 +50,7 @@ def test_what_a_released_version_stored_still_serves(version, kept_as, tmp_path)
                 assert ask_tiny(fleet, facts["key"]).cached >= facts["tokens_on_disk"]
 
 
+@pytest.mark.slow
 def test_what_a_later_version_stored_is_left_alone(tmp_path):
     data = thaw("0.1.0", tmp_path / "data")
     sql(data, "INSERT INTO django_migrations VALUES (999, 'fleet', '9999_later', '2999-01-01')")

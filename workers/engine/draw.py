@@ -61,7 +61,7 @@ def _at_least_top(logits: Logits, count: int) -> NDArray[np.intp]:
     sample = bests if count <= len(bests) else logits
     tokens = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
     values = logits[tokens]
-    return tokens[values >= np.partition(values, -count)[-count]]
+    return tokens.compress(values >= np.partition(values, -count)[-count])
 
 
 def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
@@ -74,7 +74,7 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
             break
     ranked = np.sort(heavy)[::-1]
     last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total))
-    return tokens[heavy >= ranked[min(last, len(ranked) - 1)]]
+    return tokens.compress(heavy >= ranked[min(last, len(ranked) - 1)])
 
 
 def _weighted_index(weights: Logits, luck: float) -> int:

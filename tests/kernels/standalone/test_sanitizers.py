@@ -21,6 +21,7 @@ def fastest(tmp_path_factory):
     return sanitized(tmp_path_factory.mktemp("fastest"), find_compiler().forms()[0], True)
 
 
+@pytest.mark.slow
 def test_the_widest_tile_is_clean_and_agrees_with_this_cpus_form(tmp_path, fastest):
     assert_agree(sanitized(tmp_path, WIDE, True), fastest, 5e-3)
 

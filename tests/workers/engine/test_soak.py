@@ -91,7 +91,7 @@ async def test_soak(model, tiers, tmp_path):
 
 @pytest.mark.parametrize("model", ["full", "window and state"])
 async def test_nothing_of_a_request_outlives_it(model, caplog):
-    caplog.set_level("CRITICAL")  # or the captured tracebacks would hold on to requests
+    caplog.set_level("CRITICAL", "workers.engine.runner")  # captured tracebacks hold requests
     rng = random.Random(0)
     bench = Bench(pages=12, plan={"host": LOWER_TIER}, draft_tokens=7, **MODELS[model])
     onlooker = Onlooker(bench.cache)

@@ -47,8 +47,12 @@ class ReplyWriter:
     def events(self, delta: Delta) -> bytes:
         """All that one token sends, which may be nothing."""
         shape, index, events = self._shape, delta.index, b""
-        change = shape.change(delta, first=index in self._unbegun)
+        first = index in self._unbegun
         self._unbegun.discard(index)
+        if first and self._has_logprobs and isinstance(shape, ChatShape):
+            # OpenAI's client counts the log probabilities of a choice's first chunk twice.
+            events, first = self._chunk(self._choice(index, shape.opening(), [])), False
+        change = shape.change(delta, first=first)
         if change or (self._has_logprobs and delta.pick):
             events += self._chunk(self._choice(index, change or shape.no_change(), [delta]))
         if delta.finish_reason is None:

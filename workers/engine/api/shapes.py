@@ -29,8 +29,11 @@ class ChatShape:
             }
         return {"message": message}
 
+    def opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
     def change(self, delta: Delta, *, first: bool) -> Json | None:
-        change: Json = {"role": "assistant", "content": ""} if first else {}
+        change: Json = self.opening()["delta"] if first else {}
         change |= _reasoning(delta.reasoning)
         if delta.content:
             change["content"] = delta.content

@@ -133,8 +133,8 @@ class CallReader:
         if not (name and isinstance(name, str) and (announced or name in self._names)):
             return False
         self._take(end)
-        is_text = isinstance(arguments, str)
-        self._begin(name, arguments if is_text else msgspec.json.encode(arguments).decode())
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        self._begin(name, text)
         return True
 
     def _begin(self, name: str, arguments: str) -> None:
