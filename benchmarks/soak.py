@@ -18,8 +18,7 @@ from benchmarks.rig.fleet import ALIAS, Fleet
 from benchmarks.rig.flood import OutsideEngines, send_new_prompts
 from benchmarks.rig.traffic import Traffic
 
-REQUESTS_PER_SECOND = 4  # to the hosted engines, and as many to outside ones
-REQUESTS_A_SAMPLE = 10 * REQUESTS_PER_SECOND
+SAMPLE_SECONDS = 10
 OUTSIDE = "outside"
 MODEL_WORDS = 8_000  # an engine keeps 32 MB of logits, which bytes alone would take hours to fill
 # Flat: from the second sixth of the run to the last, no median rises by more than this.
@@ -31,7 +30,8 @@ Sample = dict[str, Reading]
 @click.command(help=__doc__)
 @click.option("--minutes", default=30.0, type=click.FloatRange(min=1))
 @click.option("--fill", default=20_000, help="Requests sent first, to fill what is bounded.")
-def main(minutes: float, fill: int) -> None:
+@click.option("--per-second", default=4, help="To the hosted engines, and as many to outside ones.")
+def main(minutes: float, fill: int, per_second: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
     click.echo(f"The logs and samples are in {folder}.", err=True)
     samples, outside_requests = [], 0
@@ -43,10 +43,10 @@ def main(minutes: float, fill: int) -> None:
         problems += send(ALIAS, fill // 6, per_second=40, messages=31)
         fleet.await_usage()
         end = time.monotonic() + 60 * minutes
-        with Traffic(fleet, REQUESTS_PER_SECOND) as traffic:
+        with Traffic(fleet, per_second) as traffic:
             while time.monotonic() < end:
-                problems += send(OUTSIDE, REQUESTS_A_SAMPLE, REQUESTS_PER_SECOND)
-                outside_requests += REQUESTS_A_SAMPLE
+                problems += send(OUTSIDE, SAMPLE_SECONDS * per_second, per_second)
+                outside_requests += SAMPLE_SECONDS * per_second
                 samples.append(census(fleet))
                 with (folder / "samples.jsonl").open("a") as file:
                     print(json.dumps(samples[-1]), file=file)
