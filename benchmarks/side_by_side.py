@@ -64,6 +64,9 @@ def decode_rate(results: Sequence[Result]) -> float:
     """Tokens a second of streams that ran at once, from the earliest first token on."""
     began = min(each.began + (each.first_token or 0) for each in results)
     ended = max(each.began + each.seconds for each in results)
+    assert any(each.first_token and each.first_token < 0.9 * each.seconds for each in results), (
+        "No text came before the replies' ends, so their first tokens were not timed."
+    )
     return sum((each.completion_tokens or 0) - 1 for each in results) / (ended - began)
 
 

@@ -1,6 +1,7 @@
 """Two engines behind the gateway's routing, against the same two taken in turn.
 
-The gateway has no round robin. A grant that names an endpoint sends a request there.
+The gateway has no round robin. A grant that names an endpoint sends a request there. A cache
+salt for each engine keeps it from pulling what the other holds.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from replay.table import milliseconds, percent
 from replay.workload import Conversation
 
 USERS = 4
-CONVERSATIONS = 6
+CONVERSATIONS = 4
 
 
 def report(flags: argparse.Namespace, model: Path) -> None:
@@ -37,27 +38,32 @@ def report(flags: argparse.Namespace, model: Path) -> None:
         fleet = stack.enter_context(RunningFleet(scratch(stack), *options, environment=variables))
         urls = cycle(each["url"] for each in fleet.admin("endpoints")["results"])
         key = DevKey(id=0, name="round robin", digest="", tenant="round robin")
-        routings: dict[str, Callable[[], str]] = {
-            "Locality": lambda: fleet.key,
-            "Round robin": lambda: grants.issue(key, time.time(), next(urls)),
+
+        def next_engine(*, pulls: bool) -> Target:
+            url = next(urls)
+            extra = {} if pulls else {"cache_salt": url}
+            return Target(fleet.url, grants.issue(key, time.time(), url), max_tokens=2, extra=extra)
+
+        routings: dict[str, Callable[[], Target]] = {
+            "Locality": lambda: Target(fleet.url, fleet.key, max_tokens=2),
+            "Round robin": lambda: next_engine(pulls=False),
+            "Round robin, with pulls": lambda: next_engine(pulls=True),
         }
-        for name, credential in routings.items():
+        for name, route in routings.items():
             fleet.admin("cache/flush", {})
-            run = summarize(asyncio.run(_replay(conversations, fleet.url, credential)))
+            run = summarize(asyncio.run(_replay(conversations, route)))
             waits = map(milliseconds, (run.ttft_p50_ms, run.ttft_p99_ms))
             rows.append([name, run.requests, percent(run.hit_rate), *waits, f"{run.seconds:.0f} s"])
     print_table(["Two engines", "Requests", "Hit rate", "P50", "P99", "In all"], rows)
 
 
-async def _replay(
-    conversations: list[Conversation], url: str, credential: Callable[[], str]
-) -> list[Result]:
+async def _replay(conversations: list[Conversation], route: Callable[[], Target]) -> list[Result]:
     unplayed, results = iter(conversations), []
 
     async def user() -> None:
         for conversation in unplayed:
             for turn in conversation.turns():
-                async with Client(Target(url, credential(), max_tokens=2)) as client:
+                async with Client(route()) as client:
                     results.append(await client.send(turn))
 
     await asyncio.gather(*(user() for _ in range(USERS)))

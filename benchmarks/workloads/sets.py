@@ -14,16 +14,16 @@ from replay.workload import Conversation, Turn
 class Set:
     name: str
     file: str
-    timed: int  # conversations from its start: with no cache, a CPU needs hours for them all
+    timed: int  # requests from its start: with no cache, a CPU needs hours for them all
 
     def read(self, folder: Path) -> list[Conversation]:
         return read_workload(str(folder / f"{self.file}.jsonl.gz"))
 
 
-AGENT = Set("Agent", "agent_tau_airline", timed=2)
-STORY = Set("Story RAG", "rag_fairytaleqa", timed=20)
-CONTROL = Set("No reuse", "rag_hotpotqa", timed=16)
-SETS = AGENT, Set("SWE", "agent_swe", 1), Set("Chat", "chat_mtbench101", 15), STORY, CONTROL
+AGENT = Set("Agent", "agent_tau_airline", timed=15)
+STORY = Set("Story RAG", "rag_fairytaleqa", timed=10)
+CONTROL = Set("No reuse", "rag_hotpotqa", timed=12)
+SETS = AGENT, Set("SWE", "agent_swe", 7), Set("Chat", "chat_mtbench101", 30), STORY, CONTROL
 
 
 def turns_of(conversations: list[Conversation]) -> list[Turn]:

@@ -3,11 +3,17 @@
 import argparse
 import statistics
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.peers.lineup import start_llama, start_vllm
-from benchmarks.side_by_side import Results, median_wait, one_by_one, print_table, start_fleet
+from benchmarks.side_by_side import (
+    Results,
+    median_wait,
+    one_by_one,
+    print_table,
+    start_fleet,
+    writing,
+)
 from benchmarks.workloads.sets import AGENT, CONTROL, SETS, STORY, turns_of
 from replay.client import Target
 from replay.generated import generate
@@ -26,32 +32,31 @@ def report(flags: argparse.Namespace, model: Path) -> None:
             name: Target(fleet.url, fleet.new_key(name, **skills))
             for name, skills in SETTINGS.items()
         }
-        targets |= start_llama(stack, flags, model, "F16", slots=4, window=window)
-        targets |= start_vllm(stack, flags, model)
-        targets = {name: replace(each, max_tokens=REPLY_TOKENS) for name, each in targets.items()}
-        one_by_one(targets, turns_of(generate("chat", seed=0)[:1]))  # to warm them up
+        peers = start_llama(stack, flags, model, "F16", slots=1, window=window)
+        peers |= start_vllm(stack, flags, model)
+        ours, everyone = writing(targets, REPLY_TOKENS), writing(targets | peers, REPLY_TOKENS)
+        one_by_one(everyone, turns_of(generate("chat", seed=0)[:1]))  # to warm them up
         runs = {
-            each: one_by_one(targets, turns_of(each.read(flags.folder)[: each.timed * flags.scale]))
+            each: one_by_one(
+                everyone if each in (AGENT, STORY) else ours,
+                turns_of(each.read(flags.folder))[: each.timed * flags.scale],
+            )
             for each in SETS
         }
-    both = {name: runs[AGENT][name] + runs[STORY][name] for name in targets}
+    both = {name: runs[AGENT][name] + runs[STORY][name] for name in everyone}
     named = {each.name: results for each, results in runs.items()} | {"Agent and story": both}
-    others = [f"{name} ÷ radix" for name in targets if name != "radix"]
-    print_table(["P50", "Requests", *targets, *others], [_waits(*row) for row in named.items()])
-    print_table(["P99, and hit rate", *targets], [_tails(*row) for row in named.items()])
-    print(_cost_of_caching(runs[CONTROL]), end="\n\n")
+    rows = [_row(title, name, results) for title, results in named.items() for name in results]
+    print_table(["", "Requests", "Server", "P50", "P99", "Hit rate", "P50 ÷ radix"], rows)
+    print(_cost_of_caching(runs[CONTROL]), end="\n\n", flush=True)
 
 
-def _waits(workload: str, results: Results) -> list[object]:
-    waits = {name: median_wait(each) for name, each in results.items()}
-    ratios = [f"{wait / waits['radix']:.2f}" for name, wait in waits.items() if name != "radix"]
-    served = sum(not each.error for each in results["radix"])
-    return [workload, served, *(milliseconds(1000 * wait) for wait in waits.values()), *ratios]
-
-
-def _tails(workload: str, results: Results) -> list[str]:
-    runs = map(summarize, results.values())
-    return [workload, *(f"{milliseconds(r.ttft_p99_ms)}, {percent(r.hit_rate)}" for r in runs)]
+def _row(workload: str, name: str, results: Results) -> list[object]:
+    run, ratio = (
+        summarize(results[name]),
+        median_wait(results[name]) / median_wait(results["radix"]),
+    )
+    waits = map(milliseconds, (run.ttft_p50_ms, run.ttft_p99_ms))
+    return [workload, run.requests, name, *waits, percent(run.hit_rate), f"{ratio:.2f}"]
 
 
 def _cost_of_caching(results: Results) -> str:
