@@ -1,6 +1,7 @@
 """Compile the C++ kernels for this CPU, once, into the user's cache."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -45,14 +46,22 @@ class Compiler:
         try:
             library = _cache_folder() / f"{form.name}-{key.hexdigest()[:20]}.so"
             if not library.exists():
-                # Engines that start together each build their own, and the rename is atomic.
-                with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                    built = Path(scratch) / library.name
-                    _run(*self.command, *flags, f"-I{SOURCES}", str(main), "-o", str(built))
-                    built.replace(library)
+                _build_once(library, *self.command, *flags, f"-I{SOURCES}", str(main))
         except OSError as error:
             raise BuildError(f"the compiled kernels cannot be saved ({error})") from error
         return library
+
+
+def _build_once(library: Path, *command: str) -> None:
+    """Of engines that start together, one builds and the others wait for it."""
+    with library.with_suffix(".lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # Without locks each builds, and the rename is atomic.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                built = Path(scratch) / library.name
+                _run(*command, "-o", str(built))
+                built.replace(library)
 
 
 def find_compiler() -> Compiler:

@@ -50,7 +50,8 @@ def test_a_command_works(command, fleet, key, tmp_path):
 
     match shlex.split(command):
         case ["make", *words]:  # CI itself is a run of the install and the tests
-            for flags in re.findall(r"ace-fleet up(.*)", passes("make", "-n", *words, cwd=ROOT)):
+            planned = passes("make", "-n", "ARGS=", *words, cwd=ROOT)  # not those of `make test`
+            for flags in re.findall(r"ace-fleet up(.*)", planned):
                 main.commands["up"].make_context("up", shlex.split(flags))
         case ["ace-fleet", "up", *flags]:
             main.commands["up"].make_context("up", flags)

@@ -21,6 +21,7 @@ def test_a_taken_port(tmp_path):
         assert f"Port {port} on 127.0.0.1 is already in use" in refusal(tmp_path, f"--port={port}")
 
 
+@pytest.mark.slow
 def test_too_little_memory(tmp_path):
     line = refusal(tmp_path, f"--model={MODEL}", "--kv-tokens=10000000000")
     assert "memory" in line

@@ -13,6 +13,7 @@ from tests.ace_fleet.chat import Conversation
 from tests.parts import MODEL, SECRET_KEY, free_port, wait_for
 
 
+@pytest.mark.slow
 def test_a_model_deployed_over_rest_is_served(redis_url, tmp_path):
     environment = clean_environment() | {
         "REDIS_URL": redis_url,

@@ -244,6 +244,7 @@ def test_a_bad_pin_is_refused_by_its_field(api, console):
     assert "JSON list" in console.post("/pins/new/", typed).text.partition('role="alert"')[2][:80]
 
 
+@pytest.mark.slow
 def test_a_pin_is_made_watched_and_deleted_in_a_browser(hosted, api, page):
     page.goto("/pins/")
     page.get_by_role("link", name="Pin a prompt").click()

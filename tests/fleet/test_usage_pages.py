@@ -73,6 +73,7 @@ def test_a_revoked_key_keeps_its_page(console):
     assert "45.0%" in console.get(f"/keys/{key.pk}/usage/").text
 
 
+@pytest.mark.slow
 def test_the_overview_comes_alive_and_leads_to_a_key(page, api):
     expect(page.get_by_role("link", name="Add a backend")).to_be_visible()
     page.get_by_role("link", name="Live", exact=True).click()

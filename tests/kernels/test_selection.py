@@ -103,7 +103,7 @@ def test_two_builds_at_once_leave_one_library_that_is_reused(monkeypatch, tmp_pa
     compiler, form = find_compiler(), FORMS[-1]
     with ThreadPoolExecutor(2) as builders:
         [library] = set(builders.map(lambda _: compiler.build(form, fixed_point=False), range(2)))
-    assert list(library.parent.iterdir()) == [library]
+    assert set(library.parent.iterdir()) == {library, library.with_suffix(".lock")}
     built = library.stat().st_ino
     NativeBackend(compiler, form, fixed_point=False, threads=1)
     assert library.stat().st_ino == built

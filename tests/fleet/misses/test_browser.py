@@ -1,5 +1,6 @@
 """The request log and a request's page in real Chromium."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import assert_accessible
@@ -8,6 +9,7 @@ from tests.fleet.misses.samples import CLOCK, log_request
 CLIENT = "<script>alert(1)</script>"
 
 
+@pytest.mark.slow
 def test_from_the_log_to_the_cause_of_a_miss(page, api):
     page.get_by_role("link", name="Requests", exact=True).click()
     expect(page.get_by_text("No request yet")).to_be_visible()
