@@ -7,13 +7,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from benchmarks.peers.lineup import scratch
 from benchmarks.running_fleet import RunningFleet
 from replay.client import Client, Result, Target
 from replay.workload import Turn
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTLE_SECONDS = 0.1  # until the last server's threads have stopped spinning
+IDLE_PERCENT = 15
+SETTLE_TRIES = 100
 
 Targets = Mapping[str, Target]
 Results = dict[str, list[Result]]
@@ -38,6 +41,7 @@ def in_turn(targets: Targets, batches: Iterable[Sequence[Turn]]) -> Results:
     for number, batch in enumerate(batches):
         first = number % len(names)
         for name in names[first:] + names[:first]:
+            _settle()
             results[name] += asyncio.run(_at_once(targets[name], batch))
     return results
 
@@ -46,8 +50,14 @@ def one_by_one(targets: Targets, turns: Iterable[Turn]) -> Results:
     return in_turn(targets, ([turn] for turn in turns))
 
 
+def _settle() -> None:
+    """A server's threads spin on after its reply, on the cores that the next one needs."""
+    for _ in range(SETTLE_TRIES):
+        if psutil.cpu_percent(0.1) < IDLE_PERCENT:
+            return
+
+
 async def _at_once(target: Target, turns: Sequence[Turn]) -> list[Result]:
-    await asyncio.sleep(SETTLE_SECONDS)
     async with Client(target) as client:
         results = await asyncio.gather(*map(client.send, turns))
     if failed := [each.error for each in results if each.error and not each.too_long]:

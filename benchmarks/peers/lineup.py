@@ -16,7 +16,7 @@ def add_peer_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vllm", type=Path, help="the executable")
     parser.add_argument("--vllm-flags", default="--dtype=bfloat16")
     parser.add_argument("--llama-server", type=Path, help="the executable, built for this CPU")
-    parser.add_argument("--llama-flags", default="--flash-attn on")
+    parser.add_argument("--llama-flags", default="--flash-attn off")
 
 
 def start_vllm(stack: ExitStack, flags: argparse.Namespace, model: Path) -> dict[str, Target]:

@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--scale", type=int, default=1, help="time this many times as much")
     parser.add_argument("--long-tokens", type=int, default=50_000)
+    parser.add_argument("--long-layers", type=int, help="cut the longer model to so many")
     add_peer_flags(parser)
     flags = parser.parse_args()
     for name in flags.only:

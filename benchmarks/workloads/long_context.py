@@ -21,18 +21,23 @@ TURN_TOKENS = 2 * WORDS + 12  # with the template's
 
 
 def report(flags: argparse.Namespace, model: Path) -> None:
-    own_window = read_config(model).max_model_len
-    windows = own_window, flags.long_tokens + TURNS * TURN_TOKENS
+    config = read_config(model)
+    rows = [
+        _measure(model, config.max_model_len, len(config.layers)),
+        _measure(
+            model, flags.long_tokens + TURNS * TURN_TOKENS, flags.long_layers or len(config.layers)
+        ),
+    ]
     head = ["Context", "Turn 1", "Turns 2 to 10, P50", "Slowest", "Turn 1 ÷ P50", "÷ slowest"]
-    print_table([*head, "Not computed"], [_measure(model, window) for window in windows])
+    print_table([*head, "Not computed"], rows)
 
 
-def _measure(model: Path, window: int) -> list[str]:
+def _measure(model: Path, window: int, layers: int) -> list[str]:
     writer = Writer(window)
     context = writer.message("system", window - TURNS * TURN_TOKENS)
     turns = writer.dialogue(context, TURNS, WORDS, WORDS).turns()
     with ExitStack() as stack:
-        longer = variant(stack, model, max_position_embeddings=window)
+        longer = variant(stack, model, max_position_embeddings=window, num_hidden_layers=layers)
         fleet = start_fleet(stack, longer, f"--kv-tokens={window + 1024}")
         target = Target(fleet.url, fleet.key, max_tokens=2, timeout=3600)
         first, *later = results = one_by_one({"": target}, turns)[""]
