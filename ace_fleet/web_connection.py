@@ -5,8 +5,8 @@ import asyncio
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gateway.downstream.connection import MAX_HEAD_BYTES
-from gateway.downstream.request import STATUS_LINES, header_lines
+from gateway.downstream.connection import MAX_HEAD_BYTES, head_without_upgrade
+from gateway.downstream.request import STATUS_LINES
 
 
 class WebConnection(HttpToolsProtocol):
@@ -52,15 +52,10 @@ class WebConnection(HttpToolsProtocol):
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """The parser stops at the offer, so a new one reads the request without it."""
-        kept = [header for header in self.headers if header[0] != b"upgrade"]
-        if len(kept) == len(self.headers):
+        head = head_without_upgrade(self.parser.get_method(), self.url, self.headers)
+        if head is None:
             self._refuse(400)
             return
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (
-            self.parser.get_method(),
-            self.url,
-            header_lines(kept),
-        )
         self.parser = httptools.HttpRequestParser(self)
         self.data_received(head + rest)
 

@@ -21,6 +21,16 @@ MAX_HEAD_BYTES = 64 << 10
 log = logging.getLogger(__name__)
 
 
+def head_without_upgrade(
+    method: bytes, target: bytes, headers: list[tuple[bytes, bytes]]
+) -> bytes | None:
+    """The request's head, less its offer of another protocol. None if it makes no such offer."""
+    kept = [header for header in headers if header[0] != b"upgrade"]
+    if len(kept) == len(headers):
+        return None
+    return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, target, header_lines(kept))
+
+
 class ClientConnection(asyncio.Protocol):
     """Answers one request at a time. The `on_` methods are the parser's callbacks."""
 
@@ -146,15 +156,10 @@ class ClientConnection(asyncio.Protocol):
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and the parser stops at that offer."""
-        kept = [header for header in self._headers if header[0] != b"upgrade"]
-        if len(kept) == len(self._headers):
+        head = head_without_upgrade(self._parser.get_method(), self._target, self._headers)
+        if head is None:
             self._refuse(400)
             return
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (
-            self._parser.get_method(),
-            self._target,
-            header_lines(kept),
-        )
         self._target, self._headers = b"", []
         self._parser = httptools.HttpRequestParser(self)
         self.data_received(head + rest)
