@@ -70,6 +70,8 @@ class Site:
         await receive()
         async with self._gateway or nullcontext(), asyncio.TaskGroup() as tasks:
             background = tasks.create_task(self._run_background())
+            if self._gateway:
+                await self._gateway.await_catalog()
             await send({"type": "lifespan.startup.complete"})
             await receive()
             background.cancel()

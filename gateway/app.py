@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -32,6 +32,7 @@ from gateway.replica import Replica
 from gateway.rules import Rulebook
 from gateway.sync import Sync
 
+FIRST_CATALOG_SECONDS = 5.0
 _METHODS = {"models": "GET", "sessions": "DELETE"}  # the routes that reach no engine
 
 
@@ -58,6 +59,12 @@ class Gateway:
         await asyncio.sleep(0)  # requests that the server has just cancelled record their usage
         await self._sync.stop()
 
+    async def await_catalog(self) -> None:
+        """Call it before taking connections. It gives up, so that /readyz can say what is wrong."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_CATALOG_SECONDS):
+                await self.replica.has_catalog.wait()
+
     def healthy_endpoints(self, destination: str) -> int:
         endpoints = self.replica.endpoints.of(destination)
         return sum(each.health.up and each.probed.is_set() for each in endpoints)
@@ -71,6 +78,7 @@ class Gateway:
         elif scope["type"] == "lifespan":
             await receive()
             async with self, self._siblings.joined() if self._siblings else nullcontext():
+                await self.await_catalog()
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
             await send({"type": "lifespan.shutdown.complete"})

@@ -31,6 +31,7 @@ class Replica:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.secret = secret
         self.rulebook: Rulebook | None = None  # until a catalog has come
+        self.has_catalog = asyncio.Event()
         self.destinations: dict[str, Destination] = {}
         self.placed: Counter[str] = Counter()  # engines, by deployment
         self.endpoints = Endpoints(secret, self._watch)
@@ -53,6 +54,7 @@ class Replica:
         self.endpoints.set_catalog(catalog)
         self.token_digests = catalog.token_digests
         self._catalog_version = catalog.version
+        self.has_catalog.set()
 
     def tell(self, fact: IndexFact) -> None:
         """Gives a fact to this index now, and to the others soon."""

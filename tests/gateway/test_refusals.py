@@ -1,5 +1,6 @@
 """Each request that cannot be served is told why."""
 
+import asyncio
 import gzip
 import json
 import time
@@ -7,11 +8,12 @@ import time
 import pytest
 
 from bus.catalog import Rule
+from bus.topics import GATEWAYS
 from gateway.messages import MAX_MESSAGES
 from gateway.nesting import MAX_DEPTH
 from gateway.uploads import MAX_BODY_BYTES
 from tests.gateway.rig import dev_key, user
-from tests.parts import eventually
+from tests.parts import eventually, listens
 
 HELLO = {"model": "chat", "messages": [user("Hello")]}
 
@@ -112,7 +114,18 @@ async def test_with_no_endpoint_up_the_answer_is_503(rig):
     assert (await rig.chat()).status == 503
 
 
-async def test_a_gateway_is_ready_once_it_has_any_catalog(rig):
+async def test_a_gateway_takes_no_connection_while_it_awaits_its_first_catalog(rig, monkeypatch):
+    monkeypatch.setattr("gateway.app.FIRST_CATALOG_SECONDS", 600)
+    starting = asyncio.create_task(rig.add_gateway(wait=False))
+    await eventually(lambda: rig.link.present(GATEWAYS))
+    assert not listens(rig.servers[0].config.port)
+    await rig.publish()
+    await starting
+    assert (await rig.get("/readyz")).status == 200
+
+
+async def test_a_gateway_is_ready_once_it_has_any_catalog(rig, monkeypatch):
+    monkeypatch.setattr("gateway.app.FIRST_CATALOG_SECONDS", 0.1)
     await rig.add_gateway(wait=False)
     assert (await rig.get("/healthz")).status == 200
     assert (await rig.get("/readyz")).status == 503
