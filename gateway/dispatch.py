@@ -67,6 +67,7 @@ class Dispatch:
             attempt.settle()
         if self._hedge:
             self._hedge.cancel()
+        self._error = self._hedge = None  # their tracebacks lead back here
 
     async def _try(self, attempt: Attempt) -> bytes | None:
         """None if it failed, having noted why, and whether another may be tried."""

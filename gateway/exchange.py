@@ -185,6 +185,7 @@ class Exchange:
             counts.completion = self._events or None  # about a token each
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # its traceback will lead back here, and keep the prompt alive
         if self._dispatch:
             self._dispatch.close()
             self._replica.loads.dismiss(self._key, self._spent(attempt), now)

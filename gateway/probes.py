@@ -62,12 +62,14 @@ class Prober:
         while True:
             await self._check()
             self._endpoint.probed.set()
-            now = time.time()
-            for request in list(self._endpoint.running):
-                request.look_after(now, not self._health.up)
-            self._give_up_if_hung(now)
+            self._look_after_requests(time.time())
             self._endpoint.transport.tidy()
             await asyncio.sleep(UP_INTERVAL if self._health.up else DOWN_INTERVAL)
+
+    def _look_after_requests(self, now: float) -> None:
+        for request in list(self._endpoint.running):
+            request.look_after(now, not self._health.up)
+        self._give_up_if_hung(now)
 
     def _give_up_if_hung(self, now: float) -> None:
         if self._health.state is not State.STALLED:
