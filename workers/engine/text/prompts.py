@@ -24,7 +24,7 @@ from workers.engine.text.thoughts import Stage, ThoughtTags
 from workers.engine.text.vocabulary import Vocabulary
 from workers.engine.tools.prompting import ToolTemplate
 
-MEMO_BYTES = 16 << 20
+MEMO_BYTES = 4 << 20  # 500 prompts of 2,000 tokens: more than have their logits remembered
 # No prompt that fits takes more JSON than this, so a longer one is refused before it is decoded.
 _SPARE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 64
 
