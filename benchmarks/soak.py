@@ -29,7 +29,7 @@ Sample = dict[str, Reading]
 
 @click.command(help=__doc__)
 @click.option("--minutes", default=30.0, type=click.FloatRange(min=1))
-@click.option("--fill", default=20_000, help="Requests sent first, to fill what is bounded.")
+@click.option("--fill", default=75_000, help="Requests sent first, to fill what is bounded.")
 @click.option("--per-second", default=4, help="To the hosted engines, and as many to outside ones.")
 def main(minutes: float, fill: int, per_second: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
@@ -38,9 +38,9 @@ def main(minutes: float, fill: int, per_second: int) -> None:
     with Fleet(folder, MODEL_WORDS) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
         send = partial(send_new_prompts, fleet.gateways, fleet.key)
         problems = operate(fleet)
-        problems += send(OUTSIDE, fill // 7, per_second=200, messages=61)
+        problems += send(OUTSIDE, fill // 25, per_second=200, messages=61)
         problems += send(OUTSIDE, fill, per_second=400)
-        problems += send(ALIAS, fill // 6, per_second=40, messages=31)
+        problems += send(ALIAS, fill // 15, per_second=60, messages=31)
         fleet.await_usage()
         end = time.monotonic() + 60 * minutes
         with Traffic(fleet, per_second) as traffic:
