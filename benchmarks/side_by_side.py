@@ -1,6 +1,7 @@
 """Send the same requests to several servers in turn, so that the machine's moods hit all alike."""
 
 import asyncio
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -78,6 +79,15 @@ def decode_rate(results: Sequence[Result]) -> float:
         "No text came before the replies' ends, so their first tokens were not timed."
     )
     return sum((each.completion_tokens or 0) - 1 for each in results) / (ended - began)
+
+
+def median_and_interval(values: Iterable[float]) -> tuple[float, float, float]:
+    """The median, and the ends of its 95% confidence interval by the sign test."""
+    ranked = sorted(values)
+    count, tail, beyond = len(ranked), 1, 0
+    while (tail := tail + math.comb(count, beyond + 1)) <= 0.025 * 2**count:
+        beyond += 1
+    return statistics.median(ranked), ranked[beyond], ranked[-1 - beyond]
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -6,9 +6,15 @@ from pathlib import Path
 from benchmarks.model_speed import fetch_model
 from benchmarks.peers.lineup import add_peer_flags
 from benchmarks.side_by_side import SMALL_MODEL
-from benchmarks.workloads import locality, long_context, reuse, skills
+from benchmarks.workloads import cost, locality, long_context, reuse, skills
 
-PARTS = {"reuse": reuse, "skills": skills, "long": long_context, "locality": locality}
+PARTS = {
+    "reuse": reuse,
+    "skills": skills,
+    "cost": cost,
+    "long": long_context,
+    "locality": locality,
+}
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Time to first token under each setting of the skills, and on the peers with their caches on."""
 
 import argparse
-import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from benchmarks.side_by_side import (
     start_fleet,
     writing,
 )
-from benchmarks.workloads.sets import AGENT, CONTROL, SETS, STORY, turns_of
+from benchmarks.workloads.sets import AGENT, SETS, STORY, turns_of
 from replay.client import Target
 from replay.generated import generate
 from replay.skills import SETTINGS
@@ -34,12 +33,11 @@ def report(flags: argparse.Namespace, model: Path) -> None:
         }
         peers = start_llama(stack, flags, model, "F16", slots=1, window=window)
         peers |= start_vllm(stack, flags, model)
-        ours, everyone = writing(targets, REPLY_TOKENS), writing(targets | peers, REPLY_TOKENS)
+        everyone = writing(targets | peers, REPLY_TOKENS)
         one_by_one(everyone, turns_of(generate("chat", seed=0)[:1]))  # to warm them up
         runs = {
             each: one_by_one(
-                everyone if each in (AGENT, STORY) else ours,
-                turns_of(each.read(flags.folder))[: each.timed * flags.scale],
+                everyone, turns_of(each.read(flags.folder))[: each.timed * flags.scale]
             )
             for each in SETS
         }
@@ -47,7 +45,6 @@ def report(flags: argparse.Namespace, model: Path) -> None:
     named = {each.name: results for each, results in runs.items()} | {"Agent and story": both}
     rows = [_row(title, name, results) for title, results in named.items() for name in results]
     print_table(["", "Requests", "Server", "P50", "P99", "Hit rate", "P50 ÷ radix"], rows)
-    print(_cost_of_caching(runs[CONTROL]), end="\n\n", flush=True)
 
 
 def _row(workload: str, name: str, results: Results) -> list[object]:
@@ -57,17 +54,3 @@ def _row(workload: str, name: str, results: Results) -> list[object]:
     )
     waits = map(milliseconds, (run.ttft_p50_ms, run.ttft_p99_ms))
     return [workload, run.requests, name, *waits, percent(run.hit_rate), f"{ratio:.2f}"]
-
-
-def _cost_of_caching(results: Results) -> str:
-    """For each token that was computed, so that the few hits do not hide the cost."""
-    costs = {
-        name: [
-            each.seconds / ((each.prompt_tokens or 0) - (each.cached_tokens or 0))
-            for each in results[name]
-        ]
-        for name in ("off", "radix")
-    }
-    pairs = zip(costs["radix"], costs["off"], strict=True)
-    low, median, high = statistics.quantiles(radix / off - 1 for radix, off in pairs)
-    return f"With no reuse, caching adds {median:+.1%} (quartiles {low:+.1%} and {high:+.1%})."
