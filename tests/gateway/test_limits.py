@@ -5,7 +5,8 @@ import asyncio
 from bus.cache import Load
 from gateway import uploads
 from gateway.errors import ApiError
-from gateway.loads import PEER_SECONDS, Loads, Window
+from gateway.loads import PEER_SECONDS, Loads
+from gateway.spending import Window
 from tests.gateway.rig import dev_key, prose, user
 from tests.parts import eventually
 
