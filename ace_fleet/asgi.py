@@ -30,12 +30,13 @@ class Site:
     def __init__(
         self, url: str, gateway: Gateway | None, engines_serve: Callable[[], bool]
     ) -> None:
-        from fleet import asgi
+        from fleet.asgi import application
+        from fleet.background import run_background
         from fleet.metrics.scraper import Scraper
 
         self._scraper = Scraper(self._other_roles)
-        self._control: Any = asgi.application
-        self._run_background = partial(asgi.run_background, url)
+        self._control: Any = application
+        self._run_background = partial(run_background, url)
         self._gateway = gateway
         self._engines_serve = engines_serve
 

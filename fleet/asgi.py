@@ -1,8 +1,5 @@
 """The control plane as a server runs it. Import it after `django.setup()`."""
 
-import asyncio
-import logging
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from channels.routing import ProtocolTypeRouter, URLRouter
@@ -10,20 +7,7 @@ from django.core.asgi import get_asgi_application
 from django.urls import re_path
 
 from fleet.access.body_limit import BodyLimit
-from fleet.bus_access import open_link
-from fleet.gateway_access import configured_gateway_url
 from fleet.live.consumer import CacheConsumer, UnknownSocket
-from fleet.live.forest import forest
-from fleet.live.observer import Observer
-from fleet.pins.keeper import Keeper
-from fleet.reconcile import reconcile_forever
-from fleet.usage.sharing import sample_forever
-
-Job = Callable[[], Awaitable[None]]
-
-_RESTART_SECONDS = 1.0
-
-log = logging.getLogger(__name__)
 
 
 def _socket(pattern: str, consumer: Any) -> Any:
@@ -34,27 +18,3 @@ def _socket(pattern: str, consumer: Any) -> Any:
 _pages = BodyLimit(get_asgi_application())
 _sockets = URLRouter([_socket(r"^ws/cache/?$", CacheConsumer), _socket(r"", UnknownSocket)])
 application = ProtocolTypeRouter({"http": _pages, "websocket": _sockets})
-
-
-async def run_background(own_url: str) -> None:
-    """Runs until cancelled, on the event loop that serves `application` at `own_url`."""
-    gateway_url = configured_gateway_url() or own_url
-    async with open_link() as link, asyncio.TaskGroup() as tasks:
-        jobs: dict[str, Job] = {
-            "reconciler": lambda: reconcile_forever(link),
-            "sampler": lambda: sample_forever(forest),
-            "observer": lambda: Observer(link, forest).run(),
-            "keeper of pins": lambda: Keeper(link, forest, gateway_url).run(),
-        }
-        for name, job in jobs.items():
-            tasks.create_task(_keep_running(name, job))
-
-
-async def _keep_running(name: str, job: Job) -> None:
-    """A fault in one job must not end the others, or a gateway that shares the process."""
-    while True:
-        try:
-            await job()
-        except Exception:
-            log.exception("The %s failed, and starts again.", name)
-        await asyncio.sleep(_RESTART_SECONDS)

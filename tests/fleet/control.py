@@ -22,7 +22,7 @@ from bus.presence import (
     WorkerHeartbeat,
 )
 from bus.topics import CATALOG, COMMANDS, GATEWAYS, TREES, WORKERS, Roster
-from fleet.asgi import run_background
+from fleet.background import run_background
 from fleet.bus_access import on_bus
 from fleet.live.forest import Forest, forest
 from tests.parts import free_port, wait_for

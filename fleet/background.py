@@ -1,0 +1,43 @@
+"""The jobs that run beside the web server. Import it after `django.setup()`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from fleet.bus_access import open_link
+from fleet.gateway_access import configured_gateway_url
+from fleet.live.forest import forest
+from fleet.live.observer import Observer
+from fleet.pins.keeper import Keeper
+from fleet.reconcile import reconcile_forever
+from fleet.usage.sharing import sample_forever
+
+Job = Callable[[], Awaitable[None]]
+
+_RESTART_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+async def run_background(own_url: str) -> None:
+    """Runs until cancelled, on the event loop that serves the control plane at `own_url`."""
+    gateway_url = configured_gateway_url() or own_url
+    async with open_link() as link, asyncio.TaskGroup() as tasks:
+        jobs: dict[str, Job] = {
+            "reconciler": lambda: reconcile_forever(link),
+            "sampler": lambda: sample_forever(forest),
+            "observer": lambda: Observer(link, forest).run(),
+            "keeper of pins": lambda: Keeper(link, forest, gateway_url).run(),
+        }
+        for name, job in jobs.items():
+            tasks.create_task(_keep_running(name, job))
+
+
+async def _keep_running(name: str, job: Job) -> None:
+    """A fault in one job must not end the others, or a gateway that shares the process."""
+    while True:
+        try:
+            await job()
+        except Exception:
+            log.exception("The %s failed, and starts again.", name)
+        await asyncio.sleep(_RESTART_SECONDS)
