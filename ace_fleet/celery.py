@@ -1,34 +1,9 @@
-"""The control plane's Celery app, and the process that runs its tasks and their schedule."""
-
-import logging
-import sys
-import threading
-import time
-from contextlib import suppress
-from typing import Any
+"""The control plane's Celery app."""
 
 from celery import Celery
-from celery.beat import ScheduleEntry, Scheduler, SchedulingError, Service
-from celery.signals import task_prerun
 
-from ace_fleet.environment import require_redis_url, require_secret, start_django
-from bus.link import BusError
-from bus.logs import start_logging
-from bus.tasks import celery_settings, run_worker
-from bus.topics import CONTROL_QUEUE, USAGE
-
-log = logging.getLogger(__name__)
-
-
-class _Schedule(Scheduler):
-    """In memory: it writes no file."""
-
-    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
-        """The next run does the work of a missed one, so an outage needs no traceback a second."""
-        try:
-            self.apply_async(entry, producer=producer, advance=False)
-        except SchedulingError as error:
-            log.debug("%s", error)
+from ace_fleet.environment import require_redis_url, require_secret
+from bus.tasks import celery_settings
 
 
 def start_celery() -> Celery:
@@ -37,43 +12,3 @@ def start_celery() -> Celery:
     app.conf.update(celery_settings(require_redis_url(), require_secret()))
     app.set_default()
     return app
-
-
-def main() -> int:
-    start_logging("tasks")
-    start_django()
-    from fleet.tasks import SCHEDULE
-
-    _keep_connections()
-    app = start_celery()
-    app.conf.beat_schedule = SCHEDULE
-    beat = Service(app, scheduler_cls=_Schedule)
-    threading.Thread(target=beat.start, name="beat", daemon=True).start()
-    status = run_worker(app, CONTROL_QUEUE)
-    with suppress(BusError):
-        _store_last_usage()
-    return status
-
-
-def _keep_connections() -> None:
-    """Tasks run every second, so each thread keeps its connection for as long as that works."""
-    from django.db import close_old_connections, connections
-
-    connections.settings["default"].update(CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=True)
-    task_prerun.connect(close_old_connections)
-
-
-def _store_last_usage() -> None:
-    """`up` ends its private Redis next, with whatever still waits there."""
-    from fleet.bus_access import on_bus
-    from fleet.misses.verdicts import RECORD_WAITS_SECONDS
-    from fleet.tasks import store_usage
-
-    store_usage()
-    if on_bus(lambda link: link.oldest(USAGE, 1)):
-        time.sleep(RECORD_WAITS_SECONDS)  # the newest are held back for their miss reasons
-        store_usage()
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -50,7 +50,7 @@ async def serving(
     children: Children, listener: socket.socket, *web_flags: str
 ) -> AsyncIterator[None]:
     """The web server ends first, so that the usage of its last requests is still stored."""
-    tasks = Service("task worker", python_module("ace_fleet.celery"))
+    tasks = Service("task worker", python_module("ace_fleet.task_worker"))
     web = Service(
         "web server",
         python_module("ace_fleet.asgi", f"--listener={listener.fileno()}", *web_flags),
