@@ -5,8 +5,7 @@ import asyncio
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gateway.downstream.connection import MAX_HEAD_BYTES, head_without_upgrade
-from gateway.downstream.request import STATUS_LINES
+from gateway.downstream.heads import MAX_HEAD_BYTES, head_without_upgrade, refusal
 
 
 class WebConnection(HttpToolsProtocol):
@@ -61,5 +60,5 @@ class WebConnection(HttpToolsProtocol):
 
     def _refuse(self, status: int) -> None:
         if not self.transport.is_closing():
-            self.transport.write(STATUS_LINES[status] + b"connection: close\r\n\r\n")
+            self.transport.write(refusal(status))
             self.transport.close()

@@ -14,21 +14,10 @@ from urllib.parse import unquote
 import httptools
 
 from gateway.asgi import Receive, Scope, Send
-from gateway.downstream.request import STATUS_LINES, Request, header_lines
-
-MAX_HEAD_BYTES = 64 << 10
+from gateway.downstream.heads import MAX_HEAD_BYTES, head_without_upgrade, refusal
+from gateway.downstream.request import Request
 
 log = logging.getLogger(__name__)
-
-
-def head_without_upgrade(
-    method: bytes, target: bytes, headers: list[tuple[bytes, bytes]]
-) -> bytes | None:
-    """The request's head, less its offer of another protocol. None if it makes no such offer."""
-    kept = [header for header in headers if header[0] != b"upgrade"]
-    if len(kept) == len(headers):
-        return None
-    return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, target, header_lines(kept))
 
 
 class ClientConnection(asyncio.Protocol):
@@ -166,7 +155,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, status: int) -> None:
         if not (self._unanswered or self._arriving or self.socket.is_closing()):
-            self.socket.write(STATUS_LINES[status] + b"connection: close\r\n\r\n")
+            self.socket.write(refusal(status))
         self.socket.close()
 
     def _close_if_idle(self) -> None:

@@ -1,14 +1,12 @@
 """One request on a client's connection, as ASGI's `receive` and `send`."""
 
 import asyncio
-from http import HTTPStatus
 from typing import Protocol
 
 from gateway.asgi import Headers, Message, Scope
+from gateway.downstream.heads import STATUS_LINES, header_lines
 
 BUFFER_BYTES = 256 << 10  # of a body that the application has not asked for yet
-
-STATUS_LINES = {each.value: f"HTTP/1.1 {each} {each.phrase}\r\n".encode() for each in HTTPStatus}
 
 
 class Connection(Protocol):
@@ -102,7 +100,3 @@ class Request:
         if self._complete or self._invited:
             return False
         return any(name == b"expect" for name, _ in self.scope["headers"])
-
-
-def header_lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
