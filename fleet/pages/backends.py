@@ -1,9 +1,10 @@
-"""Settings → Custom OSS Fleet: add a backend in one step, watch its health, and drain it."""
+"""Settings → Custom OSS Fleet: add a backend in one step, watch its health, and drain it.
 
-from dataclasses import dataclass
+A backend is the console's word for a destination, taken with its alias and rule.
+"""
+
 from typing import Any
 
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
@@ -13,11 +14,10 @@ from fleet.api.destinations import ApiKey
 from fleet.api.endpoints import DrainSerializer, find_endpoint
 from fleet.api.routing import RuleSerializer
 from fleet.catalog import changing
-from fleet.engines import ENGINES, caveats
 from fleet.models import Destination, RoutingRule
 from fleet.pages import forms
+from fleet.pages.destination_status import statuses
 from fleet.pages.editor import announce
-from fleet.status import Endpoint, Presence, Replica, endpoints, replicas
 
 _INPUTS = (
     forms.Input(
@@ -60,52 +60,6 @@ class BackendSerializer(RuleSerializer):
         return rule
 
 
-@dataclass(frozen=True)
-class Backend:
-    """A destination, with all that pages show of how it is doing."""
-
-    destination: Destination
-    endpoints: list[Endpoint]
-    waiting: list[Replica]  # hosted engines that have no address yet
-
-    @property
-    def engines(self) -> set[str]:
-        return {endpoint.engine for endpoint in self.endpoints} or {self.destination.engine}
-
-    @property
-    def engine_title(self) -> str:
-        titles = sorted(ENGINES.get(name, name) for name in self.engines - {"auto"})
-        return ", ".join(titles) or "Not yet detected"
-
-    @property
-    def healthy(self) -> int:
-        return sum(endpoint.healthy for endpoint in self.endpoints)
-
-    @property
-    def state(self) -> str:
-        if not self.healthy:
-            return "down"
-        return "healthy" if self.healthy == len(self.endpoints) else "degraded"
-
-    @property
-    def caveats(self) -> list[tuple[str, str]]:
-        return caveats(self.engines)
-
-
-def backends(destinations: QuerySet[Destination]) -> list[Backend]:
-    presence = Presence.now()
-    known = endpoints(presence)
-    related = destinations.select_related("deployment").prefetch_related("rules__model_alias")
-    return [
-        Backend(
-            each,
-            [endpoint for endpoint in known if endpoint.destination == each.name],
-            [r for r in replicas(each.deployment, presence) if not r.url] if each.hosted else [],
-        )
-        for each in related
-    ]
-
-
 class FleetPage(View):
     def get(self, request: HttpRequest) -> HttpResponse:
         return self._render(forms.from_stored(_INPUTS, {}))
@@ -120,8 +74,8 @@ class FleetPage(View):
         return redirect("fleet")
 
     def _render(self, fields: list[forms.Filled]) -> HttpResponse:
-        found = backends(Destination.objects.order_by("name"))
-        context = {"section": "fleet", "fields": fields, "backends": found}
+        found = statuses(Destination.objects.order_by("name"))
+        context = {"section": "fleet", "fields": fields, "statuses": found}
         polled = "HX-Request" in self.request.headers
         return render(self.request, f"backends/{'_list' if polled else 'fleet'}.html", context)
 

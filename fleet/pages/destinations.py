@@ -8,7 +8,7 @@ from django.shortcuts import render
 from fleet.api.destinations import DestinationSerializer
 from fleet.engines import ENGINES
 from fleet.models import Destination
-from fleet.pages.backends import backends
+from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
@@ -46,8 +46,8 @@ _ALLOWED_FIELDS = Input(
 
 def index(request: HttpRequest) -> HttpResponse:
     page = page_of(request, Destination.objects.order_by("name"))
-    shown = backends(Destination.objects.filter(pk__in=[d.pk for d in page]).order_by("name"))
-    context = {"section": "destinations", "page": page, "backends": shown}
+    shown = statuses(Destination.objects.filter(pk__in=[d.pk for d in page]).order_by("name"))
+    context = {"section": "destinations", "page": page, "statuses": shown}
     return render(request, "destinations/index.html", context)
 
 
@@ -75,4 +75,4 @@ class DestinationEditor(Editor):
         return body
 
     def context(self, target: Destination | None) -> dict[str, Any]:
-        return {"backend": backends(self.objects.filter(pk=target.pk))[0]} if target else {}
+        return {"status": statuses(self.objects.filter(pk=target.pk))[0]} if target else {}

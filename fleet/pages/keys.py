@@ -17,7 +17,7 @@ from fleet.engines import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey
 from fleet.models.keys import DEFAULT_TENANT
-from fleet.pages.backends import backends
+from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of, tenant_names
@@ -49,7 +49,7 @@ def _switches(*keys: DevKey) -> list[Switches]:
     rulebook = Rulebook(catalog)
     published = {key.id: key for key in catalog.keys}
     engines_at = {
-        each.destination.name: each.engines for each in backends(Destination.objects.all())
+        each.destination.name: each.engines for each in statuses(Destination.objects.all())
     }
     found = []
     for key in keys:

@@ -54,7 +54,7 @@ def index(request: HttpRequest) -> HttpResponse:
         context |= _breakdown(request, report)
     elif not RequestRecord.objects.exists():
         context["first_steps"] = {
-            "backend": RoutingRule.objects.exists(),
+            "rule": RoutingRule.objects.exists(),
             "key": DevKey.unrevoked().exists(),
         }
     return render(request, "overview/index.html", context)

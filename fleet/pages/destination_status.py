@@ -1,0 +1,53 @@
+"""A destination, with all that pages show of how it is doing."""
+
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from fleet.engines import ENGINES, caveats
+from fleet.models import Destination
+from fleet.status import Endpoint, Presence, Replica, endpoints, replicas
+
+
+@dataclass(frozen=True)
+class DestinationStatus:
+    destination: Destination
+    endpoints: list[Endpoint]
+    waiting: list[Replica]  # hosted engines that have no address yet
+
+    @property
+    def engines(self) -> set[str]:
+        return {endpoint.engine for endpoint in self.endpoints} or {self.destination.engine}
+
+    @property
+    def engine_title(self) -> str:
+        titles = sorted(ENGINES.get(name, name) for name in self.engines - {"auto"})
+        return ", ".join(titles) or "Not yet detected"
+
+    @property
+    def healthy(self) -> int:
+        return sum(endpoint.healthy for endpoint in self.endpoints)
+
+    @property
+    def state(self) -> str:
+        if not self.healthy:
+            return "down"
+        return "healthy" if self.healthy == len(self.endpoints) else "degraded"
+
+    @property
+    def caveats(self) -> list[tuple[str, str]]:
+        return caveats(self.engines)
+
+
+def statuses(destinations: QuerySet[Destination]) -> list[DestinationStatus]:
+    presence = Presence.now()
+    known = endpoints(presence)
+    related = destinations.select_related("deployment").prefetch_related("rules__model_alias")
+    return [
+        DestinationStatus(
+            each,
+            [endpoint for endpoint in known if endpoint.destination == each.name],
+            [r for r in replicas(each.deployment, presence) if not r.url] if each.hosted else [],
+        )
+        for each in related
+    ]
