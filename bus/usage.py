@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+HUNG_UP = 499  # the status of a request whose client left
 _MAX_CHARACTERS = 300
 _MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 
@@ -21,7 +22,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     model_alias: str = ""  # the alias that matched
     destination: str = ""
     endpoint: str = ""
-    status: int  # 499: the client hung up
+    status: int
     stream: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

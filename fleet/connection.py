@@ -4,8 +4,6 @@ import re
 import secrets
 from dataclasses import dataclass, field
 
-import msgspec
-
 from gateway.addresses import Address
 from gateway.descriptions import read_listing, read_metrics
 from gateway.dialects import DIALECTS, Dialect, detect
@@ -107,6 +105,5 @@ async def _try_reuse(transport: Transport, dialect: Dialect, finding: Finding) -
 
 
 async def _fetch(transport: Transport, path: str, request: object = None) -> tuple[int, bytes]:
-    body = None if request is None else msgspec.json.encode(request)
-    seconds = PROMPT_SECONDS if body else PAGE_SECONDS
-    return await transport.fetch(path, body, seconds=seconds, limit=MAX_BYTES)
+    seconds = PAGE_SECONDS if request is None else PROMPT_SECONDS
+    return await transport.fetch(path, request, seconds=seconds, limit=MAX_BYTES)

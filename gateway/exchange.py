@@ -6,7 +6,7 @@ import time
 
 from bus.catalog import DevKey
 from bus.grant import Grant
-from bus.usage import UsageRecord
+from bus.usage import HUNG_UP, UsageRecord
 from gateway.apis import APIS, ClientApi
 from gateway.asgi import JSON, Headers, Receive, Send, respond
 from gateway.attempt import Attempt
@@ -23,7 +23,6 @@ from gateway.token_counts import Counts, reported_in
 from gateway.tracing import trace_of
 from gateway.upstream import UpstreamError
 
-HUNG_UP = 499
 WATCH_AFTER_SECONDS = 0.05  # a request that is over sooner is spared the watcher's task
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -4,8 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from bus.cache import Restarted
 from gateway.descriptions import read_listing, read_metrics
 from gateway.dialects import DIALECTS, detect
@@ -188,5 +186,6 @@ class Prober:
     async def _fetch(
         self, path: str, request: object = None, seconds: float = CHECK_SECONDS
     ) -> tuple[int, bytes]:
-        body = None if request is None else msgspec.json.encode(request)
-        return await self._endpoint.transport.fetch(path, body, seconds=seconds, limit=PAGE_BYTES)
+        return await self._endpoint.transport.fetch(
+            path, request, seconds=seconds, limit=PAGE_BYTES
+        )

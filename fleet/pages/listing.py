@@ -8,11 +8,11 @@ from django.http import HttpRequest
 
 from fleet.models import Tenant
 
-_ROWS = 50
+ROWS = 50
 _TENANTS_OFFERED = 500  # a fleet may have one for each of its customers
 
 
-def page_of(request: HttpRequest, objects: QuerySet[Any], rows: int = _ROWS) -> Page[Any]:
+def page_of(request: HttpRequest, objects: QuerySet[Any], rows: int = ROWS) -> Page[Any]:
     return Paginator(objects, rows).get_page(request.GET.get("page"))
 
 

@@ -12,9 +12,9 @@ from fleet.misses import wording
 from fleet.misses.account import account_of
 from fleet.misses.causes import ranked
 from fleet.models import DevKey, RequestRecord
+from fleet.pages.listing import ROWS
 from fleet.request_log import LogPage
 
-_ROWS = 50
 _KEYS_OFFERED = 500
 _LEAST_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen
 _STATES = {
@@ -32,7 +32,7 @@ def index(request: HttpRequest) -> HttpResponse:
         return redirect("request", wanted)
     query = LogQuery(data=request.GET)
     try:
-        page = query.read(_ROWS) if query.is_valid() else LogPage([], None)
+        page = query.read(ROWS) if query.is_valid() else LogPage([], None)
     except NotFound:
         raise Http404 from None
     dev_key = query.validated_data.get("dev_key")

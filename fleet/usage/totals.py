@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from bus.usage import HUNG_UP
 from fleet.models import RequestRecord
 from fleet.usage.histogram import Histograms, Timed, cell_of
-
-_HUNG_UP = 499
 
 
 @dataclass(slots=True)
@@ -27,7 +26,7 @@ class Totals:
 
     def count(self, record: RequestRecord, prefill_ms_per_token: float) -> None:
         self.requests += 1
-        self.failed += record.status >= 400 and record.status != _HUNG_UP
+        self.failed += record.status >= 400 and record.status != HUNG_UP
         self.prompt_tokens += record.prompt_tokens or 0
         self.completion_tokens += record.completion_tokens or 0
         if record.cached_tokens is None or not record.prompt_tokens:

@@ -3,6 +3,8 @@
 import asyncio
 from abc import ABC, abstractmethod
 
+import msgspec
+
 from gateway.guard import ForbiddenHost, permitted_addresses
 from gateway.tracing import Trace
 
@@ -73,9 +75,10 @@ class Transport(ABC):
         """A POST of `body`, or without one a GET. Call `start` on it next."""
 
     async def fetch(
-        self, path: str, body: bytes | None, *, seconds: float, limit: int
+        self, path: str, request: object, *, seconds: float, limit: int
     ) -> tuple[int, bytes]:
-        """A probe's whole answer, with its status, within a time and a size."""
+        """A probe's status and whole answer, within a time and a size. `request` goes as JSON."""
+        body = None if request is None else msgspec.json.encode(request)
         call = self.call(path, body, "ace-probe")
         try:
             async with asyncio.timeout(seconds):
