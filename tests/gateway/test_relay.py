@@ -20,7 +20,6 @@ def event(**fields):
     return b"data: %b\n\n" % json.dumps(fields, ensure_ascii=False).encode()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 async def test_the_openai_client_is_served_on_every_route(rig):
     engine = await rig.start(max_model_len=4096)
     async with openai.AsyncOpenAI(base_url=f"{rig.url}/v1", api_key="key") as client:
