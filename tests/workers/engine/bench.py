@@ -154,10 +154,14 @@ class Bench:
         if states:
             slots[STATE] = states
         pools = {name: DigestPool(count) for name, count in slots.items()}
-        self.model = DigestModel(window)
-        self.cache = PrefixCache(pools, Plan(slots, window, **{"eviction": "lru"} | (plan or {})))
+        plan = Plan(slots, window, **{"eviction": "lru"} | (plan or {}))
+        self._assemble(DigestModel(window), pools, plan, **limits)
+
+    def _assemble(self, model, pools, plan, **limits):
+        self.model = model
+        self.cache = PrefixCache(pools, plan)
         limits = Limits(**{"draft_tokens": 0} | limits)
-        self.engine = Engine(Runner(self.model, pools), self.cache, limits)
+        self.engine = Engine(Runner(model, pools), self.cache, limits)
         self.scheduler = self.engine.scheduler
         self._jobs = []  # a job that nobody refers to would be collected, and so aborted
 

@@ -4,47 +4,43 @@ import numpy as np
 import pytest
 import torch
 
-from tests.workers.engine.bench import EVERYTHING, Bench
+from radix_cache import STATE
+from tests.workers.engine.bench import EVERYTHING
 from tests.workers.engine.cache.parts import scope, served, tiers_of
+from tests.workers.engine.model_bench import ModelBench
 from tests.workers.engine.models.tiny import save_chat_model
-from workers.engine.cache.plan import Plan
-from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.scope import Scope
-from workers.engine.engine import Engine
 from workers.engine.models import load_model
-from workers.engine.runner import Runner
-from workers.engine.scheduling.limits import Limits
 from workers.engine.startup.identity import weights_digest
-from workers.engine.startup.sizing import Footprint
 
 PROMPT, OTHER = np.random.default_rng(0).integers(250, size=(2, 203)).tolist()
 STATIC = scope(protect=101)
 
 
-class RealBench(Bench):
-    def __init__(self, model, folder=None, host=0, disk=0):
-        sizes = Footprint(0, model.config.slot_bytes("float32", "cpu"), model.config.window)
-        device = sizes.slots(256) | ({"state": 4} if "state" in sizes.slot_bytes else {})
-        plan = Plan(
-            device, sizes.window, 64, sizes.slots(host), sizes.slots(disk), folder, "", "lru"
-        )
-        pools = model.new_pools(device)
-        self.config, self._model, self._jobs = model.config, model, []
-        self.cache = PrefixCache(pools, plan)
-        self.engine = Engine(Runner(self, pools), self.cache, Limits(64, draft_tokens=0))
-        self.scheduler = self.engine.scheduler
+class Recorded:
+    """A model that keeps the logits it gives."""
+
+    def __init__(self, model):
+        self.config, self.new_pools, self._forward = model.config, model.new_pools, model.forward
+        self.logits = []
 
     def forward(self, chunks, pools):
-        logits = self._model.forward(chunks, pools)
-        self._logits += logits.clone()
+        logits = self._forward(chunks, pools)
+        self.logits += logits.clone()
         return logits
+
+
+class LogitsBench(ModelBench):
+    def __init__(self, model, folder=None, **tiers):
+        plan = {"step_tokens": 64, "folder": folder, "eviction": "lru"}
+        super().__init__(Recorded(model), 256, {STATE: 4}, plan=plan, prefill_tokens=64, **tiers)
 
     async def logits(self, prompt, scope=EVERYTHING):
         """The tokens reused, and the logits of three tokens."""
-        self._logits = []
+        self.model.logits.clear()
         job = self.submit(prompt, 3, scope)
         await self.finish()
-        return job.cached, torch.stack(self._logits)
+        return job.cached, torch.stack(self.model.logits)
 
 
 @pytest.fixture(scope="module", params=["llama", "gemma3", "mistral", "granite"])
@@ -54,7 +50,7 @@ def model(request, tmp_path_factory):
 
 
 async def test_cached_and_cold_logits_agree(model, new_bench, tmp_path):
-    cold = new_bench(model, kind=RealBench)
+    cold = new_bench(model, kind=LogitsBench)
     questions = iter(range(250, 256))
 
     async def agrees(bench, head, scope=EVERYTHING):
@@ -66,22 +62,22 @@ async def test_cached_and_cold_logits_agree(model, new_bench, tmp_path):
         assert cached == head
 
     async def demoted(tier):
-        bench = new_bench(model, tmp_path, kind=RealBench, **{tier: 2048})
+        bench = new_bench(model, tmp_path, kind=LogitsBench, **{tier: 2048})
         await bench.logits(PROMPT, STATIC)
         for other in ("b:b", "c:c"):
             await bench.logits([*OTHER, *OTHER[:45]], scope(namespace=other))
         assert tiers_of(bench) == {tier}
         return bench
 
-    warm = new_bench(model, kind=RealBench)
+    warm = new_bench(model, kind=LogitsBench)
     await warm.logits(PROMPT, STATIC)
     async with served(warm) as url:
-        await agrees(new_bench(model, kind=RealBench), 203, scope(pull_from=url))
+        await agrees(new_bench(model, kind=LogitsBench), 203, scope(pull_from=url))
     await agrees(warm, 203)
     await agrees(await demoted("host"), 203)
     await agrees(on_disk := await demoted("disk"), 203)
     await on_disk.cache.close(60)
-    await agrees(restarted := new_bench(model, tmp_path, kind=RealBench, disk=2048), 203)
+    await agrees(restarted := new_bench(model, tmp_path, kind=LogitsBench, disk=2048), 203)
     await agrees(restarted, 101)
 
 
