@@ -17,12 +17,13 @@ import psutil
 from msgspec import structs
 
 from ace_fleet.redis_server import find_redis_server
+from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link
 from bus.secret import Secret, credential_digest
 from bus.topics import CATALOG
 from gateway.upstream import Transport, UpstreamError, transport_for
-from tests.parts import RedisServer, free_port
+from tests.parts import RedisServer
 
 MODEL = "mock-model"
 KEY = f"sk-{secrets.token_hex(16)}"

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from benchmarks.rig.process import free_port
 from bus.engine import DIRECTIVE_FIELD
-from tests.parts import free_port
 
 BLOCK_TOKENS = 16
 CHARACTERS_PER_TOKEN = 4

@@ -1,4 +1,4 @@
-"""A Redis server, free ports and patient waiting, for tests of every package."""
+"""A Redis server and patient waiting, for tests of every package."""
 
 import asyncio
 import inspect
@@ -9,14 +9,10 @@ from contextlib import suppress
 
 import psutil
 
+from benchmarks.rig.process import free_port
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_KEY = "a secret for tests, long enough to pass"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def listens(port):

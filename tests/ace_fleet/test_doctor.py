@@ -1,6 +1,7 @@
 import socket
 
 from ace_fleet.doctor.running import Seen, judge
+from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Placement
 from bus.presence import (
     EndpointStatus,
@@ -11,7 +12,7 @@ from bus.presence import (
 )
 from bus.topics import CATALOG
 from tests.ace_fleet.command import ace_fleet, doctor
-from tests.parts import SECRET_KEY, free_port
+from tests.parts import SECRET_KEY
 from tests.upgrade.frozen import sql, thaw
 
 OF_THE_MACHINE = {"memory", "disk", "compiler", "gpu"}

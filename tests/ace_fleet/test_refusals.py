@@ -4,8 +4,9 @@ import socket
 
 import pytest
 
+from benchmarks.rig.process import free_port
 from benchmarks.running_fleet import RunningFleet
-from tests.parts import MODEL, free_port
+from tests.parts import MODEL
 
 
 def refusal(folder, *flags, **environment):

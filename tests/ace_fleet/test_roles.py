@@ -8,9 +8,10 @@ from urllib.request import Request, urlopen
 import openai
 import pytest
 
+from benchmarks.rig.process import free_port
 from benchmarks.running_fleet import ACE_FLEET, clean_environment
 from tests.ace_fleet.chat import Conversation
-from tests.parts import MODEL, SECRET_KEY, free_port, wait_for
+from tests.parts import MODEL, SECRET_KEY, wait_for
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from ace_fleet.redis_server import find_redis_server
-from benchmarks.rig.process import Process
+from benchmarks.rig.process import Process, free_port
 from benchmarks.rig.servers import Postgres, postgres_program
 from benchmarks.rig.tiny_model import save_tiny_model
 from benchmarks.running_fleet import RunningFleet, clean_environment
@@ -21,7 +21,7 @@ from tests.deploy.containers import SECRETS, install_lines, services
 from tests.deploy.installs import Venv, copy_build_context
 from tests.deploy.tools import passes, run
 from tests.mock_engine import MockEngine
-from tests.parts import free_port, wait_for
+from tests.parts import wait_for
 
 HEAVY = re.compile("torch$|triton|nvidia|cuda")
 

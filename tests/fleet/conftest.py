@@ -15,9 +15,10 @@ from django.core.management import call_command
 from django.db import connection
 from django.test import Client, override_settings
 
+from benchmarks.rig.process import free_port
 from benchmarks.running_fleet import ACE_FLEET, clean_environment
 from tests.browser import signed_in
-from tests.parts import SECRET_KEY, free_port
+from tests.parts import SECRET_KEY
 
 _data_dir = tempfile.TemporaryDirectory(prefix="ace-fleet-tests-")
 _environment = {

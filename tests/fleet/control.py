@@ -13,6 +13,7 @@ import uvicorn
 from django.apps import apps
 
 from ace_fleet.asgi import Site
+from benchmarks.rig.process import free_port
 from bus.cache import Node, NodeEvent, SendSnapshot, TreeReport
 from bus.presence import (
     EndpointStatus,
@@ -25,7 +26,7 @@ from bus.topics import CATALOG, COMMANDS, GATEWAYS, TREES, WORKERS, Roster
 from fleet.background import run_background
 from fleet.bus_access import on_bus
 from fleet.live.forest import Forest, forest
-from tests.parts import free_port, wait_for
+from tests.parts import wait_for
 
 PASSWORD = "a password for tests"
 TOKEN = "a-token-for-tests"

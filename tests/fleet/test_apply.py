@@ -11,13 +11,14 @@ from django.conf import settings
 from django.core.management import call_command
 
 from ace_fleet.cli import main
+from benchmarks.rig.process import free_port
 from bus.catalog import EngineOptions
 from bus.secret import credential_digest
 from fleet.bootstrap import prepare
 from fleet.models import AuditEntry, Destination, DevKey, RoutingRule
 from fleet.quick_start import deploy_local
 from tests.fleet.control import BACKEND, OUTSIDE, PASSWORD, TOKEN, catalog
-from tests.parts import free_port, wait_for
+from tests.parts import wait_for
 
 AWKWARD = [
     "no",

@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.rig.process import free_port
 from bus.presence import EndpointStatus, GatewayHeartbeat
 from bus.topics import GATEWAYS
 from gateway.rules import in_order
 from tests.fleet.control import BACKEND, announce, catalog, gateway_sees
 from tests.mock_engine import MockEngine
-from tests.parts import free_port
 
 CACHE_OFF = 'vllm:cache_config_info{block_size="16",enable_prefix_caching="False"} 1.0'
 

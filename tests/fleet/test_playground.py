@@ -11,6 +11,7 @@ from django.conf import settings
 from django.core.management import call_command
 from django.test import override_settings
 
+from benchmarks.rig.process import free_port
 from bus.topics import GATEWAYS
 from fleet import catalog
 from fleet.playground import samples
@@ -18,7 +19,7 @@ from fleet.playground.script import SHOP, sample_script
 from fleet.usage.store import store_waiting_usage
 from tests.fleet.control import TOKEN, bus
 from tests.mock_engine import MockEngine
-from tests.parts import free_port, wait_for
+from tests.parts import wait_for
 
 MESSAGES = [{"role": "system", "content": SHOP}, {"role": "user", "content": "A zebra?"}]
 

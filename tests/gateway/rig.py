@@ -10,6 +10,7 @@ import aiohttp
 import uvicorn
 from msgspec import structs
 
+from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link
 from bus.secret import credential_digest
@@ -17,7 +18,7 @@ from bus.topics import CATALOG, SERVED, USAGE
 from gateway.app import Gateway
 from gateway.downstream import ClientConnection
 from tests.mock_engine import MockEngine
-from tests.parts import eventually, free_port
+from tests.parts import eventually
 
 
 def dev_key(name="key", id=1, tenant="default", **fields):

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from ace_fleet.commands.bench import bench
+from benchmarks.rig.process import free_port
 from replay.ceiling import ceilings
 from replay.workload import Conversation
 from tests.mock_engine import MockEngine
-from tests.parts import free_port
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.parts import free_port
+from benchmarks.rig.process import free_port
 from tests.workers.engine.hub import GATED, Hub
 from tests.workers.engine.parts import CHAT, EngineProcess, chat, endless, user
 
