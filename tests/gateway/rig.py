@@ -17,6 +17,7 @@ from bus.secret import credential_digest
 from bus.topics import CATALOG, SERVED, USAGE
 from gateway.app import Gateway
 from gateway.downstream import ClientConnection
+from tests.messages import user
 from tests.mock_engine import MockEngine
 from tests.parts import eventually
 
@@ -24,18 +25,6 @@ from tests.parts import eventually
 def dev_key(name="key", id=1, tenant="default", **fields):
     """A key whose secret is its name."""
     return DevKey(id=id, name=name, digest=credential_digest(name), tenant=tenant, **fields)
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def system(content):
-    return {"role": "system", "content": content}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
 
 
 def prose(seed, characters):

@@ -7,7 +7,8 @@ import pytest
 
 from bus.catalog import Destination
 from gateway import probes
-from tests.gateway.rig import dev_key, prose, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import user
 from tests.parts import eventually
 
 STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}

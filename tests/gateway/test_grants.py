@@ -8,7 +8,8 @@ from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD, Hold
 from bus.grant import GRANT_PREFIX, LIFETIME_SECONDS, WARM_UP_PREFIX, Grants
 from bus.secret import Secret
-from tests.gateway.rig import dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import system, user
 
 INSTRUCTIONS = system(prose("rules", 4000))
 

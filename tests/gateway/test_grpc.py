@@ -8,7 +8,7 @@ import pytest
 
 from bus.catalog import Destination
 from bus.engine import DIRECTIVE_FIELD, GRPC_METHOD, Call, Head
-from tests.gateway.rig import user
+from tests.messages import user
 from tests.parts import eventually
 
 

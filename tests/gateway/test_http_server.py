@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 
-from tests.gateway.rig import user
+from tests.messages import user
 
 BODY = json.dumps({"model": "chat", "messages": [user("Hello")]}).encode()
 STREAM = BODY[:-1] + b', "stream": true}'

@@ -10,7 +10,8 @@ from gateway import probes
 from gateway.index import Held, Index, fold
 from radix_cache import Prefix
 from radix_cache.events import apply
-from tests.gateway.rig import assistant, prose, user
+from tests.gateway.rig import prose
+from tests.messages import assistant, user
 from tests.mock_engine import PrefixCache
 from tests.parts import eventually
 

@@ -7,7 +7,8 @@ from gateway import uploads
 from gateway.errors import ApiError
 from gateway.loads import PEER_SECONDS, Loads
 from gateway.spending import Window
-from tests.gateway.rig import dev_key, prose, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import user
 from tests.parts import eventually
 
 STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from bus.catalog import Skills
-from tests.gateway.rig import assistant, dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import assistant, system, user
 from tests.parts import eventually
 
 POLICY = system(prose("policy", 32_000))

@@ -6,7 +6,8 @@ import pytest
 
 from gateway.engine_errors import refusal
 from gateway.errors import Crowded, Overflow
-from tests.gateway.rig import prose, user
+from tests.gateway.rig import prose
+from tests.messages import user
 
 WINDOW = "This model's maximum context length is 8192 tokens. However, "
 CROWDED = WINDOW + "you requested 4096 output tokens and your prompt contains 5000 input tokens"

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.rig.tiny_model import save_tiny_model
 from benchmarks.rolling_restart import Load
 from benchmarks.running_fleet import RunningFleet
-from tests.gateway.rig import assistant, user
+from tests.messages import assistant, user
 from tests.parts import wait_for
 
 

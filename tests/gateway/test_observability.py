@@ -9,7 +9,8 @@ from bus.catalog import Rule
 from bus.secret import credential_digest
 from bus.usage import UsageRecord
 from gateway.metrics.tally import MAX_ROUTES, OTHER, Tally
-from tests.gateway.rig import prose, user
+from tests.gateway.rig import prose
+from tests.messages import user
 
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
 PARENT = f"00-{TRACE_ID}-00f067aa0ba902b7-01"

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.rig.process import free_port
 from bus.secret import credential_digest
 from bus.topics import GATEWAYS
-from tests.gateway.rig import user
+from tests.messages import user
 from tests.parts import eventually, listens
 
 STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}

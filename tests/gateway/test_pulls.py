@@ -12,7 +12,8 @@ from bus.engine import DIRECTIVE_FIELD
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import INDEX, WORKERS
 from gateway.routing import Candidate, Demand, choose
-from tests.gateway.rig import assistant, dev_key, prose, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import assistant, user
 from tests.parts import eventually
 
 QUESTION = user(prose("question", 4000))

@@ -12,7 +12,8 @@ from bus.topics import GATEWAYS
 from gateway.messages import MAX_MESSAGES
 from gateway.nesting import MAX_DEPTH
 from gateway.uploads import MAX_BODY_BYTES
-from tests.gateway.rig import dev_key, user
+from tests.gateway.rig import dev_key
+from tests.messages import user
 from tests.parts import eventually, listens
 
 HELLO = {"model": "chat", "messages": [user("Hello")]}

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from bus.catalog import Destination, Rule
-from tests.gateway.rig import user
+from tests.messages import user
 from tests.parts import eventually
 
 HELLO = {"model": "chat", "messages": [user("Hello")]}

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from bus.catalog import Catalog, Destination, Rule
 from gateway.rules import Rulebook, in_order, matches
-from tests.gateway.rig import assistant, dev_key, user
+from tests.gateway.rig import dev_key
+from tests.messages import assistant, user
 
 
 def rule(id, alias="chat", **fields):

@@ -10,7 +10,8 @@ import pytest
 from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD
 from gateway.health import FAILURES_TO_OPEN
-from tests.gateway.rig import dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import system, user
 
 KEY = 'sk-Upstream/S3cr3t+"key"=='
 ECHOES = [KEY, quote(KEY, safe=""), json.dumps(KEY).replace("/", "\\/").replace("+", "\\u002B")]

@@ -11,7 +11,8 @@ from gateway.dialects.dialect import CHAT, COMPLETIONS
 from gateway.errors import BadRequest
 from gateway.fields import parse
 from gateway.segments import segment
-from tests.gateway.rig import prose, system, user
+from tests.gateway.rig import prose
+from tests.messages import system, user
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 TOOL = {"type": "function", "function": {"name": "f", "description": "d"}}

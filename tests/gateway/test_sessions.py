@@ -10,7 +10,8 @@ from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD
 from bus.topics import COMMANDS
 from gateway.sessions import IDLE_SECONDS, MAX_ID_LENGTH
-from tests.gateway.rig import Rig, dev_key, system, user
+from tests.gateway.rig import Rig, dev_key
+from tests.messages import system, user
 
 ID = "54c1eb09-bc4c-4d2f-98eb-6d2ab2d5e2fe"
 CHAT = {"model": "chat", "messages": [user("Hello")], "max_tokens": 9}

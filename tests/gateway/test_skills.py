@@ -8,7 +8,8 @@ import pytest
 from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD, CacheDirective
 from gateway.dialects import DIALECTS
-from tests.gateway.rig import assistant, dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import assistant, system, user
 
 CONVERSATION = [system(prose("policy", 1200)), user("Größe?"), assistant("Ja."), user("Und?")]
 ROWS = {

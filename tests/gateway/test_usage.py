@@ -3,7 +3,8 @@
 from bus.topics import USAGE
 from bus.usage import UsageRecord
 from gateway.usage import BATCH_RECORDS, UsageBuffer
-from tests.gateway.rig import Rig, prose, user
+from tests.gateway.rig import Rig, prose
+from tests.messages import user
 from tests.parts import eventually
 
 

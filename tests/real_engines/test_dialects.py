@@ -10,7 +10,8 @@ import pytest
 from bus.catalog import Destination, Skills
 from gateway.dialects import DIALECTS
 from tests.gateway.apis.conftest import STRICT
-from tests.gateway.rig import assistant, dev_key, system, user
+from tests.gateway.rig import dev_key
+from tests.messages import assistant, system, user
 from tests.parts import eventually
 from tests.real_engines.conftest import START_SECONDS, WINDOW
 

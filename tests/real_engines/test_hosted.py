@@ -7,7 +7,8 @@ import pytest
 from benchmarks.peers.servers import VLLM_ENVIRONMENT
 from bus.catalog import Skills
 from fleet.connection import examine
-from tests.gateway.rig import dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import system, user
 from tests.parts import eventually
 from tests.real_engines.conftest import START_SECONDS
 from tests.workers.hosting import hosting, placement

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from bus.topics import CATALOG
-from tests.gateway.rig import user
+from tests.messages import user
 from tests.parts import eventually
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import hosting, placement

@@ -5,7 +5,7 @@ import pytest
 from bus.catalog import ProgramOptions
 from bus.runtimes import ACE, RUNTIMES
 from gateway.dialects import DIALECTS
-from tests.gateway.rig import user
+from tests.messages import user
 from tests.parts import SECRET_KEY, eventually
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import placement

@@ -7,7 +7,8 @@ import pytest
 from bus.topics import SERVED
 from fleet.misses.wording import explain
 from gateway import served_log
-from tests.gateway.rig import assistant, prose, system, user
+from tests.gateway.rig import prose
+from tests.messages import assistant, system, user
 
 _words = random.Random(1).choices(prose("some", 300).replace(".", "").split(), k=1500)
 TEXTS = {

@@ -4,7 +4,8 @@ import pytest
 
 from bus.catalog import Skills
 from fleet.misses.recent import Recent
-from tests.gateway.rig import assistant, dev_key, prose, system, user
+from tests.gateway.rig import dev_key, prose
+from tests.messages import assistant, system, user
 from tests.parts import eventually
 
 RULES = system(prose("rules", 4001))

@@ -6,7 +6,8 @@ import pytest
 
 from bus.catalog import Rule
 from tests.gateway.apis.replies import will_say
-from tests.gateway.rig import assistant, prose, system, user
+from tests.gateway.rig import prose
+from tests.messages import assistant, system, user
 
 TURNS = 4
 INSTRUCTIONS = prose("instructions", 6000)

@@ -4,7 +4,8 @@ import anthropic
 import pytest
 
 from tests.gateway.apis.replies import chunk, event, will_say
-from tests.gateway.rig import assistant, prose, system, user
+from tests.gateway.rig import prose
+from tests.messages import assistant, system, user
 
 SCHEMA = {"type": "object", "properties": {"zone": {"type": "string"}, "at": {"type": "integer"}}}
 CLOCK = {"name": "clock", "description": "Tells the time.", "input_schema": SCHEMA}

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.gateway.apis.replies import chunk, will_say
-from tests.gateway.rig import assistant, system, user
+from tests.messages import assistant, system, user
 
 SCHEMA = {"type": "object", "properties": {"zone": {"type": "string"}}}
 CLOCK = {"type": "function", "name": "clock", "parameters": SCHEMA, "strict": False}

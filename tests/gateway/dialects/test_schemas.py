@@ -9,7 +9,8 @@ from bus.catalog import Skills
 from gateway.dialects import DIALECTS, GENERIC, detect
 from gateway.sse import EventReader
 from tests.gateway.dialects.schemas import SCHEMAS
-from tests.gateway.rig import assistant, dev_key, user
+from tests.gateway.rig import dev_key
+from tests.messages import assistant, user
 
 HINTS = {"cache_prefix_id", "enable_radix_attention"}
 # An engine that ignores any other field would not do what the client asked.

@@ -14,6 +14,7 @@ from bus.catalog import EngineOptions, Placement
 from bus.engine import GRPC_METHOD, Launch
 from bus.presence import EngineStatus
 from bus.secret import Secret
+from tests.messages import user
 from tests.parts import SECRET_KEY
 
 TOKEN = Secret(SECRET_KEY).engine_token
@@ -81,18 +82,6 @@ def endless(cache=None, **fields):
 
 def directive(namespace, **fields):
     return {"namespace": namespace, "tenant": namespace} | fields
-
-
-def system(text):
-    return {"role": "system", "content": text}
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
 
 
 def text_of(reply):

@@ -7,17 +7,8 @@ import aiohttp
 import openai
 import pytest
 
-from tests.workers.engine.parts import (
-    CHAT,
-    TOKEN,
-    cached,
-    chat,
-    directive,
-    prompt_tokens,
-    system,
-    text_of,
-    user,
-)
+from tests.messages import system, user
+from tests.workers.engine.parts import CHAT, TOKEN, cached, chat, directive, prompt_tokens, text_of
 
 HELLO = [user("Hello")]
 

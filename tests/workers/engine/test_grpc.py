@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from bus.engine import Call, Head
-from tests.workers.engine.parts import CHAT, chat, grpc_call, user
+from tests.messages import user
+from tests.workers.engine.parts import CHAT, chat, grpc_call
 
 
 async def over_grpc(engine, call, **options):

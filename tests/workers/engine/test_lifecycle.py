@@ -8,8 +8,9 @@ import socket
 import pytest
 
 from benchmarks.rig.process import free_port
+from tests.messages import user
 from tests.workers.engine.hub import GATED, Hub
-from tests.workers.engine.parts import CHAT, EngineProcess, chat, endless, user
+from tests.workers.engine.parts import CHAT, EngineProcess, chat, endless
 
 
 @pytest.fixture

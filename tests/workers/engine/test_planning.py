@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
-from tests.workers.engine.parts import chat, user
+from tests.messages import user
+from tests.workers.engine.parts import chat
 from tests.workers.engine.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
 from workers.engine.api.planning import Planner
 from workers.engine.api.replies import ReplyWriter

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer
 
 from bus.engine import TOOLS, CacheDirective, Mark
-from tests.workers.engine.parts import assistant, system, user
+from tests.messages import assistant, system, user
 from workers.engine.errors import RequestError
 from workers.engine.text import cuts, encoder
 from workers.engine.text.encoder import Encoder

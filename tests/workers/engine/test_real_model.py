@@ -8,16 +8,14 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.messages import assistant, system, user
 from tests.workers.engine.parts import (
     TOKEN,
     EngineProcess,
-    assistant,
     cached,
     directive,
     prompt_tokens,
-    system,
     text_of,
-    user,
 )
 
 RULES = system("You are a librarian in a small town by the sea. Answer in plain words. " * 3)

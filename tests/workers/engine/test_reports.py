@@ -11,6 +11,7 @@ from bus.cache import Flush, SendSnapshot
 from bus.engine import Call
 from bus.link import Link
 from bus.topics import COMMANDS, INDEX, TREES
+from tests.messages import system, user
 from tests.parts import eventually
 from tests.workers.engine.parts import (
     CHAT,
@@ -20,8 +21,6 @@ from tests.workers.engine.parts import (
     endless,
     grpc_call,
     prompt_tokens,
-    system,
-    user,
 )
 
 MESSAGES = [system("Be brief."), user("Hello")]

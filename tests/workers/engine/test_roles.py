@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.workers.engine.parts import assistant, system, user
+from tests.messages import assistant, system, user
 from workers.engine.text.roles import Roles
 from workers.engine.text.template import ChatTemplate
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from bus.engine import TOOLS, CacheDirective, Mark
-from tests.workers.engine.parts import assistant, system, user
+from tests.messages import assistant, system, user
 from workers.engine.text.prompts import PromptBuilder
 from workers.engine.text.template import ChatTemplate
 from workers.engine.text.thoughts import ThoughtReader, ThoughtTags
