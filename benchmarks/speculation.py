@@ -1,17 +1,23 @@
 """Decode speed through the gateway with speculation on and off, one stream at a time.
 
-Each request has a cache salt of its own, so no draft comes from an earlier reply.
+Each request has a cache salt of its own, so no draft comes from an earlier reply. Two like
+engines can differ in speed for as long as they run, so both are started several times.
 """
 
 import argparse
 import pydoc_data.topics
 import statistics
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
 
 from benchmarks.model_speed import fetch_model
 from benchmarks.side_by_side import (
     SMALL_MODEL,
     decode_rate,
+    median_and_interval,
     one_by_one,
     print_table,
     start_fleet,
@@ -21,6 +27,7 @@ from replay.client import Target
 from replay.workload import Conversation
 
 REPLY_TOKENS = 96
+FLAGS = {"off": "--no-speculation", "on": "--speculation"}
 _TOPICS = "truth", "assert", "global", "while"  # of the Python documentation
 _PASSAGES = [" ".join(pydoc_data.topics.topics[name].split()[10:100]) for name in _TOPICS]
 _CODE = """def merge(left, right):
@@ -51,26 +58,34 @@ def speeds(targets: dict[str, Target], prompt: str, reverse: bool) -> dict[str, 
     return {name: decode_rate(each) for name, each in one_by_one(salted, turns).items()}
 
 
+def pairs(model: Path, names: list[str], rounds: int) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each kind of reply with its two speeds, from two new fleets that start in this order."""
+    with ExitStack() as stack:
+        fleets = {name: start_fleet(stack, model, FLAGS[name]) for name in names}
+        targets = {
+            name: Target(fleet.url, fleet.key, max_tokens=REPLY_TOKENS)
+            for name, fleet in fleets.items()
+        }
+        for (kind, prompts), number in product(PROMPTS.items(), range(rounds)):
+            yield kind, speeds(targets, prompts[number // 2 % len(prompts)], number % 2 == 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--rounds", type=int, default=16, help="pairs of replies of each kind")
+    parser.add_argument("--starts", type=int, default=4, help="of both fleets")
+    parser.add_argument("--rounds", type=int, default=8, help="pairs of each kind in each start")
     flags = parser.parse_args()
+    model, runs = fetch_model(flags.model), defaultdict(list)
+    for start in range(flags.starts):
+        for kind, pair in pairs(model, sorted(FLAGS, reverse=start % 2 == 1), flags.rounds):
+            runs[kind].append(pair)
     rows = []
-    with ExitStack() as stack:
-        targets = {}
-        for name, flag in (("off", "--no-speculation"), ("on", "--speculation")):
-            fleet = start_fleet(stack, fetch_model(flags.model), flag)
-            targets[name] = Target(fleet.url, fleet.key, max_tokens=REPLY_TOKENS)
-        for kind, prompts in PROMPTS.items():
-            runs = [
-                speeds(targets, prompts[number // 2 % len(prompts)], reverse=number % 2 == 1)
-                for number in range(flags.rounds)
-            ]
-            off, on = (statistics.median(run[name] for run in runs) for name in targets)
-            low, ratio, high = statistics.quantiles([run["on"] / run["off"] for run in runs])
-            rows.append([kind, f"{off:.0f}", f"{on:.0f}", f"{ratio:.2f} ({low:.2f} to {high:.2f})"])
-    print_table(["Reply", "Off, tok/s", "On, tok/s", "On ÷ off: median (quartiles)"], rows)
+    for kind, measured in runs.items():
+        rates = (f"{statistics.median(pair[name] for pair in measured):.0f}" for name in FLAGS)
+        ratio, low, high = median_and_interval(pair["on"] / pair["off"] for pair in measured)
+        rows.append([kind, len(measured), *rates, f"{ratio:.2f}", f"{low:.2f} to {high:.2f}"])
+    print_table(["Reply", "Pairs", "Off, tok/s", "On, tok/s", "On ÷ off", "95% interval"], rows)
 
 
 if __name__ == "__main__":
