@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from replay.generated import GENERATORS, generate
-from replay.workload import Conversation, parse_conversations
+from ace_fleet.workload_file import read_workload
+from replay.workload import Conversation
 
 if TYPE_CHECKING:
     from replay.summary import Summary
+
+__all__ = ["bench", "read_workload"]
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -92,21 +94,6 @@ def bench(workload: str, compare_skills: bool, as_json: bool, **options: Any) ->
         _plot(runs, f"{Path(workload).name} on {options['model']}", options["plot"])
     if not whole or any(run.failed or not run.requests for run in runs.values()):
         sys.exit(1)
-
-
-def read_workload(name: str, seed: int = 0) -> list[Conversation]:
-    from gateway.simulator.json_lines import numbered_lines
-
-    if name in GENERATORS and not Path(name).is_file():
-        return generate(name, seed)
-    try:
-        with click.open_file(name, "rb") as file:
-            return parse_conversations(numbered_lines(file))
-    except OSError as error:
-        problem = f"{error.strerror}. Give a file, or one of: {', '.join(GENERATORS)}."
-    except ValueError as error:
-        problem = str(error)
-    raise click.ClickException(f"{name}: {problem}")
 
 
 def _replay(
