@@ -11,6 +11,11 @@ MAX_LINE_CHARACTERS = 16 << 20
 MAX_CHARACTERS = 2 << 30  # after decompression
 MAX_LINES = 8_000_000  # blank ones too
 
+_NOT_LINES = (
+    "this is an array or indented JSON, and each line must hold one whole object. "
+    "Convert an array with `jq -c '.[]'`, and indented objects with `jq -c .`"
+)
+
 
 class LinesError(ValueError):
     """What is wrong with a file, and on which line."""
@@ -19,6 +24,7 @@ class LinesError(ValueError):
 def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers. The file need not be seekable."""
     number = characters = 0
+    is_first = True
     try:
         text = _as_text(file)
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
@@ -32,7 +38,16 @@ def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
                 )
             # Files that were joined end to end keep their byte order marks.
             if line := line.lstrip("\ufeff").strip():
+                if not line.isascii():
+                    line.encode()  # fails on a byte that was not decoded
+                if is_first and (line == "{" or line.startswith("[")):
+                    raise LinesError(f"line {number}: {_NOT_LINES}")
+                is_first = False
                 yield number, line
+    except UnicodeError:
+        raise LinesError(
+            f"line {max(number, 1)}: this is not UTF-8 text. Save the file as UTF-8, plain or gzip."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise LinesError(f"line {number + 1}: the file is damaged or cut short: {error}") from None
 
@@ -42,7 +57,7 @@ def _as_text(file: IO[bytes]) -> IO[str]:
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)))
     is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8", errors="replace")
+    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8", errors="surrogateescape")
 
 
 class _Borrowed(io.RawIOBase):

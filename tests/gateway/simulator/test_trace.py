@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 
 import pytest
 
@@ -59,7 +60,7 @@ def test_ids_of_any_size_stay_equal_or_apart():
     ("bad", "words"),
     [
         (b"{oops", "malformed"),
-        (b"\xff\x00", "malformed"),
+        ('{"hash_ids": ["é"]}'.encode("cp1252"), "not UTF-8"),
         (b"[1, 2]", "Expected `object`"),
         (b'{"messages": []}', "hash_ids"),
         (b'{"hash_ids": [[1]]}', "hash_ids"),
@@ -75,6 +76,12 @@ def test_a_bad_line_is_named_by_its_number_in_the_file(bad, words):
     with pytest.raises(TraceError, match=r"^line 5: ") as refused:
         read(CLEAN + b"\n" + bad + b"\n" + CLEAN)
     assert words in str(refused.value)
+
+
+@pytest.mark.parametrize(("value", "indent"), [(LINES, None), (LINES, 2), (LINES[0], 2)])
+def test_json_that_is_not_in_lines_is_told_how_to_convert(value, indent):
+    with pytest.raises(TraceError, match=r"^line 1: .*jq -c"):
+        read(json.dumps(value, indent=indent).encode())
 
 
 def test_an_empty_or_cut_file_is_refused():
