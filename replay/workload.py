@@ -9,6 +9,8 @@ import msgspec
 MAX_REQUESTS = 1_000_000
 MAX_MESSAGES = 20_000  # in one conversation
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
 Message = dict[str, Any]
 
 _EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}]}'
@@ -64,6 +66,10 @@ def _parse(line: str) -> Conversation:
         raise msgspec.DecodeError("this is a trace with no text, which `ace-fleet simulate` takes")
     conversation = msgspec.convert(fields, Conversation)
     for index, message in enumerate(conversation.messages):
-        if not isinstance(message.get("role"), str):
+        if (role := message.get("role")) is None:
             raise msgspec.DecodeError(f"message {index} has no role")
+        if role not in ROLES:  # a reply under another name would not count as a request
+            raise msgspec.DecodeError(
+                f"message {index} has the role {role!r:.40}; use one of: {', '.join(ROLES)}"
+            )
     return conversation

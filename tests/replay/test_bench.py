@@ -86,12 +86,13 @@ def test_a_file_as_windows_saves_it(engine, tmp_path, encoding):
     [
         (f"{line('a')}\n{{", "line 2"),
         ('{"messages": [{"content": "a"}]}', "message 0 has no role"),
+        (line("a", "b").replace("assistant", "Assistant"), "message 1 has the role 'Assistant'"),
         ('{"messages": []}', "messages"),
         ('{"hash_ids": [1]}', "ace-fleet simulate"),
         ('{"messages": ' + "[" * 100_000, "line 1"),
         ("\n", "no conversations"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_workload_is_refused_before_anything_is_sent(engine, text, cause):
     result = run("-", "--url", engine.url, input=text)
