@@ -18,13 +18,13 @@ class Secret:
     """Holds `ACE_SECRET_KEY`. Each use has a key of its own, so one leak does not open the rest."""
 
     def __init__(self, text: str) -> None:
-        text = text.strip()
+        text = text.removeprefix("\ufeff").strip()  # as `$(cat FILE)` leaves a byte order mark
         if len(text) < MIN_SECRET_LENGTH:
             raise SecretError(
                 f"ACE_SECRET_KEY must hold at least {MIN_SECRET_LENGTH} characters, the same for "
                 "every process of the fleet. Make one with: openssl rand -hex 32"
             )
-        self._root = text.encode()
+        self._root = text.encode(errors="surrogateescape")
         self._fernet = Fernet(base64.urlsafe_b64encode(self.derive("encryption")))
 
     @classmethod

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from bus.secret import Secret, SecretError
@@ -11,8 +13,14 @@ def test_only_the_same_secret_decrypts(secret):
         Secret("another secret altogether").decrypt(token)
 
 
-def test_a_secret_pasted_with_a_line_end_is_the_same_secret():
-    assert Secret("0123456789abcdef\r\n").engine_token == Secret("0123456789abcdef").engine_token
+@pytest.mark.parametrize("saved", ["0123456789abcdef\r\n", "\ufeff0123456789abcdef"])
+def test_a_secret_with_a_line_end_or_a_byte_order_mark_is_the_same_secret(saved):
+    assert Secret(saved).engine_token == Secret("0123456789abcdef").engine_token
+
+
+def test_a_secret_need_not_be_utf8():
+    one, other = (Secret(os.fsdecode(byte * 16)) for byte in (b"\xe8", b"\xe9"))
+    assert one.engine_token != other.engine_token
 
 
 def test_a_short_secret_is_refused():
