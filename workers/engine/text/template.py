@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -25,7 +25,12 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
-        self._template = environment.from_string(source)
+        if "{%" not in source and "{{" not in source:  # every prompt would be the same
+            raise _Broken(f"it holds no Jinja, only {source!r:.60}", 1)
+        try:
+            self._template = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise _Broken(str(error.message), error.lineno) from error
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self.reads_clock = "strftime_now" in source
 
@@ -79,6 +84,13 @@ class ChatTemplate:
                 f"The model's chat template refused these messages: {str(error)[:500]}",
                 param="messages",
             ) from error
+
+
+class _Broken(TemplateSyntaxError):
+    """Jinja leaves the line to a traceback, which an operator does not see."""
+
+    def __str__(self) -> str:
+        return f"line {self.lineno}: {self.message}"
 
 
 class _GenerationTag(Extension):
