@@ -11,7 +11,8 @@ TOKENS = np.random.default_rng(0).integers(101, size=90)
 
 
 def save_tiny(folder, family="llama", shard_size="1GB", **settings):
-    config = AutoConfig.for_model(**SIZES | FAMILIES[family] | {"vocab_size": 101} | settings)
+    vocabulary = {"vocab_size": 101, "pad_token_id": None}  # A family's own may lie beyond it.
+    config = AutoConfig.for_model(**SIZES | FAMILIES[family] | vocabulary | settings)
     return save_randomized(AutoModelForCausalLM.from_config(config), folder, shard_size)
 
 

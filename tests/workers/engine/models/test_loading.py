@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.workers.engine.models.peer import save_tiny
 from tests.workers.engine.models.tiny import FAMILIES, edit_config, save_chat_model
-from workers.engine.models import ModelError, load_model, read_config
+from workers.engine.models import ModelError, families, load_model, read_config
 
 
 @pytest.fixture
@@ -41,6 +41,11 @@ def test_each_family_foretells_its_weights_and_slots(tmp_path, family):
     assert {name: pool.slot_bytes for name, pool in pools.items()} == config.slot_bytes(
         "auto", "cpu"
     )
+
+
+def test_every_family_has_a_tiny_model_to_hold_it_to_transformers():
+    tiny = {settings["model_type"] for settings in FAMILIES.values()}
+    assert {family.model_type for family in families.FAMILIES.values()} <= tiny
 
 
 def test_a_window_as_long_as_the_context_is_full_attention(tmp_path):

@@ -127,12 +127,15 @@ class Llama(Generic[Matrix]):
             size = shape.head_dim
             norms = self.norm(f"{name}.q_norm", size), self.norm(f"{name}.k_norm", size)
         q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        qkv = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         return (
             Attention(component, index, scale, norms),
-            self.weights.matrix(self.config.hidden_size, qkv),
+            self.weights.matrix(self.config.hidden_size, self.qkv(name, q, kv)),
             self.output(f"{name}.o_proj", q),
         )
+
+    def qkv(self, name: str, q: int, kv: int) -> dict[str, int]:
+        """The tensors that hold queries, keys and values, in that order, each with its rows."""
+        return {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
 
     def feed_forward(self, layer: str) -> tuple[Matrix, Matrix]:
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
