@@ -6,6 +6,7 @@ from gateway.errors import Crowded, Overflow
 
 _NUMBER = r"\s*(\d{1,12})"
 
+# A refusal is an overflow if it has one of these.
 _SAYS_OVERFLOW = (
     r"context_length_exceeded",
     r"maximum (context|model) length",
@@ -14,6 +15,7 @@ _SAYS_OVERFLOW = (
     r"should not exceed max_(num_tokens|seq_len|input_len)",
     r"`inputs` (must|tok)",
 )
+# The words beside its two numbers: the model's window, and the prompt's length.
 _BEFORE_WINDOW = (
     r'"n_ctx":',
     r"length (?:is|of)",

@@ -39,4 +39,4 @@ class Policy(ABC):
 
     @abstractmethod
     def victim(self, now: float) -> Node | None:
-        """The leaf to evict next."""
+        """The leaf to evict next, of those on offer. None leaves the choice to LRU."""

@@ -35,7 +35,8 @@ def read(message):
 @pytest.mark.parametrize("engine", TOO_LONG)
 def test_a_prompt_that_is_too_long_gives_its_length_and_the_window(engine):
     error = read(TOO_LONG[engine])
-    assert (type(error), error.prompt_tokens, error.window) == (Overflow, 2000, 1024)
+    assert type(error) is Overflow, "add its words to _SAYS_OVERFLOW and _BEFORE_WINDOW"
+    assert (error.prompt_tokens, error.window) == (2000, 1024)
 
 
 @pytest.mark.parametrize("engine", NO_ROOM_TO_REPLY)
