@@ -24,7 +24,12 @@ class Secret:
                 f"ACE_SECRET_KEY must hold at least {MIN_SECRET_LENGTH} characters, the same for "
                 "every process of the fleet. Make one with: openssl rand -hex 32"
             )
-        self._root = text.encode(errors="surrogateescape")
+        try:
+            self._root = text.encode()
+        except UnicodeEncodeError:
+            raise SecretError(
+                "ACE_SECRET_KEY is not UTF-8 text. Save the file that it comes from as UTF-8."
+            ) from None
         self._fernet = Fernet(base64.urlsafe_b64encode(self.derive("encryption")))
 
     @classmethod

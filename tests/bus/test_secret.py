@@ -18,9 +18,9 @@ def test_a_secret_with_a_line_end_or_a_byte_order_mark_is_the_same_secret(saved)
     assert Secret(saved).engine_token == Secret("0123456789abcdef").engine_token
 
 
-def test_a_secret_need_not_be_utf8():
-    one, other = (Secret(os.fsdecode(byte * 16)) for byte in (b"\xe8", b"\xe9"))
-    assert one.engine_token != other.engine_token
+def test_a_secret_that_is_not_utf8_is_refused():
+    with pytest.raises(SecretError, match="not UTF-8"):
+        Secret(os.fsdecode(b"\xe9" * 16))
 
 
 def test_a_short_secret_is_refused():
