@@ -15,6 +15,11 @@ SETTINGS = {
     "static": {"prefix_kv_cache": True, "radix_cache_attention": False},
     "radix": {"prefix_kv_cache": True, "radix_cache_attention": True},
 }
+MEANINGS = {
+    "off": "reuses nothing",
+    "static": "reuses tools and system prompts",
+    "radix": "reuses any shared prefix",
+}
 KEY_LIFETIME = timedelta(days=1)  # should the replay be killed before it revokes them
 PROPAGATION_SECONDS = 1  # until every gateway knows a new key
 

@@ -1,5 +1,6 @@
 """Turn a replay's results into figures: for the whole, and for each turn."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -41,8 +42,7 @@ class Summary(Figures, frozen=True, kw_only=True):
 
 
 def summarize(results: Sequence[Result]) -> Summary:
-    served = sorted((each for each in results if not each.error), key=lambda each: each.began)
-    rows = list(zip(served, ceilings([each.turn for each in served]), strict=True))
+    rows = _served(results)
     by_turn = defaultdict(list)
     for result, reuse in rows:
         by_turn[min(result.turn.number, LAST_TURN)].append((result, reuse))
@@ -52,9 +52,9 @@ def summarize(results: Sequence[Result]) -> Summary:
     return Summary(
         **structs.asdict(whole),
         seconds=seconds,
-        requests_per_second=len(served) / seconds,
+        requests_per_second=len(rows) / seconds,
         prompt_tokens_per_second=whole.prompt_tokens / seconds,
-        output_tokens_per_second=sum(each.completion_tokens or 0 for each in served) / seconds,
+        output_tokens_per_second=sum(each.completion_tokens or 0 for each, _ in rows) / seconds,
         too_long=sum(each.too_long for each in results),
         failed=errors.total(),
         errors=dict(errors.most_common(MOST_ERRORS)),
@@ -63,6 +63,18 @@ def summarize(results: Sequence[Result]) -> Summary:
             for turn in sorted(by_turn)
         ],
     )
+
+
+def by_request(results: Sequence[Result], most_groups: int) -> dict[int, Figures]:
+    """Served requests in groups as they were sent, each under the number of its first."""
+    rows = _served(results)
+    size = max(1, math.ceil(len(rows) / most_groups))
+    return {at + 1: _figures(rows[at : at + size]) for at in range(0, len(rows), size)}
+
+
+def _served(results: Sequence[Result]) -> list[tuple[Result, Reuse]]:
+    served = sorted((each for each in results if not each.error), key=lambda each: each.began)
+    return list(zip(served, ceilings([each.turn for each in served]), strict=True))
 
 
 def _figures(rows: Sequence[tuple[Result, Reuse]]) -> Figures:

@@ -15,6 +15,7 @@ from ace_fleet.workload_file import read_workload
 from replay.workload import Conversation
 
 if TYPE_CHECKING:
+    from replay.bench import Bench
     from replay.summary import Summary
 
 __all__ = ["bench", "read_workload"]
@@ -72,7 +73,7 @@ def _plot_path(context: click.Context, option: click.Parameter, path: Path | Non
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     callback=_plot_path,
-    help="Draw the figures by turn in this file.",
+    help="Draw the figures in this PNG, SVG or PDF file.",
 )
 def bench(workload: str, compare_skills: bool, as_json: bool, **options: Any) -> None:
     """Replay conversations, and print time to first token and hit rate.
@@ -83,23 +84,33 @@ def bench(workload: str, compare_skills: bool, as_json: bool, **options: Any) ->
     if compare_skills and not options["admin_token"]:
         raise click.UsageError("--compare-skills makes its own keys, so it needs --admin-token.")
     conversations = read_workload(workload, options["seed"])[: options["conversations"]]
-    runs, whole = _replay(conversations, compare_skills, options)
+    played, whole = _replay(conversations, compare_skills, options)
 
-    from replay.table import as_table
+    from replay.table import as_table, counted
 
+    runs = played.summaries()
+    settings = {
+        name: options[name] for name in ("model", "concurrency", "think_time", "max_tokens")
+    }
     figures = {"skills": runs} if compare_skills else msgspec.structs.asdict(runs[""])
-    report = {"workload": workload, "model": options["model"], "complete": whole, **figures}
-    click.echo(msgspec.json.encode(report) if as_json else as_table(runs))
-    if options["plot"] and all(run.requests for run in runs.values()):
-        _plot(runs, f"{Path(workload).name} on {options['model']}", options["plot"])
+    report = {"workload": workload, **settings, "complete": whole, **figures}
+    title = (
+        f"Workload {'stdin' if workload == '-' else Path(workload).name}, "
+        f"model {options['model']}: {counted(len(conversations), 'conversation')}, "
+        f"{min(options['concurrency'], len(conversations)):,} at a time"
+        f"{'' if whole else ', cut short'}"
+    )
+    click.echo(msgspec.json.encode(report) if as_json else as_table(runs, title))
+    if options["plot"]:
+        _plot(played, runs, title, options["plot"])
     if not whole or any(run.failed or not run.requests for run in runs.values()):
         sys.exit(1)
 
 
 def _replay(
     conversations: list[Conversation], compare_skills: bool, options: Mapping[str, Any]
-) -> tuple[dict[str, "Summary"], bool]:
-    """The figures, and whether the replay reached its end."""
+) -> tuple["Bench", bool]:
+    """The results, and whether the replay reached its end."""
     from replay.bench import Bench, cold
     from replay.client import Target, TargetError
     from replay.run import Pace
@@ -119,19 +130,21 @@ def _replay(
             work = bench.run(cold(target) if options["cold"] else target)
         try:
             asyncio.run(work)
-            return bench.summaries(), True
+            return bench, True
         except (TargetError, KeyboardInterrupt) as error:
             cause = str(error) or "Interrupted."
     if not bench.results:
         raise click.ClickException(cause)
     click.echo(f"{cause} The figures cover the requests so far.", err=True)
-    return bench.summaries(), False
+    return bench, False
 
 
-def _plot(runs: Mapping[str, "Summary"], title: str, path: Path) -> None:
+def _plot(played: "Bench", runs: Mapping[str, "Summary"], title: str, path: Path) -> None:
     from replay.plot import save_plot
 
+    if not (served := {name: run for name, run in runs.items() if run.requests}):
+        raise click.ClickException(f"No request was served, so {path} was not drawn.")
     try:
-        save_plot(runs, title, path)
+        save_plot(served, played.results, title, path)
     except OSError as error:
         raise click.ClickException(f"{path} cannot be written: {error.strerror}.") from None

@@ -44,6 +44,7 @@ def test_the_figures_are_those_that_the_server_saw(engine):
     assert [(turn["turn"], turn["requests"]) for turn in report["by_turn"]] == [
         (turn, 4) for turn in range(1, 9)
     ]
+    assert (report["concurrency"], report["think_time"], report["max_tokens"]) == (1, 0, 16)
     assert 0 < report["ttft_p50_ms"] <= report["ttft_p99_ms"]
     assert {(r.headers["authorization"], r.body["model"]) for r in seen} == {("Bearer k", "m")}
 
@@ -112,7 +113,7 @@ def test_prompts_that_are_too_long_are_counted_and_left_out(engine):
     text = line("a", "b", "c" * 1000, "d")
     result = run("-", "--url", engine.url, input=text)
     assert result.exit_code == 0
-    assert "1 prompts were too long" in result.stdout
+    assert "too long for the model: 1 prompt." in result.stdout
 
 
 def test_a_stream_that_breaks_is_a_failure_and_no_timing(engine):
@@ -132,6 +133,19 @@ def test_the_plot_is_drawn(engine, tmp_path):
     assert run("chat", "--url", engine.url, "--plot", tmp_path / "a.svg").exit_code == 0
     assert "Prompt tokens reused" in (tmp_path / "a.svg").read_text()
     assert run("chat", "--url", engine.url, "--plot", tmp_path / "a.txt").exit_code == 2
+
+
+def test_a_workload_without_turns_is_drawn_by_request(engine, tmp_path):
+    result = run("rag", "--url", engine.url, "--plot", tmp_path / "a.svg")
+    assert "turn" not in result.stdout
+    assert "request, in the order sent" in (tmp_path / "a.svg").read_text()
+
+
+def test_it_says_when_there_is_nothing_to_draw(engine, tmp_path):
+    engine.fault = "die"
+    result = run("unique", "--url", engine.url, "--plot", tmp_path / "a.svg")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "was not drawn" in result.stderr
 
 
 def shared(one, other):
