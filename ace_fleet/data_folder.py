@@ -16,6 +16,7 @@ from click import ClickException
 from platformdirs import user_data_path
 
 from ace_fleet.environment import setting
+from bus.encoding import decoded
 
 FORMAT = 1  # of the folder's layout; the database and the disk tiers carry their own
 
@@ -112,7 +113,7 @@ class DataFolder:
 
     def _read(self, name: str) -> str | None:
         with self._explained(), suppress(FileNotFoundError):
-            return (self.path / name).read_text("utf-8-sig", "replace").strip()
+            return decoded((self.path / name).read_bytes(), "replace").strip()
         return None
 
     def _write(self, name: str, text: str) -> None:

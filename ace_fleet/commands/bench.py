@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from replay.bench import Bench
     from replay.summary import Summary
 
-__all__ = ["bench", "read_workload"]
-
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 

@@ -3,13 +3,14 @@
 The serializer of each field turns its text into a number or a switch, as it does a form's.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
+
+from bus.encoding import decoded
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
@@ -18,7 +19,6 @@ MAX_VALUES = 500_000  # an alias counts as all that it repeats, here and against
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _MERGE = "<<"
 _PLAIN_TAGS = {None, *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map"))}
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Text copied from a web page has no-break spaces, which YAML does not take for spaces.
 _LAYOUT = re.compile(r"^[ \xa0-]*(\w+:\xa0)?", re.MULTILINE)
 _HEADER = "# ACE Fleet's configuration, without its secrets. Apply it with: ace-fleet apply FILE\n"
@@ -75,7 +75,7 @@ class _Dumper(yaml.SafeDumper):
 
 def _decode(raw: bytes) -> str:
     try:
-        return raw.decode(_ENCODINGS.get(raw[:2], "utf-8-sig"))  # PowerShell's `>` writes UTF-16
+        return decoded(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise Unreadable(line, "This is not UTF-8. Save the file as UTF-8.") from None

@@ -1,11 +1,12 @@
 """Reads the lines of a JSON Lines file, however it was saved: gzip, UTF-16, a BOM, CRLF."""
 
-import codecs
 import gzip
 import io
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
+
+from bus.encoding import encoding_of
 
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_CHARACTERS = 2 << 30  # after decompression
@@ -56,8 +57,7 @@ def _as_text(file: IO[bytes]) -> IO[str]:
     stream = io.BufferedReader(_Borrowed(file))
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)))
-    is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8", errors="surrogateescape")
+    return io.TextIOWrapper(stream, encoding_of(stream.peek(2)), errors="surrogateescape")
 
 
 class _Borrowed(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""A chat template that cannot work stops the start, with its cause."""
+"""A chat template is read however it was saved, or stops the start with its cause."""
 
 import pytest
 
@@ -20,3 +20,14 @@ def test_a_broken_template_is_refused_in_one_line(tmp_path, cause):
     with pytest.raises(StartupError, match=cause) as refusal:
         read_vocabulary(tmp_path)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_windows_saved_give_the_same_prompt(tmp_path, encoding):
+    template = "{% for m in messages %}\n{{ m.role + '\n' }}{{ m.content }} é\n{% endfor %}"
+    (save_chat_model(tmp_path) / "chat_template.jinja").write_text(template, "utf-8")
+    for path in (tmp_path / "chat_template.jinja", tmp_path / "tokenizer.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    vocabulary = read_vocabulary(tmp_path)
+    assert vocabulary.template.render([{"role": "user", "content": "Hi"}], {}) == "user\nHi é\n"
+    assert vocabulary.tokenizer.decode(vocabulary.tokenizer.encode("Hi").ids) == "Hi"

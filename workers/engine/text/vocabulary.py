@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
+from bus.encoding import decoded
 from workers.engine.errors import StartupError
 from workers.engine.text.template import ChatTemplate
 
@@ -79,9 +80,9 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     if not path.exists():
         raise StartupError(f"{path.parent} has no tokenizer.json; use a model that ships one.")
     try:
-        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+        tokenizer: Tokenizer = Tokenizer.from_str(decoded(path.read_bytes()))
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
+        raise StartupError(f"{path} cannot be read ({error}); mend or replace it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -93,7 +94,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"{path} cannot be read ({error}); download it again.") from error
+        raise StartupError(f"{path} cannot be read ({error}); mend or replace it.") from error
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -107,7 +108,7 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def _template_source(folder: Path, settings: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
+        return decoded(path.read_bytes())
     source = settings.get("chat_template")
     if isinstance(source, list):
         source = next((each["template"] for each in source if each["name"] == "default"), None)
