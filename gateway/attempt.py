@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable
 
@@ -22,6 +23,7 @@ DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
 SILENCE_SECONDS = 300.0
 PREFILL_PER_REPLY_TOKEN = 8  # with more than this, a plain reply's time says little of its pace
+_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
 
 
 class Attempt:
@@ -165,8 +167,7 @@ class Attempt:
         )
         if not self.is_stream:
             body = await call.read_rest(body)
-            # Without a stated length, an engine's death looks like its reply's end.
-            if status == 200 and not body[-64:].rstrip().endswith((b"}", b"]")):
+            if status == 200 and not _looks_whole(body):
                 raise UpstreamError("its reply is cut short, or is not JSON")
         elif not body:
             raise UpstreamError("it ended the stream before its first event")
@@ -184,3 +185,8 @@ class Attempt:
         if self.own_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
             return max(0.0, now - self.sent_at)
         return None
+
+
+def _looks_whole(json: bytes) -> bool:
+    """Without a stated length, an engine's death looks like its reply's end."""
+    return bool(_OPENING.match(json)) and json[-64:].rstrip().endswith((b"}", b"]"))

@@ -219,3 +219,10 @@ async def test_draining_and_restarting_engines_in_turn_fails_no_request(rig):
     running = False
     await clients
     assert set(statuses) == {(200, "[DONE]")}
+
+
+@pytest.mark.parametrize("reply", [b'{"choices": [{"mess', b"Bad gateway [proxy]", b" "])
+async def test_a_200_that_is_not_whole_json_is_the_engines_failure(rig, reply):
+    await rig.start(verbatim=reply)
+    answer = await rig.chat()
+    assert (answer.status, "is not JSON" in answer.message) == (502, True)
