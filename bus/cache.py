@@ -1,8 +1,9 @@
 """Facts about who holds what: for the gateways' index, and for the live view of each tree."""
 
+import secrets
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Tier = Literal["device", "host", "disk"]
 Retention = Literal["normal", "session", "protected", "pinned"]
@@ -126,6 +127,7 @@ class Flush(Struct, frozen=True, kw_only=True, tag=True):
 
     destination: str | None = None
     tenant: str | None = None
+    flush_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class Unpin(Struct, frozen=True, kw_only=True, tag=True):
@@ -136,4 +138,4 @@ class CloseSession(Struct, frozen=True, kw_only=True, tag=True):
     name: str
 
 
-EngineCommand = SendSnapshot | Flush | Unpin | CloseSession
+EngineCommand = SendSnapshot | Unpin | CloseSession

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from bus.cache import EngineCommand, IndexFact, TreeReport
+from bus.cache import EngineCommand, Flush, IndexFact, TreeReport
 from bus.catalog import Catalog
 from bus.presence import EngineLog, GatewayHeartbeat, WorkerHeartbeat
 from bus.served import Served, Verdict
@@ -43,6 +43,8 @@ CATALOG: Stream[Catalog] = Stream("ace:catalog", Catalog, max_entries=1)
 INDEX: Stream[IndexFact] = Stream("ace:index", IndexFact, max_entries=10_000)
 TREES: Stream[TreeReport] = Stream("ace:trees", TreeReport, max_entries=2_000)
 COMMANDS: Stream[EngineCommand] = Stream("ace:commands", EngineCommand, max_entries=1_000)
+# Apart from the commands, since an engine that starts reads these from the beginning.
+FLUSHES: Stream[Flush] = Stream("ace:flushes", Flush, max_entries=1_000)
 SERVED: Stream[Served] = Stream("ace:served", Served, max_entries=500)
 VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)
 USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_000)

@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 
 from bus.cache import Flush, Retention, Tier
 from bus.runtimes import ACE
-from bus.topics import COMMANDS
+from bus.topics import FLUSHES
 from fleet.api.fields import EndpointURL, Name, Strict
 from fleet.api.paging import single_page
 from fleet.api.requests import RequestSerializer
@@ -114,7 +114,7 @@ class FlushSerializer(Strict):
     def flush(self) -> Flush:
         """Raises BusError."""
         flush = Flush(**self.validated_data)
-        on_bus(lambda link: link.publish(COMMANDS, [flush]))
+        on_bus(lambda link: link.publish(FLUSHES, [flush]))
         of_tenant = f" (tenant {flush.tenant})" if flush.tenant else ""
         record(Change("flushed", "cache", (flush.destination or "all") + of_tenant))
         return flush

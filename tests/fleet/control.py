@@ -22,7 +22,7 @@ from bus.presence import (
     HostedEngine,
     WorkerHeartbeat,
 )
-from bus.topics import CATALOG, COMMANDS, GATEWAYS, TREES, WORKERS, Roster
+from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Roster
 from fleet.background import run_background
 from fleet.bus_access import on_bus
 from fleet.live.forest import Forest, forest
@@ -116,6 +116,11 @@ def bus(call):
 
 def catalog():
     return bus(lambda link: link.latest(CATALOG))
+
+
+def flushes():
+    entries = bus(lambda link: link.oldest(FLUSHES, 1000))
+    return [(each.destination, each.tenant) for _, batch in entries for each in batch]
 
 
 def commands():

@@ -9,7 +9,6 @@ from django.db import connection
 from django.shortcuts import render
 from django.test.utils import CaptureQueriesContext
 
-from bus.cache import Flush
 from bus.catalog import EngineOptions, ProgramOptions
 from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import RUNTIMES
@@ -19,7 +18,7 @@ from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
 from fleet.api.options import OptionsSerializer, options_of
 from fleet.models import Deployment
 from fleet.placement import Absences, choose_workers
-from tests.fleet.control import OUTSIDE, TOKEN, announce, bus, catalog, commands, worker_runs
+from tests.fleet.control import OUTSIDE, TOKEN, announce, bus, catalog, flushes, worker_runs
 from tests.parts import wait_for
 
 
@@ -197,7 +196,7 @@ def test_flush_reaches_the_engines(api):
     api.create("deployments", name="d", model="m")
     assert api.call("POST", "cache/flush").status == 200
     assert api.call("POST", "cache/flush", {"destination": "d"}).status == 200
-    assert commands() == [Flush(), Flush(destination="d")]
+    assert flushes() == [(None, None), ("d", None)]
 
 
 def test_engine_options_reach_the_catalog_from_rest_and_survive_the_form(api, console):

@@ -2,9 +2,8 @@
 
 from playwright.sync_api import expect
 
-from bus.cache import Flush
 from tests.browser import assert_accessible
-from tests.fleet.control import ReportingEngine, commands, event, gateway_sees, node
+from tests.fleet.control import ReportingEngine, event, flushes, gateway_sees, node
 from tests.fleet.misses.samples import log_request
 from tests.parts import wait_for
 
@@ -98,7 +97,7 @@ def test_pause_flush_and_reconnect(page, server, api):
     page.get_by_label("Destination").select_option("local")
     page.get_by_role("button", name="Flush cache").click()
     expect(page.get_by_text("The engines were told")).to_be_visible()
-    assert Flush(destination="local") in commands()
+    assert ("local", None) in flushes()
 
     expect(gauges).to_contain_text("200 of 1,000 tokens")
     server.__exit__()

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 from bus.cache import CloseSession, Flush, IndexFact, MarksReport, SendSnapshot, TreeReport, Unpin
 from bus.link import BusError, Link
-from bus.topics import COMMANDS, INDEX, TREES, WORKERS, Stream
+from bus.topics import COMMANDS, FLUSHES, INDEX, TREES, WORKERS, Stream
 from workers.engine.engine import Engine
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ MARKS_DELAY_SECONDS = 0.005
 TREE_DELAY_SECONDS = 0.05
 RETRY_SECONDS = 0.5
 ROSTER_SECONDS = 1.0  # a stop does not wait longer to learn of the other engines
+CATCH_UP_SECONDS = 2.0  # nor a start, to learn of flushes
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +43,18 @@ class Reporter:
         )
         engine.on_change = engine.cache.on_change = self._wake
 
+    async def catch_up(self) -> None:
+        """Obey the flushes that the disk tier missed. If Redis is away, `run` does so later."""
+        with suppress(BusError, TimeoutError):
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                entries = await self._link.oldest(FLUSHES, FLUSHES.max_entries)
+            for _, flushes in entries:
+                self._flush(flushes)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._obey())
+            tasks.create_task(self._follow_flushes())
             for feed in self._feeds:
                 tasks.create_task(feed.run())
 
@@ -69,13 +80,26 @@ class Reporter:
                 match command:
                     case SendSnapshot() if command.endpoint == self._endpoint:
                         self._wake(whole=True)
-                    case Flush() if command.destination in (None, self._deployment):
-                        self._engine.cache.flush(command.tenant)
                     case Unpin():
                         self._engine.cache.retention.unpin(command.name)
                     case CloseSession():
                         self._engine.cache.retention.close_session(command.name)
             self._wake()
+
+    async def _follow_flushes(self) -> None:
+        async for flushes in self._link.follow(FLUSHES, replay=True):
+            self._flush(flushes)
+            self._wake()
+
+    def _flush(self, flushes: Sequence[Flush]) -> None:
+        cache = self._engine.cache
+        for flush in flushes:
+            if (
+                flush.destination in (None, self._deployment)
+                and flush.flush_id not in cache.flushes
+            ):
+                cache.flushes.append(flush.flush_id)
+                cache.flush(flush.tenant)
 
     def _wake(self, *, whole: bool = False) -> None:
         for feed in self._feeds:

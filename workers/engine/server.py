@@ -64,6 +64,7 @@ async def _serve(
         stepping = group.create_task(engine.run())
         await service.warm_up()
         engine.scheduler.prompt_tokens = 0  # or the warm-up would count as a miss
+        await reporter.catch_up()
         reporting = group.create_task(reporter.run())
         engine.garbage.take_over()
         async with (

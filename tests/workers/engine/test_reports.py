@@ -10,7 +10,7 @@ import pytest
 from bus.cache import Flush, SendSnapshot
 from bus.engine import Call
 from bus.link import Link
-from bus.topics import COMMANDS, INDEX, TREES
+from bus.topics import COMMANDS, FLUSHES, INDEX, TREES
 from tests.messages import system, user
 from tests.parts import eventually
 from tests.workers.engine.parts import (
@@ -99,7 +99,7 @@ async def test_a_prompt_is_reported_held_then_protected_then_flushed(engine, wat
         "life", lambda nodes: sum(n.tokens for n in nodes if n.retention == "protected") == static
     )
 
-    await watcher.link.publish(COMMANDS, [Flush(destination=DEPLOYMENT, tenant="life")])
+    await watcher.link.publish(FLUSHES, [Flush(destination=DEPLOYMENT, tenant="life")])
     await watcher.until_tree("life", lambda nodes: not nodes)
     await watcher.until_report(INDEX, lambda report: chains_of("life", report.dropped))
     await watcher.until_report(TREES, lambda r: any(e.reason == "flushed" for e in r.events))
@@ -108,8 +108,8 @@ async def test_a_prompt_is_reported_held_then_protected_then_flushed(engine, wat
 
 async def test_a_snapshot_comes_on_request_and_a_flush_for_others_is_ignored(engine, watcher):
     await engine.ask(MESSAGES, directive("asked", marks=MARKS))
-    commands = [Flush(destination="another"), Flush(tenant="another")]
-    await watcher.link.publish(COMMANDS, [*commands, SendSnapshot(endpoint=engine.status.url)])
+    await watcher.link.publish(FLUSHES, [Flush(destination="another"), Flush(tenant="another")])
+    await watcher.link.publish(COMMANDS, [SendSnapshot(endpoint=engine.status.url)])
     await watcher.until_report(INDEX, lambda r: r.whole and chains_of("asked", r.held))
     await watcher.until_report(TREES, lambda r: r.whole and chains_of("asked", r.nodes))
 

@@ -3,11 +3,13 @@
 import asyncio
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from bus.topics import FLUSHES
 from kernels import PAGE_TOKENS, Chunk, Pools
 from radix_cache import FULL, STATE, Event, Prefix, RadixTree
 from workers.engine.cache.claim import Claim
@@ -41,6 +43,7 @@ class PrefixCache:
         lower_tiers = plan.host.get(FULL, 0) + plan.disk.get(FULL, 0)
         self.marks = MarkLedger(limit=self.capacity + lower_tiers)
         self.journal = TreeJournal()
+        self.flushes: deque[str] = deque(maxlen=FLUSHES.max_entries)  # the ids of those obeyed
         self.tree = RadixTree(
             *plan.components(),
             policy=plan.eviction,
@@ -49,7 +52,9 @@ class PrefixCache:
             on_event=self._follow,
         )
         sizes = {name: pool.slot_bytes for name, pool in pools.items()}
-        self._archive = Archive(plan, sizes, self.tree, self.marks) if plan.disk else None
+        self._archive = (
+            Archive(plan, sizes, self.tree, self.marks, self.flushes) if plan.disk else None
+        )
         self.mover = Mover(pools, plan.host, self._archive.shelves if self._archive else {})
         self._device = Device(self.tree, plan, self.mover)
         self._client = PeerClient(plan)

@@ -7,11 +7,14 @@ from hashlib import sha256
 
 import pytest
 
+from bus.cache import Flush
+from bus.topics import FLUSHES
 from radix_cache import FULL
 from tests.workers.engine.bench import words
 from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, scope, tiers_of
 from workers.engine.cache.tiers.index import HEADER
 from workers.engine.errors import StartupError
+from workers.engine.reporter import Reporter
 
 PROMPT = words(1, 70)
 MARKED = scope(marks=((-5, 30), (6, 70)))
@@ -98,6 +101,22 @@ async def test_a_flush_reaches_the_index_at_once(start, tmp_path):
     bench.cache.flush(None)
     bench.cache.mover.wait(bench.cache.mover.last_ticket)
     assert b"a:a" not in (tmp_path / "index").read_bytes()
+
+
+async def test_a_flush_while_the_engine_is_down_is_obeyed_at_its_start_and_only_once(start, link):
+    async def caught_up():
+        bench = start()
+        await Reporter(bench.engine, link, endpoint="e", boot_id="b", deployment="d").catch_up()
+        return bench
+
+    await stopped(start())
+    await link.publish(FLUSHES, [Flush(destination="d")])
+    bench = await caught_up()
+    assert await reuse(bench) == 0
+
+    await stopped(bench)
+    await link.publish(FLUSHES, [Flush(destination="another"), Flush(tenant="another")])
+    assert await reuse(await caught_up()) == 70
 
 
 DAMAGE = {

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -28,7 +29,12 @@ log = logging.getLogger(__name__)
 
 class Archive:
     def __init__(
-        self, plan: Plan, slot_bytes: Mapping[str, int], tree: RadixTree, marks: MarkLedger
+        self,
+        plan: Plan,
+        slot_bytes: Mapping[str, int],
+        tree: RadixTree,
+        marks: MarkLedger,
+        flushes: deque[str],
     ) -> None:
         if plan.folder is None:
             raise StartupError("A disk tier needs a folder; set kv_folder, or disk_kv_tokens to 0.")
@@ -37,6 +43,7 @@ class Archive:
         self._identity = plan.identity
         self._tree = tree
         self._marks = marks
+        self._flushes = flushes
         self.shelves = {
             name: DiskShelf(plan.folder / f"{name}.kv", plan.disk[name], size)
             for name, size in slot_bytes.items()
@@ -46,7 +53,7 @@ class Archive:
 
     def save_index(self, mover: Mover) -> Future[None]:
         """Record what lies on disk now. No transfer may be under way."""
-        records, marks = self._tree.stored(), self._marks.saved()
+        records, marks, flushes = self._tree.stored(), self._marks.saved(), tuple(self._flushes)
 
         def write() -> None:
             nodes = [index.saved_node(record, self._checksums) for record in records]
@@ -54,7 +61,7 @@ class Archive:
             try:
                 draft.unlink(missing_ok=True)
                 draft.touch(0o600, exist_ok=False)
-                draft.write_bytes(index.encode(index.Index(self._identity, nodes, marks)))
+                draft.write_bytes(index.encode(index.Index(self._identity, nodes, marks, flushes)))
                 draft.replace(self._path)
             except OSError as error:
                 mover.warn(error)
@@ -97,6 +104,7 @@ class Archive:
                 nodes = self._tree.restore(records, time.time())
                 former_ids = (record.node_id for record in records)
                 self._marks.restore(saved.marks, dict(zip(former_ids, nodes, strict=True)))
+                self._flushes.extend(saved.flushes)
         except (OSError, ValueError) as error:
             log.warning("The disk tier starts empty, ignoring %s: %s", self._path, error)
             for checksums in self._checksums.values():

@@ -31,6 +31,7 @@ class Index(Struct, frozen=True):
     identity: str
     nodes: list[SavedNode]
     marks: list[SavedMark]
+    flushes: tuple[str, ...] = ()  # the ids of those that the nodes already reflect
 
 
 def saved_node(record: StoredNode, checksums: Mapping[str, Slots]) -> SavedNode:
