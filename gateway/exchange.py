@@ -21,6 +21,7 @@ from gateway.served import describe
 from gateway.sse import EventReader
 from gateway.token_counts import Counts, reported_in
 from gateway.tracing import trace_of
+from gateway.uploads import QUICK_BODY_BYTES
 from gateway.upstream import UpstreamError
 
 WATCH_AFTER_SECONDS = 0.05  # a request that is over sooner is spared the watcher's task
@@ -64,14 +65,15 @@ class Exchange:
         self._hung_up = self._closed = False
 
     async def run(self, rulebook: Rulebook) -> None:
-        api_type = APIS[self._path]
+        api_type, uploads = APIS[self._path], self._replica.uploads
         try:
-            body = await self._replica.uploads.read(self._receive, self._headers, self._key.id)
-            # Plain chat's messages go straight to `messages_of`, with no translator before it.
-            fields = parse(body, checked_later="messages" if api_type is ClientApi else "")
-            api = api_type(fields, self._request_id)
-            del body, fields
-            await self._serve(api, rulebook)
+            body = await uploads.read(self._receive, self._headers, self._key.id)
+            if len(body) <= QUICK_BODY_BYTES:
+                api, self._job = self._understand(body)
+            else:
+                api, self._job = await uploads.parse_aside(self._understand, body, self._key.id)
+            del body
+            await self._serve(api, self._job, rulebook)
         except ApiError as error:
             self._close(error.status, error)
             await refuse(self._send, api_type, error, self._reply_headers())
@@ -86,10 +88,17 @@ class Exchange:
             self._close(HUNG_UP)
             self._log_served()
 
-    async def _serve(self, api: ClientApi, rulebook: Rulebook) -> None:
-        replica = self._replica
+    def _understand(self, body: bytes) -> tuple[ClientApi, Job]:
+        """It may run on another thread, so it changes nothing that requests share."""
+        api_type = APIS[self._path]
+        # Plain chat's messages go straight to `messages_of`, with no translator before it.
+        fields = parse(body, checked_later="messages" if api_type is ClientApi else "")
+        api = api_type(fields, self._request_id)
         self._model = model_of(api)
-        job = self._job = Job(api, self._key, self._model, replica.secret, self._trace)
+        return api, Job(api, self._key, self._model, self._replica.secret, self._trace)
+
+    async def _serve(self, api: ClientApi, job: Job, rulebook: Rulebook) -> None:
+        replica = self._replica
         if self._grant:
             job.obey(self._grant)
         rules = rulebook.rules(self._key, self._model)

@@ -4,14 +4,19 @@ import asyncio
 import time
 import zlib
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from gateway.asgi import Message, Receive
 from gateway.errors import ApiError, BadRequest, ClientGone
 
+T = TypeVar("T")
+
 MAX_BODY_BYTES = 32 << 20
 MAX_BUFFERED_BYTES = 256 << 20  # all uploads under way; one key may have half
 SMALL_BODY_BYTES = 256 << 10  # these are never turned away because of other uploads
+QUICK_BODY_BYTES = 1 << 20  # parsing more would hold up the streams that share the loop
 UPLOAD_SECONDS = 120.0
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -23,6 +28,7 @@ class Uploads:
         self._buffered = 0
         self._by_key: Counter[int] = Counter()
         self._began: dict[asyncio.Task[Any], float] = {}  # the readers, oldest first
+        self._parser = ThreadPoolExecutor(1, "parser")
 
     async def read(self, receive: Receive, headers: dict[bytes, bytes], key: int) -> bytes:
         declared = headers.get(b"content-length", b"0")
@@ -49,6 +55,15 @@ class Uploads:
         encoding = headers.get(b"content-encoding")
         return _decompress(body, encoding.strip().lower()) if encoding else body
 
+    async def parse_aside(self, parse: Callable[[bytes], T], body: bytes, key: int) -> T:
+        """On a thread. A body that waits for it still counts as an upload under way."""
+        self._count(len(body), key)
+        try:
+            self._check_room(len(body), key)
+            return await asyncio.get_running_loop().run_in_executor(self._parser, parse, body)
+        finally:
+            self._count(-len(body), key)
+
     def expire(self) -> None:
         """Ends the uploads that are overdue. Call it now and then: a timer each would cost more."""
         overdue = time.monotonic() - UPLOAD_SECONDS
@@ -61,16 +76,18 @@ class Uploads:
         try:
             while True:
                 body += (chunk := _body_of(message))
-                self._buffered += len(chunk)
-                self._by_key[key] += len(chunk)
+                self._count(len(chunk), key)
                 if len(body) > SMALL_BODY_BYTES:
                     self._check_room(len(body), key)
                 if not message.get("more_body"):
                     return bytes(body)
                 message = await receive()
         finally:
-            self._buffered -= len(body)
-            self._by_key[key] -= len(body)
+            self._count(-len(body), key)
+
+    def _count(self, size: int, key: int) -> None:
+        self._buffered += size
+        self._by_key[key] += size
 
     def _check_room(self, size: int, key: int) -> None:
         if size > MAX_BODY_BYTES:

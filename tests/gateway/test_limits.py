@@ -1,6 +1,9 @@
 """A key's limits hold across gateways, and uploads cannot fill one."""
 
 import asyncio
+import threading
+
+import pytest
 
 from bus.cache import Load
 from gateway import uploads
@@ -108,3 +111,15 @@ async def test_slow_uploads_are_bounded_in_time_and_in_sum(monkeypatch):
         await asyncio.sleep(0)
         reader.expire()
         assert await statuses == [408] * 4 + [429] * 2 + [408] * 4 + [429]
+
+
+async def test_large_bodies_are_parsed_off_the_loop_and_count_while_they_wait(monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_BUFFERED_BYTES", 8 << 20)
+    reader, body, go_on = uploads.Uploads(), b" " * (3 << 20), threading.Event()
+    first = asyncio.create_task(reader.parse_aside(lambda _: go_on.wait(10), body, 1))
+    await asyncio.sleep(0)
+    with pytest.raises(ApiError, match="Too many large bodies"):
+        await reader.parse_aside(len, body, 1)
+    go_on.set()
+    assert await first
+    assert await reader.parse_aside(len, body, 1) == len(body)
