@@ -57,6 +57,7 @@ WITH_ID = call("f", HARD, more=', "id": "abcdefghi"')
         (HERMES, hermes(call("unknown", "{}")), "", [("unknown", "{}")]),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu', "", [("f", '{"a": "cu')]),
         (LLAMA, f"{call('f', HARD, 'parameters')}; {G}", "", BOTH),
+        (HERMES, hermes(F) + '\n<tool_call>\n{"name": "g', "", BOTH[:1]),
         (LLAMA, f"<|python_tag|>{G}", "", BOTH[1:]),
         (LLAMA, ' {"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
         (MISTRAL, f"[TOOL_CALLS] [{WITH_ID}, {G}]", "", BOTH),

@@ -73,10 +73,15 @@ class CallReader:
                 self._take(start)
                 start = 0
             if not (yield from self._read_call(start, announced or self.calls > before)):
+                if self.calls > before and self._form.is_object and self._ends_in_object():
+                    self._take(len(self._text))  # one more call, cut before its arguments
                 return self.calls > before
             if not self._several:
                 self.done = True
                 return True
+
+    def _ends_in_object(self) -> bool:
+        return self._ended and self._text.startswith("{") and _ObjectEnd().find(self._text) is None
 
     def _past_glue(self) -> Reading[int]:
         at, glue = 0, self._form.glue
