@@ -49,9 +49,11 @@ class ClientConnection(asyncio.Protocol):
         self._server.connections.discard(self)
         self._timer.cancel()
         self.resume_writing()
-        for request in self._unanswered:
-            request.end()
-        del self._parser  # it refers back to this object
+        # The requests and the parser refer back to this object.
+        while self._unanswered:
+            self._unanswered.popleft().end()
+        self._arriving = None
+        del self._parser
 
     def data_received(self, data: bytes) -> None:
         if self._half_closed:

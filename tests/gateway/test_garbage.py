@@ -35,6 +35,7 @@ async def test_a_request_leaves_nothing_behind(rig, jobs, ending, stream):
     request = asyncio.create_task(rig.chat(user("Hello"), stream=stream))
     await eventually(lambda: engine.active)
     assert len(jobs) == 1
+    connection = weakref.ref(*rig.servers[0].server_state.connections)
     if ending == "hang-up":
         request.cancel()
     elif ending == "stopped":
@@ -47,3 +48,5 @@ async def test_a_request_leaves_nothing_behind(rig, jobs, ending, stream):
         engine.refusal = (400, {"error": "no"})
         assert (await rig.chat(stream=stream)).status == 400
     await eventually(lambda: not jobs)
+    await rig.http.close()
+    await eventually(lambda: connection() is None)
