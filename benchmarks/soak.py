@@ -21,6 +21,13 @@ from benchmarks.rig.traffic import Traffic
 SAMPLE_SECONDS = 10
 OUTSIDE = "outside"
 MODEL_WORDS = 8_000  # an engine keeps 32 MB of logits, which bytes alone would take hours to fill
+FILL_PER_SECOND = 400
+FILL = (  # alias, requests, and the messages and new characters of each
+    (OUTSIDE, 3_000, 61, 900),  # the observer's segments and lines
+    (OUTSIDE, 48_000, 3, 900),  # the index, and with the rest the observer's 80,000 prompts
+    (ALIAS, 30_000, 1, 40),  # each engine's history for adaptive eviction
+    (ALIAS, 3_000, 31, 900),  # its remembered tokens
+)
 # Flat: from the second sixth of the run to the last, no median rises by more than this.
 SPARE_MEGABYTES, SPARE_SHARE, SPARE_DESCRIPTORS = 2.0, 0.02, 4
 
@@ -29,18 +36,17 @@ Sample = dict[str, Reading]
 
 @click.command(help=__doc__)
 @click.option("--minutes", default=30.0, type=click.FloatRange(min=1))
-@click.option("--fill", default=75_000, help="Requests sent first, to fill what is bounded.")
+@click.option("--fill/--no-fill", default=True, help="First fill all that is bounded.")
 @click.option("--per-second", default=4, help="To the hosted engines, and as many to outside ones.")
-def main(minutes: float, fill: int, per_second: int) -> None:
+def main(minutes: float, fill: bool, per_second: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
     click.echo(f"The logs and samples are in {folder}.", err=True)
     samples, outside_requests = [], 0
     with Fleet(folder, MODEL_WORDS) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
         send = partial(send_new_prompts, fleet.gateways, fleet.key)
         problems = operate(fleet)
-        problems += send(OUTSIDE, fill // 25, per_second=200, messages=61)
-        problems += send(OUTSIDE, fill, per_second=400)
-        problems += send(ALIAS, fill // 15, per_second=60, messages=31)
+        for alias, requests, messages, characters in FILL if fill else ():
+            problems += send(alias, requests, FILL_PER_SECOND, messages, characters)
         fleet.await_usage()
         end = time.monotonic() + 60 * minutes
         with Traffic(fleet, per_second) as traffic:

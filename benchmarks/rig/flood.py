@@ -72,20 +72,21 @@ def send_new_prompts(
     requests: int,
     per_second: float,
     messages: int = 3,
+    characters: int = 900,
 ) -> list[str]:
-    """2 KB each: a shared system prompt, then 1 KB in messages that no other request has.
+    """A shared system prompt of 1 KB, then `characters` in messages that no other request has.
 
     The gateways take turns. A fleet that cannot keep the pace slows it. Returns the failures.
     """
     numbers, began = iter(range(requests)), time.monotonic()
-
+    size = characters // messages // 2  # in bytes, which hex doubles
     failures = []
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number in numbers:
             await asyncio.sleep(began + number / per_second - time.monotonic())
             turns = [
-                {"role": _ROLES[turn % 2], "content": random.randbytes(450 // messages).hex()}
+                {"role": _ROLES[turn % 2], "content": random.randbytes(size).hex()}
                 for turn in range(messages)
             ]
             body = json.dumps({"model": alias, "messages": [_SYSTEM, *turns], "max_tokens": 1})
