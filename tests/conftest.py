@@ -2,7 +2,6 @@
 
 import gc
 import os
-from pathlib import Path
 
 import pytest
 import redis
@@ -54,6 +53,10 @@ async def link(redis_url, secret):
 
 @pytest.fixture(scope="session")
 def model_folder():
-    from huggingface_hub import snapshot_download
+    """Fetched as an engine would, so a cached model needs no network."""
+    from workers.engine.startup.source import ModelSource
 
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+    source = ModelSource(MODEL, lambda *_: None)
+    folder = source.fetch_description()
+    source.fetch_weights()
+    return folder
