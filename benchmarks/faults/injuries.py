@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from benchmarks.faults.trial import Fault, Trial
 from benchmarks.rig.fleet import Fleet
-from benchmarks.rig.process import Process, frozen
+from benchmarks.rig.process import Process, frozen, is_dead, until
 
 Part = Callable[[Fleet], Process]
 
@@ -27,8 +27,9 @@ def freeze_engine(trial: Trial) -> None:
 
 def kill_worker(trial: Trial) -> None:
     url = trial.traffic.open_stream().endpoint
-    worker = trial.fleet.worker_of(url)
-    worker.family()[0].kill()  # only the worker: its guard must end the engine
+    worker, engine = trial.fleet.worker_of(url), trial.fleet.engine_process(url)
+    worker.family()[0].kill()  # only the worker: the engine serves on until its guard ends it
+    until(lambda: is_dead(engine), "the guard to end the engine", seconds=5)
     trial.killed(url)
     trial.recover([url])
     worker.start()

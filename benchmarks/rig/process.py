@@ -28,6 +28,13 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = 240) ->
     return result
 
 
+def is_dead(process: psutil.Process) -> bool:
+    """An orphan stays a zombie where no init reaps it."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def for_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], object]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
