@@ -8,6 +8,8 @@ from typing import Any
 from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection, SSLConnection
 
+from bus.tls import read_into_buffers
+
 # A blocked reader sends nothing, so only these tell it that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
@@ -32,10 +34,17 @@ class _Cancellable(AbstractConnection):
                 raise asyncio.CancelledError
 
 
+class _Secured(SSLConnection):
+    async def _connect(self) -> None:
+        await super()._connect()  # type: ignore[no-untyped-call]
+        assert self._writer is not None
+        read_into_buffers(self._writer.transport)
+
+
 def _sharing_certificates(model: SSLConnection) -> type[SSLConnection]:
     """redis-py loads the system's certificates for each connection, and stalls the event loop."""
 
-    class Sharing(SSLConnection):
+    class Sharing(_Secured):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
             self.ssl_context = model.ssl_context

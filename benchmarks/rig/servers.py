@@ -35,7 +35,7 @@ class Postgres(Process):
         self._user: dict[str, Any] = {"user": "nobody"} if os.geteuid() == 0 else {}
         self._folder = folder = Path(tempfile.mkdtemp(prefix="ace-postgres-"))
         self.port = free_port()
-        self._certificate, key = _certify(folder)
+        self._certificate, key = certify(folder)
         settings = {
             "listen_addresses": HOST,
             "port": self.port,
@@ -102,7 +102,7 @@ class Redis(Process):
 
     def __init__(self, folder: Path) -> None:
         self.port = free_port()
-        certificate, key = _certify(folder)
+        certificate, key = certify(folder)
         command = [
             *(find_redis_server(), "--bind", HOST, "--port", 0, "--save", ""),
             *("--tls-port", self.port, "--tls-cert-file", certificate, "--tls-key-file", key),
@@ -145,7 +145,7 @@ def postgres_program(name: str) -> str:
     raise FileNotFoundError(f"Install PostgreSQL, or put its `{name}` on PATH.")
 
 
-def _certify(folder: Path) -> tuple[Path, Path]:
+def certify(folder: Path) -> tuple[Path, Path]:
     """Writes a self-signed certificate for HOST, and its key."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, HOST)])

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
+from bus.tls import read_into_buffers
 from gateway.endpoint_url import DEFAULT_PORTS
 from gateway.tracing import Trace
 from gateway.upstream.call import (
@@ -97,6 +98,8 @@ class HttpTransport(Transport):
             raise Unreachable("connection refused", refused=True) from None
         except OSError as error:
             raise Unreachable(str(error.strerror or error)) from None
+        if self._tls:
+            read_into_buffers(connection.socket)
         return connection
 
     def tidy(self) -> None:
