@@ -34,22 +34,19 @@ class _Cancellable(AbstractConnection):
                 raise asyncio.CancelledError
 
 
-class _Secured(SSLConnection):
-    async def _connect(self) -> None:
-        await super()._connect()  # type: ignore[no-untyped-call]
-        assert self._writer is not None
-        read_into_buffers(self._writer.transport)
-
-
-def _sharing_certificates(model: SSLConnection) -> type[SSLConnection]:
-    """redis-py loads the system's certificates for each connection, and stalls the event loop."""
-
-    class Sharing(_Secured):
+def _secured(model: SSLConnection) -> type[SSLConnection]:
+    class Secured(SSLConnection):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
+            # redis-py would load the system's certificates each time, and stall the event loop.
             self.ssl_context = model.ssl_context
 
-    return Sharing
+        async def _connect(self) -> None:
+            await super()._connect()  # type: ignore[no-untyped-call]
+            assert self._writer is not None
+            read_into_buffers(self._writer.transport)
+
+    return Secured
 
 
 def time_outs(redis_url: str) -> dict[str, Any]:
@@ -65,6 +62,6 @@ def connect(redis_url: str) -> Redis:
     pool = redis.connection_pool
     bases: tuple[type, ...] = (_Cancellable, pool.connection_class)
     if pool.connection_class is SSLConnection:
-        bases = (_Cancellable, _sharing_certificates(SSLConnection(**pool.connection_kwargs)))
+        bases = (_Cancellable, _secured(SSLConnection(**pool.connection_kwargs)))
     pool.connection_class = type("Connection", bases, {})
     return redis
