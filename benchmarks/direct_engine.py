@@ -5,9 +5,9 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 
+from benchmarks.model_speed import fetch_model
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.scope import Scope, Tokens
@@ -17,7 +17,6 @@ from workers.engine.runner import Runner
 from workers.engine.sampling import Sampler, Sampling
 from workers.engine.scheduling.limits import Limits
 from workers.engine.scheduling.sequence import Sequence
-from workers.engine.startup.source import ModelSource
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,10 +29,7 @@ class Answer:
 
 
 def load(name: str, threads: int = 2) -> Model:
-    source = ModelSource(name, lambda *_: None)
-    folder: Path = source.fetch_description()
-    source.fetch_weights()
-    return load_model(folder, threads=threads, device="cpu")
+    return load_model(fetch_model(name), threads=threads, device="cpu")
 
 
 @asynccontextmanager

@@ -54,9 +54,6 @@ async def link(redis_url, secret):
 @pytest.fixture(scope="session")
 def model_folder():
     """Fetched as an engine would, so a cached model needs no network."""
-    from workers.engine.startup.source import ModelSource
+    from benchmarks.model_speed import fetch_model
 
-    source = ModelSource(MODEL, lambda *_: None)
-    folder = source.fetch_description()
-    source.fetch_weights()
-    return folder
+    return fetch_model(MODEL)

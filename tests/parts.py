@@ -5,9 +5,6 @@ import inspect
 import socket
 import subprocess
 import time
-from contextlib import suppress
-
-import psutil
 
 from benchmarks.rig.process import free_port
 
@@ -18,16 +15,6 @@ SECRET_KEY = "a secret for tests, long enough to pass"
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def alive(processes):
-    """Those that still run. A zombie does not: it only waits for init to collect it."""
-    running = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                running.append(process)
-    return running
 
 
 def wait_for(condition, seconds=30):

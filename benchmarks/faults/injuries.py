@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from benchmarks.faults.trial import Fault, Trial
 from benchmarks.rig.fleet import Fleet
-from benchmarks.rig.process import Process, frozen, is_dead, until
+from benchmarks.rig.process import Process, alive, frozen, until
 
 Part = Callable[[Fleet], Process]
 
@@ -29,7 +29,7 @@ def kill_worker(trial: Trial) -> None:
     url = trial.traffic.open_stream().endpoint
     worker, engine = trial.fleet.worker_of(url), trial.fleet.engine_process(url)
     worker.family()[0].kill()  # only the worker: the engine serves on until its guard ends it
-    until(lambda: is_dead(engine), "the guard to end the engine", seconds=5)
+    until(lambda: not alive([engine]), "the guard to end the engine", seconds=5)
     trial.killed(url)
     trial.recover([url])
     worker.start()

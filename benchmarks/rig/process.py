@@ -28,11 +28,14 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = 240) ->
     return result
 
 
-def is_dead(process: psutil.Process) -> bool:
-    """An orphan stays a zombie where no init reaps it."""
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
+def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Those that still run. A zombie does not: it only waits for init to collect it."""
+    running = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
 
 
 def for_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process], object]) -> None:

@@ -6,9 +6,10 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 
+from benchmarks.rig.process import alive
 from benchmarks.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation
-from tests.parts import MODEL, alive, wait_for
+from tests.parts import MODEL, wait_for
 
 SMALL = (f"--model={MODEL}", "--kv-tokens=1024")
 

@@ -4,7 +4,8 @@ from asyncio.subprocess import PIPE
 
 import psutil
 
-from tests.parts import alive, wait_for
+from benchmarks.rig.process import alive
+from tests.parts import wait_for
 from workers.children import Children
 
 STUBBORN = """
