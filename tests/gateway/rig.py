@@ -163,10 +163,11 @@ class Rig(contextlib.AsyncExitStack):
         return next(each for each in self.replica.heartbeat().endpoints if each.url == engine.url)
 
     async def usage(self, at_least):
-        """The records in Redis, once there are this many."""
+        """The records in Redis, once there are this many. One that came twice counts once."""
 
         async def records():
-            found = [each for _, batch in await self.link.oldest(USAGE, 1000) for each in batch]
+            entries = await self.link.oldest(USAGE, 1000)
+            found = list(dict.fromkeys(each for _, batch in entries for each in batch))
             return found if len(found) >= at_least else None
 
         return await eventually(records)
