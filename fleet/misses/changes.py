@@ -44,7 +44,7 @@ class LineMemory:
             before = bisect_right(ends, (line.message, line.start))
             parent = hashes[before - 1] if before else served.arguments
             place = hash((line.hash, parent, line.start))
-            items += [(line.hash, line.message), (place, line.message)]
+            items += [(place, line.message), (line.hash, line.message)]
             if before >= known:
                 in_place = self._messages.get(place) is not None
                 forgotten |= in_place and before > known  # lines may outlast their segments

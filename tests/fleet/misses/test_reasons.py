@@ -117,5 +117,12 @@ def test_memory_is_bounded_and_forgets_the_oldest():
     recent = Recent(100)
     for key in range(1, 10_000):
         recent.keep([0, key], key)
-    assert len(recent) <= 202
+        assert min(key + 1, 100) <= len(recent) <= 101
     assert (recent.get(0), recent.get(5), recent.get(9_950)) == (1, None, 9_950)
+
+
+def test_what_is_remembered_of_a_prompt_is_a_prefix_of_it():
+    recent, prompt = Recent(100), range(60)
+    recent.keep(prompt, "sent")
+    recent.keep(range(100, 170), "another")
+    assert [key for key in prompt if recent.get(key)] == list(range(30))
