@@ -16,8 +16,11 @@ constexpr int kLanes = LANES;
 constexpr int kTileRows = TILE_ROWS;
 constexpr int kTileVectors = TILE_VECTORS;
 
-// How far ahead to fetch each stream of weights. On AVX2 cores, reaching further slows it down.
-constexpr int kPrefetchBytes = kLanes == 16 ? 1024 : 256;
+// How far ahead to fetch each stream of weights. On Zen 3, reaching further slows it down.
+constexpr int kPrefetchBytes = kLanes == 16 ? 3072 : 256;
+
+// Into which cache: 2 is L2, and 3 is L1. Zen 4 reads memory a fifth faster by way of L2.
+constexpr int kPrefetchLocality = kLanes == 16 ? 2 : 3;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

@@ -107,7 +107,7 @@ ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats argument) {
 
 ALWAYS_INLINE void prefetch(const void* start, int lines) {
   for (int line = 0; line < lines; line++)
-    __builtin_prefetch(static_cast<const char*>(start) + line * kCacheLine);
+    __builtin_prefetch(static_cast<const char*>(start) + line * kCacheLine, 0, kPrefetchLocality);
 }
 
 // Aligned working memory that only grows. Growing discards its contents.
