@@ -12,6 +12,7 @@ class Form:
     tile_vectors: int
     x86_features: tuple[str, ...] = ()
     other_macros: tuple[str, ...] = ()
+    winograd: bool = False  # It pays where adders have ports of their own: native/winograd.h.
 
     @property
     def macros(self) -> set[str]:
@@ -25,15 +26,19 @@ class Form:
             f"-DLANES={self.lanes}",
             f"-DTILE_ROWS={self.tile_rows}",
             f"-DTILE_VECTORS={self.tile_vectors}",
+            f"-DWINOGRAD={int(self.winograd)}",
             *(f"-m{feature}" for feature in self.x86_features),
         ]
 
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
+_AMD = ("__SSE4A__",)  # No other maker's CPUs have it.
 
 FORMS = (
-    Form("avx512-vnni", "AVX512", 16, 12, 2, (*_AVX512, "avx512vnni")),
+    Form("avx512-zen", "AVX512", 16, 12, 2, _VNNI, _AMD, winograd=True),
+    Form("avx512-vnni", "AVX512", 16, 12, 2, _VNNI),
     Form("avx512", "AVX512", 16, 12, 2, _AVX512),
     Form("avx2-vnni", "AVX2", 8, 6, 2, (*_AVX2, "avxvnni")),
     Form("avx2", "AVX2", 8, 6, 2, _AVX2),

@@ -114,6 +114,17 @@ def test_quantized_embed(backend, quantization):
     assert_agrees(backend, define, [[chunk(0, 9)]])
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8", "mxfp4"])
+@pytest.mark.parametrize("rows", [19, 23, 49])
+def test_the_largest_input_meets_the_largest_weight_at_every_offset(backend, quantization, rows):
+    def define(pack):
+        spikes = torch.eye(64) * 5.5 + 0.5  # A zero beside it would hide a sum that wrapped.
+        x, matrix = pack(spikes), pack(spikes, quantization=quantization)
+        return lambda ops: ops.add_linear(ops.embed(x), ops.embed(x), matrix)
+
+    assert_agrees(backend, define, [[chunk(0, rows)]])
+
+
 def test_rows_that_are_parallel_opposite_lopsided_or_zero(backend):
     """Parallel rows make the largest sums that fixed point can meet."""
     x = torch.ones(4, 4099)

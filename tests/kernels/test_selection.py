@@ -116,6 +116,7 @@ def test_forms_follow_the_features_that_the_compiler_reports():
 
     skylake = ("AVX2", "FMA", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL")
     assert names(*skylake, "AVX512VNNI") == ["avx512-vnni", "avx512", "avx2", "portable"]
+    assert names(*skylake, "AVX512VNNI", "SSE4A")[:2] == ["avx512-zen", "avx512-vnni"]
     assert names(*skylake) == ["avx512", "avx2", "portable"]
     assert names("AVX2") == ["portable"]
     assert names("aarch64") == ["neon", "portable"]

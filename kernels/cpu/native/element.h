@@ -22,6 +22,10 @@ constexpr float kLargestElement = 32700;
 constexpr float kLargestNorm = 46000;  // Leaves room for rounding, in rows of up to 100,000.
 constexpr float kSmallestScale = 1e-30f;
 
+// Winograd's product (winograd.h) adds a weight to an input, so each gets half the range.
+constexpr bool kWinograd = WINOGRAD && kFixedPoint;
+constexpr float kLargestFactor = kWinograd ? kLargestElement / 2 : kLargestElement;
+
 ALWAYS_INLINE Floats add_products(Floats sums, Floats a, Floats b) {
   return multiply_add(a, b, sums);
 }

@@ -4,6 +4,7 @@
 #include "norm.h"
 #include "threads.h"
 #include "weights.h"
+#include "winograd.h"
 
 // out = residual + matrix(norm(input)). The residual may be null.
 class Linear {
@@ -21,12 +22,20 @@ class Linear {
         tile_count_(ceil_div(rows, widens_in_registers() ? kWideningRows : kTileRows)),
         tile_rows_(ceil_div(rows, tile_count_)) {}
 
-  void run(Threads& threads, Scratch<Element>& tile_scratch, Scratch<float>& scale_scratch) {
-    tiles_ = tile_scratch.reserve(size_t{1} * tile_count_ * groups_ * kTileGroup);
-    scales_ = scale_scratch.reserve(rows_);
+  struct Memory {
+    Scratch<Element> tiles;
+    Scratch<float> scales;
+    Scratch<uint32_t> surpluses;
+  };
+
+  void run(Threads& threads, Memory& memory) {
+    tiles_ = memory.tiles.reserve(size_t{1} * tile_count_ * groups_ * kTileGroup);
+    scales_ = memory.scales.reserve(rows_);
+    surpluses_ = memory.surpluses.reserve(tile_count_ * kTileRows);
     threads.for_each(tile_count_, [&](int tile) {
       for (int i = 0; i < rows_in(tile); i++)
         encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
+      if (uses_winograd()) row_surpluses(tile_at(tile), groups_, surpluses_ + tile * kTileRows);
     });
 
     // A block of tiles stays in the L2 cache while every panel passes over it.
@@ -52,6 +61,9 @@ class Linear {
     return matrix_.format != Format::kPlain && rows_ <= 2 * kWideningRows;
   }
 
+  // A lone tile waits for memory, and would not repay the sum of its columns' surpluses.
+  bool uses_winograd() const { return kWinograd && tile_count_ > 1 && !widens_in_registers(); }
+
   int rows_in(int tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
   Element* tile_at(size_t tile) const { return tiles_ + tile * groups_ * kTileGroup; }
 
@@ -61,15 +73,15 @@ class Linear {
       std::fill_n(to + group * kTileGroup, kGroup, 0);
     const float* x = input_ + row * width;
     if (!norm_.weight) {
-      scales_[row] = encode_row(x, width, to, kTileGroup);
+      scales_[row] = encode_row(x, width, to, kTileGroup, kLargestFactor);
       return;
     }
     static thread_local Scratch<float> scratch;
     float* weighted = scratch.reserve(round_up(width, kLanes));
     for (int i = 0; i < width; i += kLanes)
       store(weighted + i, load_within(x, i, width) * load_within(norm_.weight, i, width));
-    scales_[row] =
-        encode_row(weighted, width, to, kTileGroup) * inverse_rms(x, width, norm_.epsilon);
+    scales_[row] = encode_row(weighted, width, to, kTileGroup, kLargestFactor) *
+                   inverse_rms(x, width, norm_.epsilon);
   }
 
   template <class Reader>
@@ -85,13 +97,16 @@ class Linear {
       const int lines = ceil_div(bytes, tiles * fetches * kCacheLine);
       const int lead = lone ? kPrefetchBytes : bytes;
       const int step = lone ? Reader::kBytes : lines * kCacheLine;
+      Bits surpluses[2];
+      if (uses_winograd())
+        for (int i = 0; i < 2; i++) surpluses[i] = column_surpluses(strips[i], groups_);
       for (int tile = first_tile; tile < end_tile; tile++) {
         const int part = (tile - first_tile) * fetches * step;
         const auto strip = [&](int i) {
           const Cursor ahead = {stored[i].at + lead + part, stored[i].hop, step};
           return Used{strips[i], {ahead, part < bytes ? lines : 0}};
         };
-        multiply<Used>(panel, tile, {strip(0), strip(1)});
+        multiply<Used>(panel, tile, {strip(0), strip(1)}, surpluses);
       }
     };
     if (matrix_.format == Format::kPlain || widens_in_registers())
@@ -106,12 +121,17 @@ class Linear {
   }
 
   template <class Reader>
-  void multiply(int panel, int tile, const Reader (&readers)[2]) const {
-    constexpr int kMostRows = std::is_same_v<Reader, PlainReader> ? kTileRows : kWideningRows;
+  void multiply(int panel, int tile, const Reader (&readers)[2], const Bits* surpluses) const {
+    constexpr bool kPlain = std::is_same_v<Reader, PlainReader>;
+    constexpr int kMostRows = kPlain ? kTileRows : kWideningRows;
     const int first_row = tile * tile_rows_, count = rows_in(tile);
     for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
     alignas(kCacheLine) float sums[kTileRows][kPanel];
-    multiply_tile<kMostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
+    if (!uses_winograd())
+      multiply_tile<kMostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
+    else if constexpr (kWinograd && kPlain)
+      winograd_tile(tile_at(tile), count, groups_, readers,
+                    {surpluses_ + tile * kTileRows, surpluses}, sums[0]);
     finish(panel, first_row, count, sums);
   }
 
@@ -160,4 +180,5 @@ class Linear {
   const int tile_rows_;  // Tiles are equally tall, so that each has the same time to prefetch.
   Element* tiles_ = nullptr;
   float* scales_ = nullptr;
+  uint32_t* surpluses_ = nullptr;
 };

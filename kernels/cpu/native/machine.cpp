@@ -13,7 +13,7 @@
 struct Machine {
   Threads threads;
   std::deque<Scratch<float>> activations;
-  Scratch<Element> tiles;
+  Linear::Memory linear;
   Scratch<float> floats;
   Scratch<Softmax> softmaxes;
 
@@ -60,7 +60,7 @@ class Replay {
         });
       case Opcode::kLinear:
         return Linear(parameters<Projection>(op), input, second, out, batch.rows)
-            .run(threads, machine_.tiles, machine_.floats);
+            .run(threads, machine_.linear);
       case Opcode::kAddNormed:
         return threads.for_each(batch.rows, [&](int row) {
           const size_t at = row * width;

@@ -46,8 +46,8 @@ inline float pack_column(PlainReader, const Matrix& matrix, int column, const vo
                          const float*) {
   static thread_local Scratch<Element> scratch;
   Element* encoded = scratch.reserve(padded_inputs(matrix));
-  const float scale =
-      encode_row(static_cast<const float*>(weights), matrix.inputs, encoded, kGroup);
+  const float scale = encode_row(static_cast<const float*>(weights), matrix.inputs, encoded, kGroup,
+                                 kLargestFactor);
   Cursor spans = spans_of<PlainReader>(matrix, column / kStrip);
   for (int k = 0; k < matrix.inputs; k += kGroup)
     store_column((Element*)spans.next(), column % kStrip, encoded + k, kGroup);
@@ -74,7 +74,7 @@ float pack_column(QuantizedReader<CodeBits>, const Matrix& matrix, int column, c
     squares += sum * unit * unit;
     largest = std::max(largest, 128 * unit);
   }
-  const float scale = scale_to_fit(squares, largest / kLargestElement);
+  const float scale = scale_to_fit(squares, largest / kLargestFactor);
 
   Cursor spans = spans_of<Reader>(matrix, column / kStrip);
   for (int group = 0; group < groups; group++)

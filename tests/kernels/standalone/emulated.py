@@ -68,7 +68,7 @@ def in_bochs(program):
     return bytes.fromhex("".join(re.findall(r"^@(\w+)$", console, re.MULTILINE)))
 
 
-@pytest.mark.parametrize("name", ["avx512-vnni", "avx512"])
+@pytest.mark.parametrize("name", ["avx512-zen", "avx512-vnni", "avx512"])
 def test_avx512(assert_right, name):
     assert_right(name, in_bochs)
 
