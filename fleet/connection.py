@@ -4,12 +4,12 @@ import re
 import secrets
 from dataclasses import dataclass, field
 
-from gateway.addresses import Address
-from gateway.descriptions import read_listing, read_metrics
 from gateway.dialects import DIALECTS, Dialect, detect
 from gateway.dialects.dialect import CHAT
-from gateway.token_counts import Counts, reported_in
+from gateway.endpoints.discovery import Address
 from gateway.upstream import Transport, UpstreamError, transport_for
+from gateway.upstream.server_info import read_listing, read_metrics
+from gateway.upstream.token_counts import Counts, reported_in
 
 PAGE_SECONDS = 5.0
 PROMPT_SECONDS = 10.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bus.catalog import Catalog, DevKey, Rule
 from fleet.status import Endpoint
 from gateway.errors import ApiError
-from gateway.rules import Rulebook, in_order
+from gateway.routing.rules import Rulebook, in_order
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,17 @@ from bus.link import BusError, Link
 from bus.metrics import REFUSED, exposition, may_scrape
 from bus.secret import Secret
 from bus.topics import COMMANDS
-from gateway import sessions
 from gateway.apis import APIS, ClientApi
+from gateway.apis.model_list import model_card, model_list
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.errors import ApiError
-from gateway.exchange import Exchange, refuse
-from gateway.job import MAX_MODEL_LENGTH
 from gateway.metrics.families import families
 from gateway.metrics.siblings import Siblings
-from gateway.models import model_card, model_list
-from gateway.replica import Replica
-from gateway.rules import Rulebook
+from gateway.prompt import sessions
+from gateway.proxy.handler import Exchange, refuse
+from gateway.request import MAX_MODEL_LENGTH
+from gateway.routing.rules import Rulebook
+from gateway.state import Replica
 from gateway.sync import Sync
 
 FIRST_CATALOG_SECONDS = 5.0

@@ -10,7 +10,7 @@ from bus.cache import Load, SendSnapshot
 from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
 from bus.topics import CATALOG, COMMANDS, GATEWAYS, INDEX, WORKERS
-from gateway.replica import Replica
+from gateway.state import Replica
 
 RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4

@@ -16,8 +16,8 @@ from fleet.bus_access import fleet_secret
 from fleet.connection import Finding, examine
 from fleet.preview import Preview, preview
 from fleet.status import Presence, endpoints
-from gateway.addresses import addresses
-from gateway.job import MAX_MODEL_LENGTH
+from gateway.endpoints.discovery import addresses
+from gateway.request import MAX_MODEL_LENGTH
 
 
 def _texts() -> serializers.ListField:

@@ -9,7 +9,7 @@ from rest_framework import serializers
 from rest_framework.validators import UniqueValidator
 
 from fleet.models import DevKey
-from gateway.endpoint_url import normalize
+from gateway.upstream.url import normalize
 
 MAX_COUNT = 10**12
 

@@ -19,8 +19,8 @@ from fleet.api.fields import DevKeyId, Name, Strict
 from fleet.gateway_access import configured_gateway_url
 from fleet.playground import samples
 from fleet.playground.chat import Caller, Event
-from gateway.job import MAX_MODEL_LENGTH
-from gateway.rules import Rulebook
+from gateway.request import MAX_MODEL_LENGTH
+from gateway.routing.rules import Rulebook
 
 MAX_MESSAGES = 500
 

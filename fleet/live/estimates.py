@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from bus import cache as wire
 from bus.grant import WARM_UP_PREFIX
 from bus.tree_rows import reported_event, reported_node
-from gateway.index import Index
+from gateway.routing.index import Index
 from radix_cache import Prefix, events
 
 _UNSHOWN_SECONDS = 60  # an estimate outlasts a restart of the gateways, as the engine's cache does

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bus.engine import TOOLS
 from bus.served import Change, ChangeKind, Line, Served
 from fleet.misses.recent import Recent
-from gateway.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
+from gateway.prompt.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
 
 LINES_REMEMBERED = 80_000  # a line takes two keys
 # Less than this in a row is a stock phrase, which any two prompts may share.

@@ -25,7 +25,7 @@ from fleet.pages.snippets import client_snippets
 from fleet.pages.usage import asked_for, usage_context
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
-from gateway.rules import Rulebook
+from gateway.routing.rules import Rulebook
 
 _CARDS = 20
 _EFFECTS = {

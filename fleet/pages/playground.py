@@ -9,7 +9,7 @@ from fleet import catalog
 from fleet.api.playground import SamplesSerializer, gateway_url
 from fleet.playground import samples
 from fleet.playground.script import SHOP
-from gateway.rules import Rulebook
+from gateway.routing.rules import Rulebook
 
 
 def index(request: HttpRequest) -> HttpResponse:

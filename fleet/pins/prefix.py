@@ -9,8 +9,8 @@ import msgspec
 from fleet.bus_access import fleet_secret
 from gateway.dialects.dialect import CHAT
 from gateway.errors import BadRequest
-from gateway.fields import Fields, parse
-from gateway.segments import segment
+from gateway.prompt.fields import Fields, parse
+from gateway.prompt.segments import segment
 
 
 def encoded(messages: list[Any], tools: list[Any]) -> str:

@@ -9,7 +9,7 @@ from bus.catalog import Catalog, DevKey
 from fleet import catalog, models
 from fleet.status import Endpoint, Presence, endpoints
 from gateway.errors import ApiError
-from gateway.rules import Rulebook
+from gateway.routing.rules import Rulebook
 
 
 @dataclass(frozen=True)

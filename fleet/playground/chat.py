@@ -13,7 +13,7 @@ from bus.catalog import DevKey
 from bus.grant import Grants
 from fleet.bus_access import fleet_secret
 from fleet.gateway_access import WAY_OUT
-from gateway.token_counts import Counts, reported_in
+from gateway.upstream.token_counts import Counts, reported_in
 
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
 _MAX_ERROR_BYTES = 65_536

@@ -6,8 +6,8 @@ import msgspec
 
 from gateway.dialects.dialect import CHAT
 from gateway.errors import ApiError, Overflow
-from gateway.fields import Fields
-from gateway.sessions import session_of
+from gateway.prompt.fields import Fields
+from gateway.prompt.sessions import session_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from gateway.apis.conversation import as_arguments
-from gateway.engine_errors import refusal, status_of_event
 from gateway.errors import ApiError
+from gateway.upstream.errors import refusal, status_of_event
 
 MAX_REPLY_CHARACTERS = 32 << 20
 MAX_BLOCKS = 10_000

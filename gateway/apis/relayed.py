@@ -3,7 +3,7 @@
 from gateway.apis.api import ClientApi
 from gateway.dialects.dialect import COMPLETIONS, EMBEDDINGS, RERANK
 from gateway.errors import BadRequest
-from gateway.fields import Fields
+from gateway.prompt.fields import Fields
 
 
 class Completions(ClientApi):

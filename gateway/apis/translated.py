@@ -9,9 +9,9 @@ from gateway.apis.api import ClientApi
 from gateway.apis.completion import Completion, Step, bad_reply
 from gateway.apis.conversation import Json, without_strict
 from gateway.errors import ApiError
-from gateway.fields import Fields, raw, read
-from gateway.sessions import session_of
-from gateway.sse import DONE, data_of
+from gateway.prompt.fields import Fields, raw, read
+from gateway.prompt.sessions import session_of
+from gateway.upstream.sse import DONE, data_of
 
 # Engines agree on three levels of effort, and templates on no one name for thinking.
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high"}

@@ -9,9 +9,9 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from bus import codec
-from gateway.endpoint import Endpoint
-from gateway.metrics.tally import BUCKET_SECONDS, Tally
-from gateway.replica import Replica
+from gateway.endpoints.endpoint import Endpoint
+from gateway.state import Replica
+from gateway.telemetry.counters import BUCKET_SECONDS, Tally
 
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 

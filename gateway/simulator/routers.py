@@ -6,9 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from gateway.index import Index
-from gateway.index.holdings import Holdings
-from gateway.routing import Candidate, Demand, choose
+from gateway.routing.cost import Candidate, Demand, choose
+from gateway.routing.index import Index
+from gateway.routing.index.base import Holdings
 from gateway.simulator.engine import Engine
 from gateway.simulator.trace import Request, Trace
 from radix_cache import Prefix

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
-from gateway.guard import ForbiddenHost, permitted_addresses
 from gateway.tracing import Trace
+from gateway.upstream.ssrf import ForbiddenHost, permitted_addresses
 
 MAX_REPLY_BYTES = 256 << 20
 CONNECT_SECONDS = 5.0

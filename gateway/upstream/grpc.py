@@ -8,9 +8,9 @@ import grpc
 import msgspec
 
 from bus import engine
-from gateway.redaction import Redaction
 from gateway.tracing import Trace
 from gateway.upstream.call import Call, Transport, Unreachable, UpstreamError, look_up
+from gateway.upstream.redaction import Redaction
 
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),

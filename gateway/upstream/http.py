@@ -15,7 +15,6 @@ from urllib.parse import urlsplit
 import httptools
 
 from bus.tls import read_into_buffers
-from gateway.endpoint_url import DEFAULT_PORTS
 from gateway.tracing import Trace
 from gateway.upstream.call import (
     CONNECT_SECONDS,
@@ -25,6 +24,7 @@ from gateway.upstream.call import (
     UpstreamError,
     look_up,
 )
+from gateway.upstream.url import DEFAULT_PORTS
 
 IDLE_SECONDS = 3.0  # engines close idle connections after 5, and a request must not race that
 # Some servers close a connection right after a reply, without saying that they will. For a while

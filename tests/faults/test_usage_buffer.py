@@ -8,8 +8,8 @@ import pytest
 from bus.link import BusError
 from bus.topics import USAGE
 from bus.usage import UsageRecord
-from gateway import usage
-from gateway.usage import UsageBuffer
+from gateway.telemetry import usage
+from gateway.telemetry.usage import UsageBuffer
 
 
 class Story:

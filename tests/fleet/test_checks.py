@@ -7,7 +7,7 @@ import pytest
 from benchmarks.rig.process import free_port
 from bus.presence import EndpointStatus, GatewayHeartbeat
 from bus.topics import GATEWAYS
-from gateway.rules import in_order
+from gateway.routing.rules import in_order
 from tests.fleet.control import BACKEND, announce, catalog, gateway_sees
 from tests.mock_engine import MockEngine
 

@@ -19,7 +19,7 @@ from fleet.api.checks import ConnectionTestSerializer
 from fleet.api.destinations import DestinationSerializer
 from fleet.api.routing import RuleSerializer
 from fleet.models import Destination
-from gateway import guard
+from gateway.upstream import ssrf as guard
 from tests.fleet.control import BACKEND, OUTSIDE, TOKEN, every_row, gateway_sees, worker_runs
 from tests.fleet.misses.samples import log_request
 from tests.fleet.test_every_route import ROUTES

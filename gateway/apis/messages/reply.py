@@ -9,8 +9,8 @@ from gateway.apis.conversation import Json
 from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
 from gateway.apis.translated import Translated
 from gateway.errors import ApiError, BadRequest, Overflow
-from gateway.fields import Fields
-from gateway.sessions import session_in_metadata
+from gateway.prompt.fields import Fields
+from gateway.prompt.sessions import session_in_metadata
 
 # Clients keep a thinking block only if it is signed. Nothing checks the signature here.
 SIGNATURE = "dW5zaWduZWQ="

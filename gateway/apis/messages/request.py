@@ -18,8 +18,8 @@ from gateway.apis.conversation import (
 )
 from gateway.apis.translated import reasoning_fields, tool_fields
 from gateway.errors import BadRequest
-from gateway.fields import Fields, read
-from gateway.messages import MAX_MESSAGES
+from gateway.prompt.fields import Fields, read
+from gateway.prompt.messages import MAX_MESSAGES
 
 # Translated here, or of use only on Anthropic's own servers.
 OWN_FIELDS = frozenset(

@@ -10,7 +10,7 @@ from gateway.apis.responses.request import OWN_FIELDS, to_chat
 from gateway.apis.responses.tools import Toolbox, unwrap_input
 from gateway.apis.translated import Translated
 from gateway.errors import ApiError, Overflow
-from gateway.fields import Fields, read
+from gateway.prompt.fields import Fields, read
 
 # A response repeats these settings of its request.
 _ECHOED: Json = {

@@ -17,8 +17,8 @@ from gateway.apis.conversation import (
 from gateway.apis.responses.tools import Tool, Toolbox, flat_name, wrap_input
 from gateway.apis.translated import reasoning_fields, tool_fields
 from gateway.errors import BadRequest
-from gateway.fields import Fields, read
-from gateway.messages import MAX_MESSAGES
+from gateway.prompt.fields import Fields, read
+from gateway.prompt.messages import MAX_MESSAGES
 
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
 # Translated here, or of use only on OpenAI's own servers.

@@ -6,7 +6,7 @@ import pytest
 
 from bus.topics import INDEX, SERVED
 from fleet.misses.history import History
-from gateway import served_log
+from gateway.telemetry import miss_buffer as served_log
 from tests.gateway.rig import Rig
 from tests.parts import eventually
 

@@ -6,7 +6,7 @@ import pytest
 
 from bus.topics import SERVED
 from fleet.misses.wording import explain
-from gateway import served_log
+from gateway.telemetry import miss_buffer as served_log
 from tests.gateway.rig import prose
 from tests.messages import assistant, system, user
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.engine_errors import refusal
 from gateway.errors import Crowded, Overflow
+from gateway.upstream.errors import refusal
 
 TOO_LONG = {
     "vllm": "This model's maximum context length is 1024 tokens. However, your prompt contains "

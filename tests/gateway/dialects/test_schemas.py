@@ -7,7 +7,7 @@ import pytest
 
 from bus.catalog import Skills
 from gateway.dialects import DIALECTS, GENERIC, detect
-from gateway.sse import EventReader
+from gateway.upstream.sse import EventReader
 from tests.gateway.dialects.schemas import SCHEMAS
 from tests.gateway.rig import dev_key
 from tests.messages import assistant, user

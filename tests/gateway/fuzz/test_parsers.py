@@ -15,7 +15,7 @@ import pytest
 
 from gateway.apis import APIS
 from gateway.simulator import Setup, TraceError, read_trace, simulate
-from gateway.sse import EventReader
+from gateway.upstream.sse import EventReader
 from tests.gateway.fuzz.mutations import PATIENCE_SECONDS, damaged, in_pieces, mangled, rounds
 from tests.gateway.fuzz.samples import CHAT, CHUNKS, REPLY, REQUESTS
 from tests.gateway.simulator.traces import line

@@ -1,0 +1,30 @@
+"""The answer to /v1/models: the aliases that a key may ask for."""
+
+from bus.catalog import DevKey, Rule
+from gateway.endpoints.registry import Endpoints
+from gateway.routing.rules import Rulebook
+
+
+def model_list(rulebook: Rulebook, endpoints: Endpoints, key: DevKey) -> object:
+    cards = [_card(name, rules, endpoints) for name, rules in rulebook.aliases(key).items()]
+    return {"object": "list", "data": cards}
+
+
+def model_card(rulebook: Rulebook, endpoints: Endpoints, key: DevKey, name: str) -> object:
+    return _card(name, rulebook.rules(key, name), endpoints)
+
+
+def _card(name: str, rules: list[Rule], endpoints: Endpoints) -> object:
+    """The window is the smallest that a request for this name may meet."""
+    windows = (
+        endpoint.models.get(rule.upstream_model or name) or endpoint.window
+        for rule in rules
+        for endpoint in endpoints.of(rule.destination)
+    )
+    return {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "ace-fleet",
+        "max_model_len": min(filter(None, windows), default=None),
+    }

@@ -1,0 +1,122 @@
+"""One endpoint, and what this gateway has learned about it."""
+
+import asyncio
+import math
+import zlib
+from typing import Protocol
+
+from bus.catalog import Role
+from bus.presence import EndpointStatus
+from gateway.dialects import DIALECTS, GENERIC
+from gateway.endpoints.discovery import Address
+from gateway.endpoints.health import Health, State
+from gateway.upstream import transport_for
+from gateway.upstream.redaction import Redaction
+from gateway.upstream.token_counts import Counts
+
+PACE_SAMPLES = 16  # replies that are timed before their mean is believed, and that it spans
+PACE_FLOOR_SECONDS = 0.002  # differences below this are noise
+MIN_REPLY_TOKENS = 64  # even the shortest reply holds a place in the batch
+SILENT_REPLIES = 3
+
+
+class Waiting(Protocol):
+    """A request that an endpoint is working on."""
+
+    sent_at: float
+
+    def look_after(self, now: float, endpoint_stalled: bool) -> None: ...
+
+    def abort(self, cause: str) -> None: ...
+
+
+class Endpoint:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.url = address.url
+        self.seed = zlib.crc32(address.url.encode())
+        self.transport = transport_for(address.url, address.configured_url, address.credential)
+        self.health = Health()
+        self.redaction = Redaction(address.credential)
+        self.draining = False
+        self.role: Role = "both"
+        # A pull carries the fleet's token, so an engine's own claim to be ACE is not enough.
+        self.pulls = address.engine == "ace"
+
+        self.dialect = DIALECTS.get(address.engine, GENERIC)
+        self.probed = asyncio.Event()  # set once the dialect has had its chance to be detected
+        self.models: dict[str, int | None] = {}  # each with its window
+        self.capacity_tokens = address.capacity_tokens
+        self.unwanted: frozenset[str] = frozenset()  # fields of ours that it has refused
+        self.refuses_key = False
+        self.insists_on_name = False  # it answers 404 to any model name but its own
+
+        self.running: set[Waiting] = set()
+        self.heard = False  # it has sent bytes of a reply since the last look
+        self.owes_reply = False  # a client gave up on it, and it has sent nothing since
+        self.reports_reuse = False
+        self.reply_tokens = 128.0  # a running mean
+        self.pace = 0.0  # its typical seconds for a token of a reply; 0 until that is known
+        self._unreported = 0
+        self._log_pace = 0.0
+        self._timed = 0
+
+    @property
+    def window(self) -> int | None:
+        return min(filter(None, self.models.values()), default=None)
+
+    @property
+    def lends(self) -> bool:
+        """Whether other engines can pull from it. One that is stopping may refuse all else."""
+        health = self.health
+        answers = health.up or (
+            self.draining and health.refused_at is None and health.state is not State.STALLED
+        )
+        return self.pulls and answers and self.url.startswith("http")
+
+    def model_name(self, asked: str) -> str:
+        if self.insists_on_name and len(self.models) == 1:
+            return next(iter(self.models))
+        return asked
+
+    def learn(self, counts: Counts, decode_seconds: float | None) -> None:
+        """Takes in a finished reply to a request that generates."""
+        if counts.cached is None and self.reports_reuse and self.dialect.omits_zero:
+            counts.cached = 0
+        self.reports_reuse |= counts.cached is not None
+        self._unreported += counts.cached is None
+        if not counts.completion:
+            return
+        tokens = max(counts.completion, MIN_REPLY_TOKENS)
+        self.reply_tokens += (tokens - self.reply_tokens) / PACE_SAMPLES
+        if decode_seconds is not None:
+            self._timed += 1
+            sample = math.log(decode_seconds / counts.completion + PACE_FLOOR_SECONDS)
+            self._log_pace += (sample - self._log_pace) / min(self._timed, PACE_SAMPLES)
+            self.pace = math.exp(self._log_pace) if self._timed >= PACE_SAMPLES else 0.0
+
+    def status(self, estimate_error: float | None) -> EndpointStatus:
+        return EndpointStatus(
+            url=self.url,
+            destination=self.address.destination,
+            healthy=self.health.up,
+            detail=self.health.detail,
+            engine=self.dialect.name,
+            in_flight=len(self.running),
+            configured_url=self.address.configured_url,
+            draining=self.draining,
+            models=tuple(self.models),
+            max_model_len=self.window,
+            advice=self._advice(),
+            estimate_error=estimate_error,
+        )
+
+    def _advice(self) -> str:
+        dialect = self.dialect
+        if self.refuses_key:
+            return "It refuses the gateway. Check the destination's api_key."
+        if "cache_salt" in self.unwanted:
+            return "It refuses cache_salt, so tenants share its cache and reuse cannot be off."
+        if dialect.report_flag and not self.reports_reuse and self._unreported >= SILENT_REPLIES:
+            return f"It reports no cached tokens. Start {dialect.title} with {dialect.report_flag}."
+        return ""

@@ -1,0 +1,121 @@
+"""The endpoints of every destination, kept in step with the catalog, the workers and DNS."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+from bus.catalog import Catalog
+from bus.presence import HostedEngine, WorkerHeartbeat
+from bus.secret import Secret
+from gateway.endpoints.discovery import Address, addresses, resolve
+from gateway.endpoints.endpoint import Endpoint
+
+DNS_INTERVAL = 5.0
+NEWS_SECONDS = 2.0  # within this, a worker's word that an engine is ready is here
+
+
+class Endpoints:
+    """`watch` is run for each endpoint, from when it appears until its last request has ended."""
+
+    def __init__(self, secret: Secret, watch: Callable[[Endpoint], Awaitable[None]]) -> None:
+        self._secret = secret
+        self._watch = watch
+        self._catalog = Catalog()
+        self._workers: Sequence[WorkerHeartbeat] = ()
+        self._resolved: dict[str, tuple[str, ...]] = {}
+        self._catalog_changed = asyncio.Event()
+        self._reconciled = asyncio.Event()
+        self._current: dict[Address, Endpoint] = {}
+        self._by_destination: dict[str, list[Endpoint]] = {}
+        self._watchers: dict[Endpoint, asyncio.Future[None]] = {}
+
+    def __iter__(self) -> Iterator[Endpoint]:
+        return iter(self._current.values())
+
+    def of(self, destination: str) -> Sequence[Endpoint]:
+        return self._by_destination.get(destination, ())
+
+    def set_catalog(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._catalog_changed.set()
+        self._reconcile()
+
+    def set_workers(self, workers: Sequence[WorkerHeartbeat]) -> None:
+        if workers != self._workers:
+            self._workers = workers
+            self._reconcile()
+
+    async def await_newcomer(self, destination: str) -> None:
+        """Gives an engine that was last heard of as loading a moment to be heard of as ready.
+
+        A rolling restart stops one engine as soon as the one before is back.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(NEWS_SECONDS):
+                while any(
+                    engine.deployment == destination and engine.status.state == "loading"
+                    for _, engine in self._hosted()
+                ):
+                    await self._reconciled.wait()
+
+    async def follow_dns(self) -> None:
+        while True:
+            self._catalog_changed.clear()
+            urls = list({each.address.configured_url for each in self if not each.address.boot_id})
+            resolved = {}
+            for url, found in zip(urls, await asyncio.gather(*map(resolve, urls)), strict=True):
+                # A name that once had several addresses stays split, so that its last one keeps
+                # its place in the index. A failed look-up changes nothing.
+                if len(found) > 1 or url in self._resolved:
+                    resolved[url] = found or self._resolved[url]
+            if resolved != self._resolved:
+                self._resolved = resolved
+                self._reconcile()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DNS_INTERVAL):
+                    await self._catalog_changed.wait()
+
+    async def retire(self) -> None:
+        """Closes the endpoints that were removed and have nothing running any more."""
+        for endpoint in list(self._watchers):
+            if self._current.get(endpoint.address) is not endpoint and not endpoint.running:
+                await self._close(endpoint)
+
+    async def close(self) -> None:
+        for endpoint in list(self._watchers):
+            await self._close(endpoint)
+
+    def _reconcile(self) -> None:
+        wanted = addresses(self._catalog, self._workers, self._resolved, self._secret)
+        self._current = {
+            address: self._current.get(address) or self._open(address)
+            for address in dict.fromkeys(wanted)
+        }
+        self._by_destination = {}
+        draining = set(self._catalog.draining)
+        placed = {(each.worker, each.name): each.role for each in self._catalog.placements}
+        roles = {}
+        for worker, engine in self._hosted():
+            roles[engine.status.url] = placed.get((worker, engine.name), "both")
+            if engine.status.state == "stopping":
+                draining.add(engine.status.url)
+        for address, endpoint in self._current.items():
+            endpoint.draining = address.url in draining or address.configured_url in draining
+            endpoint.role = roles.get(address.url, "both")
+            self._by_destination.setdefault(address.destination, []).append(endpoint)
+        self._reconciled.set()
+        self._reconciled.clear()
+
+    def _hosted(self) -> Iterator[tuple[str, HostedEngine]]:
+        return ((worker.name, engine) for worker in self._workers for engine in worker.engines)
+
+    def _open(self, address: Address) -> Endpoint:
+        endpoint = Endpoint(address)
+        self._watchers[endpoint] = asyncio.ensure_future(self._watch(endpoint))
+        return endpoint
+
+    async def _close(self, endpoint: Endpoint) -> None:
+        watcher = self._watchers.pop(endpoint)
+        watcher.cancel()
+        await asyncio.wait([watcher])
+        await endpoint.transport.close()

@@ -1,0 +1,1 @@
+"""Admission: each key's limits, and the bounds on uploads."""

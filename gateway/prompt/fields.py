@@ -1,0 +1,76 @@
+"""A request body as its top-level fields, each left as the bytes that the client sent."""
+
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from gateway.errors import BadRequest
+from gateway.prompt.json_limits import MAX_CONTAINERS, MAX_DEPTH, check_nesting, too_deep
+
+T = TypeVar("T")
+
+Fields = dict[str, Raw]
+
+MAX_FIELDS = 1_000
+
+_FIELDS = msgspec.json.Decoder(Fields)
+_ESCAPES = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+_LONE_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+
+
+def parse(body: bytes, checked_later: str = "") -> Fields:
+    """`checked_later` names a field whose reader has a cheaper way to bound its nesting."""
+    body = body.removeprefix(codecs.BOM_UTF8)
+    if len(body) > MAX_CONTAINERS:  # a shorter body cannot have too many
+        check_nesting(body)
+    try:
+        fields = _decode(body)
+    except BadRequest:
+        if not _LONE_SURROGATE.search(body):
+            raise
+        # Clients that cut text inside an emoji send half of it. No tokenizer takes that.
+        fields = _decode(_ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
+    if len(fields) > MAX_FIELDS:
+        raise BadRequest(f"The body has more than {MAX_FIELDS:,} fields at its top level.")
+    for name, value in fields.items():
+        if len(value) > MAX_DEPTH and name != checked_later:
+            check_nesting(bytes(value), depth=1)
+    return fields
+
+
+def read(fields: Fields, name: str, schema: type[T] | Any) -> T | None:
+    """One field's value, or None if it is absent or null. A misfit is refused by name."""
+    found = fields.get(name)
+    if found is None or found == _NULL:
+        return None
+    try:
+        value: T = msgspec.json.decode(found, type=schema)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = str(error).replace("`$", f"`{name}")
+        raise BadRequest(f"`{name}` is not valid: {cause}.", name) from None
+    return value
+
+
+def raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))
+
+
+_NULL = raw(None)
+
+
+def _decode(body: bytes) -> Fields:
+    try:
+        return _FIELDS.decode(body)
+    except RecursionError:
+        raise too_deep() from None
+    except msgspec.ValidationError as error:
+        check_nesting(body)
+        raise BadRequest(f"The body must be a JSON object: {error}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = error if body.strip() else "it is empty"
+        raise BadRequest(f"The body is not valid JSON in UTF-8: {cause}.") from None

@@ -1,0 +1,145 @@
+"""A prompt as a chain of segments: tool schemas, then each message, long ones in chunks.
+
+The chain's hash at a message's end is the turn hash. Each byte is hashed once: a chunk's id is
+the digest, so far, of its message's running SHA-256.
+"""
+
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from bus.engine import TOOLS
+from gateway.dialects.dialect import CHAT, COMPLETIONS
+from gateway.errors import BadRequest
+from gateway.prompt.fields import Fields, read
+from gateway.prompt.messages import (
+    STATIC_ROLES,
+    Message,
+    messages_of,
+    split_parts,
+    template_arguments_of,
+    tools_of,
+)
+
+BYTES_PER_TOKEN = 4
+MESSAGE_TOKENS = 4  # what a template puts around a message
+ATTACHMENT_TOKENS = 512
+# A chunk is 512 characters, an 8th of its message so far, or a 32nd of the prompt before that
+# message, whichever is most. So a match ends near where the prompts part, with few segments.
+MIN_CHUNK = 512
+MESSAGE_FRACTION = 8
+PROMPT_FRACTION = 32
+
+
+class Prompt:
+    """Three lists with one item for each segment. Token counts are estimates."""
+
+    __slots__ = ("_previous", "hashes", "opening", "places", "sizes", "static", "tokens")
+
+    def __init__(self, tenant: str) -> None:
+        self.hashes: list[bytes] = []  # 8 bytes each
+        self.sizes: list[int] = []  # tokens
+        self.places: list[tuple[int, int | None]] = []  # a message, and an offset into its text
+        self.tokens = 0
+        self.static = 0  # segments of tool schemas and leading system messages
+        self.opening = 0  # segments up to the end of the first message after those
+        self._previous = _root(tenant)
+
+    def turn_hash(self, segments: int) -> str | None:
+        """The hash of the message that ends with this many segments, if one does."""
+        if segments == 0 or self.places[segments - 1][0] == TOOLS:
+            return None
+        return self.hashes[segments - 1].hex()
+
+    def add_preamble(self, template_arguments: bytes, tools: bytes) -> None:
+        digest = sha256(b"%b\0%b\0%b" % (self._previous.encode(), template_arguments, tools))
+        self._previous = digest.hexdigest()[:16]
+        if tools:
+            self._add(digest.digest(), len(tools) // BYTES_PER_TOKEN + 1, (TOOLS, None))
+
+    def add_message(self, number: int, message: Message) -> None:
+        running = sha256((self._previous + message.role).encode())
+        tokens = MESSAGE_TOKENS
+        text, attachments = message.content or "", None
+        if not isinstance(text, str):
+            text, attachments = split_parts(text)
+        thought = message.reasoning_content or message.reasoning
+        if thought or message.name or message.tool_call_id:
+            tokens += _fold(running, (message.name, message.tool_call_id, thought or None))
+
+        least = max(MIN_CHUNK, self.tokens * BYTES_PER_TOKEN // PROMPT_FRACTION)
+        start, end = 0, least
+        plain_length = attachments[0][0] if attachments else len(text)
+        while end < plain_length:
+            running.update(chunk := text[start:end].encode())
+            self._add(running.digest(), tokens + len(chunk) // BYTES_PER_TOKEN, (number, end))
+            start, end, tokens = end, end + max(least, end // MESSAGE_FRACTION), 0
+        running.update(chunk := text[start:].encode())
+        tokens += len(chunk) // BYTES_PER_TOKEN
+
+        if attachments:
+            _fold(running, attachments)
+            tokens += ATTACHMENT_TOKENS * len(attachments)
+        if calls := message.tool_calls or message.function_call:
+            tokens += _fold(running, calls)
+        self._add(running.digest(), tokens or 1, (number, None))
+        self._previous = self.hashes[-1].hex()
+
+    def _add(self, digest: bytes, tokens: int, place: tuple[int, int | None]) -> None:
+        self.hashes.append(digest[:8])
+        self.sizes.append(tokens)
+        self.places.append(place)
+        self.tokens += tokens
+
+
+def segment(tenant: str, route: str, fields: Fields) -> Prompt:
+    """The prompt of a request to this route. One that generates nothing has no segments."""
+    prompt = Prompt(tenant)
+    if route == CHAT:
+        messages = messages_of(fields)
+    elif route == COMPLETIONS:
+        messages = [Message("prompt", completion_text(fields))]
+    else:
+        prompt.tokens = sum(map(len, fields.values())) // BYTES_PER_TOKEN + 1
+        return prompt
+    template_arguments, tools = template_arguments_of(fields), tools_of(fields)
+    if template_arguments or tools:
+        prompt.add_preamble(template_arguments, tools)
+    prompt.static = len(prompt.hashes)
+    for number, message in enumerate(messages):
+        prompt.add_message(number, message)
+        if not prompt.opening:
+            if message.role in STATIC_ROLES:
+                prompt.static = len(prompt.hashes)
+            else:
+                prompt.opening = len(prompt.hashes)
+    prompt.opening = prompt.opening or prompt.static
+    return prompt
+
+
+def completion_text(fields: Fields) -> str:
+    prompt: object = read(fields, "prompt", str | list[Any])
+    if prompt is None:
+        raise BadRequest("`prompt` is required: a text, or a list of texts or tokens.", "prompt")
+    match prompt:
+        case str(text) | [str(text)]:
+            return text
+        case [int(), *_]:
+            # A four-byte character for each token id, so that offsets and sizes count tokens.
+            ids: list[int] = read(fields, "prompt", list[int]) or []
+            return "".join([chr(0x10000 + token % 0x100000) for token in ids])
+    return msgspec.json.encode(prompt).decode()
+
+
+def _fold(running: Any, value: object) -> int:
+    """Hashes something other than text, and returns its estimated tokens."""
+    encoded = msgspec.json.encode(value, order="sorted")
+    running.update(b"\xff%b\xff" % encoded)  # no text holds this byte
+    return len(encoded) // BYTES_PER_TOKEN
+
+
+@lru_cache(maxsize=4096)
+def _root(tenant: str) -> str:
+    return sha256(tenant.encode()).hexdigest()

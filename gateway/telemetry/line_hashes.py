@@ -1,0 +1,121 @@
+"""Keyed hashes of a prompt's lines, which find text that was sent before in another place."""
+
+import re
+from collections.abc import Iterator
+from hashlib import blake2b
+from itertools import islice, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from bus.engine import TOOLS
+from bus.served import Line
+from gateway.dialects.dialect import CHAT
+from gateway.prompt.fields import Fields
+from gateway.prompt.messages import messages_of, split_parts
+from gateway.prompt.segments import BYTES_PER_TOKEN, completion_text
+from gateway.request import Job
+
+MAX_CHARACTERS = 131_072
+MAX_LINES = 2_048
+LONG_LINE = 128  # about the least that counts as a repeat, so that none hides in one piece
+MAX_PIECE = 256
+LOOK_BACK = 1_024  # to find the first cut after a point, one must have seen the cut before it
+MAX_SEARCHED = 8_192  # characters, for a time or an id
+
+_VOLATILE = re.compile(r"\d:\d\d|\d\d[-/]\d\d[-/]\d\d|\b(?=[a-f]*\d)[\da-f]{8}|\d{6}", re.I)
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+
+Piece = tuple[int, int, str]  # a message, an offset, and the text there
+
+
+def tail_lines(job: Job, matched_segments: int, key: bytes) -> list[Line]:
+    """The lines that begin after the matched segments, as far as the limits go."""
+    lines: list[Line] = []
+    read = 0
+    # Whatever changed did so in the first segment that does not match.
+    searched = min(BYTES_PER_TOKEN * job.prompt.sizes[matched_segments], MAX_SEARCHED)
+    for message, start, text in islice(_tail(job, matched_segments), MAX_LINES):
+        volatile = read <= searched and bool(_VOLATILE.search(text, 0, 2 * MAX_PIECE))
+        data = text.encode()
+        lines.append(Line(keyed_hash(data, key), message, start, len(text), len(data), volatile))
+        if (read := read + len(text)) >= MAX_CHARACTERS:
+            break
+    return lines
+
+
+def keyed_hash(data: bytes, key: bytes) -> int:
+    return int.from_bytes(blake2b(data, key=key, digest_size=7).digest())
+
+
+def cut(text: str, offset: int) -> Iterator[tuple[int, str]]:
+    """The pieces that begin at `offset` or later, each with its own."""
+    begin = max(0, offset - LOOK_BACK)
+    for start, stretch in _stretches(text[begin : offset + MAX_CHARACTERS], begin):
+        if start < offset:
+            continue
+        # Where nothing marks a place, count from the end: changes tend to be at the front.
+        for stop in reversed(range(len(stretch), 0, -MAX_PIECE)):
+            first = max(0, stop - MAX_PIECE)
+            yield start + first, stretch[first:stop]
+
+
+def _stretches(text: str, start: int) -> Iterator[tuple[int, str]]:
+    """Lines. A long one is cut where its own words say, so that a change moves no other cut."""
+    for line in text.split("\n"):
+        if len(line) > LONG_LINE:
+            yield from _cut_sentences(line, start)
+        elif line and not line.isspace():
+            yield start, line
+        start += len(line) + 1
+
+
+def _cut_sentences(line: str, start: int) -> Iterator[tuple[int, str]]:
+    for sentence in line.replace(". ", ".\n").replace("。", "\n").split("\n"):
+        cuts = [0, *(_landmarks(sentence) if len(sentence) > LONG_LINE else ()), len(sentence)]
+        yield from ((start + begin, sentence[begin:end]) for begin, end in pairwise(cuts))
+        start += len(sentence) + 1
+
+
+def _landmarks(text: str) -> list[int]:
+    """About one offset in 64, chosen by the eight characters that follow it."""
+    low_bytes = text.encode("utf-32-le")[::4]
+    windows: NDArray[np.uint64] = np.ndarray((len(text) - 7,), "<u8", low_bytes, strides=(1,))
+    found = np.flatnonzero((windows * _SCRAMBLE) >> np.uint64(58) == 0)
+    return list(map(int, found[np.diff(found, prepend=0) >= 16]))
+
+
+def _tail(job: Job, matched_segments: int) -> Iterator[Piece]:
+    number, offset = 0, 0
+    if not matched_segments:
+        yield from _tools(job.fields)
+    else:
+        message, within = job.prompt.places[matched_segments - 1]
+        number, offset = (message + 1, 0) if within is None else (message, within)
+    for message, (text, calls) in enumerate(_texts(job, number), number):
+        yield from ((message, start, line) for start, line in cut(text, offset))
+        if calls:
+            yield message, len(text), msgspec.json.encode(calls, order="sorted").decode()
+        offset = 0
+
+
+def _tools(fields: Fields) -> Iterator[Piece]:
+    tools = msgspec.json.decode(fields.get("tools") or fields.get("functions") or b"[]")
+    for place, tool in enumerate(tools if isinstance(tools, list) else ()):
+        if isinstance(tool, dict):
+            tool.pop("cache_control", None)
+        # Sorted, so that a tool whose keys were shuffled is known again.
+        yield TOOLS, place, msgspec.json.encode(tool, order="sorted").decode()
+
+
+def _texts(job: Job, first: int) -> Iterator[tuple[str, Any]]:
+    """Each message's text and tool calls."""
+    if job.route != CHAT:
+        yield completion_text(job.fields), None
+        return
+    for message in messages_of(job.fields)[first:]:
+        content = message.content or ""
+        text = content if isinstance(content, str) else split_parts(content)[0]
+        yield text, message.tool_calls or message.function_call

@@ -1,0 +1,93 @@
+"""An engine's server-sent events: made whole, read for their counts, and otherwise untouched."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+from gateway.upstream import UpstreamError
+from gateway.upstream.token_counts import NAMES_A_COUNT, Counts, reported_in
+
+MAX_EVENT_BYTES = 16 << 20
+DONE = b"[DONE]"
+
+_ENDINGS = (b"data: [DONE]\n\n", b"data:[DONE]\n\n")
+_FINISHED = re.compile(rb'"finish_reason":\s*"|^data: ?\[DONE\]', re.MULTILINE)
+ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error":\s*[{"].*)', re.MULTILINE)
+
+
+def data_of(events: bytes) -> Iterator[bytes]:
+    """The data of each of these whole events, `[DONE]` included. Comments have none."""
+    for event in events.split(b"\n\n"):
+        if lines := [line[5:] for line in event.split(b"\n") if line.startswith(b"data:")]:
+            yield b"\n".join(line.removeprefix(b" ") for line in lines)
+
+
+class EventReader:
+    """Gives out whole events only, so that an error event can follow whatever went before."""
+
+    def __init__(self, shows_usage: bool) -> None:
+        self.counts = Counts()
+        self.events = 0
+        self.done = False  # `[DONE]` has come
+        self._shows_usage = shows_usage
+        self._partial = bytearray()
+        self._after_cr = False
+        self._latest: deque[bytes] = deque(maxlen=3)
+
+    @property
+    def failed(self) -> bool:
+        """Whether the engine ended the stream with an error event of its own."""
+        return any(b'"error"' in events and ERROR_EVENT.search(events) for events in self._latest)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the stream may end here. Some engines send no `[DONE]`, or more after it."""
+        return self.done or self.failed or any(map(_FINISHED.search, self._latest))
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._partial or self._after_cr or b"\r" in chunk or not chunk.endswith(b"\n\n"):
+            chunk = self._whole(chunk)
+            if not chunk:
+                return b""
+        self._latest.append(chunk)
+        self.events += chunk.count(b"\n\n")
+        self.done = chunk.endswith(_ENDINGS)
+        if NAMES_A_COUNT.search(chunk):
+            return b"".join(map(self._read_counts, chunk[:-2].split(b"\n\n")))
+        return chunk
+
+    def flush(self) -> bytes:
+        """A last `[DONE]` that lacks its blank line."""
+        return self.feed(b"\n\n") if self._partial.rstrip().endswith(DONE) else b""
+
+    def _whole(self, chunk: bytes) -> bytes:
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        searched = max(0, len(self._partial) - 1)
+        self._partial += chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if (found := self._partial.rfind(b"\n\n", searched)) < 0:
+            if len(self._partial) > MAX_EVENT_BYTES:
+                raise UpstreamError(f"it sent an event of over {MAX_EVENT_BYTES >> 20} MB")
+            return b""
+        events = bytes(self._partial[: found + 2])
+        del self._partial[: found + 2]
+        return events
+
+    def _read_counts(self, event: bytes) -> bytes:
+        if not NAMES_A_COUNT.search(event):
+            return event + b"\n\n"
+        data = next(data_of(event), b"")
+        reported = reported_in(data)
+        counts = reported.counts()
+        if counts.cached is None:
+            counts.cached = self.counts.cached
+        if counts.prompt is None:
+            self.counts.cached = counts.cached
+            return event + b"\n\n"
+        self.counts = counts
+        if not (reported.has_choices or self._shows_usage):
+            return b""
+        if (shown := reported.with_cached(data, counts.cached)) is not data:
+            event = b"data: " + shown.replace(b"\n", b"")
+        return event + b"\n\n"

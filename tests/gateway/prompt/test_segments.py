@@ -1,0 +1,122 @@
+"""What shapes a prompt changes its hashes; what does not, does not."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.dialects.dialect import CHAT, COMPLETIONS
+from gateway.errors import BadRequest
+from gateway.prompt import json_limits as nesting
+from gateway.prompt.fields import parse
+from gateway.prompt.segments import segment
+from tests.gateway.rig import prose
+from tests.messages import system, user
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None)
+TOOL = {"type": "function", "function": {"name": "f", "description": "d"}}
+MARKED = {"cache_control": {"type": "ephemeral"}}
+
+
+def prompt_of(*messages, indent=None, **fields):
+    body = json.dumps({"messages": messages, **fields}, indent=indent)
+    return segment("tenant", CHAT, parse(body.encode()))
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def text(words, **more):
+    return {"type": "text", "text": words, **more}
+
+
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+
+
+def test_whatever_shapes_the_prompt_changes_the_hash():
+    reordered = {"function": TOOL["function"], "type": "function"}
+    prompts = [
+        prompt_of(user("a")),
+        prompt_of(system("a")),
+        prompt_of({**user("a"), "name": "Ann"}),
+        prompt_of(user("a"), tools=[TOOL]),
+        prompt_of(user("a"), tools=[reordered]),
+        prompt_of(user("a"), chat_template_kwargs={"enable_thinking": False}),
+        prompt_of(user("a"), lora_path="adapter"),
+        prompt_of(user([text("a"), image("1")])),
+        prompt_of(user([text("a"), image("2")])),
+        prompt_of(user([image("1"), text("a")])),
+        prompt_of(user("a"), calling("1")),
+        prompt_of(user("a"), calling("2")),
+    ]
+    assert len({prompt.hashes[-1] for prompt in prompts}) == len(prompts)
+
+
+def test_whatever_does_not_is_left_out():
+    long = prose("long", 2000)
+    plain = prompt_of(user(long), tools=[TOOL]).hashes
+    assert prompt_of(user([text(long, **MARKED)]), tools=[TOOL | MARKED]).hashes == plain
+    assert (
+        prompt_of({**user(long), "refusal": None}, tools=[TOOL], indent=2, seed=1).hashes == plain
+    )
+    assert prompt_of(user("a"), tools=[]).hashes == prompt_of(user("a")).hashes
+
+
+def test_text_behind_different_images_shares_nothing():
+    first, second = (prompt_of(user([image(url), text(prose("same", 2000))])) for url in "12")
+    assert not set(first.hashes) & set(second.hashes)
+
+
+def test_two_questions_share_most_of_their_document():
+    first, second = (prompt_of(user(prose("story", 20_000) + question)) for question in "12")
+    assert first.hashes[:-1] == second.hashes[:-1]
+    assert sum(first.sizes[:-1]) > 0.88 * first.tokens
+
+
+def test_a_huge_message_has_few_segments():
+    assert len(prompt_of(user("x" * 30_000_000)).hashes) < 100
+
+
+def test_the_static_prefix_is_tools_and_leading_system_messages():
+    prompt = prompt_of(system("a"), system("b"), user("c"), system("d"), tools=[TOOL])
+    assert (prompt.static, prompt.opening, len(prompt.hashes)) == (3, 4, 5)
+    assert prompt.turn_hash(1) is None
+
+
+def test_token_ids_are_counted_as_tokens():
+    prompt = segment("tenant", COMPLETIONS, parse(b'{"prompt": %a}' % list(range(600))))
+    assert prompt.places == [(0, 512), (0, None)]
+    assert prompt.sizes[1] == 88
+
+
+tricky = st.text('[]{}"\\a', max_size=8)
+values = st.recursive(
+    tricky, lambda inner: st.lists(inner) | st.dictionaries(tricky, inner), max_leaves=8
+)
+
+
+def depth_of(value):
+    if isinstance(value, str):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@given(values, st.integers(1, 40))
+@seeded
+def test_depth_is_exact_whatever_the_strings_hold(value, slab):
+    body = json.dumps([value]).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nesting, "_SLAB", slab)
+        patch.setattr(nesting, "MAX_DEPTH", depth_of([value]))
+        nesting.check_nesting(body)
+        patch.setattr(nesting, "MAX_DEPTH", depth_of(value))
+        with pytest.raises(BadRequest, match="nests deeper"):
+            nesting.check_nesting(body)
+
+
+def test_a_body_of_countless_empty_arrays_is_refused_unparsed():
+    with pytest.raises(BadRequest, match="objects and arrays"):
+        parse(b'{"a": [%b[]]}' % (b"[]," * nesting.MAX_CONTAINERS))
