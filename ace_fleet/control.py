@@ -20,7 +20,7 @@ def prepare(host: str) -> dict[str, str]:
     """Migrates, and returns the credentials that it had to generate, by their labels."""
     os.environ["ACE_ALLOWED_HOSTS"] = setting("ACE_ALLOWED_HOSTS") or allowed_hosts(host)
     start_django()
-    from fleet import bootstrap
+    from fleet.maintenance import bootstrap
 
     try:
         # Taken out of the environment: no child process needs them.

@@ -34,7 +34,7 @@ def _database() -> dict[str, Any]:
             "init_command": "PRAGMA journal_mode=WAL",
         }
     else:
-        database["ENGINE"] = database["ENGINE"].replace(_STOCK_POSTGRES, "fleet.postgres")
+        database["ENGINE"] = database["ENGINE"].replace(_STOCK_POSTGRES, "fleet.db.postgres")
         defaults = {"connect_timeout": 5}
     return database | {"OPTIONS": defaults | database.get("OPTIONS", {})}
 

@@ -19,8 +19,8 @@ def opened_database(folder: DataFolder) -> Iterator[None]:
     start_django()
     from django.db import Error, connection
 
-    from fleet.bootstrap import BootstrapError, refuse_another_secret
-    from fleet.schema import Schema
+    from fleet.db.schema import Schema
+    from fleet.maintenance.bootstrap import BootstrapError, refuse_another_secret
 
     try:
         if too_new := Schema(connection).too_new:
@@ -47,7 +47,7 @@ def existing_fleet(folder: DataFolder) -> Iterator[None]:
     if not (setting("DATABASE_URL") or os.access(folder.database, os.R_OK)):
         raise nothing
     with opened_database(folder):
-        from fleet.backup import holds_a_fleet
+        from fleet.maintenance.backup import holds_a_fleet
 
         if not holds_a_fleet():
             raise nothing

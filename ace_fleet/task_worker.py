@@ -57,7 +57,7 @@ def _keep_connections() -> None:
 
 def _store_last_usage() -> None:
     """`up` ends its private Redis next, with whatever still waits there."""
-    from fleet.bus_access import on_bus
+    from fleet.clients.bus import on_bus
     from fleet.misses.verdicts import RECORD_WAITS_SECONDS
     from fleet.tasks import store_usage
 

@@ -64,7 +64,7 @@ class Up:
         self._folder.hold_credentials(generated)  # the database needs the secret even if this fails
         self._folder.note_running(local_url(self._listener), setting("REDIS_URL"))
 
-        from fleet import quick_start
+        from fleet.maintenance import quick_start
 
         key = quick_start.first_dev_key()
         self._credentials = self._folder.hold_credentials({_DEV_KEY: key} if key else {})

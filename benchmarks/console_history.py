@@ -19,7 +19,7 @@ from bus.served import Considered, Diagnosis, Span
 from fleet import models
 from fleet.api.deployments import DeploymentSerializer
 from fleet.api.plans import PlanSerializer
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
 from fleet.planner.runner import run_waiting_plans
 from fleet.usage.store import store
 from fleet.usage.windows import DAY

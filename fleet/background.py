@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from fleet.bus_access import open_link
-from fleet.gateway_access import configured_gateway_url
+from fleet.clients.bus import open_link
+from fleet.clients.gateway import configured_gateway_url
+from fleet.deployments.reconcile import reconcile_forever
 from fleet.live.forest import forest
 from fleet.live.observer import Observer
 from fleet.pins.keeper import Keeper
-from fleet.reconcile import reconcile_forever
 from fleet.usage.sharing import sample_forever
 
 Job = Callable[[], Awaitable[None]]

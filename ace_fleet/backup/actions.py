@@ -37,7 +37,7 @@ def restore(folder: DataFolder, source: Path, *, keep_current: bool) -> None:
         if not (own_secret and setting("DATABASE_URL")):
             folder.create()
         with opened_database(folder):
-            from fleet.backup import TooNew, copy_in, holds_a_fleet
+            from fleet.maintenance.backup import TooNew, copy_in, holds_a_fleet
 
             if keep_current and holds_a_fleet():
                 _keep_current(folder)
@@ -72,7 +72,7 @@ def _keep_current(folder: DataFolder) -> None:
 
 
 def _write(target: Path, enclosed_secret: str | None) -> None:
-    from fleet.backup import copy_out
+    from fleet.maintenance.backup import copy_out
 
     try:
         with TemporaryDirectory(prefix=".ace-backup-", dir=target.parent) as scratch:

@@ -50,7 +50,7 @@ def reset_password(user: str, data_dir: Path, password_stdin: bool) -> None:
     else:
         password = secrets.token_hex(10)
     with existing_fleet(DataFolder(data_dir)):
-        from fleet.access import recovery
+        from fleet.maintenance import reset_password as recovery
 
         try:
             recovery.reset_password(user, password)

@@ -137,7 +137,7 @@ class Local:
         with existing_fleet(self._folder):
             from django.db import connection
 
-            from fleet.schema import Schema
+            from fleet.db.schema import Schema
 
             if Schema(connection).pending:
                 raise ClickException(

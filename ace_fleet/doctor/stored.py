@@ -48,7 +48,7 @@ def database(folder: DataFolder) -> Generator[Finding, None, None]:
         with opened_database(folder):
             from django.db import connection
 
-            from fleet.schema import Schema
+            from fleet.db.schema import Schema
 
             yield ok("database", f"{connection.display_name} in {where(folder)} takes the secret.")
             schema = Schema(connection)

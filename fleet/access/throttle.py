@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from bus.secret import credential_digest
-from fleet.bus_access import fleet_secret
+from fleet.clients.bus import fleet_secret
 from fleet.models import PasswordAttempt
 
 WINDOW = timedelta(minutes=5)

@@ -7,9 +7,9 @@ from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
-from fleet.api.fields import Name
 from fleet.api.paging import OldestFirst
 from fleet.models import AuditEntry
+from fleet.serializers.fields import Name
 
 
 class AuditEntrySerializer(serializers.ModelSerializer[AuditEntry]):

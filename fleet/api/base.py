@@ -6,8 +6,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ModelViewSet
 
-from fleet.catalog import NOT_IN_FORCE, changing, publish
-from fleet.removal import remove
+from fleet.catalog.publish import NOT_IN_FORCE, changing, publish
+from fleet.catalog.removal import remove
 
 
 def published(response: Response) -> Response:

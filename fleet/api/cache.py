@@ -13,14 +13,14 @@ from rest_framework.views import APIView
 from bus.cache import Flush, Retention, Tier
 from bus.runtimes import ACE
 from bus.topics import FLUSHES
-from fleet.api.fields import EndpointURL, Name, Strict
 from fleet.api.paging import single_page
 from fleet.api.requests import RequestSerializer
 from fleet.audit.changes import Change
 from fleet.audit.log import record
-from fleet.bus_access import on_bus
+from fleet.clients.bus import on_bus
 from fleet.live.forest import forest
 from fleet.models import Destination, RequestRecord, Tenant
+from fleet.serializers.fields import EndpointURL, Name, Strict
 
 _REQUESTS_OF_A_NODE = 20
 

@@ -9,13 +9,13 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from bus import catalog as wire
-from fleet import catalog
 from fleet.api.destinations import ApiKey
-from fleet.api.fields import DevKeyId, EndpointURL, Name, Strict
-from fleet.bus_access import fleet_secret
-from fleet.connection import Finding, examine
-from fleet.preview import Preview, preview
-from fleet.status import Presence, endpoints
+from fleet.catalog import publish as catalog
+from fleet.clients.bus import fleet_secret
+from fleet.endpoints.connection_test import Finding, examine
+from fleet.endpoints.route_preview import Preview, preview
+from fleet.endpoints.status import Presence, endpoints
+from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict
 from gateway.endpoints.discovery import addresses
 from gateway.request import MAX_MODEL_LENGTH
 

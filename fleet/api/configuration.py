@@ -8,9 +8,9 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from fleet.api.base import published
-from fleet.api.fields import Strict
 from fleet.api.parsing import JSONObjectParser
 from fleet.configuration import document
+from fleet.serializers.fields import Strict
 
 
 class DocumentParser(JSONObjectParser):

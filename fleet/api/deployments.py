@@ -12,14 +12,14 @@ from rest_framework.response import Response
 from bus.catalog import Role
 from bus.presence import EngineState
 from bus.runtimes import ACE, MODEL_SOURCE, RUNTIMES
-from fleet import deployments
 from fleet.api.base import ConfigurationViewSet
-from fleet.api.fields import Choice, Name, Strict
-from fleet.api.options import OptionsSerializer, foreign_options
-from fleet.drains import end_outlived_drains
+from fleet.deployments import actions as deployments
+from fleet.deployments.placement import place
+from fleet.endpoints.drains import end_outlived_drains
+from fleet.endpoints.status import Presence, overall_state, replicas
 from fleet.models import Deployment, Destination
-from fleet.placement import place
-from fleet.status import Presence, overall_state, replicas
+from fleet.serializers.fields import Choice, Name, Strict
+from fleet.serializers.options import OptionsSerializer, foreign_options
 
 MAX_REPLICAS = 256
 

@@ -5,11 +5,11 @@ from typing import Any
 from rest_framework import serializers
 
 from fleet.api.base import ConfigurationViewSet
-from fleet.api.fields import Choice, Distinct, EndpointURL, Limit, Name, Strict, unique_name
-from fleet.bus_access import fleet_secret
-from fleet.engines import ENGINES
+from fleet.catalog.removal import forget_drains
+from fleet.clients.bus import fleet_secret
+from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
-from fleet.removal import forget_drains
+from fleet.serializers.fields import Choice, Distinct, EndpointURL, Limit, Name, Strict, unique_name
 
 MAX_ENDPOINTS = 256
 

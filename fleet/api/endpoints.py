@@ -11,12 +11,12 @@ from rest_framework.response import Response
 from rest_framework.viewsets import ViewSet
 
 from fleet.api.base import published
-from fleet.api.fields import Strict
 from fleet.api.paging import SinglePage, single_page
-from fleet.catalog import changing
-from fleet.drains import start_drain
+from fleet.catalog.publish import changing
+from fleet.endpoints.drains import start_drain
+from fleet.endpoints.status import Endpoint, Presence, endpoints
 from fleet.models import Drain
-from fleet.status import Endpoint, Presence, endpoints
+from fleet.serializers.fields import Strict
 
 _ID = OpenApiParameter("id", int, OpenApiParameter.PATH)
 

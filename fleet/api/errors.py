@@ -11,7 +11,7 @@ from rest_framework.views import exception_handler
 
 from bus.link import BusError
 from fleet.access.throttle import TooManyAttempts
-from fleet.removal import InUse
+from fleet.catalog.removal import InUse
 
 _DISK_FULL = re.compile("disk is full|No space left on device")  # SQLite's words, and PostgreSQL's
 

@@ -9,11 +9,11 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from fleet.api.fields import Strict
 from fleet.api.plans import NO_TRAFFIC, BlockTokens
 from fleet.api.usage import BreakdownQuery, ScopeQuery
 from fleet.live.traffic import traffic
 from fleet.planner.recording import as_trace
+from fleet.serializers.fields import Strict
 from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
 
 

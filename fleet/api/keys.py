@@ -10,10 +10,10 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from fleet.api.base import ConfigurationViewSet, published
-from fleet.api.fields import DevKeyId, Distinct, Limit, Name, Strict
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
 from fleet.models import DevKey, Tenant
 from fleet.models.keys import DEFAULT_TENANT
+from fleet.serializers.fields import DevKeyId, Distinct, Limit, Name, Strict
 
 
 class SkillsSerializer(Strict):

@@ -14,10 +14,10 @@ from rest_framework.views import APIView
 from fleet.access import throttle
 from fleet.access.roles import own_account
 from fleet.api.base import ConfigurationViewSet
-from fleet.api.fields import Choice, Name, Strict, unique_name
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
+from fleet.catalog.removal import LAST_ADMIN
 from fleet.models import ApiToken, Role, User
-from fleet.removal import LAST_ADMIN
+from fleet.serializers.fields import Choice, Name, Strict, unique_name
 
 
 class Password(serializers.CharField):

@@ -13,17 +13,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleet.api.base import ConfigurationViewSet, published
-from fleet.api.fields import Name, Strict
-from fleet.bus_access import fleet_secret
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
+from fleet.catalog.removal import remove
+from fleet.clients.bus import fleet_secret
+from fleet.endpoints.status import Presence
 from fleet.models import CopyState, ModelAlias, Pin, Tenant
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pins import prefix
 from fleet.pins.copies import PINS
 from fleet.pins.standing import STATUSES, Standing, once_warmed
 from fleet.pins.targets import Reach
-from fleet.removal import remove
-from fleet.status import Presence
+from fleet.serializers.fields import Name, Strict
 from gateway.errors import BadRequest
 
 MAX_PINS = 200

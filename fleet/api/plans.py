@@ -12,7 +12,6 @@ from rest_framework.parsers import BaseParser, MultiPartParser
 from rest_framework.request import Request
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
-from fleet.api.fields import MAX_COUNT, Name, Strict
 from fleet.api.parsing import AlwaysJSON, JSONObjectParser
 from fleet.audit.changes import Change
 from fleet.audit.log import record
@@ -20,6 +19,7 @@ from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.planner.recording import as_trace, fitting_block_tokens
 from fleet.planner.sweep import Job, Refusal, Summary, sweeping
+from fleet.serializers.fields import MAX_COUNT, Name, Strict
 from gateway.simulator.replay import MAX_ENGINES
 from gateway.simulator.routers import ROUTERS
 from radix_cache import POLICIES

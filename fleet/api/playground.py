@@ -14,11 +14,12 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from bus.catalog import DevKey, Skills
-from fleet import catalog, models
-from fleet.api.fields import DevKeyId, Name, Strict
-from fleet.gateway_access import configured_gateway_url
+from fleet import models
+from fleet.catalog import publish as catalog
+from fleet.clients.gateway import configured_gateway_url
 from fleet.playground import samples
 from fleet.playground.chat import Caller, Event
+from fleet.serializers.fields import DevKeyId, Name, Strict
 from gateway.request import MAX_MODEL_LENGTH
 from gateway.routing.rules import Rulebook
 

@@ -11,11 +11,11 @@ from rest_framework.utils.urls import replace_query_param
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
 from bus.served import ChangeKind, Reason, SpanState, Standing
-from fleet.api.fields import EndpointURL
 from fleet.api.paging import OldestFirst
-from fleet.misses.account import account_of
+from fleet.misses.explanation import account_of
 from fleet.models import RequestRecord
-from fleet.request_log import FILTERS, Cursor, LogPage, read_log
+from fleet.serializers.fields import EndpointURL
+from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log
 
 NO_MISS = "none"
 

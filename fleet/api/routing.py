@@ -6,8 +6,8 @@ from rest_framework import serializers
 
 from fleet.api.base import ConfigurationViewSet
 from fleet.api.destinations import MAX_ENDPOINTS
-from fleet.api.fields import DevKeyId, EndpointURL, Name, Strict, unique_name
 from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
+from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict, unique_name
 
 _IDENTITY = ("model_alias", "destination", "upstream_model", "tenant", "dev_key")
 

@@ -11,9 +11,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from fleet.api.fields import Limit, Name, Strict
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
 from fleet.models import UsageSettings
+from fleet.serializers.fields import Limit, Name, Strict
 from fleet.usage.reports import Report
 from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
 

@@ -7,9 +7,9 @@ from rest_framework.response import Response
 from rest_framework.viewsets import ViewSet
 
 from bus.topics import WORKERS
-from fleet.api.fields import Strict
 from fleet.api.paging import SinglePage, single_page
-from fleet.bus_access import on_bus
+from fleet.clients.bus import on_bus
+from fleet.serializers.fields import Strict
 
 
 class EngineStatusSerializer(Strict):

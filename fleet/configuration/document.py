@@ -9,11 +9,11 @@ from django.db import transaction
 from rest_framework.exceptions import ValidationError
 
 from fleet.audit.changes import Change
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
+from fleet.catalog.removal import InUse, remove
 from fleet.configuration.section import Entry, Section, says_the_same
 from fleet.configuration.sections import LISTS, Rules, Usage
 from fleet.models import Deployment, DevKey, Installation, UsageSettings
-from fleet.removal import InUse, remove
 
 VERSION = 1
 MAX_ENTRIES = 10_000

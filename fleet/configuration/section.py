@@ -8,7 +8,7 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.fields import Field, empty
 from rest_framework.serializers import Serializer
 
-from fleet.api.fields import Name
+from fleet.serializers.fields import Name
 
 Entry = dict[str, Any]
 

@@ -8,13 +8,13 @@ from rest_framework.exceptions import ValidationError
 
 from fleet.api.deployments import DeploymentSerializer
 from fleet.api.destinations import DestinationSerializer
-from fleet.api.fields import Name
 from fleet.api.keys import DevKeySerializer
 from fleet.api.routing import AliasSerializer, RuleSerializer
 from fleet.api.usage import UsageSettingsSerializer
-from fleet.bus_access import fleet_secret
+from fleet.clients.bus import fleet_secret
 from fleet.configuration.section import Entry, Section, clean_name
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, UsageSettings
+from fleet.serializers.fields import Name
 
 
 class Destinations(Section):

@@ -11,13 +11,13 @@ from bus.link import BusError, Link
 from bus.runtimes import ACE
 from bus.served import Served, Verdict
 from bus.topics import COMMANDS, INDEX, TREES
+from fleet.endpoints.status import Presence
 from fleet.live.estimates import Estimates
 from fleet.live.forest import Forest
 from fleet.live.thrash import ThrashWatch
 from fleet.live.traffic import traffic
+from fleet.misses.classifier import judge_forever
 from fleet.misses.history import History
-from fleet.misses.judge import judge_forever
-from fleet.status import Presence
 
 _ROLL_CALL_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 1.0

@@ -13,12 +13,12 @@ from bus import codec
 from bus.link import Link
 from bus.presence import EngineState
 from bus.topics import CATALOG, TASKS_IGNORED, USAGE, USAGE_SET_ASIDE
+from fleet.endpoints.status import Presence, endpoints, replicas
 from fleet.live.forest import forest
 from fleet.models import Deployment, Installation
 from fleet.pins.copies import PINS
 from fleet.pins.standing import STATUSES, Standing
 from fleet.pins.targets import Reach
-from fleet.status import Presence, endpoints, replicas
 
 _REPLICA_STATES = ("pending", *get_args(EngineState))
 _ENDPOINT_STATES = ("healthy", "down", "checking", "draining", "drained")

@@ -12,11 +12,11 @@ from bus.link import BusError
 from bus.metrics import REFUSED, Scrape, exposition, may_scrape
 from bus.presence import WorkerHeartbeat
 from bus.topics import CATALOG
-from fleet.bus_access import open_link
-from fleet.catalog import token_digests
+from fleet.catalog.publish import token_digests
+from fleet.clients.bus import open_link
+from fleet.db.thread import SqlThread
 from fleet.metrics import gauges
 from fleet.metrics.calls import call_families
-from fleet.sql_thread import SqlThread
 
 _PATIENCE_SECONDS = 3  # for each of three reads, within the ten that Prometheus allows
 

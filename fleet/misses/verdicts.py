@@ -12,7 +12,7 @@ from bus.link import Link
 from bus.served import Verdict
 from bus.topics import VERDICTS
 from bus.usage import UsageRecord
-from fleet.bus_access import on_bus
+from fleet.clients.bus import on_bus
 from fleet.misses.causes import tally
 from fleet.models import RequestRecord, UsageSettings
 from gateway.dialects.dialect import EMBEDDINGS, RERANK

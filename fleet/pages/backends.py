@@ -13,7 +13,7 @@ from django.views.decorators.http import require_POST
 from fleet.api.destinations import ApiKey
 from fleet.api.endpoints import DrainSerializer, find_endpoint
 from fleet.api.routing import RuleSerializer
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
 from fleet.models import Destination, RoutingRule
 from fleet.pages import forms
 from fleet.pages.destination_status import statuses

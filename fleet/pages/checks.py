@@ -5,7 +5,7 @@ from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from fleet.api.checks import ConnectionTestSerializer, PreviewQuerySerializer
-from fleet.engines import ENGINES
+from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import DevKey, ModelAlias
 
 _LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "model": "Model"}

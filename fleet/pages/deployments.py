@@ -13,16 +13,16 @@ from kombu.exceptions import OperationalError as BrokerError
 from bus.catalog import DType, Eviction, Quantization
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
-from fleet import deployments
 from fleet.api.deployments import DeploymentSerializer
-from fleet.api.fields import Name
-from fleet.api.options import DEFAULTS, chosen, options_of
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
+from fleet.deployments import actions as deployments
+from fleet.endpoints.status import Presence, Replica, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
-from fleet.status import Presence, Replica, overall_state, replicas
+from fleet.serializers.fields import Name
+from fleet.serializers.options import DEFAULTS, chosen, options_of
 
 _DEPLOYMENTS = Deployment.objects.select_related("destination")
 _WITH_ALIASES = _DEPLOYMENTS.prefetch_related("destination__rules__model_alias")

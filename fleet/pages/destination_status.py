@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
-from fleet.engines import ENGINES, caveats
+from fleet.endpoints.engine_kinds import ENGINES, caveats
+from fleet.endpoints.status import Endpoint, Presence, Replica, endpoints, replicas
 from fleet.models import Destination
-from fleet.status import Endpoint, Presence, Replica, endpoints, replicas
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleet.api.destinations import DestinationSerializer
-from fleet.engines import ENGINES
+from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor

@@ -11,9 +11,9 @@ from django.urls import URLPattern, path
 from django.views import View
 from rest_framework.serializers import Serializer
 
-from fleet.catalog import NOT_IN_FORCE, changing, publish
+from fleet.catalog.publish import NOT_IN_FORCE, changing, publish
+from fleet.catalog.removal import InUse, remove
 from fleet.pages import forms
-from fleet.removal import InUse, remove
 
 
 def announce(request: HttpRequest, done: str, in_catalog: bool = True) -> None:

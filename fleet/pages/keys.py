@@ -12,8 +12,8 @@ from django.views.decorators.http import require_POST
 
 from bus.catalog import Skills
 from fleet.api.keys import DevKeySerializer, SkillsSerializer
-from fleet.catalog import NOT_IN_FORCE, build, changing, publish
-from fleet.engines import key_caveats
+from fleet.catalog.publish import NOT_IN_FORCE, build, changing, publish
+from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey
 from fleet.models.keys import DEFAULT_TENANT

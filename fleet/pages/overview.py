@@ -8,7 +8,7 @@ from django.shortcuts import redirect, render
 from django.views import View
 
 from fleet.api.usage import UsageSettingsSerializer
-from fleet.catalog import changing
+from fleet.catalog.publish import changing
 from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
 from fleet.pages.editor import announce

@@ -10,6 +10,7 @@ from django.shortcuts import redirect, render
 from rest_framework.serializers import Serializer
 
 from fleet.api.pins import PinSerializer, Refused
+from fleet.endpoints.status import Presence
 from fleet.models import CopyState, ModelAlias, Pin
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pages.editor import Editor, announce
@@ -18,7 +19,6 @@ from fleet.pages.listing import names, page_of, tenant_names
 from fleet.pins.copies import PINS
 from fleet.pins.standing import Standing
 from fleet.pins.targets import Reach
-from fleet.status import Presence
 
 _NAME = Input(
     "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"

@@ -5,8 +5,8 @@ from django.shortcuts import render
 from kombu.exceptions import OperationalError as BrokerError
 
 from bus.link import BusError
-from fleet import catalog
 from fleet.api.playground import SamplesSerializer, gateway_url
+from fleet.catalog import publish as catalog
 from fleet.playground import samples
 from fleet.playground.script import SHOP
 from gateway.routing.rules import Rulebook

@@ -9,11 +9,11 @@ from rest_framework.exceptions import NotFound
 from bus.served import Span
 from fleet.api.requests import NO_MISS, LogQuery
 from fleet.misses import wording
-from fleet.misses.account import account_of
 from fleet.misses.causes import ranked
+from fleet.misses.explanation import account_of
 from fleet.models import DevKey, RequestRecord
 from fleet.pages.listing import ROWS
-from fleet.request_log import LogPage
+from fleet.usage.request_log import LogPage
 
 _KEYS_OFFERED = 500
 _LEAST_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen

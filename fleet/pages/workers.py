@@ -7,8 +7,8 @@ from django.shortcuts import render
 
 from bus.presence import HostedEngine, WorkerHeartbeat
 from bus.runtimes import RUNTIMES
+from fleet.endpoints.status import Presence
 from fleet.models import Deployment
-from fleet.status import Presence
 
 
 @dataclass(frozen=True)

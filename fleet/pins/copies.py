@@ -10,12 +10,12 @@ from django.utils import timezone
 from bus.engine import Hold
 from fleet.audit.changes import Change
 from fleet.audit.log import record
+from fleet.deployments.placement import Absences
+from fleet.endpoints.status import Presence
 from fleet.models import CopyState, Pin, PinCopy
 from fleet.pins.prefix import request_body
 from fleet.pins.targets import Reach, Target
 from fleet.pins.warm_up import Outcome
-from fleet.placement import Absences
-from fleet.status import Presence
 
 KEEP_WARM_SECONDS = 30.0
 RETRY_SECONDS = 3.0

@@ -8,11 +8,11 @@ from django.db import Error as DatabaseError
 from bus.cache import Unpin
 from bus.link import BusError, Link
 from bus.topics import COMMANDS
+from fleet.db.thread import SqlThread
+from fleet.endpoints.status import Presence
 from fleet.live.forest import Forest
 from fleet.pins import copies
 from fleet.pins.warm_up import warm_up
-from fleet.sql_thread import SqlThread
-from fleet.status import Presence
 
 _PERIOD_SECONDS = 0.5
 

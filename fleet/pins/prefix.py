@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.bus_access import fleet_secret
+from fleet.clients.bus import fleet_secret
 from gateway.dialects.dialect import CHAT
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, parse

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from fleet.endpoints.status import Presence
 from fleet.models import CopyState, Pin, PinCopy
 from fleet.pins.copies import KEEP_WARM_SECONDS, PINS
 from fleet.pins.targets import Reach, Target
-from fleet.status import Presence
 
 WAITING = "waiting"
 STATUSES = ("refused", "failed", "warming", "warm", "pinned", WAITING)  # the first that any has

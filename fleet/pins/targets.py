@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from bus.catalog import Catalog, DevKey
-from fleet import catalog, models
-from fleet.status import Endpoint, Presence, endpoints
+from fleet import models
+from fleet.catalog import publish as catalog
+from fleet.endpoints.status import Endpoint, Presence, endpoints
 from gateway.errors import ApiError
 from gateway.routing.rules import Rulebook
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from bus.engine import Hold
 from bus.grant import Grants
-from fleet.bus_access import fleet_secret
-from fleet.gateway_access import WAY_OUT
+from fleet.clients.bus import fleet_secret
+from fleet.clients.gateway import WAY_OUT
 from fleet.models import CopyState
 from fleet.pins.targets import Target
 

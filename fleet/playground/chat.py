@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from bus.catalog import DevKey
 from bus.grant import Grants
-from fleet.bus_access import fleet_secret
-from fleet.gateway_access import WAY_OUT
+from fleet.clients.bus import fleet_secret
+from fleet.clients.gateway import WAY_OUT
 from gateway.upstream.token_counts import Counts, reported_in
 
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from bus.catalog import DevKey
 from bus.link import BusError, Link
 from bus.topics import CONTROL_QUEUE, Notes
-from fleet.bus_access import on_bus, open_link
+from fleet.clients.bus import on_bus, open_link
 from fleet.playground.chat import Caller, Done, Failed, Text
 from fleet.playground.script import Step, sample_script
 

@@ -13,7 +13,7 @@ from django.db import DataError, IntegrityError, transaction
 from bus.link import Link
 from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
 from bus.usage import UsageRecord, cleaned
-from fleet.bus_access import on_bus
+from fleet.clients.bus import on_bus
 from fleet.misses.causes import tally
 from fleet.misses.verdicts import Verdicts
 from fleet.models import RequestRecord, UsageSettings

@@ -49,7 +49,7 @@ def blank_database(migrated, redis_url):
 
 @pytest.fixture
 def database(blank_database):
-    from fleet.bootstrap import prepare
+    from fleet.maintenance.bootstrap import prepare
     from tests.fleet.control import PASSWORD, TOKEN
 
     prepare(PASSWORD, TOKEN)

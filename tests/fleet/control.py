@@ -24,7 +24,7 @@ from bus.presence import (
 )
 from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Roster
 from fleet.background import run_background
-from fleet.bus_access import on_bus
+from fleet.clients.bus import on_bus
 from fleet.live.forest import Forest, forest
 from tests.parts import wait_for
 

@@ -20,9 +20,9 @@ from fleet.api.destinations import DestinationSerializer
 from fleet.api.routing import RuleSerializer
 from fleet.models import Destination
 from gateway.upstream import ssrf as guard
+from tests.fleet.access.test_every_route import ROUTES
 from tests.fleet.control import BACKEND, OUTSIDE, TOKEN, every_row, gateway_sees, worker_runs
 from tests.fleet.misses.samples import log_request
-from tests.fleet.test_every_route import ROUTES
 from tests.mock_engine import MockEngine
 
 BEHIND_A_PROXY = """

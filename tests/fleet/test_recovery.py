@@ -7,8 +7,8 @@ from django.db import DataError, OperationalError
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
 from bus.usage import UsageRecord
+from fleet.deployments.placement import choose_workers
 from fleet.models import Deployment, Destination, DevKey, RequestRecord
-from fleet.placement import choose_workers
 from fleet.tasks import store_usage
 from tests.fleet.control import bus
 

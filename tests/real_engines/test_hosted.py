@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.peers.servers import VLLM_ENVIRONMENT
 from bus.catalog import Skills
-from fleet.connection import examine
+from fleet.endpoints.connection_test import examine
 from tests.gateway.rig import dev_key, prose
 from tests.messages import system, user
 from tests.parts import eventually

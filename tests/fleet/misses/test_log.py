@@ -8,9 +8,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from bus.topics import VERDICTS
-from fleet import request_log
 from fleet.misses import verdicts
 from fleet.models import RequestRecord
+from fleet.usage import request_log
 from fleet.usage.store import store_waiting_usage
 from tests.fleet.control import bus
 from tests.fleet.misses.samples import CLOCK, log_request, send_record, send_verdict

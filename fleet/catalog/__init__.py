@@ -1,0 +1,1 @@
+"""Publishing the configuration to gateways and workers, and removing parts of it."""

@@ -1,0 +1,123 @@
+"""Turns the stored configuration into the catalog, and publishes it after each change."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+from django.db import transaction
+
+from bus import catalog as wire
+from bus.link import BusError
+from bus.topics import CATALOG
+from fleet import models
+from fleet.audit.changes import Change
+from fleet.audit.log import audited
+from fleet.clients.bus import on_bus
+
+NOT_IN_FORCE = (
+    "Saved, but not yet in force: Redis cannot be reached. "
+    "Gateways and workers get the change as soon as it is back."
+)
+
+
+@contextmanager
+def changing() -> Iterator[list[Change]]:
+    """Every change to the configuration runs inside this: all or nothing, in turn, and audited."""
+    with transaction.atomic():
+        models.Installation.objects.update(catalog_version=secrets.token_hex(8))  # locks the row
+        with audited() as changes:
+            yield changes
+
+
+def publish() -> bool:
+    """Returns False if Redis is away. The background loop then publishes once it is back."""
+    try:
+        with transaction.atomic():
+            # The lock keeps an older catalog from overtaking a newer one on the way to Redis.
+            catalog = build(models.Installation.objects.select_for_update().get().catalog_version)
+            on_bus(lambda link: link.publish(CATALOG, [catalog]))
+    except BusError:
+        return False
+    return True
+
+
+def build(version: str = "") -> wire.Catalog:
+    destinations = models.Destination.objects.select_related("deployment")
+    deployments = models.Deployment.objects.select_related("destination")
+    return wire.Catalog(
+        version=version,
+        keys=tuple(map(wire_key, models.DevKey.unrevoked().order_by("id"))),
+        aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
+        rules=rules(),
+        destinations=tuple(map(_destination, destinations.order_by("id"))),
+        draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
+        placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
+        token_digests=token_digests(),
+    )
+
+
+def token_digests() -> tuple[str, ...]:
+    return tuple(models.ApiToken.usable().order_by("id").values_list("digest", flat=True))
+
+
+def rules() -> tuple[wire.Rule, ...]:
+    stored = models.RoutingRule.objects.select_related("model_alias", "destination", "tenant")
+    return tuple(map(_rule, stored.order_by("id")))
+
+
+def wire_key(key: models.DevKey) -> wire.DevKey:
+    return wire.DevKey(
+        id=key.pk,
+        name=key.name,
+        digest=key.digest,
+        tenant=key.tenant.name,
+        skills=wire.Skills(key.prefix_kv_cache, key.radix_cache_attention),
+        models=tuple(key.models),
+        rpm=key.rpm,
+        tpm=key.tpm,
+        max_concurrent=key.max_concurrent,
+        expires_at=key.expires_at.timestamp() if key.expires_at else None,
+    )
+
+
+def _rule(rule: models.RoutingRule) -> wire.Rule:
+    return wire.Rule(
+        id=rule.pk,
+        model_alias=rule.model_alias.name,
+        destination=rule.destination.name,
+        upstream_model=rule.upstream_model,
+        weight=rule.weight,
+        priority=rule.priority,
+        tenant=rule.tenant.name if rule.tenant else None,
+        dev_key=rule.dev_key_id,
+    )
+
+
+def _destination(destination: models.Destination) -> wire.Destination:
+    return wire.Destination(
+        name=destination.name,
+        endpoints=tuple(destination.endpoints),
+        hosted=destination.hosted,
+        engine=destination.engine,
+        encrypted_api_key=destination.encrypted_api_key,
+        kv_capacity_tokens=destination.kv_capacity_tokens,
+        allowed_fields=tuple(destination.allowed_fields),
+    )
+
+
+def placements(deployment: models.Deployment) -> list[wire.Placement]:
+    options = {name: value for name, value in deployment.options.items() if value is not None}
+    return [
+        wire.Placement(
+            name=deployment.engine_name(replica),
+            deployment=deployment.name,
+            worker=worker,
+            model=deployment.model,
+            options=msgspec.convert(options, wire.EngineOptions),
+            runtime=deployment.runtime,
+            program_options=msgspec.convert(options, wire.ProgramOptions),
+            role=deployment.role(replica),
+        )
+        for replica, worker in enumerate(deployment.placed_on)
+    ]

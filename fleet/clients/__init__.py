@@ -1,0 +1,1 @@
+"""Control's connections to Redis and to a gateway."""

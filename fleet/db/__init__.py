@@ -1,0 +1,1 @@
+"""The SQL connection: its thread, its schema version and its PostgreSQL settings."""

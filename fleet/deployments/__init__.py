@@ -1,0 +1,1 @@
+"""Placing a deployment's replicas on workers, and commands to them."""

@@ -1,0 +1,32 @@
+"""What can be asked of a deployment's running engines: a restart, and their logs."""
+
+from celery import current_app
+
+from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
+from fleet.audit.changes import Change
+from fleet.audit.log import record
+from fleet.clients.bus import on_bus
+from fleet.models import Deployment
+
+_TASK_SECONDS = 60  # a worker that returns later has started its engines anew anyway
+
+
+def restart(deployment: Deployment) -> list[str]:
+    """Returns the live workers, each of which hands the task on when its own engines are back."""
+    live = on_bus(lambda link: link.present(WORKERS))
+    workers = [worker.name for worker in live if worker.name in deployment.placed_on]
+    if workers:
+        current_app.send_task(
+            RESTART_ENGINES_TASK,
+            [deployment.name, workers[1:]],
+            queue=worker_queue(workers[0]),
+            expires=_TASK_SECONDS,
+            retry=False,
+        )
+        record(Change("restarted", "deployment", deployment.name))
+    return workers
+
+
+def log_lines(deployment: Deployment, replica: int) -> tuple[str, ...]:
+    log = on_bus(lambda link: link.read_note(LOGS, deployment.engine_name(replica)))
+    return log.lines if log else ()

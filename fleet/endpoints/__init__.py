@@ -1,0 +1,1 @@
+"""What control knows and can find out about endpoints: status, drains and tests."""

@@ -1,0 +1,166 @@
+"""How endpoints and deployments are doing: the configuration joined with heartbeats."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bus.catalog import Role
+from bus.link import BusError, Link
+from bus.presence import EndpointStatus, GatewayHeartbeat, HostedEngine, WorkerHeartbeat
+from bus.runtimes import ACE
+from bus.topics import GATEWAYS, WORKERS
+from fleet.clients.bus import on_bus
+from fleet.models import Deployment, Destination, Drain
+
+UNCHECKED = "No gateway has checked it yet."
+
+_WORST_FIRST = ("failed", "pending", "starting", "downloading", "loading", "stopping", "ready")
+
+
+@dataclass(frozen=True)
+class Presence:
+    gateways: list[GatewayHeartbeat]
+    workers: list[WorkerHeartbeat]
+
+    @classmethod
+    async def read(cls, link: Link) -> "Presence":
+        return cls(await link.present(GATEWAYS), await link.present(WORKERS))
+
+    @classmethod
+    def now(cls) -> "Presence":
+        """Nobody is present while Redis is away, so that pages and lists still answer."""
+        try:
+            return on_bus(cls.read)
+        except BusError:
+            return cls([], [])
+
+    def engines(self) -> list[HostedEngine]:
+        return [engine for worker in self.workers for engine in worker.engines]
+
+    def checks(self) -> list[EndpointStatus]:
+        return [endpoint for gateway in self.gateways for endpoint in gateway.endpoints]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    id: int
+    url: str
+    configured_url: str  # the destination's entry that it came from
+    destination: str
+    engine: str
+    healthy: bool
+    detail: str
+    in_flight: int
+    draining: bool
+    advice: str
+    estimate_error: float | None  # the index's recent error in reuse, as a share of prompt tokens
+    replica: str  # the name of a hosted engine
+
+    @property
+    def state(self) -> str:
+        if self.draining:
+            return "draining" if self.in_flight else "drained"
+        if self.detail == UNCHECKED:
+            return "checking"
+        return "healthy" if self.healthy else "down"
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    worker: str
+    state: str = "pending"
+    detail: str = ""
+    progress: float | None = None
+    url: str = ""
+    device: str = ""
+    role: Role = "both"
+
+
+def endpoints(presence: Presence) -> list[Endpoint]:
+    drained = set(Drain.objects.values_list("url", flat=True))
+    checks = presence.checks()
+    found = []
+    for destination in Destination.objects.select_related("deployment").order_by("id"):
+        own = [check for check in checks if check.destination == destination.name]
+        for entry, replica in _entries(destination, presence).items():
+            # A host name with several addresses is several endpoints, as only gateways know.
+            urls = {check.url for check in own if check.configured_url == entry} or {entry}
+            found += [
+                _endpoint(url, entry, replica, destination, own, drained) for url in sorted(urls)
+            ]
+    return found
+
+
+def _entries(destination: Destination, presence: Presence) -> dict[str, str]:
+    """Its URLs, each with the name of the hosted engine that has it."""
+    if not destination.hosted:
+        return dict.fromkeys(destination.endpoints, "")
+    engines = (engine for engine in presence.engines() if engine.deployment == destination.name)
+    return {engine.status.url: engine.name for engine in engines if engine.status.url}
+
+
+def _endpoint(
+    url: str,
+    entry: str,
+    replica: str,
+    destination: Destination,
+    checks: list[EndpointStatus],
+    drained: set[str],
+) -> Endpoint:
+    own = [check for check in checks if check.url == url]
+    errors = [check.estimate_error for check in own if check.estimate_error is not None]
+    # An endpoint has no row. Its id is a hash, short enough for JavaScript's numbers.
+    digest = hashlib.sha256(f"{destination.pk} {url}".encode()).digest()
+    return Endpoint(
+        id=int.from_bytes(digest[:6]),
+        url=url,
+        configured_url=entry,
+        destination=destination.name,
+        engine=next((check.engine for check in own if check.engine), destination.engine),
+        healthy=any(check.healthy for check in own),
+        detail=max((check.detail for check in own), default=UNCHECKED),
+        in_flight=sum(check.in_flight for check in own),
+        draining=url in drained or entry in drained,
+        advice=max((check.advice for check in own), default=""),
+        estimate_error=max(errors, default=None),
+        replica=replica,
+    )
+
+
+def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
+    """One for each replica asked for, whether or not it runs yet; then those still stopping."""
+    running = {(w.name, e.name): e for w in presence.workers for e in w.engines}
+    found = []
+    for number in range(deployment.replicas):
+        name, role = deployment.engine_name(number), deployment.role(number)
+        worker = deployment.placed_on[number] if number < len(deployment.placed_on) else ""
+        if engine := running.pop((worker, name), None):
+            now, device = engine.status, engine.device
+            found.append(
+                Replica(name, worker, now.state, now.detail, now.progress, now.url, device, role)
+            )
+        else:
+            detail = _waiting(deployment, worker, presence)
+            found.append(Replica(name, worker, detail=detail, role=role))
+    return found + [
+        Replica(name, worker, "stopping", url=engine.status.url, device=engine.device)
+        for (worker, name), engine in running.items()
+        if engine.deployment == deployment.name
+    ]
+
+
+def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
+    if worker:
+        return f"Waiting for worker {worker} to start it."
+    if not presence.workers:
+        return "Waiting for a worker to join."
+    if deployment.runtime == ACE:
+        return "Waiting for a worker that has the `engine` extra installed."
+    gpus = f"has {count} GPUs and " if (count := deployment.options.get("gpus") or 1) > 1 else ""
+    return f"Waiting for a worker that {gpus}was started with --runtime {deployment.runtime}."
+
+
+def overall_state(replicas: Iterable[Replica]) -> str:
+    """A deployment is ready only when all its replicas are."""
+    return min((replica.state for replica in replicas), key=_WORST_FIRST.index, default="stopped")

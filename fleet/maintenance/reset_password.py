@@ -1,0 +1,30 @@
+"""Lets whoever can reach the database back in, when a password is lost."""
+
+from django.db import connection
+from rest_framework.exceptions import ValidationError
+
+from fleet.api.people import UserSerializer
+from fleet.catalog.publish import changing
+from fleet.db.schema import Schema
+from fleet.models import PasswordAttempt, Role, User
+
+
+class Refused(Exception):
+    """The message gives the cause and the way out."""
+
+
+def reset_password(username: str, password: str) -> None:
+    """Logins end, since each is bound to the password that it began with."""
+    if Schema(connection).pending:
+        raise Refused("The database is from an earlier version. Start the fleet once first.")
+    with changing():
+        user = User.objects.filter(username__iexact=User.normalize_username(username)).first()
+        if user is None:
+            admins = ", ".join(map(str, User.objects.filter(role=Role.ADMIN)[:10]))
+            raise Refused(f"There is no user {username!r}. The admins are: {admins}.")
+        try:
+            user.set_password(UserSerializer().fields["password"].run_validation(password))
+        except ValidationError as error:
+            raise Refused(" ".join(["Choose another password.", *map(str, error.detail)])) from None
+        user.save()
+        PasswordAttempt.objects.all().delete()  # the tries that led here must not lock them out

@@ -1,0 +1,1 @@
+"""The validation that REST, the pages and the configuration file share."""
