@@ -14,8 +14,8 @@ from prometheus_client import Metric
 
 from ace_fleet.celery import start_celery
 from ace_fleet.environment import require_redis_url, require_secret, start_django
-from ace_fleet.listener import local_url
-from ace_fleet.web_connection import WebConnection
+from ace_fleet.launch.http_protocol import WebConnection
+from ace_fleet.launch.listener import local_url
 from bus.logs import start_logging
 from bus.presence import WorkerHeartbeat
 from gateway.app import Gateway

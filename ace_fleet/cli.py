@@ -3,12 +3,12 @@
 import click
 
 from ace_fleet.commands.bench import bench
+from ace_fleet.commands.configuration import apply, export
 from ace_fleet.commands.data import backup, reset_password, restore
 from ace_fleet.commands.doctor import doctor
 from ace_fleet.commands.roles import control, gateway, worker
 from ace_fleet.commands.simulate import simulate
 from ace_fleet.commands.up import up
-from ace_fleet.configuration.commands import apply, export
 from ace_fleet.installation import DISTRIBUTION
 from bus.logs import LogSettingError, start_logging
 

@@ -14,7 +14,7 @@ from typing import get_args
 import aiohttp
 import msgspec
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.gateway_routers import SECRET_KEY, running
 from benchmarks.gateway_transports import when_ready
 from benchmarks.model_speed import fetch_model

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from msgspec import structs
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link

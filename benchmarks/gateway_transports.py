@@ -11,7 +11,7 @@ import time
 import msgspec
 import uvloop
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks import gateway_routers as routers
 from benchmarks.gateway_routers import Router, chat_body
 from bus.catalog import Placement

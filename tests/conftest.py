@@ -6,7 +6,7 @@ import os
 import pytest
 import redis
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from bus.link import Link
 from bus.secret import Secret
 from tests.parts import MODEL, SECRET_KEY, RedisServer

@@ -9,8 +9,8 @@ from click import ClickException, echo
 
 from ace_fleet.backup import archive
 from ace_fleet.data_folder import DataFolder
+from ace_fleet.database import existing_fleet, opened_database
 from ace_fleet.environment import require_secret, setting
-from ace_fleet.stored_fleet import existing_fleet, opened_database
 
 
 def back_up(folder: DataFolder, target: Path, *, with_secret: bool) -> None:

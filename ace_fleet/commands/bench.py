@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from ace_fleet.workload_file import read_workload
+from ace_fleet.commands.workload_file import read_workload
 from replay.workload import Conversation
 
 if TYPE_CHECKING:

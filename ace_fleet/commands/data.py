@@ -8,7 +8,7 @@ import click
 
 from ace_fleet.commands import options
 from ace_fleet.data_folder import DataFolder
-from ace_fleet.stored_fleet import existing_fleet
+from ace_fleet.database import existing_fleet
 
 _data_dir = options.data_dir("That of `up`. DATABASE_URL and ACE_SECRET_KEY come first.")
 

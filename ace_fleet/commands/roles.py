@@ -10,7 +10,7 @@ import click
 
 from ace_fleet.commands import options
 from ace_fleet.environment import require_redis_url, require_secret
-from ace_fleet.listener import listen
+from ace_fleet.launch.listener import listen
 from workers.ports import LOOPBACK_NAMES, default_host, from_the_fleet
 
 WORKER_PORT = 9840
@@ -22,7 +22,7 @@ _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9])?")
 @options.address
 def control(host: str, port: int) -> None:
     """Run the console, the REST API and their tasks."""
-    from ace_fleet.control import run_control
+    from ace_fleet.launch.control import run_control
 
     require_redis_url()
     require_secret()

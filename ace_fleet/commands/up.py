@@ -91,7 +91,7 @@ def up(
     **engine_options: Any,
 ) -> None:
     """Run the whole fleet on this machine."""
-    from ace_fleet.up import Plan, run_up
+    from ace_fleet.launch.up import Plan, run_up
 
     if prefill_engines >= engines:
         raise click.UsageError("--prefill-engines must be below --engines: one must write replies.")

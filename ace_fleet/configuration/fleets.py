@@ -14,8 +14,8 @@ from click import ClickException
 from yarl import URL
 
 from ace_fleet.data_folder import DataFolder, default_data_dir
+from ace_fleet.database import existing_fleet, where
 from ace_fleet.environment import setting
-from ace_fleet.stored_fleet import existing_fleet, where
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

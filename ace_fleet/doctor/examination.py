@@ -11,7 +11,7 @@ from ace_fleet.data_folder import DataFolder, Running
 from ace_fleet.doctor import machine, running, stored
 from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
 from ace_fleet.environment import require_redis_url, setting
-from ace_fleet.redis_server import installed_redis_server
+from ace_fleet.launch.redis_server import installed_redis_server
 from bus.secret import Secret
 
 

@@ -13,7 +13,7 @@ from click import ClickException
 
 from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
 from ace_fleet.installation import DISTRIBUTION, install_engine_extra
-from ace_fleet.listener import listen
+from ace_fleet.launch.listener import listen
 from workers.devices import count_cores, find_devices
 from workers.engine_extra import missing_engine_modules
 

@@ -6,9 +6,9 @@ from collections.abc import Generator
 from click import ClickException
 
 from ace_fleet.data_folder import DataFolder
+from ace_fleet.database import opened_database, where
 from ace_fleet.doctor.findings import Finding, fail, ok, refused, warn
 from ace_fleet.environment import require_secret, setting
-from ace_fleet.stored_fleet import opened_database, where
 from bus.secret import Secret
 
 _FEWEST_DISTINCT_CHARACTERS = 8

@@ -10,7 +10,7 @@ from benchmarks.rig.fleet import Fleet
 
 _PARTS = {
     "ace_fleet.asgi": "web server",
-    "ace_fleet.task_worker": "tasks",
+    "ace_fleet.launch.task_worker": "tasks",
     "workers.engine": "engine",
     "workers.guard": "guard",
 }

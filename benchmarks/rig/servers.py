@@ -20,7 +20,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.rig.process import Process, free_port
 
 HOST = "127.0.0.1"

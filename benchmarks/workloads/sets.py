@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from ace_fleet.workload_file import read_workload
+from ace_fleet.commands.workload_file import read_workload
 from benchmarks.peers.lineup import scratch
 from replay.workload import Conversation, Turn
 

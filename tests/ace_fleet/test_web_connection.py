@@ -5,7 +5,7 @@ import socket
 
 import uvicorn
 
-from ace_fleet.web_connection import WebConnection
+from ace_fleet.launch.http_protocol import WebConnection
 from gateway.asgi import respond
 
 

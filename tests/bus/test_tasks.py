@@ -9,7 +9,7 @@ import pytest
 import redis
 from celery import Celery
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from bus.secret import Secret
 from bus.tasks import celery_settings
 from bus.topics import COUNTS, TASKS_IGNORED

@@ -9,7 +9,7 @@ from urllib.request import urlopen
 import openai
 import pytest
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.rig.process import Process, free_port
 from benchmarks.rig.servers import Postgres, postgres_program
 from benchmarks.rig.tiny_model import save_tiny_model

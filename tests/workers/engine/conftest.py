@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ace_fleet.redis_server import find_redis_server
+from ace_fleet.launch.redis_server import find_redis_server
 from tests.parts import RedisServer
 from tests.workers.engine.parts import EngineProcess
 from workers.engine.text.vocabulary import read_vocabulary

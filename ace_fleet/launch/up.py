@@ -12,13 +12,13 @@ from pathlib import Path
 
 import click
 
-from ace_fleet import control
 from ace_fleet.data_folder import DataFolder
 from ace_fleet.environment import require_redis_url, require_secret, setting
-from ace_fleet.listener import listen, local_url
-from ace_fleet.readiness import wait_for_engines, wait_for_redis, wait_until_ready
-from ace_fleet.redis_server import private_redis_command
-from ace_fleet.supervisor import Service, run_until_signal, supervised
+from ace_fleet.launch import control
+from ace_fleet.launch.listener import listen, local_url
+from ace_fleet.launch.readiness import wait_for_engines, wait_for_redis, wait_until_ready
+from ace_fleet.launch.redis_server import private_redis_command
+from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
 from bus.catalog import EngineOptions
 from bus.link import Link
 from bus.topics import CATALOG, WORKERS

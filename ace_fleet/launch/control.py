@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import click
 
 from ace_fleet.environment import setting, start_django
-from ace_fleet.listener import allowed_hosts, local_url
-from ace_fleet.supervisor import Service, run_until_signal, supervised
+from ace_fleet.launch.listener import allowed_hosts, local_url
+from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
 from workers.children import Children, python_module
 
 _GRACE_SECONDS = 40.0  # the gateway gives its running requests 30
@@ -50,7 +50,7 @@ async def serving(
     children: Children, listener: socket.socket, *web_flags: str
 ) -> AsyncIterator[None]:
     """The web server ends first, so that the usage of its last requests is still stored."""
-    tasks = Service("task worker", python_module("ace_fleet.task_worker"))
+    tasks = Service("task worker", python_module("ace_fleet.launch.task_worker"))
     web = Service(
         "web server",
         python_module("ace_fleet.asgi", f"--listener={listener.fileno()}", *web_flags),

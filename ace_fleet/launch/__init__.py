@@ -1,0 +1,1 @@
+"""Starts and supervises the processes of `up` and of `control`."""
