@@ -32,8 +32,8 @@ from kernels import FULL
 from replay.client import Target
 from replay.generated import Writer
 from replay.workload import Conversation, Turn
-from workers.devices import count_cores
 from workers.engine.models import ModelConfig, read_config
+from workers.machine.devices import count_cores
 
 KV_TOKENS = 32_768
 STREAMS = 8

@@ -15,7 +15,7 @@ from bus.link import Link
 from bus.secret import Secret
 from bus.tasks import celery_settings, run_worker
 from bus.topics import RESTART_ENGINES_TASK, worker_queue
-from workers.host import Host
+from workers.agent import Host
 from workers.monitoring import monitored
 from workers.settings import WorkerSettings
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from bus.metrics import REFUSED, exposition, may_scrape
-from workers.host import Host
+from workers.agent import Host
 from workers.metrics import worker_families
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from ace_fleet.data_folder import default_data_dir
-from workers.executables import allowed_executables
+from workers.machine.executables import allowed_executables
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

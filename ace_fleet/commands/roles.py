@@ -11,7 +11,7 @@ import click
 from ace_fleet.commands import options
 from ace_fleet.environment import require_redis_url, require_secret
 from ace_fleet.launch.listener import listen
-from workers.ports import LOOPBACK_NAMES, default_host, from_the_fleet
+from workers.machine.ports import LOOPBACK_NAMES, default_host, from_the_fleet
 
 WORKER_PORT = 9840
 
@@ -93,7 +93,7 @@ def worker(
 ) -> None:
     """Run a Celery worker that hosts the engines placed on it."""
     from workers.app import serve
-    from workers.names import NameTaken, claimed_name
+    from workers.machine.unique_name import NameTaken, claimed_name
     from workers.settings import WorkerSettings
 
     redis_url, secret = require_redis_url(), require_secret()

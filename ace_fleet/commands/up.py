@@ -13,7 +13,7 @@ from ace_fleet.commands import options
 from ace_fleet.commands.options import Tokens
 from ace_fleet.installation import install_engine_extra
 from bus.catalog import DType, EngineOptions, Eviction, Quantization
-from workers.engine_extra import missing_engine_modules
+from workers.machine.engine_extra import missing_engine_modules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -14,8 +14,8 @@ from click import ClickException
 from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
 from ace_fleet.installation import DISTRIBUTION, install_engine_extra
 from ace_fleet.launch.listener import listen
-from workers.devices import count_cores, find_devices
-from workers.engine_extra import missing_engine_modules
+from workers.machine.devices import count_cores, find_devices
+from workers.machine.engine_extra import missing_engine_modules
 
 _GB = 10**9
 _ENGINE_MEMORY = 2 * _GB  # the default model, and a small cache

@@ -13,7 +13,7 @@ from bus.link import BusError, Link
 from bus.presence import EndpointStatus, GatewayHeartbeat, WorkerHeartbeat
 from bus.secret import Secret
 from bus.topics import CATALOG, GATEWAYS, WORKERS
-from workers.ports import LOOPBACK_NAMES
+from workers.machine.ports import LOOPBACK_NAMES
 
 MAX_SKEW_SECONDS = 10  # a heartbeat may be as old, and a grant lasts for 60
 

@@ -11,7 +11,7 @@ import click
 from ace_fleet.environment import setting, start_django
 from ace_fleet.launch.listener import allowed_hosts, local_url
 from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
-from workers.children import Children, python_module
+from workers.process.children import Children, python_module
 
 _GRACE_SECONDS = 40.0  # the gateway gives its running requests 30
 

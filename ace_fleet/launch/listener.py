@@ -6,7 +6,13 @@ import socket
 
 from click import ClickException
 
-from workers.ports import LOOPBACK_NAMES, authority, bind, bind_preferring, from_this_machine
+from workers.machine.ports import (
+    LOOPBACK_NAMES,
+    authority,
+    bind,
+    bind_preferring,
+    from_this_machine,
+)
 
 
 def listen(host: str, port: int, *, or_any: bool = False) -> socket.socket:

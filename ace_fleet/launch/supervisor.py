@@ -12,7 +12,7 @@ from typing import Any
 
 from click import ClickException, echo
 
-from workers.children import Children, describe_exit, restart_delay
+from workers.process.children import Children, describe_exit, restart_delay
 
 _STABLE_SECONDS = 30.0
 _MAX_FAILURES = 5

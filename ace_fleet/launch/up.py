@@ -22,8 +22,8 @@ from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
 from bus.catalog import EngineOptions
 from bus.link import Link
 from bus.topics import CATALOG, WORKERS
-from workers.children import Children, python_module
-from workers.run import LONGEST_GRACE_SECONDS
+from workers.process.children import Children, python_module
+from workers.process.context import LONGEST_GRACE_SECONDS
 
 WORKER = "local"
 _LOOPBACK = ("--host=127.0.0.1", "--advertise=127.0.0.1")

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.peers.gguf_file import write_gguf
 from benchmarks.peers.servers import llama_server, vllm
 from replay.client import Target
-from workers.devices import count_cores
+from workers.machine.devices import count_cores
 
 
 def add_peer_flags(parser: argparse.ArgumentParser) -> None:

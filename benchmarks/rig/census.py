@@ -12,7 +12,7 @@ _PARTS = {
     "ace_fleet.asgi": "web server",
     "ace_fleet.launch.task_worker": "tasks",
     "workers.engine": "engine",
-    "workers.guard": "guard",
+    "workers.process.reaper": "guard",
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 from ace_fleet.cli import main
 from benchmarks.running_fleet import ACE_FLEET
 from tests.deploy.tools import ROOT, passes, tool
-from workers.run import LONGEST_GRACE_SECONDS
+from workers.process.context import LONGEST_GRACE_SECONDS
 
 
 @pytest.fixture(params=["control", "gateway", "worker"])

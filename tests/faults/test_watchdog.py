@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from workers import watchdog
-from workers.children import Children
-from workers.logbook import Logbook
-from workers.watchdog import Watchdog
+from workers.process import watchdog
+from workers.process.children import Children
+from workers.process.log_tail import Logbook
+from workers.process.watchdog import Watchdog
 
 LISTEN = """
 import http.server, time

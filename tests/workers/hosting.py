@@ -8,7 +8,7 @@ from pathlib import Path
 from bus.catalog import Destination, Placement, ProgramOptions
 from bus.topics import LOGS, WORKERS
 from tests.parts import eventually
-from workers.host import Host
+from workers.agent import Host
 from workers.settings import WorkerSettings
 
 

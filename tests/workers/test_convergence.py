@@ -103,8 +103,8 @@ async def test_a_restart_stops_at_a_replica_that_does_not_come_back(worker, tmp_
 
 
 async def test_engines_that_start_together_divide_the_cores(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.host.count_cores", lambda: 8)
-    monkeypatch.setattr("workers.host.find_devices", lambda: ("cpu",))
+    monkeypatch.setattr("workers.agent.count_cores", lambda: 8)
+    monkeypatch.setattr("workers.agent.find_devices", lambda: ("cpu",))
     async with hosting(rig, {"llamacpp": install(tmp_path, "llama-server")}) as worker:
         await worker.want(placement(0, runtime="llamacpp"), placement(1, runtime="llamacpp"))
         await eventually(lambda: len(starts(tmp_path)) == 2)
@@ -114,7 +114,7 @@ async def test_engines_that_start_together_divide_the_cores(rig, tmp_path, monke
 @pytest.mark.parametrize(("gpus", "seen"), [(None, {"3", "5"}), (2, {"3,5", "6,7"})])
 async def test_each_replica_sees_gpus_of_its_own(rig, tmp_path, monkeypatch, gpus, seen):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5, 6, 7")
-    monkeypatch.setattr("workers.host.find_devices", lambda: [f"cuda:{n}" for n in range(4)])
+    monkeypatch.setattr("workers.agent.find_devices", lambda: [f"cuda:{n}" for n in range(4)])
     async with hosting(rig, {"vllm": install(tmp_path, "vllm")}) as worker:
         await worker.want(placement(0, gpus=gpus), placement(1, gpus=gpus))
         await eventually(lambda: len(starts(tmp_path)) == 2)

@@ -5,9 +5,9 @@ from bus.presence import EngineFigures, EngineStatus, HostedEngine, WorkerHeartb
 from bus.secret import credential_digest
 from tests.parts import eventually
 from tests.workers.hosting import placement
+from workers.machine.ports import bind
 from workers.metrics import worker_families
 from workers.monitoring import monitored
-from workers.ports import bind
 
 
 def values(families):

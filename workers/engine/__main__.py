@@ -11,7 +11,7 @@ from bus.logs import start_logging
 from bus.secret import Secret, SecretError
 from workers.engine.errors import StartupError
 from workers.engine.startup.status import StatusLine
-from workers.engine_extra import missing_engine_modules
+from workers.machine.engine_extra import missing_engine_modules
 
 CANNOT_START = 3  # tells the worker that trying again at once would not help
 

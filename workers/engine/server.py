@@ -19,9 +19,9 @@ from workers.engine.figures import figures_of
 from workers.engine.reporter import Reporter
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary
-from workers.ports import authority, bind_preferring
+from workers.machine.ports import authority, bind_preferring
 
-# The worker allows for these three together, in workers/run.py.
+# The worker allows for these three together, in workers/process/context.py.
 DRAIN_SECONDS = 27  # then what still runs is told so
 LEAVE_SECONDS = 10  # at most, while other engines take prefixes from this one
 SAVE_SECONDS = 20  # at most, to write what is hot to the disk tier

@@ -19,12 +19,12 @@ from bus.link import BusError
 from bus.presence import EngineStatus
 from bus.runtimes import MODEL_SOURCE, PARSER_NAME, RUNTIMES
 from bus.topics import INDEX
-from workers.children import describe_exit
-from workers.devices import visible_as
-from workers.ports import authority, bind_preferring, from_this_machine
-from workers.run import CannotStart, Run
+from workers.machine.devices import visible_as
+from workers.machine.ports import authority, bind_preferring, from_this_machine
+from workers.process.children import describe_exit
+from workers.process.context import CannotStart, Run
+from workers.process.watchdog import Watchdog
 from workers.runtimes import Command, Start, command_for
-from workers.watchdog import Watchdog
 
 _POLL_SECONDS = 0.25
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)  # SGLang's check generates a token

@@ -4,8 +4,8 @@ import pytest
 
 from bus.presence import WorkerHeartbeat
 from bus.topics import WORKERS
-from workers import names
-from workers.names import NameTaken, claimed_name
+from workers.machine import unique_name as names
+from workers.machine.unique_name import NameTaken, claimed_name
 
 
 def test_workers_of_one_machine_get_names_of_their_own(redis_url, secret):

@@ -6,9 +6,9 @@ from contextlib import suppress
 import msgspec
 
 from bus.presence import EngineStatus
-from workers.children import python_module
-from workers.run import Run, grace_seconds
-from workers.watchdog import Watchdog
+from workers.process.children import python_module
+from workers.process.context import Run, grace_seconds
+from workers.process.watchdog import Watchdog
 
 
 async def run_own_engine(run: Run) -> int:

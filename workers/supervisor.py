@@ -12,11 +12,11 @@ from bus.catalog import Placement
 from bus.engine import Launch
 from bus.presence import EngineStatus, HostedEngine
 from bus.runtimes import ACE
-from workers.children import describe_exit, restart_delay
-from workers.logbook import Logbook
-from workers.own_engine import run_own_engine
-from workers.program import run_program
-from workers.run import CannotStart, Facilities, Run
+from workers.process.children import describe_exit, restart_delay
+from workers.process.context import CannotStart, Facilities, Run
+from workers.process.log_tail import Logbook
+from workers.runtimes.ace import run_own_engine
+from workers.runtimes.external import run_program
 
 _STABLE_SECONDS = 60.0
 _RETRY_REFUSAL_SECONDS = 60.0  # a wrong name or a lack of memory does not pass in a moment

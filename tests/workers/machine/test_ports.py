@@ -4,7 +4,7 @@ import pytest
 
 from tests.workers.fake_program import install
 from tests.workers.hosting import hosting, placement
-from workers import ports
+from workers.machine import ports
 
 
 def test_a_taken_port_gives_way_to_a_free_one():

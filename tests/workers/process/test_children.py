@@ -6,7 +6,7 @@ import psutil
 
 from benchmarks.rig.process import alive
 from tests.parts import wait_for
-from workers.children import Children
+from workers.process.children import Children
 
 STUBBORN = """
 import signal, subprocess, time

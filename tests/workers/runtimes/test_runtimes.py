@@ -9,8 +9,8 @@ from tests.messages import user
 from tests.parts import SECRET_KEY, eventually
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import placement
-from workers.executables import allowed_executables
-from workers.logbook import MAX_LINE_LENGTH, MAX_LINES, Logbook
+from workers.machine.executables import allowed_executables
+from workers.process.log_tail import MAX_LINE_LENGTH, MAX_LINES, Logbook
 from workers.runtimes import Start, command_for
 
 EVERY_OPTION = {

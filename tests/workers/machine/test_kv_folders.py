@@ -6,7 +6,7 @@ from bus.catalog import EngineOptions, Placement
 from bus.secret import Secret
 from tests.parts import eventually
 from tests.workers.hosting import hosting
-from workers.kv_folders import KvFolders
+from workers.machine.kv_folders import KvFolders
 
 
 def on_disk(name="pool-0", worker="w"):

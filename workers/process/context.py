@@ -9,9 +9,9 @@ from bus.engine import Launch
 from bus.link import Link
 from bus.presence import EngineStatus
 from bus.secret import Secret
-from workers.children import Children
-from workers.kv_folders import has_disk_tier
-from workers.logbook import Logbook
+from workers.machine.kv_folders import has_disk_tier
+from workers.process.children import Children
+from workers.process.log_tail import Logbook
 
 GRACE_SECONDS = 40.0  # for running requests, then for peers that pull its cache
 LONGEST_GRACE_SECONDS = GRACE_SECONDS + 25  # and then the cache is written to disk

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import psutil
 
-from workers.guard import kill_group
-from workers.logbook import Logbook
-from workers.ports import authority, from_this_machine
+from workers.machine.ports import authority, from_this_machine
+from workers.process.log_tail import Logbook
+from workers.process.reaper import kill_group
 
 CHECK_SECONDS = 2.0
 MISSES_TO_KILL = 6  # counted, not timed, since the worker may have been frozen too

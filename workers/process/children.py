@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
-from workers.guard import kill_group
+from workers.process.reaper import kill_group
 
 
 def python_module(name: str, *arguments: str) -> list[str]:
@@ -30,7 +30,10 @@ class Children:
 
     async def __aenter__(self) -> Self:
         self._guard = await asyncio.create_subprocess_exec(
-            *python_module("workers.guard"), stdin=PIPE, stdout=DEVNULL, start_new_session=True
+            *python_module("workers.process.reaper"),
+            stdin=PIPE,
+            stdout=DEVNULL,
+            start_new_session=True,
         )
         assert self._guard.stdin is not None
         self._pipe = self._guard.stdin

@@ -16,14 +16,14 @@ from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import ACE
 from bus.secret import Secret
 from bus.topics import CATALOG, LOGS, WORKERS
-from workers.children import Children
-from workers.devices import count_cores, find_devices, least_used
-from workers.hosted import Hosted
-from workers.kv_folders import KvFolders, has_disk_tier
-from workers.names import report_namesake
-from workers.ports import authority
-from workers.run import CannotStart, Facilities
+from workers.machine.devices import count_cores, find_devices, least_used
+from workers.machine.kv_folders import KvFolders, has_disk_tier
+from workers.machine.ports import authority
+from workers.machine.unique_name import report_namesake
+from workers.process.children import Children
+from workers.process.context import CannotStart, Facilities
 from workers.settings import WorkerSettings
+from workers.supervisor import Hosted
 
 _HEARTBEAT_SECONDS = 1.0
 _RESEND_LOG_SECONDS = 30.0  # Redis may have lost it
