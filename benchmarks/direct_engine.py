@@ -14,7 +14,7 @@ from workers.engine.cache.scope import Scope, Tokens
 from workers.engine.engine import Engine
 from workers.engine.models import Model, load_model
 from workers.engine.runner import Runner
-from workers.engine.sampling import Sampler, Sampling
+from workers.engine.sampling.sampler import Sampler, Sampling
 from workers.engine.scheduling.limits import Limits
 from workers.engine.scheduling.sequence import Sequence
 

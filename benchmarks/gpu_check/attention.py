@@ -13,7 +13,7 @@ from kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
 from kernels.gpu.operations import TritonOperations
 from kernels.gpu.plan import lay_out, upload
 from kernels.reference import ReferenceOperations
-from workers.engine.models.trial import relative_error
+from workers.engine.models.self_check import relative_error
 
 PREFILL_COLUMNS = ("Model", "Tokens", "Error", "Ours, ms", "Flash, ms", "Share of its speed")
 DECODE_COLUMNS = ("Model", "Streams", "Context", "Error", "GB/s of KV", "GB/s of a copy", "Share")

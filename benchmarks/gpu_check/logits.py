@@ -9,7 +9,7 @@ from kernels.pools import finish
 from kernels.quantization import Quantization
 from kernels.reference import ReferenceBackend
 from workers.engine.models import Model
-from workers.engine.models.trial import error_against_reference, relative_error
+from workers.engine.models.self_check import error_against_reference, relative_error
 
 COLUMNS = ("Model", "Weights", "Start-up trial", "At full width", "After a load-back")
 LAYERS = 8  # Enough for each model to have every kind.

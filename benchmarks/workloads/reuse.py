@@ -19,8 +19,8 @@ from replay.client import Result, Target
 from replay.skills import SETTINGS
 from replay.summary import summarize
 from replay.table import percent
+from workers.engine.api.prompts import PromptBuilder
 from workers.engine.models import read_config
-from workers.engine.text.prompts import PromptBuilder
 from workers.engine.text.vocabulary import read_vocabulary
 
 KV_TOKENS = 262_144  # holds any one set

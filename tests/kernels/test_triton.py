@@ -21,7 +21,7 @@ from kernels.gpu import attention, quantized, rowwise, state_space  # noqa: E402
 from kernels.gpu.backend import TritonBackend  # noqa: E402
 from workers.engine.models import Model  # noqa: E402
 from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
-from workers.engine.models.trial import miniature  # noqa: E402
+from workers.engine.models.self_check import miniature  # noqa: E402
 
 TYPES = {
     torch.bfloat16: "*bf16",

@@ -12,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from workers.engine.cache.prefix_cache import PrefixCache
-from workers.engine.draw import Logits
 from workers.engine.errors import RequestError
-from workers.engine.garbage import Garbage
+from workers.engine.gc_control import Garbage
 from workers.engine.runner import Runner
-from workers.engine.sampling import Pick
+from workers.engine.sampling.sampler import Pick
+from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.limits import Limits
 from workers.engine.scheduling.scheduler import Scheduler
 from workers.engine.scheduling.sequence import FinishReason, Sequence

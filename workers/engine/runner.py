@@ -6,9 +6,9 @@ from functools import cached_property
 from torch import Tensor
 
 from kernels import Chunk, Pools
-from workers.engine.draw import Logits
 from workers.engine.models import Model
-from workers.engine.sampling import Pick, Sampler
+from workers.engine.sampling.sampler import Pick, Sampler
+from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.step import Outcome, Progress, Step
 

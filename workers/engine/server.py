@@ -15,8 +15,8 @@ from workers.engine.api.http import serve_http
 from workers.engine.api.service import Service
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
-from workers.engine.figures import figures_of
-from workers.engine.reporter import Reporter
+from workers.engine.reporting.cache_events import Reporter
+from workers.engine.reporting.stats import figures_of
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary
 from workers.machine.ports import authority, bind_preferring

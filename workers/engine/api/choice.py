@@ -8,10 +8,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from workers.engine.engine import Engine, Output
 from workers.engine.errors import RequestError
 from workers.engine.grammar.matching import Matcher
-from workers.engine.sampling import Pick
+from workers.engine.sampling.sampler import Pick
 from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.text.detokenizer import Detokenizer
-from workers.engine.text.thoughts import ThoughtReader
+from workers.engine.text.reasoning import ThoughtReader
 from workers.engine.tools.form import CallPiece
 from workers.engine.tools.reader import CallReader
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from workers.engine.api.choice import Choice
+from workers.engine.api.prompts import Prompt, PromptBuilder
 from workers.engine.api.requests import ChatRequest, CompletionRequest, Request, parse
 from workers.engine.cache.scope import Scope
 from workers.engine.errors import RequestError
 from workers.engine.grammar.matching import Lexicon, Matcher
 from workers.engine.grammar.rules import Rules
-from workers.engine.sampling import Sampler, Sampling
+from workers.engine.sampling.sampler import Sampler, Sampling
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.text.detokenizer import Detokenizer
-from workers.engine.text.prompts import Prompt, PromptBuilder
-from workers.engine.text.thoughts import ThoughtReader
+from workers.engine.text.reasoning import ThoughtReader
 from workers.engine.text.vocabulary import Defaults, Vocabulary
 from workers.engine.tools.offer import Offer
 from workers.engine.tools.reader import CallReader

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workers.engine.api.choice import Delta
-from workers.engine.sampling import Pick
+from workers.engine.sampling.sampler import Pick
 from workers.engine.tools.form import CallPiece
 
 Json = dict[str, Any]

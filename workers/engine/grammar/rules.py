@@ -3,7 +3,7 @@
 import json
 
 from workers.engine.grammar.schemas import Schema, arguments_term, check_size, reply_term
-from workers.engine.text.thoughts import Stage, ThoughtTags
+from workers.engine.text.reasoning import Stage, ThoughtTags
 from workers.engine.tools.form import Form, Marker
 from workers.engine.tools.offer import Offer
 

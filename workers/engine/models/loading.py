@@ -9,7 +9,7 @@ from kernels.quantization import Quantization
 from workers.engine.models.checkpoint import Checkpoint
 from workers.engine.models.families import read_config
 from workers.engine.models.model import Model
-from workers.engine.models.trial import error_against_reference
+from workers.engine.models.self_check import error_against_reference
 
 
 def load_model(

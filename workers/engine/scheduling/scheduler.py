@@ -6,9 +6,9 @@ import numpy as np
 
 from kernels import Chunk
 from workers.engine.cache.prefix_cache import Claim, PrefixCache, Tokens
-from workers.engine.draw import Logits
 from workers.engine.errors import RequestError
-from workers.engine.sampling import Pick
+from workers.engine.sampling.sampler import Pick
+from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.bursts import awaits_shared_prefix
 from workers.engine.scheduling.limits import Limits, chunk_sizes
 from workers.engine.scheduling.queue import Queue

@@ -6,8 +6,8 @@ import numpy as np
 
 from workers.engine.cache.prefix_cache import Tokens
 from workers.engine.cache.scope import Scope
-from workers.engine.draw import Logits
-from workers.engine.sampling import Pick, Sampler
+from workers.engine.sampling.sampler import Pick, Sampler
+from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.drafts import Drafter
 
 FinishReason = Literal["stop", "length"]

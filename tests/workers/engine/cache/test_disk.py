@@ -14,7 +14,7 @@ from tests.workers.engine.bench import words
 from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, scope, tiers_of
 from workers.engine.cache.tiers.index import HEADER
 from workers.engine.errors import StartupError
-from workers.engine.reporter import Reporter
+from workers.engine.reporting.cache_events import Reporter
 
 PROMPT = words(1, 70)
 MARKED = scope(marks=((-5, 30), (6, 70)))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import generation
 
-from workers.engine.draw import draw
-from workers.engine.sampling import Sampler, Sampling
+from workers.engine.sampling.sampler import Sampler, Sampling
+from workers.engine.sampling.top_k_top_p import draw
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 

@@ -10,11 +10,11 @@ from transformers import AutoTokenizer
 
 from bus.engine import TOOLS, CacheDirective, Mark
 from tests.messages import assistant, system, user
+from workers.engine.api.prompts import PromptBuilder
 from workers.engine.errors import RequestError
 from workers.engine.text import cuts, encoder
 from workers.engine.text.encoder import Encoder
 from workers.engine.text.memo import Memo
-from workers.engine.text.prompts import PromptBuilder
 from workers.engine.text.template import ChatTemplate
 
 WEATHER = [{"name": "weather", "description": "<é> & co", "about": "user"}]

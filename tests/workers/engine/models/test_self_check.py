@@ -14,7 +14,7 @@ from kernels.reference import ReferenceBackend, ReferenceOperations
 from kernels.selection import TOLERANCES
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import read_config
-from workers.engine.models.trial import error_against_reference
+from workers.engine.models.self_check import error_against_reference
 
 
 class StandIn(ReferenceBackend):

@@ -19,8 +19,8 @@ from workers.engine.text.encoder import Encoded, Encoder
 from workers.engine.text.memo import Memo
 from workers.engine.text.messages import for_template
 from workers.engine.text.positions import mark_positions
+from workers.engine.text.reasoning import Stage, ThoughtTags
 from workers.engine.text.template import Message
-from workers.engine.text.thoughts import Stage, ThoughtTags
 from workers.engine.text.vocabulary import Vocabulary
 from workers.engine.tools.prompting import ToolTemplate
 

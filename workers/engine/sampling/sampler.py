@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.draw import Logits, draw, likeliest, log_total
+from workers.engine.sampling.top_k_top_p import Logits, draw, likeliest, log_total
 
 log = logging.getLogger(__name__)
 

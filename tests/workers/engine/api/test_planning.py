@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from tests.messages import user
 from tests.workers.engine.parts import chat
-from tests.workers.engine.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
+from tests.workers.engine.tools.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
 from workers.engine.api.planning import Planner
 from workers.engine.api.replies import ReplyWriter
 from workers.engine.api.requests import ChatRequest, CompletionRequest

@@ -7,9 +7,9 @@ import pytest
 
 from bus.engine import TOOLS, CacheDirective, Mark
 from tests.messages import assistant, system, user
-from workers.engine.text.prompts import PromptBuilder
+from workers.engine.api.prompts import PromptBuilder
+from workers.engine.text.reasoning import ThoughtReader, ThoughtTags
 from workers.engine.text.template import ChatTemplate
-from workers.engine.text.thoughts import ThoughtReader, ThoughtTags
 from workers.engine.tools import FORMS
 from workers.engine.tools.reader import CallReader
 

@@ -1,0 +1,1 @@
+"""What an engine tells its worker and the bus."""
