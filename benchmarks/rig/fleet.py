@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 import psutil
 
 from benchmarks.rig.process import Process, free_port, until
+from benchmarks.rig.running_fleet import clean_environment
 from benchmarks.rig.servers import Postgres, Redis
 from benchmarks.rig.tiny_model import save_tiny_model
-from benchmarks.running_fleet import clean_environment
 from bus.link import BusError, Link
 from bus.secret import Secret
 from bus.topics import GATEWAYS, USAGE, WORKERS

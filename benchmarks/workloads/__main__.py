@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.model_speed import fetch_model
+from benchmarks.engine.model_speed import fetch_model
 from benchmarks.peers.lineup import add_peer_flags
-from benchmarks.side_by_side import SMALL_MODEL
+from benchmarks.peers.side_by_side import SMALL_MODEL
 from benchmarks.workloads import cost, locality, long_context, reuse, skills
 
 PARTS = {

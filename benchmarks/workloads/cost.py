@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.side_by_side import (
+from benchmarks.peers.side_by_side import (
     median_and_interval,
     one_by_one,
     print_table,

@@ -14,8 +14,8 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.peers.lineup import scratch
-from benchmarks.running_fleet import RunningFleet
-from benchmarks.side_by_side import print_table
+from benchmarks.peers.side_by_side import print_table
+from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.workloads.sets import AGENT
 from bus.catalog import DevKey
 from bus.grant import Grants

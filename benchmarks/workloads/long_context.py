@@ -7,7 +7,7 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.side_by_side import median_wait, one_by_one, print_table, start_fleet
+from benchmarks.peers.side_by_side import median_wait, one_by_one, print_table, start_fleet
 from benchmarks.workloads.sets import variant
 from replay.client import Target
 from replay.generated import Writer

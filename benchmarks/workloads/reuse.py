@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from os.path import commonprefix
 from pathlib import Path
 
-from benchmarks.side_by_side import print_table, start_fleet
+from benchmarks.peers.side_by_side import print_table, start_fleet
 from benchmarks.workloads.sets import SETS, variant
 from replay.bench import Bench
 from replay.client import Result, Target

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.peers.lineup import start_llama, start_vllm
-from benchmarks.side_by_side import (
+from benchmarks.peers.side_by_side import (
     Results,
     median_wait,
     one_by_one,

@@ -5,7 +5,7 @@ import subprocess
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from benchmarks.running_fleet import ACE_FLEET, clean_environment
+from benchmarks.rig.running_fleet import ACE_FLEET, clean_environment
 
 
 def ace_fleet(*words, status=0, stdin="", executable=ACE_FLEET, **environment):

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from tests.parts import MODEL
 
 

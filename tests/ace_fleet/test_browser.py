@@ -4,7 +4,7 @@ import openai
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation, text
 from tests.browser import signed_in
 from tests.mock_engine import MockEngine

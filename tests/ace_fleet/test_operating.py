@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ace_fleet.launch.redis_server import find_redis_server
-from benchmarks.running_fleet import ACE_FLEET, RunningFleet, clean_environment
+from benchmarks.rig.running_fleet import ACE_FLEET, RunningFleet, clean_environment
 from tests.browser import assert_accessible, signed_in
 from tests.mock_engine import MockEngine
 from tests.parts import SECRET_KEY, RedisServer, wait_for

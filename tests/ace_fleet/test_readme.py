@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ace_fleet.cli import main
-from benchmarks.running_fleet import ACE_FLEET, clean_environment
+from benchmarks.rig.running_fleet import ACE_FLEET, clean_environment
 from tests.deploy.tools import ROOT, passes
 
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.running_fleet import clean_environment
+from benchmarks.rig.running_fleet import clean_environment
 from tests.deploy.containers import SECRETS, services, stage
 from tests.deploy.tools import ROOT, run, tool
 

@@ -11,9 +11,9 @@ import pytest
 
 from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.rig.process import Process, free_port
+from benchmarks.rig.running_fleet import RunningFleet, clean_environment
 from benchmarks.rig.servers import Postgres, postgres_program
 from benchmarks.rig.tiny_model import save_tiny_model
-from benchmarks.running_fleet import RunningFleet, clean_environment
 from tests.ace_fleet.chat import Conversation
 from tests.ace_fleet.command import ace_fleet, doctor, rest
 from tests.browser import signed_in

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from ace_fleet.cli import main
-from benchmarks.running_fleet import ACE_FLEET
+from benchmarks.rig.running_fleet import ACE_FLEET
 from tests.deploy.tools import ROOT, passes, tool
 from workers.process.context import LONGEST_GRACE_SECONDS
 

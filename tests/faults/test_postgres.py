@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
+from benchmarks.rig.running_fleet import clean_environment
 from benchmarks.rig.servers import Postgres
-from benchmarks.running_fleet import clean_environment
 from tests.parts import SECRET_KEY
 
 # In a process of its own, as Django takes one database for a process's life.

@@ -16,7 +16,7 @@ from django.db import connection
 from django.test import Client, override_settings
 
 from benchmarks.rig.process import free_port
-from benchmarks.running_fleet import ACE_FLEET, clean_environment
+from benchmarks.rig.running_fleet import ACE_FLEET, clean_environment
 from tests.browser import signed_in
 from tests.parts import SECRET_KEY
 

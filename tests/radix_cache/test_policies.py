@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from benchmarks.eviction_traffic import generate
+from benchmarks.cache.eviction_traffic import generate
 from gateway.simulator import Setup, Trace, simulate
 from radix_cache import Full, Prefix, next_uses
 from radix_cache.policies.adaptive import history

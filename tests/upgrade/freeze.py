@@ -12,8 +12,8 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.rig.tiny_model import save_tiny_model
-from benchmarks.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation, text
 from tests.ace_fleet.command import ace_fleet, rest
 from tests.mock_engine import MockEngine

@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from ace_fleet.backup import archive
+from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.rig.servers import Postgres
-from benchmarks.running_fleet import RunningFleet
 from bus.secret import Secret
 from tests.ace_fleet.chat import Conversation
 from tests.ace_fleet.command import ace_fleet, rest

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation
 from tests.ace_fleet.command import ace_fleet, doctor, rest
 from tests.mock_engine import MockEngine

@@ -7,7 +7,7 @@ import openai
 import psutil
 
 from benchmarks.rig.process import alive
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from tests.ace_fleet.chat import Conversation
 from tests.parts import MODEL, wait_for
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from benchmarks.rig.process import free_port
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from tests.parts import MODEL
 
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from benchmarks.rig.process import free_port
-from benchmarks.running_fleet import ACE_FLEET, clean_environment
+from benchmarks.rig.running_fleet import ACE_FLEET, clean_environment
 from tests.ace_fleet.chat import Conversation
 from tests.parts import MODEL, SECRET_KEY, wait_for
 

@@ -9,9 +9,9 @@ from urllib.request import Request, urlopen
 
 import pytest
 
+from benchmarks.cache.rolling_restart import Load
+from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.rig.tiny_model import save_tiny_model
-from benchmarks.rolling_restart import Load
-from benchmarks.running_fleet import RunningFleet
 from tests.messages import assistant, user
 from tests.parts import wait_for
 

@@ -8,7 +8,7 @@ from typing import cast
 
 import httptools
 
-from benchmarks.gateway_routers import MODEL, SGLANG_PAGES
+from benchmarks.gateway.routers import MODEL, SGLANG_PAGES
 
 STREAM_TOKENS = 64
 

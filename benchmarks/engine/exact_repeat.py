@@ -1,6 +1,6 @@
 """Time to the first token of a prompt that is wholly cached: inside the engine, and from a client.
 
-python -m benchmarks.exact_repeat [--model ID] [--rounds 100]
+python -m benchmarks.engine.exact_repeat [--model ID] [--rounds 100]
 
 Inside the engine, the clock runs from the request's body to the bytes of its first event. Through
 the gateway, it runs from sending the request on an open connection to reading that event.
@@ -21,8 +21,8 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.direct_engine import MODEL, load, running
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.engine.direct_engine import MODEL, load, running
+from benchmarks.rig.running_fleet import RunningFleet
 from workers.engine.api.service import Service
 from workers.engine.cache.plan import Plan
 from workers.engine.startup.sizing import Footprint

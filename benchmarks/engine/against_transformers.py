@@ -1,6 +1,6 @@
 """Time a model's step beside that of plain transformers, in turns.
 
-python -m benchmarks.against_transformers [--model ID_OR_FOLDER] [--rounds 5]
+python -m benchmarks.engine.against_transformers [--model ID_OR_FOLDER] [--rounds 5]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
-from benchmarks.model_speed import CASES, Case, fetch_model, timer
+from benchmarks.engine.model_speed import CASES, Case, fetch_model, timer
 from workers.engine.models import load_model
 
 COMPARED = ("cold", "warm", "decode", "decode8")

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import gateway_routers as routers
-from benchmarks.gateway_routers import Router, chat_body
+from benchmarks.gateway import routers
+from benchmarks.gateway.routers import Router, chat_body
 from gateway.simulator.json_lines import numbered_lines
 from gateway.upstream import transport_for
 from replay.workload import parse_conversations

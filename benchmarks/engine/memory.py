@@ -1,6 +1,6 @@
 """Measure an engine's peak memory, from its start until requests have filled its pool. Linux only.
 
-python -m benchmarks.engine_memory [--model ID_OR_FOLDER] [--quantization none int8 mxfp4]
+python -m benchmarks.engine.memory [--model ID_OR_FOLDER] [--quantization none int8 mxfp4]
 """
 
 import argparse
@@ -15,9 +15,9 @@ import aiohttp
 import msgspec
 
 from ace_fleet.launch.redis_server import find_redis_server
-from benchmarks.gateway_routers import SECRET_KEY, running
-from benchmarks.gateway_transports import when_ready
-from benchmarks.model_speed import fetch_model
+from benchmarks.engine.model_speed import fetch_model
+from benchmarks.gateway.routers import SECRET_KEY, running
+from benchmarks.gateway.transports import when_ready
 from bus.catalog import EngineOptions, Placement
 from bus.engine import Launch
 from bus.secret import Secret

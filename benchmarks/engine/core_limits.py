@@ -1,6 +1,6 @@
 """Measure what the cores can do at best, and so the least time that a model's step can take.
 
-python -m benchmarks.core_limits [--threads N]
+python -m benchmarks.engine.core_limits [--threads N]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The share of a real engine's time that goes to the tree, its events included.
 
-python -m benchmarks.tree_share [--model ID] [--policy adaptive] [--reply-tokens 30]
+python -m benchmarks.cache.tree_share [--model ID] [--policy adaptive] [--reply-tokens 30]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.direct_engine import MODEL, ask, load, running
+from benchmarks.engine.direct_engine import MODEL, ask, load, running
 from radix_cache import FULL, Prefix, RadixTree
 from workers.engine.cache.plan import Plan
 from workers.engine.engine import Engine

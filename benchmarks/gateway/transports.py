@@ -12,8 +12,8 @@ import msgspec
 import uvloop
 
 from ace_fleet.launch.redis_server import find_redis_server
-from benchmarks import gateway_routers as routers
-from benchmarks.gateway_routers import Router, chat_body
+from benchmarks.gateway import routers
+from benchmarks.gateway.routers import Router, chat_body
 from bus.catalog import Placement
 from bus.engine import Launch
 from bus.presence import EngineStatus

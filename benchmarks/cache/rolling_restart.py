@@ -16,8 +16,8 @@ from pathlib import Path
 
 import aiohttp
 
+from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.rig.tiny_model import save_tiny_model
-from benchmarks.running_fleet import RunningFleet
 
 TURNS = 8
 DOCUMENT_WORDS = 150

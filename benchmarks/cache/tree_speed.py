@@ -1,6 +1,6 @@
 """The time of each tree operation, against the size of the tree and the length of the key.
 
-python -m benchmarks.tree_speed [--policy adaptive] [--nodes 1000000]
+python -m benchmarks.cache.tree_speed [--policy adaptive] [--nodes 1000000]
 """
 
 import argparse

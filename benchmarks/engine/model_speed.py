@@ -1,6 +1,6 @@
 """Time a model's step alone, as a share of what the cores can do at best.
 
-python -m benchmarks.model_speed [--model ID_OR_FOLDER] [--quantization none int8] [--rounds 3]
+python -m benchmarks.engine.model_speed [--model ID_OR_FOLDER] [--quantization none int8] [--rounds 3]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import get_args
 
 import numpy as np
 
-from benchmarks.core_limits import Limits, measure_limits
+from benchmarks.engine.core_limits import Limits, measure_limits
 from kernels import FULL, PAGE_TOKENS, DType
 from kernels.quantization import Quantization
 from workers.engine.models import Model, ModelConfig, load_model

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.peers.lineup import scratch
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from replay.client import Client, Result, Target
 from replay.workload import Turn
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from openai import OpenAI
 from openai.types.chat import ChatCompletionMessageParam
 
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 
 # Each is one token for SmolLM2. The table shows the counts that the engine reported.
 WORDS = "time year people way day man thing world life hand part child eye place work week"

@@ -12,11 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.core_limits import measure_limits
-from benchmarks.model_speed import Case, fetch_model, least_seconds
+from benchmarks.engine.core_limits import measure_limits
+from benchmarks.engine.model_speed import Case, fetch_model, least_seconds
 from benchmarks.peers.lineup import add_peer_flags, start_llama, start_vllm
-from benchmarks.running_fleet import RunningFleet
-from benchmarks.side_by_side import (
+from benchmarks.peers.side_by_side import (
     SMALL_MODEL,
     Targets,
     decode_rate,
@@ -27,6 +26,7 @@ from benchmarks.side_by_side import (
     start_fleet,
     writing,
 )
+from benchmarks.rig.running_fleet import RunningFleet
 from bus.catalog import Quantization
 from kernels import FULL
 from replay.client import Target

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import uvloop
 
-from benchmarks import gateway_routers as routers
-from benchmarks.gateway_canned_engine import canned_engines
-from benchmarks.gateway_routers import Router, chat_body
+from benchmarks.gateway import routers
+from benchmarks.gateway.canned_engine import canned_engines
+from benchmarks.gateway.routers import Router, chat_body
 
 WORDS = [
     "the",

@@ -9,9 +9,9 @@ from collections import Counter
 
 import uvloop
 
-from benchmarks import gateway_routers as routers
-from benchmarks.gateway_canned_engine import canned_engines
-from benchmarks.gateway_routers import Fleet, Router, chat_body
+from benchmarks.gateway import routers
+from benchmarks.gateway.canned_engine import canned_engines
+from benchmarks.gateway.routers import Fleet, Router, chat_body
 from bus.topics import GATEWAYS
 from gateway.server import allow_open_files
 from tests.mock_engine import MockEngine

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
-from benchmarks.model_speed import fetch_model
+from benchmarks.engine.model_speed import fetch_model
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.scope import Scope, Tokens

@@ -1,6 +1,6 @@
 """Measure what each weight format costs in quality: perplexity, and KL from float32.
 
-python -m benchmarks.quantization_quality [--model ID_OR_FOLDER] [--text FILE] [--windows 4]
+python -m benchmarks.engine.quantization_quality [--model ID_OR_FOLDER] [--text FILE] [--windows 4]
 
 The float32 logits are transformers'. The default text is the language reference that comes with
 Python, so the figures shift a little with Python's version.
@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from benchmarks.model_speed import fetch_model
+from benchmarks.engine.model_speed import fetch_model
 from kernels import PAGE_TOKENS
 from kernels.quantization import Quantization
 from workers.engine.models import Model, load_model

@@ -1,6 +1,6 @@
 """How many of their hits recurring system prompts keep under a flood of unique prompts.
 
-python -m benchmarks.tree_flood
+python -m benchmarks.cache.tree_flood
 """
 
 import numpy as np

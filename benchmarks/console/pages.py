@@ -91,7 +91,7 @@ def report(timings: list[Timing]) -> None:
 
 
 def run(arguments: Any) -> int:
-    from benchmarks.console_history import fill
+    from benchmarks.console.history import fill
     from fleet.maintenance.bootstrap import prepare
     from fleet.models import RequestRecord, User
     from tests.fleet.control import PASSWORD, TOKEN, Server

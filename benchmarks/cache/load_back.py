@@ -1,6 +1,6 @@
 """Time to first token of one long prefix: prefilled, on the device, loaded back, and pulled.
 
-python -m benchmarks.load_back [--model ID] [--tokens 2000] [--rounds 3] [--folder DIR]
+python -m benchmarks.cache.load_back [--model ID] [--tokens 2000] [--rounds 3] [--folder DIR]
 """
 
 import argparse
@@ -18,7 +18,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from benchmarks.direct_engine import MODEL, ask, load, running
+from benchmarks.engine.direct_engine import MODEL, ask, load, running
 from radix_cache import Tier
 from workers.engine.cache.peers.messages import PATH
 from workers.engine.cache.plan import Plan

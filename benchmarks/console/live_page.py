@@ -1,6 +1,6 @@
 """The live cache page in Chromium, fed by a real tree of 50,000 nodes at 2,000 events a second.
 
-    python -m benchmarks.live_page
+    python -m benchmarks.console.live_page
 
 Runs twice: alone, then beside sockets that never read. Exits with 1 if a change took over half a
 second to be painted, the page was not smooth, or it does not add up to the tree.
@@ -23,7 +23,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from benchmarks.running_fleet import RunningFleet
+from benchmarks.rig.running_fleet import RunningFleet
 from bus.cache import TreeReport
 from bus.link import Link
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat

@@ -1,13 +1,13 @@
 """Token hit rates of LRU, adaptive eviction and Belady's optimum, on traces of block ids.
 
-python -m benchmarks.eviction TRACE... [--sizes 1 3 10] [--ratios]
+python -m benchmarks.cache.eviction TRACE... [--sizes 1 3 10] [--ratios]
 """
 
 import argparse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from benchmarks.eviction_traffic import TRAFFIC, generate
+from benchmarks.cache.eviction_traffic import TRAFFIC, generate
 from gateway.simulator import Setup, Trace, read_trace, simulate
 
 Named = Iterable[tuple[str, Trace]]

@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
-from benchmarks.model_speed import fetch_model
-from benchmarks.side_by_side import (
+from benchmarks.engine.model_speed import fetch_model
+from benchmarks.peers.side_by_side import (
     SMALL_MODEL,
     decode_rate,
     median_and_interval,

@@ -1,0 +1,1 @@
+"""The tree, its eviction policies, and what reuse saves."""

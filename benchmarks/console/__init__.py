@@ -1,0 +1,1 @@
+"""The console's pages under a large history and a large tree."""

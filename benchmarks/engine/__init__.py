@@ -1,0 +1,1 @@
+"""The ACE engine's speed, memory and quality."""

@@ -1,0 +1,1 @@
+"""The gateway's CPU, hit rate and endurance."""
