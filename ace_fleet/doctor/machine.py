@@ -44,7 +44,7 @@ def engine(*, needed: bool) -> Iterator[Finding]:
 
 
 def _compiler() -> Finding:
-    from kernels.cpu.compiler import BuildError, find_compiler
+    from ace_kernels.cpu.compiler import BuildError, find_compiler
 
     try:
         return ok("compiler", f"The CPU kernels build with {find_compiler().command[0]}.")

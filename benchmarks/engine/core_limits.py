@@ -14,8 +14,8 @@ from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernels.cpu.compiler import find_compiler
-from kernels.cpu.memory import reserve
+from ace_kernels.cpu.compiler import find_compiler
+from ace_kernels.cpu.memory import reserve
 
 NUMBERS = ("float32", "int16", "bfloat16")
 MULTIPLY_ROUNDS = 10_000_000

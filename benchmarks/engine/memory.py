@@ -15,13 +15,13 @@ import aiohttp
 import msgspec
 
 from ace_fleet.launch.redis_server import find_redis_server
+from ace_kernels.quantization import Quantization
 from benchmarks.engine.model_speed import fetch_model
 from benchmarks.gateway.routers import SECRET_KEY, running
 from benchmarks.gateway.transports import when_ready
 from bus.catalog import EngineOptions, Placement
 from bus.engine import Launch
 from bus.secret import Secret
-from kernels.quantization import Quantization
 from tests.parts import RedisServer
 from workers.engine.models import read_config
 

@@ -14,9 +14,9 @@ from typing import get_args
 
 import numpy as np
 
+from ace_kernels import FULL, PAGE_TOKENS, DType
+from ace_kernels.quantization import Quantization
 from benchmarks.engine.core_limits import Limits, measure_limits
-from kernels import FULL, PAGE_TOKENS, DType
-from kernels.quantization import Quantization
 from workers.engine.models import Model, ModelConfig, load_model
 from workers.engine.startup.source import ModelSource
 

@@ -17,9 +17,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from ace_kernels import PAGE_TOKENS
+from ace_kernels.quantization import Quantization
 from benchmarks.engine.model_speed import fetch_model
-from kernels import PAGE_TOKENS
-from kernels.quantization import Quantization
 from workers.engine.models import Model, load_model
 
 WINDOW_TOKENS = 1024

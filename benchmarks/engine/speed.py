@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from ace_kernels import FULL
 from benchmarks.engine.core_limits import measure_limits
 from benchmarks.engine.model_speed import Case, fetch_model, least_seconds
 from benchmarks.peers.lineup import add_peer_flags, start_llama, start_vllm
@@ -28,7 +29,6 @@ from benchmarks.peers.side_by_side import (
 )
 from benchmarks.rig.running_fleet import RunningFleet
 from bus.catalog import Quantization
-from kernels import FULL
 from replay.client import Target
 from replay.generated import Writer
 from replay.workload import Conversation, Turn

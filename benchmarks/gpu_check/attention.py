@@ -8,11 +8,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
+from ace_kernels.gpu.operations import TritonOperations
+from ace_kernels.gpu.plan import lay_out, upload
+from ace_kernels.reference import ReferenceOperations
 from benchmarks.gpu_check.rig import Rig, Rows, milliseconds, page_tables
-from kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
-from kernels.gpu.operations import TritonOperations
-from kernels.gpu.plan import lay_out, upload
-from kernels.reference import ReferenceOperations
 from workers.engine.models.self_check import relative_error
 
 PREFILL_COLUMNS = ("Model", "Tokens", "Error", "Ours, ms", "Flash, ms", "Share of its speed")

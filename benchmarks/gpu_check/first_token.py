@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
+from ace_kernels import FULL
+from ace_kernels.quantization import Quantization
 from benchmarks.gpu_check.rig import Rig, Rows, milliseconds, page_tables, pools_for, slots_of
-from kernels import FULL
-from kernels.quantization import Quantization
 
 COLUMNS = ("Model", "Weights", "Tokens", "Cold, ms", "Cached, ms", "From host, ms", "Decode, tok/s")
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ace_kernels import STATE
+from ace_kernels.pools import finish
+from ace_kernels.quantization import Quantization
+from ace_kernels.reference import ReferenceBackend
 from benchmarks.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
-from kernels import STATE
-from kernels.pools import finish
-from kernels.quantization import Quantization
-from kernels.reference import ReferenceBackend
 from workers.engine.models import Model
 from workers.engine.models.self_check import error_against_reference, relative_error
 

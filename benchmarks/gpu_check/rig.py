@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
-from kernels import PAGE_TOKENS, STATE, Backend, Pools
-from kernels.batch import Indices
-from kernels.gpu.backend import TritonBackend
-from kernels.quantization import Quantization
-from kernels.selection import TOLERANCES
+from ace_kernels import PAGE_TOKENS, STATE, Backend, Pools
+from ace_kernels.batch import Indices
+from ace_kernels.gpu.backend import TritonBackend
+from ace_kernels.quantization import Quantization
+from ace_kernels.selection import TOLERANCES
 from workers.engine.models import Model, ModelConfig
 from workers.engine.models.random_tensors import RandomTensors
 

@@ -61,7 +61,7 @@ def test_a_wheel_serves_its_pages_and_routes_to_an_outside_engine(source, venv, 
     passes(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
     [wheel] = tmp_path.glob("*.whl")
     venv.pip("install", wheel)
-    assert list(venv.site.glob("kernels/cpu/native/*.cpp"))
+    assert list(venv.site.glob("ace_kernels/cpu/native/*.cpp"))
     assert advised_install(venv, tmp_path) == f"ace-fleet[engine] @ {wheel.as_uri()}"
     with (
         RunningFleet(tmp_path, "--no-engine", executable=venv.ace_fleet) as fleet,

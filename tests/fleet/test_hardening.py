@@ -19,7 +19,7 @@ from fleet.api.checks import ConnectionTestSerializer
 from fleet.api.destinations import DestinationSerializer
 from fleet.api.routing import RuleSerializer
 from fleet.models import Destination
-from gateway.upstream import ssrf as guard
+from gateway.upstream import ssrf
 from tests.fleet.access.test_every_route import ROUTES
 from tests.fleet.control import BACKEND, OUTSIDE, TOKEN, every_row, gateway_sees, worker_runs
 from tests.fleet.misses.samples import log_request
@@ -118,7 +118,7 @@ def test_no_way_of_naming_an_endpoint_takes_a_link_local_one(database, host):
 def test_a_connection_test_obeys_the_guard_for_a_name_as_it_resolves(api, monkeypatch):
     """Loopback plays the forbidden address."""
     loopback = frozenset(map(ipaddress.ip_address, ("127.0.0.1", "::1")))
-    monkeypatch.setattr(guard, "_METADATA_ADDRESSES", loopback)
+    monkeypatch.setattr(ssrf, "_METADATA_ADDRESSES", loopback)
     with MockEngine().in_thread() as engine:
         typed = {"endpoint": f"localhost:{engine.port}"}
         found = api.call("POST", "destinations/test", typed).body

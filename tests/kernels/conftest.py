@@ -8,8 +8,8 @@ import os
 import pytest
 import torch
 
-from kernels.cpu.backend import NativeBackend
-from kernels.cpu.compiler import find_compiler
+from ace_kernels.cpu.backend import NativeBackend
+from ace_kernels.cpu.compiler import find_compiler
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -32,7 +32,7 @@ def native(request):
 @pytest.fixture(scope="session", params=TRITON if INTERPRETED else NATIVE)
 def backend(request):
     if INTERPRETED:
-        from kernels.gpu.backend import TritonBackend
+        from ace_kernels.gpu.backend import TritonBackend
 
         return TritonBackend(TRITON[request.param], "cpu")
     form, fixed_point = NATIVE[request.param]

@@ -6,10 +6,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from kernels import AttentionShape, Batch, Chunk, StateShape
-from kernels.gpu.graphs import Graphs
-from kernels.gpu.plan import Tiles, lay_out
-from kernels.reference import ReferenceBackend
+from ace_kernels import AttentionShape, Batch, Chunk, StateShape
+from ace_kernels.gpu.graphs import Graphs
+from ace_kernels.gpu.plan import Tiles, lay_out
+from ace_kernels.reference import ReferenceBackend
 
 PAGES = np.arange(64, dtype=np.int32)
 

@@ -6,8 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, Attention, AttentionShape, Batch, Chunk, Mamba, Norm, StateShape
-from kernels.reference import ReferenceBackend
+from ace_kernels import (
+    PAGE_TOKENS,
+    Attention,
+    AttentionShape,
+    Batch,
+    Chunk,
+    Mamba,
+    Norm,
+    StateShape,
+)
+from ace_kernels.reference import ReferenceBackend
 
 NO_ATTENTION = AttentionShape(1, 1, 1, 2)
 

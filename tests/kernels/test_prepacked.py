@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import Batch, Chunk, Norm
-from kernels.cpu.prepacked import torch_backend
-from kernels.reference import ReferenceBackend
+from ace_kernels import Batch, Chunk, Norm
+from ace_kernels.cpu.prepacked import torch_backend
+from ace_kernels.reference import ReferenceBackend
 
 
 def logits_of(backend, wanted):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernels.quantization import E2M1_MAGNITUDES, GROUP, dequantize, quantize, quantized_bytes
+from ace_kernels.quantization import E2M1_MAGNITUDES, GROUP, dequantize, quantize, quantized_bytes
 
 FORMATS = ["int8", "mxfp4"]
 

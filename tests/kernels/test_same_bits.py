@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, Attention, AttentionShape, Batch, Chunk, Mamba, Norm, StateShape
+from ace_kernels import (
+    PAGE_TOKENS,
+    Attention,
+    AttentionShape,
+    Batch,
+    Chunk,
+    Mamba,
+    Norm,
+    StateShape,
+)
 
 FULL = AttentionShape(layers=2, heads=6, kv_heads=2, head_dim=24)
 WINDOW = AttentionShape(layers=1, heads=6, kv_heads=2, head_dim=24, window=301)

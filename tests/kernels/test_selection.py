@@ -9,11 +9,11 @@ import psutil
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, AttentionShape, select_backend, selection, slot_bytes
-from kernels.cpu.backend import NativeBackend
-from kernels.cpu.compiler import Compiler, find_compiler
-from kernels.cpu.forms import FORMS
-from kernels.cpu.program import Recorder
+from ace_kernels import PAGE_TOKENS, AttentionShape, select_backend, selection, slot_bytes
+from ace_kernels.cpu.backend import NativeBackend
+from ace_kernels.cpu.compiler import Compiler, find_compiler
+from ace_kernels.cpu.forms import FORMS
+from ace_kernels.cpu.program import Recorder
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import load_model
 
@@ -123,8 +123,8 @@ def test_forms_follow_the_features_that_the_compiler_reports():
 
 
 def test_the_cpu_path_imports_neither_triton_nor_msgspec():
-    script = "import sys, kernels, workers.engine.models\n"
-    script += "kernels.select_backend('auto', 1, 'cpu'); print(*sys.modules)"
+    script = "import sys, ace_kernels, workers.engine.models\n"
+    script += "ace_kernels.select_backend('auto', 1, 'cpu'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "kernels.cpu.backend" in modules
+    assert "ace_kernels.cpu.backend" in modules
     assert not {"triton", "msgspec"} & set(modules)

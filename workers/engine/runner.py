@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from kernels import Chunk, Pools
+from ace_kernels import Chunk, Pools
 from workers.engine.models import Model
 from workers.engine.sampling.sampler import Pick, Sampler
 from workers.engine.sampling.top_k_top_p import Logits

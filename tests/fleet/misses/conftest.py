@@ -6,7 +6,7 @@ import pytest
 
 from bus.topics import INDEX, SERVED
 from fleet.misses.history import History
-from gateway.telemetry import miss_buffer as served_log
+from gateway.telemetry import miss_buffer
 from tests.gateway.rig import Rig
 from tests.parts import eventually
 
@@ -40,6 +40,6 @@ class Court(Rig):
 
 @pytest.fixture
 async def rig(redis_url, secret, monkeypatch):
-    monkeypatch.setattr(served_log, "LINES_SHARE", 1.0)  # a loaded machine must not skip any
+    monkeypatch.setattr(miss_buffer, "LINES_SHARE", 1.0)  # a loaded machine must not skip any
     async with Court(redis_url, secret) as rig:
         yield rig

@@ -6,7 +6,7 @@ import pytest
 
 from bus.topics import SERVED
 from fleet.misses.wording import explain
-from gateway.telemetry import miss_buffer as served_log
+from gateway.telemetry import miss_buffer
 from tests.gateway.rig import prose
 from tests.messages import assistant, system, user
 
@@ -121,7 +121,7 @@ async def test_no_text_reaches_the_bus(rig):
 
 
 async def test_a_gateway_with_no_time_for_lines_says_so(rig, monkeypatch):
-    monkeypatch.setattr(served_log, "LINES_BURST_SECONDS", 0)
+    monkeypatch.setattr(miss_buffer, "LINES_BURST_SECONDS", 0)
     await rig.start()
     verdict = await rig.judged(system(TEXTS["lines"]))
     assert (verdict.reason, verdict.diagnosis.lines_compared) == ("first_seen", False)

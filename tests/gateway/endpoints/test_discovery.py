@@ -7,7 +7,7 @@ from bus.catalog import Catalog, Destination
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import COMMANDS, GATEWAYS, WORKERS
 from gateway.dialects import DIALECTS
-from gateway.endpoints import registry as endpoints
+from gateway.endpoints import registry
 from gateway.endpoints.discovery import addresses, resolve, with_addresses
 from gateway.upstream.url import normalize
 from tests.gateway.rig import Rig
@@ -76,7 +76,7 @@ async def test_each_address_is_served_under_its_name_and_drained_by_it(rig, monk
     async def lookup(url):
         return tuple(engine.url for engine in rig.engines) if url == name else ()
 
-    monkeypatch.setattr(endpoints, "resolve", lookup)
+    monkeypatch.setattr(registry, "resolve", lookup)
     await rig.publish(destinations=(Destination(name="pool", endpoints=(name,)),))
     await eventually(lambda: rig.gateways[0].healthy_endpoints("pool") == 2)
     engine = rig.engine_at((await rig.chat()).endpoint)

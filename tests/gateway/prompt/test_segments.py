@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.dialects.dialect import CHAT, COMPLETIONS
 from gateway.errors import BadRequest
-from gateway.prompt import json_limits as nesting
+from gateway.prompt import json_limits
 from gateway.prompt.fields import parse
 from gateway.prompt.segments import segment
 from tests.gateway.rig import prose
@@ -109,14 +109,14 @@ def depth_of(value):
 def test_depth_is_exact_whatever_the_strings_hold(value, slab):
     body = json.dumps([value]).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nesting, "_SLAB", slab)
-        patch.setattr(nesting, "MAX_DEPTH", depth_of([value]))
-        nesting.check_nesting(body)
-        patch.setattr(nesting, "MAX_DEPTH", depth_of(value))
+        patch.setattr(json_limits, "_SLAB", slab)
+        patch.setattr(json_limits, "MAX_DEPTH", depth_of([value]))
+        json_limits.check_nesting(body)
+        patch.setattr(json_limits, "MAX_DEPTH", depth_of(value))
         with pytest.raises(BadRequest, match="nests deeper"):
-            nesting.check_nesting(body)
+            json_limits.check_nesting(body)
 
 
 def test_a_body_of_countless_empty_arrays_is_refused_unparsed():
     with pytest.raises(BadRequest, match="objects and arrays"):
-        parse(b'{"a": [%b[]]}' % (b"[]," * nesting.MAX_CONTAINERS))
+        parse(b'{"a": [%b[]]}' % (b"[]," * json_limits.MAX_CONTAINERS))

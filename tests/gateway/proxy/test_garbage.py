@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from gateway.proxy import handler as exchange
+from gateway.proxy import handler
 from tests.gateway.rig import user
 from tests.parts import eventually
 
@@ -16,13 +16,13 @@ def jobs(monkeypatch):
     """Those that are still in memory."""
     alive = weakref.WeakSet()
 
-    class Job(exchange.Job):
+    class Job(handler.Job):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             alive.add(self)
 
-    monkeypatch.setattr(exchange, "Job", Job)
-    monkeypatch.setattr(exchange, "WATCH_AFTER_SECONDS", 0)
+    monkeypatch.setattr(handler, "Job", Job)
+    monkeypatch.setattr(handler, "WATCH_AFTER_SECONDS", 0)
     gc.disable()
     yield alive
     gc.enable()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernels.cpu.compiler import FLAGS, SOURCES, find_compiler
+from ace_kernels.cpu.compiler import FLAGS, SOURCES, find_compiler
 
 MAIN = Path(__file__).with_name("main.cpp")
 

@@ -10,8 +10,8 @@ import subprocess
 
 import pytest
 
-from kernels.cpu.compiler import find_compiler
-from kernels.cpu.forms import FORMS
+from ace_kernels.cpu.compiler import find_compiler
+from ace_kernels.cpu.forms import FORMS
 from tests.kernels.standalone import MAIN, assert_agree, build, run
 
 pytestmark = pytest.mark.timeout(1800)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernels.cpu.compiler import find_compiler
-from kernels.cpu.forms import FORMS, Form
+from ace_kernels.cpu.compiler import find_compiler
+from ace_kernels.cpu.forms import FORMS, Form
 from tests.kernels.standalone import assert_agree, build, run
 
 SANITIZED = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")

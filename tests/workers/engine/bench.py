@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from radix_cache import FULL, STATE, WINDOW
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.prefix_cache import PrefixCache

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernels import FULL
+from ace_kernels import FULL
 from tests.workers.engine.bench import EVERYTHING
 from tests.workers.engine.model_bench import ModelBench
 from tests.workers.engine.models.tiny import save_chat_model

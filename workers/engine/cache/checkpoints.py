@@ -1,6 +1,6 @@
 """Choose where in a prompt a window or a recurrent state is kept for later requests."""
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from workers.engine.cache.scope import Scope
 
 LEAST_INTERVAL = 512

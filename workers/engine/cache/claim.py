@@ -6,7 +6,7 @@ from bisect import bisect_right, insort
 from contextlib import suppress
 from typing import Self
 
-from kernels import Chunk
+from ace_kernels import Chunk
 from radix_cache import FULL, STATE, WINDOW, Insert, Lease, Match, Prefix
 from workers.engine.cache.checkpoints import checkpoints
 from workers.engine.cache.device import Device, Holding

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from radix_cache import Copy, Evict, Freed, Insert, Lease, Match, RadixTree, Slots, Tier, Transfer
 from radix_cache.pool import NORMAL, concatenate
 from workers.engine.cache.pages import NO_PAGES, PageLedger, Pages

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from radix_cache import AuditError, Slots
 
 Pages = NDArray[np.int32]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from radix_cache import FULL, STATE, WINDOW, Component, Full, State, Window
 
 SlotCounts = Mapping[str, int]  # by component; a slot is a token's KV, or one checkpoint

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ace_kernels import PAGE_TOKENS, Chunk, Pools
 from bus.topics import FLUSHES
-from kernels import PAGE_TOKENS, Chunk, Pools
 from radix_cache import FULL, STATE, Event, Prefix, RadixTree
 from workers.engine.cache.claim import Claim
 from workers.engine.cache.device import Device

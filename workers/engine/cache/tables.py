@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from radix_cache import STATE, Slots
 from radix_cache.pool import NO_SLOTS
 from workers.engine.cache.device import Device, Holding

@@ -1,6 +1,6 @@
 """Load a model from a folder of safetensors, and run it over pools of KV and recurrent state."""
 
-from kernels import PAGE_TOKENS, Chunk, DType, KVPool, Pools
+from ace_kernels import PAGE_TOKENS, Chunk, DType, KVPool, Pools
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import ModelError
 from workers.engine.models.families import read_config

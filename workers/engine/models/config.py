@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import kernels
-from kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
-from kernels.quantization import Quantization
+import ace_kernels
+from ace_kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
+from ace_kernels.quantization import Quantization
 from workers.engine.models.rope import Rope
 
 
@@ -50,7 +50,9 @@ class ModelConfig:
 
     def slot_bytes(self, dtype: DType, device: str | None = None) -> dict[str, int]:
         """By component: the size of one token's KV, or of one state checkpoint."""
-        return {name: kernels.slot_bytes(each, dtype, device) for name, each in self.shapes.items()}
+        return {
+            name: ace_kernels.slot_bytes(each, dtype, device) for name, each in self.shapes.items()
+        }
 
     def weight_bytes(
         self, dtype: DType, quantization: Quantization = "none", device: str | None = None
@@ -64,8 +66,8 @@ class ModelConfig:
             else:
                 columns += shape.layers * 2 * (shape.heads + shape.kv_heads) * shape.head_dim
         table = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return kernels.matrix_bytes(columns, hidden, dtype, quantization, device) + (
-            kernels.matrix_bytes(table, hidden, dtype, for_vocabulary(quantization), device)
+        return ace_kernels.matrix_bytes(columns, hidden, dtype, quantization, device) + (
+            ace_kernels.matrix_bytes(table, hidden, dtype, for_vocabulary(quantization), device)
         )
 
 

@@ -6,7 +6,7 @@ from typing import Generic, Literal
 
 from torch import Tensor
 
-from kernels.interface import Attention, Mamba, Matrix, Norm, Operations, Rows
+from ace_kernels.interface import Attention, Mamba, Matrix, Norm, Operations, Rows
 
 
 @dataclass(frozen=True, slots=True)

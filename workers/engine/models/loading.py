@@ -4,8 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from kernels import DType, select_backend
-from kernels.quantization import Quantization
+from ace_kernels import DType, select_backend
+from ace_kernels.quantization import Quantization
 from workers.engine.models.checkpoint import Checkpoint
 from workers.engine.models.families import read_config
 from workers.engine.models.model import Model

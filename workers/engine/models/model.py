@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
-from kernels.batch import Indices
-from kernels.pools import finish
-from kernels.quantization import Quantization
-from kernels.shapes import FULL, Shape, StateShape
+from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
+from ace_kernels.batch import Indices
+from ace_kernels.pools import finish
+from ace_kernels.quantization import Quantization
+from ace_kernels.shapes import FULL, Shape, StateShape
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES
 from workers.engine.models.weights import Tensors, Weights

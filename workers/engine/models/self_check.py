@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels import PAGE_TOKENS, STATE, WINDOW, Backend
-from kernels.quantization import Quantization
-from kernels.reference import ReferenceBackend
+from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend
+from ace_kernels.quantization import Quantization
+from ace_kernels.reference import ReferenceBackend
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.model import Model
 from workers.engine.models.random_tensors import RandomTensors

@@ -5,8 +5,8 @@ from typing import Any, Generic, Protocol
 import torch
 from torch import Tensor
 
-from kernels.interface import Backend, Matrix
-from kernels.quantization import Quantization
+from ace_kernels.interface import Backend, Matrix
+from ace_kernels.quantization import Quantization
 from workers.engine.models.config import for_vocabulary
 
 

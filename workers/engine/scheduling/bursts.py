@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels import PAGE_TOKENS
+from ace_kernels import PAGE_TOKENS
 from workers.engine.cache.prefix_cache import Claim, PrefixCache
 from workers.engine.scheduling.sequence import Sequence
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from kernels import Chunk
+from ace_kernels import Chunk
 from workers.engine.cache.prefix_cache import Claim, PrefixCache, Tokens
 from workers.engine.errors import RequestError
 from workers.engine.sampling.sampler import Pick

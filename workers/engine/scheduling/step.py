@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from kernels import Chunk
+from ace_kernels import Chunk
 from workers.engine.sampling.sampler import Pick
 from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence

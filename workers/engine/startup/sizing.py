@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ace_kernels import FULL, PAGE_TOKENS, STATE, WINDOW
 from bus.catalog import EngineOptions
-from kernels import FULL, PAGE_TOKENS, STATE, WINDOW
 from workers.engine.cache.plan import window_span
 from workers.engine.errors import StartupError
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.reference import ReferenceBackend
+from ace_kernels.reference import ReferenceBackend
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import Model, read_config
 from workers.engine.models.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ def logits(folder, backend):
 @pytest.mark.parametrize("family", SETTINGS)
 def test_a_model_runs_through_the_triton_kernels(tmp_path, family):
     """As a graph would run it. Padding must leave page 0 and state 0, which are in use, alone."""
-    from kernels.gpu.backend import TritonBackend
+    from ace_kernels.gpu.backend import TritonBackend
 
     folder = save_chat_model(tmp_path, family, num_key_value_heads=1, **SETTINGS[family])
     actual = list(logits(folder, TritonBackend(torch.float32, "cpu", graphs=True)))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kernels import PAGE_TOKENS, Chunk, select_backend
-from kernels.reference import ReferenceBackend
+from ace_kernels import PAGE_TOKENS, Chunk, select_backend
+from ace_kernels.reference import ReferenceBackend
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import Model, read_config
 from workers.engine.models.checkpoint import Checkpoint

@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 import torch
 
-from kernels import select_backend
-from kernels.reference import ReferenceBackend, ReferenceOperations
-from kernels.selection import TOLERANCES
+from ace_kernels import select_backend
+from ace_kernels.reference import ReferenceBackend, ReferenceOperations
+from ace_kernels.selection import TOLERANCES
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import read_config
 from workers.engine.models.self_check import error_against_reference
@@ -97,7 +97,7 @@ def test_graphs_give_way_to_kernels_and_kernels_to_plain_torch(
 
     pytest.importorskip("triton")
     trial = trial_of(tmp_path, "llama")
-    monkeypatch.setattr("kernels.gpu.backend.TritonBackend", backend)
-    monkeypatch.setattr("kernels.selection._gpu_dtype", lambda *_: "bfloat16")
+    monkeypatch.setattr("ace_kernels.gpu.backend.TritonBackend", backend)
+    monkeypatch.setattr("ace_kernels.selection._gpu_dtype", lambda *_: "bfloat16")
     assert select_backend("auto", 1, "cuda", trial).description == description
     assert (description in caplog.text) == ("fallback" in description)

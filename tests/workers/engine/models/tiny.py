@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from kernels.reference import ReferenceBackend
+from ace_kernels.reference import ReferenceBackend
 from workers.engine.models import Model, read_config
 from workers.engine.models.random_tensors import RandomTensors
 

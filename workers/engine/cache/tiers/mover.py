@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kernels import Pools
+from ace_kernels import Pools
 from radix_cache import Copy, Run, Slots, Tier
 from workers.engine.cache.plan import SlotCounts
 from workers.engine.cache.tiers.pace import Pace

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kernels import Pool
+from ace_kernels import Pool
 from radix_cache import Slots
 
 Rows = NDArray[np.uint8]  # [slots, bytes in a slot]

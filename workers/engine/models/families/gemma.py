@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from kernels import FULL, WINDOW
-from kernels.interface import Matrix
+from ace_kernels import FULL, WINDOW
+from ace_kernels.interface import Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from kernels import FULL, STATE, StateShape
-from kernels.interface import Attention, Mamba, Matrix
+from ace_kernels import FULL, STATE, StateShape
+from ace_kernels.interface import Attention, Mamba, Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
-from kernels import FULL, WINDOW, AttentionShape
-from kernels.interface import Attention, Mamba, Matrix, Norm
+from ace_kernels import FULL, WINDOW, AttentionShape
+from ace_kernels.interface import Attention, Mamba, Matrix, Norm
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.layers import Branch, Decoder, Layer

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from kernels import FULL, WINDOW
-from kernels.interface import Matrix
+from ace_kernels import FULL, WINDOW
+from ace_kernels.interface import Matrix
 from workers.engine.models.families.llama import Llama
 from workers.engine.models.settings import Settings
 

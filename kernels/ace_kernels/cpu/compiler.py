@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernels.cpu.forms import FORMS, Form
+from ace_kernels.cpu.forms import FORMS, Form
 
 SOURCES = Path(__file__).parent / "native"
 TIME_LIMIT_S = 300

@@ -8,18 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernels.batch import Batch
-from kernels.cpu import abi
-from kernels.cpu.compiler import BuildError, Compiler
-from kernels.cpu.forms import Form
-from kernels.cpu.memory import Arena, reserve
-from kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
-from kernels.cpu.program import Node, Program, Recorder
-from kernels.cpu.weights import Packed, Packer
-from kernels.interface import Operations, Step
-from kernels.pools import KVPool, Pools, StatePool
-from kernels.quantization import Quantization
-from kernels.shapes import STATE, AttentionShape, Shape, StateShape
+from ace_kernels.batch import Batch
+from ace_kernels.cpu import abi
+from ace_kernels.cpu.compiler import BuildError, Compiler
+from ace_kernels.cpu.forms import Form
+from ace_kernels.cpu.memory import Arena, reserve
+from ace_kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
+from ace_kernels.cpu.program import Node, Program, Recorder
+from ace_kernels.cpu.weights import Packed, Packer
+from ace_kernels.interface import Operations, Step
+from ace_kernels.pools import KVPool, Pools, StatePool
+from ace_kernels.quantization import Quantization
+from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
 
 
 class NativeBackend:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
-from kernels.interface import Attention, Mamba, Norm, Operations, Step
-from kernels.pools import KVPool, Pools, StatePool
-from kernels.quantization import Quantization, dequantize, quantize
-from kernels.shapes import STATE, AttentionShape, StateShape
+from ace_kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
+from ace_kernels.interface import Attention, Mamba, Norm, Operations, Step
+from ace_kernels.pools import KVPool, Pools, StatePool
+from ace_kernels.quantization import Quantization, dequantize, quantize
+from ace_kernels.shapes import STATE, AttentionShape, StateShape
 
 ATTENTION_BLOCK = 256  # Rows that share a mask, which is as wide as their context.
 SCAN_BLOCK = 64  # Tokens whose recurrence is unrolled into one matrix.

@@ -7,16 +7,16 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from kernels.batch import PAGE_TOKENS
-from kernels.cpu.backend import NativeBackend
-from kernels.cpu.compiler import BuildError, find_compiler
-from kernels.cpu.pools import page_bytes
-from kernels.cpu.prepacked import torch_backend
-from kernels.cpu.weights import packed_bytes
-from kernels.interface import Backend
-from kernels.quantization import Quantization, quantized_bytes
-from kernels.reference import ReferenceBackend
-from kernels.shapes import Shape, StateShape
+from ace_kernels.batch import PAGE_TOKENS
+from ace_kernels.cpu.backend import NativeBackend
+from ace_kernels.cpu.compiler import BuildError, find_compiler
+from ace_kernels.cpu.pools import page_bytes
+from ace_kernels.cpu.prepacked import torch_backend
+from ace_kernels.cpu.weights import packed_bytes
+from ace_kernels.interface import Backend
+from ace_kernels.quantization import Quantization, quantized_bytes
+from ace_kernels.reference import ReferenceBackend
+from ace_kernels.shapes import Shape, StateShape
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -115,7 +115,9 @@ def _native(fixed_point: bool, threads: int, problems: list[str]) -> _Candidates
 
 def _triton(dtype: str, device: str) -> _Candidates:
     def make(graphs: bool) -> Backend[Any, Any]:
-        from kernels.gpu.backend import TritonBackend  # Triton may be absent, or fail to import.
+        from ace_kernels.gpu.backend import (
+            TritonBackend,  # Triton may be absent, or fail to import.
+        )
 
         return TritonBackend(getattr(torch, dtype), device, graphs=graphs)
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from kernels.batch import PAGE_TOKENS
-from kernels.gpu import attention as paged
-from kernels.gpu import rowwise, state_space
-from kernels.gpu.matrices import BLOCK, Matrix, gather_rows
-from kernels.gpu.plan import TABLES, tiles_of, tiling
-from kernels.interface import Attention, Mamba, Norm
-from kernels.pools import KVPool, Pools, StatePool
-from kernels.shapes import STATE, WINDOW
+from ace_kernels.batch import PAGE_TOKENS
+from ace_kernels.gpu import attention as paged
+from ace_kernels.gpu import rowwise, state_space
+from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows
+from ace_kernels.gpu.plan import TABLES, tiles_of, tiling
+from ace_kernels.interface import Attention, Mamba, Norm
+from ace_kernels.pools import KVPool, Pools, StatePool
+from ace_kernels.shapes import STATE, WINDOW
 
 BUSY_PROGRAMS = 512  # Some four for each multiprocessor of a large GPU.
 MOST_SPLITS = 64

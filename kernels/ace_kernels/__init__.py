@@ -1,10 +1,10 @@
 """A model's operations, each behind one signature: plain torch, native CPU code, and Triton."""
 
-from kernels.batch import PAGE_TOKENS, Batch, Chunk
-from kernels.interface import Attention, Backend, Mamba, Norm, Operations, Step
-from kernels.pools import KVPool, Pool, Pools, StatePool
-from kernels.selection import DType, matrix_bytes, select_backend, slot_bytes
-from kernels.shapes import FULL, STATE, WINDOW, AttentionShape, Shapes, StateShape
+from ace_kernels.batch import PAGE_TOKENS, Batch, Chunk
+from ace_kernels.interface import Attention, Backend, Mamba, Norm, Operations, Step
+from ace_kernels.pools import KVPool, Pool, Pools, StatePool
+from ace_kernels.selection import DType, matrix_bytes, select_backend, slot_bytes
+from ace_kernels.shapes import FULL, STATE, WINDOW, AttentionShape, Shapes, StateShape
 
 __all__ = [
     "FULL",

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_bool, c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
-from kernels.shapes import FULL, WINDOW
+from ace_kernels.shapes import FULL, WINDOW
 
 NONE = -1
 NO_WINDOW = 2**31 - 1

@@ -8,11 +8,11 @@ from typing import cast
 
 from torch import Tensor
 
-from kernels.cpu import abi
-from kernels.cpu.abi import Gate, Opcode
-from kernels.cpu.weights import Packed
-from kernels.interface import Attention, Mamba, Norm
-from kernels.shapes import STATE, AttentionShape, Shapes, StateShape
+from ace_kernels.cpu import abi
+from ace_kernels.cpu.abi import Gate, Opcode
+from ace_kernels.cpu.weights import Packed
+from ace_kernels.interface import Attention, Mamba, Norm
+from ace_kernels.shapes import STATE, AttentionShape, Shapes, StateShape
 
 
 @dataclass(frozen=True, slots=True, eq=False)

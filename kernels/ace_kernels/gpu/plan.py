@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from kernels.batch import Batch, Indices
-from kernels.pools import KVPool, Pools
-from kernels.shapes import FULL, STATE, WINDOW
+from ace_kernels.batch import Batch, Indices
+from ace_kernels.pools import KVPool, Pools
+from ace_kernels.shapes import FULL, STATE, WINDOW
 
 SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
 TABLES = "tables"

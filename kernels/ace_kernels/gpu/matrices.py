@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from kernels.gpu import quantized, rowwise
-from kernels.quantization import Quantized
-from kernels.reference import Dense
+from ace_kernels.gpu import quantized, rowwise
+from ace_kernels.quantization import Quantized
+from ace_kernels.reference import Dense
 
 BLOCK = 1024
 

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from kernels.batch import PAGE_TOKENS
-from kernels.shapes import AttentionShape, StateShape
+from ace_kernels.batch import PAGE_TOKENS
+from ace_kernels.shapes import AttentionShape, StateShape
 
 
 class Pool:

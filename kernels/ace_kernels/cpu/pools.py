@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernels.batch import PAGE_TOKENS, Indices
-from kernels.cpu import abi
-from kernels.cpu.memory import round_up
-from kernels.cpu.weights import PANEL, STRIP
-from kernels.pools import KVPool, StatePool
+from ace_kernels.batch import PAGE_TOKENS, Indices
+from ace_kernels.cpu import abi
+from ace_kernels.cpu.memory import round_up
+from ace_kernels.cpu.weights import PANEL, STRIP
+from ace_kernels.pools import KVPool, StatePool
 
 
 def page_bytes(head_dim: int, element_bytes: int) -> int:

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernels.batch import Indices
-from kernels.gpu.plan import TABLES, Layout, Room, capacity
+from ace_kernels.batch import Indices
+from ace_kernels.gpu.plan import TABLES, Layout, Room, capacity
 
 # Decodes, and between them short prefills with few logits. A larger step hides its own launches.
 ROOMS = (

@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernels.batch import Batch, Indices
-from kernels.gpu.graphs import Graphs, Result
-from kernels.gpu.matrices import Matrix, Narrow, Plain
-from kernels.gpu.operations import TritonOperations
-from kernels.gpu.plan import lay_out, upload
-from kernels.interface import Operations, Step
-from kernels.pools import Pools
-from kernels.quantization import Quantization, quantize
-from kernels.reference import TorchMemory
+from ace_kernels.batch import Batch, Indices
+from ace_kernels.gpu.graphs import Graphs, Result
+from ace_kernels.gpu.matrices import Matrix, Narrow, Plain
+from ace_kernels.gpu.operations import TritonOperations
+from ace_kernels.gpu.plan import lay_out, upload
+from ace_kernels.interface import Operations, Step
+from ace_kernels.pools import Pools
+from ace_kernels.quantization import Quantization, quantize
+from ace_kernels.reference import TorchMemory
 
 Forward = Callable[[Operations[Tensor, Matrix]], Tensor]
 

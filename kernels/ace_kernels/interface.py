@@ -6,10 +6,10 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from kernels.batch import Batch
-from kernels.pools import KVPool, Pools, StatePool
-from kernels.quantization import Quantization
-from kernels.shapes import AttentionShape, StateShape
+from ace_kernels.batch import Batch
+from ace_kernels.pools import KVPool, Pools, StatePool
+from ace_kernels.quantization import Quantization
+from ace_kernels.shapes import AttentionShape, StateShape
 
 Rows = TypeVar("Rows")  # Activations, one row per token, in a form that the back end chooses.
 Matrix = TypeVar("Matrix")  # Weights and bias, packed as the back end reads them fastest.

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.shapes import FULL, WINDOW
+from ace_kernels.shapes import FULL, WINDOW
 
 PAGE_TOKENS = 16
 ZERO_STATE = -1  # In place of the slot to read, for a sequence's first chunk.

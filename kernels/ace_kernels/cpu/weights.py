@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernels.cpu import abi
-from kernels.cpu.memory import CACHE_LINE, Arena, round_up
-from kernels.quantization import GROUP, Quantization, quantize
+from ace_kernels.cpu import abi
+from ace_kernels.cpu.memory import CACHE_LINE, Arena, round_up
+from ace_kernels.quantization import GROUP, Quantization, quantize
 
 STRIP = 16
 PANEL = 32

@@ -1,9 +1,9 @@
-"""Multiply by, and look rows up in, the formats of `kernels.quantization`, in Triton."""
+"""Multiply by, and look rows up in, the formats of `ace_kernels.quantization`, in Triton."""
 
 import triton
 import triton.language as tl
 
-from kernels import quantization
+from ace_kernels import quantization
 
 GROUP = tl.constexpr(quantization.GROUP)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernels.quantization import Quantization
-from kernels.reference import ReferenceBackend
+from ace_kernels.quantization import Quantization
+from ace_kernels.reference import ReferenceBackend
 
 TYPICAL_ROWS = 64  # oneDNN picks a layout for this many, which then serves any number.
 
