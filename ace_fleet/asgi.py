@@ -94,7 +94,7 @@ def main(listener: int, with_gateway: bool, deployment: str | None) -> None:
     def engines_serve() -> bool:
         """All of them at first; from then on, any one is enough."""
         nonlocal started
-        if not (gateway and deployment and (replicas := gateway.replica.placed[deployment])):
+        if not (gateway and deployment and (replicas := gateway.state.placed[deployment])):
             return True  # it may have been scaled to none, deleted, or undone by a restore
         healthy = gateway.healthy_endpoints(deployment)
         started = started or healthy >= replicas

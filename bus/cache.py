@@ -76,7 +76,7 @@ class MarksReport(EngineReport, frozen=True, kw_only=True, tag=True):
     held: tuple[Chain, ...] = ()
 
 
-IndexFact = Dispatched | Answered | Restarted | MarksReport | Load
+IndexEvent = Dispatched | Answered | Restarted | MarksReport | Load
 
 
 class Node(Struct, frozen=True, kw_only=True, gc=False):

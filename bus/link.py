@@ -11,7 +11,7 @@ from redis.exceptions import RedisError
 from bus.codec import Codec, ignored
 from bus.connection import connect
 from bus.secret import Secret
-from bus.topics import COUNTS, TASKS_IGNORED, USAGE_SET_ASIDE, Notes, Roster, Stream
+from bus.topics import COUNTS, TASKS_IGNORED, USAGE_SET_ASIDE, ExpiringValues, Heartbeats, Stream
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class Link:
                 if messages := self._open(stream, fields):
                     yield messages
 
-    async def announce(self, roster: Roster[T], name: str, heartbeat: T) -> bool:
+    async def announce(self, roster: Heartbeats[T], name: str, heartbeat: T) -> bool:
         """Returns whether the heartbeat before it was still there."""
         raw = self.codec.encode(roster.key, heartbeat)
         async with self.redis.pipeline() as pipeline:
@@ -116,10 +116,10 @@ class Link:
             pipeline.zadd(roster.key, {name: 0})
             return bool((await pipeline.execute())[0])
 
-    async def withdraw(self, roster: Roster[T], name: str) -> None:
+    async def withdraw(self, roster: Heartbeats[T], name: str) -> None:
         await self.redis.delete(f"{roster.key}:{name}")
 
-    async def present(self, roster: Roster[T]) -> list[T]:
+    async def present(self, roster: Heartbeats[T]) -> list[T]:
         """The heartbeats that have not expired, in order of name."""
         names: list[bytes] = await self.redis.zrange(roster.key, 0, -1)
         if not names:
@@ -132,11 +132,11 @@ class Link:
         ]
         return [beat for beat in beats if beat is not None]
 
-    async def write_note(self, notes: Notes[T], name: str, note: T) -> None:
+    async def write_note(self, notes: ExpiringValues[T], name: str, note: T) -> None:
         key = f"{notes.key}:{name}"
         await self.redis.set(key, self.codec.encode(key, note), ex=int(notes.lifetime_seconds))
 
-    async def read_note(self, notes: Notes[T], name: str) -> T | None:
+    async def read_note(self, notes: ExpiringValues[T], name: str) -> T | None:
         key = f"{notes.key}:{name}"
         raw = await self.redis.get(key)
         return self.codec.decode(key, raw, notes.schema) if raw else None

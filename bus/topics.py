@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from bus.cache import EngineCommand, Flush, IndexFact, TreeReport
+from bus.cache import EngineCommand, Flush, IndexEvent, TreeReport
 from bus.catalog import Catalog
+from bus.misses import MissEvidence, Verdict
 from bus.presence import EngineLog, GatewayHeartbeat, WorkerHeartbeat
-from bus.served import Served, Verdict
 from bus.usage import UsageRecord
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Stream(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Roster(Generic[T]):
+class Heartbeats(Generic[T]):
     """One expiring heartbeat for each living process of a kind."""
 
     key: str
@@ -31,7 +31,7 @@ class Roster(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Notes(Generic[T]):
+class ExpiringValues(Generic[T]):
     """Expiring values, each read by its name."""
 
     key: str
@@ -40,20 +40,20 @@ class Notes(Generic[T]):
 
 
 CATALOG: Stream[Catalog] = Stream("ace:catalog", Catalog, max_entries=1)
-INDEX: Stream[IndexFact] = Stream("ace:index", IndexFact, max_entries=10_000)
+INDEX: Stream[IndexEvent] = Stream("ace:index", IndexEvent, max_entries=10_000)
 TREES: Stream[TreeReport] = Stream("ace:trees", TreeReport, max_entries=2_000)
 COMMANDS: Stream[EngineCommand] = Stream("ace:commands", EngineCommand, max_entries=1_000)
 # Apart from the commands, since an engine that starts reads these from the beginning.
 FLUSHES: Stream[Flush] = Stream("ace:flushes", Flush, max_entries=1_000)
-SERVED: Stream[Served] = Stream("ace:served", Served, max_entries=500)
+MISS_EVIDENCE: Stream[MissEvidence] = Stream("ace:served", MissEvidence, max_entries=500)
 VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)
 USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_000)
 USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, max_entries=1_000)
 
-WORKERS = Roster("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
-GATEWAYS = Roster("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
+WORKERS = Heartbeats("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
+GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
 
-LOGS = Notes("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
+LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
 
 COUNTS = "ace:counts"  # a hash, for processes that have no /metrics of their own; its fields:
 USAGE_SET_ASIDE = "usage_set_aside"

@@ -26,10 +26,10 @@ from gateway.errors import ApiError
 from gateway.metrics.families import families
 from gateway.metrics.siblings import Siblings
 from gateway.prompt import sessions
-from gateway.proxy.handler import Exchange, refuse
+from gateway.proxy.handler import RequestHandler, refuse
 from gateway.request import MAX_MODEL_LENGTH
-from gateway.routing.rules import Rulebook
-from gateway.state import Replica
+from gateway.routing.rules import RoutingTable
+from gateway.state import GatewayState
 from gateway.sync import Sync
 
 FIRST_CATALOG_SECONDS = 5.0
@@ -41,9 +41,9 @@ class Gateway:
 
     def __init__(self, redis_url: str, secret: Secret, siblings_folder: Path | None = None) -> None:
         """Processes that share a port are given one `siblings_folder`."""
-        self.replica = Replica(secret)
+        self.state = GatewayState(secret)
         self._link = Link(redis_url, secret)
-        self._sync = Sync(self.replica, self._link)
+        self._sync = Sync(self.state, self._link)
         self._siblings = siblings_folder and Siblings(
             siblings_folder, lambda: exposition(self.metric_families()).body
         )
@@ -63,14 +63,14 @@ class Gateway:
         """Call it before taking connections. It gives up, so that /readyz can say what is wrong."""
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_CATALOG_SECONDS):
-                await self.replica.has_catalog.wait()
+                await self.state.has_catalog.wait()
 
     def healthy_endpoints(self, destination: str) -> int:
-        endpoints = self.replica.endpoints.of(destination)
+        endpoints = self.state.endpoints.of(destination)
         return sum(each.health.up and each.probed.is_set() for each in endpoints)
 
     def metric_families(self) -> Iterable[Metric]:
-        return families(self.replica)
+        return families(self.state)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -86,8 +86,8 @@ class Gateway:
             await send({"type": "websocket.close"})
 
     async def _http(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, rulebook = scope["path"].rstrip("/"), self.replica.rulebook
-        if path == "/healthz" or (path == "/readyz" and rulebook):
+        path, routing_table = scope["path"].rstrip("/"), self.state.routing_table
+        if path == "/healthz" or (path == "/readyz" and routing_table):
             await respond(send, 200, b'{"status":"ok"}')
             return
         if path == "/metrics":
@@ -99,36 +99,36 @@ class Gateway:
         try:
             if path != "/readyz":
                 _check_route(route, scope["method"])
-            if rulebook is None:
+            if routing_table is None:
                 message = "This gateway has no catalog yet. Check that control and Redis are up."
                 raise ApiError(503, "not_ready", message, retry_after=1)
             headers = dict(scope["headers"])
-            key, grant = self._caller(_credential(headers), rulebook)
+            key, grant = self._caller(_credential(headers), routing_table)
             if grant and grant.pin:
                 request_id = request_id.replace("req_", WARM_UP_PREFIX)
             if route in APIS:
-                await Exchange(
-                    self.replica, key, grant, route, request_id, headers, receive, send
-                ).run(rulebook)
+                await RequestHandler(
+                    self.state, key, grant, route, request_id, headers, receive, send
+                ).run(routing_table)
                 return
-            answer = await self._answer_here(route, key, rulebook)
+            answer = await self._answer_here(route, key, routing_table)
             await respond(send, 200, msgspec.json.encode(answer), id_header)
         except ApiError as error:
             if path != "/readyz":
-                self.replica.tally.add_refusal(route if route in APIS else "", error.status)
+                self.state.counters.add_refusal(route if route in APIS else "", error.status)
             await refuse(send, APIS.get(route, ClientApi), error, id_header)
 
-    async def _answer_here(self, route: str, key: DevKey, rulebook: Rulebook) -> object:
+    async def _answer_here(self, route: str, key: DevKey, routing_table: RoutingTable) -> object:
         head, _, name = route.partition("/")
         if head == "sessions":
             return await self._close_session(key, sessions.checked(name, "session_id"))
         if name:
-            return model_card(rulebook, self.replica.endpoints, key, name[:MAX_MODEL_LENGTH])
-        return model_list(rulebook, self.replica.endpoints, key)
+            return model_card(routing_table, self.state.endpoints, key, name[:MAX_MODEL_LENGTH])
+        return model_list(routing_table, self.state.endpoints, key)
 
     async def _scrape(self, headers: dict[bytes, bytes], send: Send) -> None:
         authorization = headers.get(b"authorization", b"").decode(errors="replace")
-        if not may_scrape(authorization, self.replica.token_digests):
+        if not may_scrape(authorization, self.state.token_digests):
             scrape = REFUSED
         elif self._siblings:
             scrape = exposition(())._replace(body=await self._siblings.page())
@@ -138,7 +138,7 @@ class Gateway:
 
     async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
         """Only engines know which sessions there are, so an unknown id gets the same answer."""
-        loads, salt = self.replica.loads, self.replica.secret.tenant_salt(key.tenant)
+        loads, salt = self.state.in_flight, self.state.secret.tenant_salt(key.tenant)
         loads.admit(key, time.time())
         try:
             command = CloseSession(name=sessions.hold_name(salt, session))
@@ -150,9 +150,9 @@ class Gateway:
             loads.dismiss(key, 0, time.time())
         return {"id": session, "object": "session", "deleted": True}
 
-    def _caller(self, credential: str, rulebook: Rulebook) -> tuple[DevKey, Grant | None]:
+    def _caller(self, credential: str, routing_table: RoutingTable) -> tuple[DevKey, Grant | None]:
         if not credential.startswith(GRANT_PREFIX):
-            return rulebook.key(credential, time.time()), None
+            return routing_table.key(credential, time.time()), None
         if grant := self._grants.redeem(credential, time.time()):
             return grant.key, grant
         message = "This grant is forged or has expired. Control's secret and clock must match ours."

@@ -26,7 +26,7 @@ class BadRequest(ApiError):
         super().__init__(400, "invalid_request", message, param=param)
 
 
-class Overflow(ApiError):
+class ContextLengthExceeded(ApiError):
     """The prompt, or the prompt and the reply asked for, is longer than the model's window."""
 
     def __init__(self, prompt_tokens: int, window: int, engine_message: str) -> None:
@@ -41,7 +41,7 @@ class Overflow(ApiError):
         self.window = window
 
 
-class Crowded(Overflow):
+class MaxTokensTooLarge(ContextLengthExceeded):
     """The prompt fits the window, but not beside the reply that was asked for."""
 
 

@@ -28,7 +28,7 @@ _REPLY_FIELDS = ("stream", "stream_options", "max_completion_tokens", "min_token
 _ANY_QUESTION = raw({"role": "user", "content": "Hi"})
 
 
-class Job:
+class ParsedRequest:
     def __init__(
         self, api: ClientApi, key: DevKey, model: str, secret: Secret, trace: Trace = ()
     ) -> None:

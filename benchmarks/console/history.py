@@ -15,7 +15,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.db.models import Max, Model
 
-from bus.served import Considered, Diagnosis, Span
+from bus.misses import CandidateScore, Diagnosis, Span
 from fleet import models
 from fleet.api.deployments import DeploymentSerializer
 from fleet.api.plans import PlanSerializer
@@ -97,7 +97,7 @@ def _request(at: float, dice: random.Random) -> models.RequestRecord:
     cached = int(prompt * (dice.uniform(0, 0.3) if cause else dice.uniform(0.8, 1)))
     ttft_ms = dice.lognormvariate(3.3, 0.6) + 0.1 * (prompt - cached)
     spans = [Span("reused", 0, 3, cached), Span("lost" if cause else "new", 4, 4, prompt - cached)]
-    chosen = Considered(url=url, standing="chosen")
+    chosen = CandidateScore(url=url, standing="chosen")
     return models.RequestRecord(
         request_id=f"req-{dice.getrandbits(96):024x}",
         at=datetime.fromtimestamp(at, UTC),

@@ -28,7 +28,7 @@ from bus.cache import TreeReport
 from bus.link import Link
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.secret import Secret
-from bus.topics import TREES, WORKERS, Roster
+from bus.topics import TREES, WORKERS, Heartbeats
 from radix_cache import FULL, Evict, Insert, Prefix, RadixTree, Segments
 from tests.browser import signed_in
 from tests.parts import SECRET_KEY, RedisServer
@@ -72,7 +72,7 @@ class Engine:
         engine = HostedEngine(name="e", deployment="bench", model="m", device="cpu", status=status)
         beat = WorkerHeartbeat(name="bench", host="h", engines=(engine,))
         async with Link(self._redis_url, Secret(SECRET_KEY)) as link:
-            await link.announce(Roster(WORKERS.key, WorkerHeartbeat, 600), beat.name, beat)
+            await link.announce(Heartbeats(WORKERS.key, WorkerHeartbeat, 600), beat.name, beat)
             await self._report(link, time.time(), whole=True)
 
     async def run(self, seconds: float, rate: int) -> float:

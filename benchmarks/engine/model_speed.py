@@ -1,6 +1,6 @@
 """Time a model's step alone, as a share of what the cores can do at best.
 
-python -m benchmarks.engine.model_speed [--model ID_OR_FOLDER] [--quantization none int8] [--rounds 3]
+python -m benchmarks.engine.model_speed [--model MODEL] [--quantization none int8] [--rounds 3]
 """
 
 import argparse

@@ -21,7 +21,7 @@ from fleet.playground import samples
 from fleet.playground.chat import Caller, Event
 from fleet.serializers.fields import DevKeyId, Name, Strict
 from gateway.request import MAX_MODEL_LENGTH
-from gateway.routing.rules import Rulebook
+from gateway.routing.rules import RoutingTable
 
 MAX_MESSAGES = 500
 
@@ -91,9 +91,9 @@ class SamplesSerializer(Strict):
         chosen = [catalog.wire_key(attrs["dev_key"])] if "dev_key" in attrs else usable
         if not chosen:
             raise serializers.ValidationError({"dev_key": "Create a dev key first."})
-        rulebook = Rulebook(published)
+        routing_table = RoutingTable(published)
         for key in _best_first(chosen):
-            aliases = (alias.replace("*", "sample") for alias in rulebook.aliases(key))
+            aliases = (alias.replace("*", "sample") for alias in routing_table.aliases(key))
             if model := attrs.get("model") or next(aliases, None):
                 return {"key": key, "model": model}
         problem = "No alias is routed for this key. Add a backend, or deploy a model."

@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.viewsets import ReadOnlyModelViewSet
 
-from bus.served import ChangeKind, Reason, SpanState, Standing
+from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
 from fleet.api.paging import OldestFirst
 from fleet.misses.explanation import account_of
 from fleet.models import RequestRecord
@@ -37,7 +37,7 @@ class SpanSerializer(serializers.Serializer[Any]):
 
 class ConsideredSerializer(serializers.Serializer[Any]):
     url = serializers.CharField()
-    standing = serializers.ChoiceField(get_args(Standing))
+    standing = serializers.ChoiceField(get_args(CandidateStatus))
     held_tokens = serializers.IntegerField(allow_null=True)
     in_flight = serializers.IntegerField(allow_null=True)
     queued_tokens = serializers.IntegerField(allow_null=True)

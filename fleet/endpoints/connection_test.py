@@ -9,7 +9,7 @@ from gateway.dialects.dialect import CHAT
 from gateway.endpoints.discovery import Address
 from gateway.upstream import Transport, UpstreamError, transport_for
 from gateway.upstream.server_info import read_listing, read_metrics
-from gateway.upstream.token_counts import Counts, reported_in
+from gateway.upstream.token_counts import TokenCounts, reported_in
 
 PAGE_SECONDS = 5.0
 PROMPT_SECONDS = 10.0
@@ -85,7 +85,7 @@ async def _try_reuse(transport: Transport, dialect: Dialect, finding: Finding) -
     words = min(_PROMPT_WORDS, (finding.max_model_len or 2 * _PROMPT_WORDS) // 2)
     message = {"role": "user", "content": secrets.token_hex(4) + " ping" * words}
     request = {"model": finding.models[0], "messages": [message], "max_tokens": 1}
-    counts = Counts()
+    counts = TokenCounts()
     for _ in range(2):
         status, body = await _fetch(transport, f"/v1/{CHAT}", request)
         if status in (401, 403):  # llama.cpp lists its models to anyone

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bus.catalog import Catalog, DevKey, Rule
 from fleet.endpoints.status import Endpoint
 from gateway.errors import ApiError
-from gateway.routing.rules import Rulebook, in_order
+from gateway.routing.rules import RoutingTable, in_order
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def preview(catalog: Catalog, key: DevKey, model: str, endpoints: list[Endpoint]
     if key.expires_at is not None and key.expires_at <= time.time():
         return Preview(refusal="This key has expired.")
     try:
-        rules = in_order(Rulebook(catalog).rules(key, model), conversation=b"")
+        rules = in_order(RoutingTable(catalog).rules(key, model), conversation=b"")
     except ApiError as error:
         return Preview(refusal=error.message)
     usable = [each for each in endpoints if each.healthy and not each.draining]

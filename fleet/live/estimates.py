@@ -35,14 +35,14 @@ class Estimates:
         self._hosted: Collection[str] = ()
         self._now = 0.0
 
-    def fold(self, facts: Iterable[wire.IndexFact]) -> list[wire.TreeReport]:
+    def fold(self, facts: Iterable[wire.IndexEvent]) -> list[wire.TreeReport]:
         """Returns a report for each shown endpoint that the facts are about."""
         urls = set()
         for fact in facts:
             if isinstance(fact, wire.MarksReport | wire.Load) or fact.endpoint in self._hosted:
                 continue
             self._now = fact.at
-            self._index.fold(fact)
+            self._index.apply(fact)
             urls.add(fact.endpoint)
             if isinstance(fact, wire.Restarted) or fact.request_id.startswith(WARM_UP_PREFIX):
                 continue  # a pin's warm-up fills the tree, but is no part of the hit rate

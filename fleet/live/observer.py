@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from bus.cache import SendSnapshot
 from bus.link import BusError, Link
+from bus.misses import MissEvidence, Verdict
 from bus.runtimes import ACE
-from bus.served import Served, Verdict
 from bus.topics import COMMANDS, INDEX, TREES
 from fleet.endpoints.status import Presence
 from fleet.live.estimates import Estimates
@@ -58,7 +58,7 @@ class Observer:
                 self._forest.apply(report, exact=False)
             await asyncio.sleep(0)  # a replay is long, and the gateway may share this loop
 
-    def _note(self, served: Served, verdict: Verdict) -> None:
+    def _note(self, served: MissEvidence, verdict: Verdict) -> None:
         traffic.add(served)
         self._thrash.served(served.endpoint, served.ended_at, served.prompt_tokens or 0)
         if verdict.reason == "evicted":

@@ -5,7 +5,7 @@ from collections import deque
 
 from msgspec import Struct
 
-from bus.served import Served
+from bus.misses import MissEvidence
 
 MAX_REQUESTS = 20_000
 MAX_SEGMENTS = 1_000_000
@@ -26,7 +26,7 @@ class Traffic:
         self._segments = 0
         self._lock = threading.Lock()
 
-    def add(self, served: Served) -> None:
+    def add(self, served: MissEvidence) -> None:
         chain = served.chain
         sizes = memoryview(chain.tokens).cast("q")
         counts = served.prompt_tokens or sum(sizes), served.completion_tokens or 0

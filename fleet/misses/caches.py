@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from bus.cache import MarksReport
-from bus.served import Considered, Served
+from bus.misses import CandidateScore, MissEvidence
 from fleet.misses.reasons import Fate
 from fleet.misses.recent import Recent
 
@@ -78,7 +78,9 @@ class Cache:
         depth = bisect_left(hashes, True, key=lambda each: visits.get(each ^ seed) is None)
         return depth, visits.get(hashes[depth - 1] ^ seed) if depth else None
 
-    def remember(self, served: Served, hashes: Sequence[int], tokens: int, reused: int) -> None:
+    def remember(
+        self, served: MissEvidence, hashes: Sequence[int], tokens: int, reused: int
+    ) -> None:
         if served.cached_tokens:
             self._block = gcd(self._block, served.cached_tokens)
             self._learn_size(hashes, tokens, served.cached_tokens)
@@ -91,7 +93,13 @@ class Cache:
         return self._computed - visit.computed
 
     def own_fate(
-        self, served: Served, hashes: Sequence[int], visit: Visit, *, indexed: bool, tokens: int
+        self,
+        served: MissEvidence,
+        hashes: Sequence[int],
+        visit: Visit,
+        *,
+        indexed: bool,
+        tokens: int,
     ) -> Fate:
         """What became of a prefix of so many `tokens`, which this endpoint failed to reuse."""
         if visit.at < self.restarted_at <= served.ended_at:
@@ -106,7 +114,7 @@ class Cache:
         return "evicted" if self._could_have_evicted(served, visit, tokens) else "held"
 
     def fate_elsewhere(
-        self, served: Served, visit: Visit, seen: Considered | None, wanted_tokens: int
+        self, served: MissEvidence, visit: Visit, seen: CandidateScore | None, wanted_tokens: int
     ) -> Fate:
         """The same for a request that went to another endpoint, by what routing saw of this one."""
         if seen and seen.standing in ("down", "failed"):
@@ -117,7 +125,7 @@ class Cache:
             return "evicted"
         return "held"
 
-    def _could_have_evicted(self, served: Served, visit: Visit, tokens: int) -> bool:
+    def _could_have_evicted(self, served: MissEvidence, visit: Visit, tokens: int) -> bool:
         """Tokens leave only to make room: enough must have come since to fill the cache."""
         if served.capacity_tokens and tokens > served.capacity_tokens:
             return True

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from bus.engine import TOOLS
-from bus.served import Change, ChangeKind, Line, Served
+from bus.misses import Change, ChangeKind, Line, MissEvidence
 from fleet.misses.recent import Recent
 from gateway.prompt.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
 
@@ -34,7 +34,7 @@ class LineMemory:
     def __init__(self) -> None:
         self._messages: Recent[int] = Recent(LINES_REMEMBERED)
 
-    def sight(self, served: Served, hashes: Sequence[int], known: int) -> list[Sighting]:
+    def sight(self, served: MissEvidence, hashes: Sequence[int], known: int) -> list[Sighting]:
         """Remembers the prompt's lines. Returns those past its first `known` segments."""
         if not served.lines:
             return []

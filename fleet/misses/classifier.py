@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from bus.grant import WARM_UP_PREFIX
 from bus.link import BusError, Link
-from bus.served import Served, Verdict
-from bus.topics import SERVED, VERDICTS
+from bus.misses import MissEvidence, Verdict
+from bus.topics import MISS_EVIDENCE, VERDICTS
 from fleet.misses.history import History
 
 # The news of an eviction or a restart comes by another stream, and may be a little behind.
@@ -21,16 +21,16 @@ log = logging.getLogger(__name__)
 
 
 async def judge_forever(
-    link: Link, history: History, on_verdict: Callable[[Served, Verdict], None]
+    link: Link, history: History, on_verdict: Callable[[MissEvidence, Verdict], None]
 ) -> None:
     """The replay rebuilds some of the memory after a restart. A repeated verdict does no harm."""
-    arrivals: asyncio.Queue[tuple[float, list[Served]]] = asyncio.Queue(_MAX_BATCHES_HELD)
+    arrivals: asyncio.Queue[tuple[float, list[MissEvidence]]] = asyncio.Queue(_MAX_BATCHES_HELD)
 
     async def listen() -> None:
-        async for batch in link.follow(SERVED, replay=True):
+        async for batch in link.follow(MISS_EVIDENCE, replay=True):
             await arrivals.put((time.monotonic(), batch))
 
-    async def judge(batch: list[Served]) -> None:
+    async def judge(batch: list[MissEvidence]) -> None:
         verdicts = []
         for number, served in enumerate(batch, 1):
             try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from bus.served import Change, Considered, Diagnosis, Span
+from bus.misses import CandidateScore, Change, Diagnosis, Span
 from fleet.misses import wording
 from fleet.models import RequestRecord
 
@@ -16,7 +16,7 @@ class Account:
     advice: str
     change: Change | None
     spans: list[Span]
-    considered: list[Considered]
+    considered: list[CandidateScore]
     why_chosen: str
 
 

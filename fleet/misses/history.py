@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bus.cache import IndexFact, MarksReport, Restarted
-from bus.served import Diagnosis, Served, SpanState, Verdict
+from bus.cache import IndexEvent, MarksReport, Restarted
+from bus.misses import Diagnosis, MissEvidence, SpanState, Verdict
 from fleet.misses.caches import Cache, Ledgers
 from fleet.misses.changes import Comparison, LineMemory, compare
 from fleet.misses.reasons import Copy, Evidence, Finding, decide
@@ -45,13 +45,13 @@ class History:
             self._caches[url] = Cache(url, self._ledgers)
         return self._caches[url]
 
-    def hear(self, fact: IndexFact) -> None:
+    def hear(self, fact: IndexEvent) -> None:
         if isinstance(fact, MarksReport):
             self.cache(fact.endpoint).reported(fact)
         elif isinstance(fact, Restarted):
             self.cache(fact.endpoint).restarted(fact.at)
 
-    def judge(self, served: Served, now: float) -> Verdict:
+    def judge(self, served: MissEvidence, now: float) -> Verdict:
         """Also adds the request to the past of those that follow."""
         hashes = memoryview(served.chain.hashes).cast("q").tolist()
         cache = self.cache(served.endpoint)
@@ -69,7 +69,7 @@ class History:
         cache.remember(served, hashes, ruler.total, min(reused, ruler.total))
         return verdict
 
-    def _gather(self, served: Served, hashes: list[int], ruler: Ruler) -> Evidence:
+    def _gather(self, served: MissEvidence, hashes: list[int], ruler: Ruler) -> Evidence:
         cache, cached = self.cache(served.endpoint), served.cached_tokens
 
         def is_new(segment: int) -> bool:
@@ -93,7 +93,7 @@ class History:
             comparison=self._compare(served, hashes, known),
         )
 
-    def _compare(self, served: Served, hashes: list[int], known: int) -> Comparison:
+    def _compare(self, served: MissEvidence, hashes: list[int], known: int) -> Comparison:
         sightings = self._lines.sight(served, hashes, known)
         if known == len(hashes) or self._first_sent.get(hashes[known]):
             return Comparison()  # if its lines are known, that is from a request that overtook it
@@ -104,12 +104,14 @@ class History:
             return Comparison()
         return compare(sightings) if sightings else Comparison()
 
-    def _copies(self, served: Served, known: list[int], ruler: Ruler, reached: int) -> list[Copy]:
+    def _copies(
+        self, served: MissEvidence, known: list[int], ruler: Ruler, reached: int
+    ) -> list[Copy]:
         found = sorted(self._each_copy(served, known, ruler, reached), reverse=True)
         return [copy for _, copy in found]
 
     def _each_copy(
-        self, served: Served, known: list[int], ruler: Ruler, reached: int
+        self, served: MissEvidence, known: list[int], ruler: Ruler, reached: int
     ) -> Iterator[tuple[int, Copy]]:
         considered = {each.url: each for each in served.considered}
         for url in self._caches.keys() | considered.keys():
@@ -131,7 +133,7 @@ class History:
             elif ruler.at_least(indexed) >= reached:
                 yield indexed, Copy(url, "held", served.at)
 
-    def _counted(self, served: Served, segment: int) -> int | None:
+    def _counted(self, served: MissEvidence, segment: int) -> int | None:
         if self.cache(served.endpoint).exact:
             return self._ledgers.depths.get(segment ^ served.mark_mask)
         ending = self._endings.get(segment)
@@ -143,7 +145,7 @@ def _segments_in(ruler: Ruler, estimated_tokens: int) -> int:
 
 
 def _verdict(
-    served: Served, ruler: Ruler, evidence: Evidence, finding: Finding, now: float
+    served: MissEvidence, ruler: Ruler, evidence: Evidence, finding: Finding, now: float
 ) -> Verdict:
     comparison, reused = evidence.comparison, served.cached_tokens
     sent_before = ruler.tokens(evidence.sent_before)

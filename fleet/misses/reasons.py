@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from bus.served import Reason
+from bus.misses import Reason
 from fleet.misses.changes import Comparison
 
 LEAST_SHARED_TOKENS = 16  # within a first segment; every chat template shares a few

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from itertools import accumulate
 
-from bus.served import Served
+from bus.misses import MissEvidence
 
 DENSEST = 0.7  # a prefix of prose may take this share of its estimate, however dense the rest
 
 
 class Ruler:
-    def __init__(self, served: Served, counted: Callable[[int], int | None]) -> None:
+    def __init__(self, served: MissEvidence, counted: Callable[[int], int | None]) -> None:
         """`counted` gives the tokens of so many segments, if an engine ever counted them."""
         self.estimates = [0, *accumulate(memoryview(served.chain.tokens).cast("q"))]
         self.total = served.prompt_tokens or self.estimates[-1]

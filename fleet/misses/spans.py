@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 
-from bus.served import Served, Span, SpanState
+from bus.misses import MissEvidence, Span, SpanState
 from fleet.misses.ruler import Ruler
 
 _EDGE_TOKENS = 8  # a stretch must reach further than this into a message to be said to touch it
 
 
 def spans_of(
-    served: Served, ruler: Ruler, sent_before: int, stretches: dict[SpanState, int]
+    served: MissEvidence, ruler: Ruler, sent_before: int, stretches: dict[SpanState, int]
 ) -> list[Span]:
     """`stretches` are in the prompt's order. Whatever they leave is new."""
     knee, estimated_knee = ruler.tokens(sent_before), ruler.estimates[sent_before]

@@ -9,7 +9,7 @@ import msgspec
 from django.db import transaction
 
 from bus.link import Link
-from bus.served import Verdict
+from bus.misses import Verdict
 from bus.topics import VERDICTS
 from bus.usage import UsageRecord
 from fleet.clients.bus import on_bus

@@ -1,7 +1,7 @@
 """A verdict in words: what happened to one request, and what to do about each cause."""
 
 from bus.engine import TOOLS
-from bus.served import Change, Considered, Diagnosis
+from bus.misses import CandidateScore, Change, Diagnosis
 
 REASONS = {
     "skill_off": "Skill off",
@@ -74,7 +74,7 @@ def explain(cause: str, lost_tokens: int, diagnosis: Diagnosis) -> str:
     return sentence
 
 
-def why_chosen(considered: list[Considered]) -> str:
+def why_chosen(considered: list[CandidateScore]) -> str:
     chosen = next(each for each in considered if each.standing == "chosen")
     rivals = [each for each in considered if each.standing == "weighed"]
     if not rivals:

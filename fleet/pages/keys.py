@@ -25,7 +25,7 @@ from fleet.pages.snippets import client_snippets
 from fleet.pages.usage import asked_for, usage_context
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
-from gateway.routing.rules import Rulebook
+from gateway.routing.rules import RoutingTable
 
 _CARDS = 20
 _EFFECTS = {
@@ -46,14 +46,14 @@ class Switches:
 def _switches(*keys: DevKey) -> list[Switches]:
     """Asks the gateway's own rulebook which engines each key can reach."""
     catalog = build()
-    rulebook = Rulebook(catalog)
+    routing_table = RoutingTable(catalog)
     published = {key.id: key for key in catalog.keys}
     engines_at = {
         each.destination.name: each.engines for each in statuses(Destination.objects.all())
     }
     found = []
     for key in keys:
-        aliases = rulebook.aliases(published[key.pk]) if key.pk in published else {}
+        aliases = routing_table.aliases(published[key.pk]) if key.pk in published else {}
         reached = {rule.destination for rules in aliases.values() for rule in rules}
         engines = {engine for name in reached for engine in engines_at.get(name, ())}
         skills = Skills(key.prefix_kv_cache, key.radix_cache_attention)

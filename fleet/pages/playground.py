@@ -9,14 +9,14 @@ from fleet.api.playground import SamplesSerializer, gateway_url
 from fleet.catalog import publish as catalog
 from fleet.playground import samples
 from fleet.playground.script import SHOP
-from gateway.routing.rules import Rulebook
+from gateway.routing.rules import RoutingTable
 
 
 def index(request: HttpRequest) -> HttpResponse:
     published = catalog.build()
     routed = sorted({rule.model_alias for rule in published.rules}, key=lambda a: ("*" in a, a))
     first_key = published.keys[0] if published.keys else None
-    its_own = Rulebook(published).aliases(first_key) if first_key else {}
+    its_own = RoutingTable(published).aliases(first_key) if first_key else {}
     context = {
         "section": "playground",
         "keys": published.keys,

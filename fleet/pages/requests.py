@@ -6,7 +6,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from rest_framework.exceptions import NotFound
 
-from bus.served import Span
+from bus.misses import Span
 from fleet.api.requests import NO_MISS, LogQuery
 from fleet.misses import wording
 from fleet.misses.causes import ranked

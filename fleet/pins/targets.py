@@ -10,7 +10,7 @@ from fleet import models
 from fleet.catalog import publish as catalog
 from fleet.endpoints.status import Endpoint, Presence, endpoints
 from gateway.errors import ApiError
-from gateway.routing.rules import Rulebook
+from gateway.routing.rules import RoutingTable
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Reach:
 
     def __init__(self, presence: Presence) -> None:
         rules = catalog.rules()
-        self._rulebook = Rulebook(Catalog(rules=rules))
+        self._rulebook = RoutingTable(Catalog(rules=rules))
         self._boot_ids = {each.status.url: each.status.boot_id for each in presence.engines()}
         self._endpoints: dict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in endpoints(presence):

@@ -13,7 +13,7 @@ from bus.catalog import DevKey
 from bus.grant import Grants
 from fleet.clients.bus import fleet_secret
 from fleet.clients.gateway import WAY_OUT
-from gateway.upstream.token_counts import Counts, reported_in
+from gateway.upstream.token_counts import TokenCounts, reported_in
 
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
 _MAX_ERROR_BYTES = 65_536
@@ -93,7 +93,7 @@ class Caller:
 
 
 async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:
-    counts, ttft_ms = Counts(), None
+    counts, ttft_ms = TokenCounts(), None
     async for line in reply.content:
         data = line.removeprefix(b"data:")
         chunk = _parse(data)

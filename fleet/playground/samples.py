@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from bus.catalog import DevKey
 from bus.link import BusError, Link
-from bus.topics import CONTROL_QUEUE, Notes
+from bus.topics import CONTROL_QUEUE, ExpiringValues
 from fleet.clients.bus import on_bus, open_link
 from fleet.playground.chat import Caller, Done, Failed, Text
 from fleet.playground.script import Step, sample_script
@@ -36,7 +36,7 @@ class Progress(Struct, kw_only=True):
 
 
 # It outlasts a run, so a run that died unseen blocks the next one only briefly.
-_PROGRESS = Notes("ace:samples", Progress, lifetime_seconds=MAX_SECONDS + 30)
+_PROGRESS = ExpiringValues("ace:samples", Progress, lifetime_seconds=MAX_SECONDS + 30)
 
 
 def progress() -> Progress:

@@ -5,7 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from gateway.dialects.dialect import CHAT
-from gateway.errors import ApiError, Overflow
+from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields
 from gateway.prompt.sessions import session_of
 
@@ -48,7 +48,7 @@ class ClientApi:
         """The last bytes of a stream that broke."""
         return b"data: %b\n\n" % self.error(error)
 
-    def overflow_events(self, overflow: Overflow) -> bytes | None:
+    def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
         """A whole stream to answer with, for an API whose clients look for an overflow there."""
         return None
 

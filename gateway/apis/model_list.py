@@ -2,16 +2,16 @@
 
 from bus.catalog import DevKey, Rule
 from gateway.endpoints.registry import Endpoints
-from gateway.routing.rules import Rulebook
+from gateway.routing.rules import RoutingTable
 
 
-def model_list(rulebook: Rulebook, endpoints: Endpoints, key: DevKey) -> object:
-    cards = [_card(name, rules, endpoints) for name, rules in rulebook.aliases(key).items()]
+def model_list(routing_table: RoutingTable, endpoints: Endpoints, key: DevKey) -> object:
+    cards = [_card(name, rules, endpoints) for name, rules in routing_table.aliases(key).items()]
     return {"object": "list", "data": cards}
 
 
-def model_card(rulebook: Rulebook, endpoints: Endpoints, key: DevKey, name: str) -> object:
-    return _card(name, rulebook.rules(key, name), endpoints)
+def model_card(routing_table: RoutingTable, endpoints: Endpoints, key: DevKey, name: str) -> object:
+    return _card(name, routing_table.rules(key, name), endpoints)
 
 
 def _card(name: str, rules: list[Rule], endpoints: Endpoints) -> object:

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.errors import Crowded, Overflow
+from gateway.errors import ContextLengthExceeded, MaxTokensTooLarge
 
 _NUMBER = r"\s*(\d{1,12})"
 
@@ -50,11 +50,11 @@ _LIMIT_TOO_LARGE = re.compile(
 
 def overflow_in(
     text: str, message: str, estimated_tokens: int, window: int | None
-) -> Overflow | None:
+) -> ContextLengthExceeded | None:
     """`text` is a refusal's body. The two numbers stand in for those that it does not give."""
     if stated := _LIMIT_TOO_LARGE.search(text):
         window = int(stated[1] or stated[2])
-        return Crowded(window + 1, window, message)
+        return MaxTokensTooLarge(window + 1, window, message)
     if not _OVERFLOW.search(text):
         return None
     if stated := _WINDOW.search(text):
@@ -64,5 +64,5 @@ def overflow_in(
     counted = _PROMPT.search(text)
     tokens = int(counted[1] or counted[2]) if counted else None
     if tokens and tokens < window:
-        return Crowded(window + 1, window, message)
-    return Overflow(max(tokens or estimated_tokens, window + 1), window, message)
+        return MaxTokensTooLarge(window + 1, window, message)
+    return ContextLengthExceeded(max(tokens or estimated_tokens, window + 1), window, message)

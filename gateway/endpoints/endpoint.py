@@ -12,7 +12,7 @@ from gateway.endpoints.discovery import Address
 from gateway.endpoints.health import Health, State
 from gateway.upstream import transport_for
 from gateway.upstream.redaction import Redaction
-from gateway.upstream.token_counts import Counts
+from gateway.upstream.token_counts import TokenCounts
 
 PACE_SAMPLES = 16  # replies that are timed before their mean is believed, and that it spans
 PACE_FLOOR_SECONDS = 0.002  # differences below this are noise
@@ -47,16 +47,18 @@ class Endpoint:
         self.probed = asyncio.Event()  # set once the dialect has had its chance to be detected
         self.models: dict[str, int | None] = {}  # each with its window
         self.capacity_tokens = address.capacity_tokens
-        self.unwanted: frozenset[str] = frozenset()  # fields of ours that it has refused
+        self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
         self.refuses_key = False
-        self.insists_on_name = False  # it answers 404 to any model name but its own
+        self.requires_own_model_name = False  # it answers 404 to any model name but its own
 
         self.running: set[Waiting] = set()
         self.heard = False  # it has sent bytes of a reply since the last look
         self.owes_reply = False  # a client gave up on it, and it has sent nothing since
         self.reports_reuse = False
         self.reply_tokens = 128.0  # a running mean
-        self.pace = 0.0  # its typical seconds for a token of a reply; 0 until that is known
+        self.seconds_per_token = (
+            0.0  # its typical seconds for a token of a reply; 0 until that is known
+        )
         self._unreported = 0
         self._log_pace = 0.0
         self._timed = 0
@@ -75,11 +77,11 @@ class Endpoint:
         return self.pulls and answers and self.url.startswith("http")
 
     def model_name(self, asked: str) -> str:
-        if self.insists_on_name and len(self.models) == 1:
+        if self.requires_own_model_name and len(self.models) == 1:
             return next(iter(self.models))
         return asked
 
-    def learn(self, counts: Counts, decode_seconds: float | None) -> None:
+    def learn(self, counts: TokenCounts, decode_seconds: float | None) -> None:
         """Takes in a finished reply to a request that generates."""
         if counts.cached is None and self.reports_reuse and self.dialect.omits_zero:
             counts.cached = 0
@@ -93,7 +95,9 @@ class Endpoint:
             self._timed += 1
             sample = math.log(decode_seconds / counts.completion + PACE_FLOOR_SECONDS)
             self._log_pace += (sample - self._log_pace) / min(self._timed, PACE_SAMPLES)
-            self.pace = math.exp(self._log_pace) if self._timed >= PACE_SAMPLES else 0.0
+            self.seconds_per_token = (
+                math.exp(self._log_pace) if self._timed >= PACE_SAMPLES else 0.0
+            )
 
     def status(self, estimate_error: float | None) -> EndpointStatus:
         return EndpointStatus(
@@ -115,7 +119,7 @@ class Endpoint:
         dialect = self.dialect
         if self.refuses_key:
             return "It refuses the gateway. Check the destination's api_key."
-        if "cache_salt" in self.unwanted:
+        if "cache_salt" in self.rejected_fields:
             return "It refuses cache_salt, so tenants share its cache and reuse cannot be off."
         if dialect.report_flag and not self.reports_reuse and self._unreported >= SILENT_REPLIES:
             return f"It reports no cached tokens. Start {dialect.title} with {dialect.report_flag}."

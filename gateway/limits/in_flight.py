@@ -4,7 +4,7 @@ import asyncio
 
 from bus.cache import Load
 from bus.catalog import DevKey
-from gateway.limits.rate_limits import Spending, over_limit
+from gateway.limits.rate_limits import RateLimiter, over_limit
 
 PEER_SECONDS = 3.0  # a gateway with anything running says so every second
 NEWS_SECONDS = 0.1  # within this, another gateway's word that a request has ended is here
@@ -12,12 +12,12 @@ NEWS_POLLS = 20
 _NOTHING = (0, 0)
 
 
-class Loads:
+class InFlight:
     def __init__(self, gateway: str) -> None:
         self._gateway = gateway
         self._endpoints: dict[str, tuple[int, int]] = {}
         self._running: dict[int, int] = {}  # only for keys with a limit
-        self._spending = Spending()
+        self._spending = RateLimiter()
         self._peers: dict[str, tuple[Load, float]] = {}
 
     @property

@@ -43,7 +43,7 @@ class Window:
             self._total -= self._spent.popleft()[1]
 
 
-class Spending:
+class RateLimiter:
     def __init__(self) -> None:
         self._requests: defaultdict[int, Window] = defaultdict(Window)
         self._tokens: defaultdict[int, Window] = defaultdict(Window)

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from bus import codec
 from gateway.endpoints.endpoint import Endpoint
-from gateway.state import Replica
-from gateway.telemetry.counters import BUCKET_SECONDS, Tally
+from gateway.state import GatewayState
+from gateway.telemetry.counters import BUCKET_SECONDS, Counters
 
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
 
@@ -31,21 +31,21 @@ _TIMINGS = {
 }
 
 
-def families(replica: Replica) -> Iterator[Metric]:
-    yield from _traffic(replica.tally)
-    yield from _endpoints(replica)
-    tally, usage = replica.tally, replica.usage
-    yield _counter("retries", "Further tries, after a failure or a stall.", {(): tally.retries})
-    yield _counter("pulls", "Calls told to pull their prefix from a peer.", {(): tally.pulls})
-    yield _counter("split_prefills", "Prompts prefilled apart.", {(): tally.split_prefills})
+def families(state: GatewayState) -> Iterator[Metric]:
+    yield from _traffic(state.counters)
+    yield from _endpoints(state)
+    counters, usage = state.counters, state.usage
+    yield _counter("retries", "Further tries, after a failure or a stall.", {(): counters.retries})
+    yield _counter("pulls", "Calls told to pull their prefix from a peer.", {(): counters.pulls})
+    yield _counter("split_prefills", "Prompts prefilled apart.", {(): counters.split_prefills})
     yield _gauge("usage_buffered", "Usage records not yet stored.", {(): usage.kept})
     yield _counter("usage_dropped", "Usage records lost to a full buffer.", {(): usage.dropped})
     ignored = {(reason,): codec.ignored[reason] for reason in get_args(codec.Reason)}
     yield _counter("bus_ignored", "Messages in Redis that were ignored.", ignored, "reason")
 
 
-def _traffic(tally: Tally) -> Iterator[Metric]:
-    routes = tally.routes.items()
+def _traffic(counters: Counters) -> Iterator[Metric]:
+    routes = counters.routes.items()
     requests = {
         (*route, api, str(status)): count
         for route, traffic in routes
@@ -66,10 +66,10 @@ def _traffic(tally: Tally) -> Iterator[Metric]:
         yield family
 
 
-def _endpoints(replica: Replica) -> Iterator[Metric]:
-    states = Counter({(name, state): 0 for name in replica.destinations for state in _STATES})
-    in_flight = Counter({(name,): 0 for name in replica.destinations})
-    for endpoint in replica.endpoints:
+def _endpoints(state: GatewayState) -> Iterator[Metric]:
+    states = Counter({(name, state): 0 for name in state.destinations for state in _STATES})
+    in_flight = Counter({(name,): 0 for name in state.destinations})
+    for endpoint in state.endpoints:
         states[endpoint.address.destination, _state(endpoint)] += 1
         in_flight[endpoint.address.destination,] += len(endpoint.running)
     yield _gauge("endpoints", "Endpoints, as seen from here.", states, "destination", "state")

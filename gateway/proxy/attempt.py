@@ -9,15 +9,15 @@ from collections.abc import Callable
 from bus.cache import Answered, Chain, Dispatched
 from bus.catalog import Rule
 from gateway.errors import ApiError
-from gateway.proxy.fixups import Mends
+from gateway.proxy.fixups import RequestFixups
 from gateway.proxy.selection import Choice
 from gateway.proxy.upstream_body import upstream_body
-from gateway.request import Job
-from gateway.state import Replica
+from gateway.request import ParsedRequest
+from gateway.state import GatewayState
 from gateway.upstream import Call, Unreachable, UpstreamError
 from gateway.upstream.errors import refusal, status_of_event
 from gateway.upstream.sse import ERROR_EVENT
-from gateway.upstream.token_counts import Counts
+from gateway.upstream.token_counts import TokenCounts
 
 DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
@@ -31,8 +31,8 @@ class Attempt:
 
     def __init__(
         self,
-        replica: Replica,
-        job: Job,
+        state: GatewayState,
+        job: ParsedRequest,
         rule: Rule,
         chain: Chain,
         choice: Choice,
@@ -41,12 +41,12 @@ class Attempt:
         self.rule = rule
         self.endpoint = endpoint = choice.endpoint
         self.held_tokens = choice.held_tokens
-        self.own_tokens = choice.own_tokens
+        self.uncached_tokens = choice.uncached_tokens
         self.pull_from = choice.pull_from
         self.first_byte_at: float | None = None
         self.is_stream = False
         self.content_type = b""
-        self._replica = replica
+        self._state = state
         self._job = job
         self.chain = chain
         self._on_stall: Callable[[], None] | None = on_stall
@@ -56,11 +56,11 @@ class Attempt:
         self.sent_at = self._heard_at = time.time()
 
         endpoint.running.add(self)
-        replica.loads.change(endpoint.url, 1, self.own_tokens)
-        replica.tell(
+        state.in_flight.change(endpoint.url, 1, self.uncached_tokens)
+        state.publish_event(
             Dispatched(
                 request_id=job.request_id,
-                gateway=replica.name,
+                gateway=state.name,
                 endpoint=endpoint.url,
                 chain=chain,
                 at=self.sent_at,
@@ -75,12 +75,12 @@ class Attempt:
         if not endpoint.probed.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(endpoint.probed.wait(), DETECTION_SECONDS)
-        mends = Mends(self._job, self.rule, endpoint)
+        fixups = RequestFixups(self._job, self.rule, endpoint)
         while True:
             try:
-                body = await self._send(mends)
+                body = await self._send(fixups)
             except ApiError as error:
-                if mends.mend(error):
+                if fixups.mend(error):
                     continue
                 if error.status >= 500:  # its words may quote the prompt, so they reach no page
                     endpoint.health.failed(f"it answered {error.status}")
@@ -88,12 +88,12 @@ class Attempt:
             except UpstreamError as error:
                 self.blame(error)
                 raise
-            mends.keep()
+            fixups.keep()
             self.first_byte_at = time.time()
             endpoint.health.succeeded(self.first_byte_at)
-            self._replica.loads.change(endpoint.url, 0, -self.own_tokens)
-            self._replica.has_news.set()
-            self._replica.tally.pulls += bool(self.pull_from)
+            self._state.in_flight.change(endpoint.url, 0, -self.uncached_tokens)
+            self._state.has_news.set()
+            self._state.counters.pulls += bool(self.pull_from)
             return body
 
     async def read(self) -> bytes:
@@ -122,14 +122,14 @@ class Attempt:
         elif endpoint_stalled and not self.first_byte_at and self._on_stall:
             self._on_stall()
 
-    def settle(self, counts: Counts | None = None) -> None:
+    def settle(self, counts: TokenCounts | None = None) -> None:
         """Ends the attempt, once. `counts` are given for a reply that the engine completed."""
-        endpoint, replica, now = self.endpoint, self._replica, time.time()
+        endpoint, state, now = self.endpoint, self._state, time.time()
         if self._on_stall is None:
             return
         self._on_stall = None
         endpoint.running.remove(self)
-        replica.loads.change(endpoint.url, -1, 0 if self.first_byte_at else -self.own_tokens)
+        state.in_flight.change(endpoint.url, -1, 0 if self.first_byte_at else -self.uncached_tokens)
         if self._call and counts:
             self._call.release()
         elif self._call:
@@ -137,10 +137,10 @@ class Attempt:
         if counts and self._job.prompt.hashes:
             endpoint.learn(counts, self._decode_seconds(counts, now))
         endpoint.owes_reply |= bool(self.aborted) and not self.first_byte_at
-        replica.tell(
+        state.publish_event(
             Answered(
                 request_id=self._job.request_id,
-                gateway=replica.name,
+                gateway=state.name,
                 endpoint=endpoint.url,
                 prompt_tokens=counts.prompt if counts else None,
                 cached_tokens=counts.cached if counts else None,
@@ -149,12 +149,12 @@ class Attempt:
             )
         )
 
-    async def _send(self, mends: Mends) -> bytes:
+    async def _send(self, fixups: RequestFixups) -> bytes:
         job, endpoint = self._job, self.endpoint
         if self.aborted:
             raise UpstreamError(self.aborted)
         request = upstream_body(
-            job, self.chain, mends.model, endpoint.dialect, mends.left_out, self.pull_from
+            job, self.chain, fixups.model, endpoint.dialect, fixups.omitted_fields, self.pull_from
         )
         call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id, job.trace)
         self._call = call
@@ -179,10 +179,10 @@ class Attempt:
         body = endpoint.redaction.of_error(body)
         raise refusal(status, body, call.retry_after, job.prompt.tokens, endpoint.window)
 
-    def _decode_seconds(self, counts: Counts, now: float) -> float | None:
+    def _decode_seconds(self, counts: TokenCounts, now: float) -> float | None:
         if self.is_stream and self.first_byte_at:
             return max(0.0, now - self.first_byte_at)
-        if self.own_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
+        if self.uncached_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
             return max(0.0, now - self.sent_at)
         return None
 

@@ -12,9 +12,9 @@ from gateway.proxy.attempt import Attempt
 from gateway.proxy.selection import select
 from gateway.proxy.split_prefill import prefill_for
 from gateway.proxy.upstream_body import steering_fields
-from gateway.request import Job
+from gateway.request import ParsedRequest
 from gateway.routing.rules import in_order
-from gateway.state import Replica
+from gateway.state import GatewayState
 from gateway.upstream import Unreachable, UpstreamError
 from gateway.upstream.token_counts import reported_in
 
@@ -24,12 +24,12 @@ MAX_ATTEMPTS = 8  # with those that could not connect
 log = logging.getLogger(__name__)
 
 
-class Dispatch:
-    def __init__(self, replica: Replica, job: Job, rules: list[Rule]) -> None:
+class Failover:
+    def __init__(self, state: GatewayState, job: ParsedRequest, rules: list[Rule]) -> None:
         self.attempt: Attempt | None = None  # the one that answered, or else the latest
-        self._replica = replica
+        self._state = state
         self._job = job
-        self.rules = in_order(_permitting(replica, job, rules), job.conversation)
+        self.rules = in_order(_permitting(state, job, rules), job.conversation)
         self._attempts: list[Attempt] = []
         self._prefill: Attempt | None = None
         self._deliveries = 0
@@ -93,7 +93,7 @@ class Dispatch:
 
     async def _prefill_apart(self, decode: Attempt) -> None:
         """Whatever goes wrong, the decode engine can still prefill for itself."""
-        prefill = self._prefill = prefill_for(self._replica, self._job, decode)
+        prefill = self._prefill = prefill_for(self._state, self._job, decode)
         if prefill is None:
             return
         try:
@@ -106,7 +106,7 @@ class Dispatch:
         else:
             self._job.most_cached = reported_in(body).counts().cached or 0
             decode.pull_from = prefill.endpoint.url
-            self._replica.tally.split_prefills += 1
+            self._state.counters.split_prefills += 1
         finally:
             prefill.settle()
 
@@ -135,7 +135,7 @@ class Dispatch:
         """The engine that turned the request away may have been stopped for one that is back."""
         if not (self.attempt and self._may_try()):
             return None
-        await self._replica.endpoints.await_newcomer(self.attempt.rule.destination)
+        await self._state.endpoints.await_newcomer(self.attempt.rule.destination)
         return self._next(last_resort=False)
 
     def _may_try(self) -> bool:
@@ -154,12 +154,12 @@ class Dispatch:
         if not found:
             return None
         rule, endpoints = found
-        replica, job = self._replica, self._job
+        state, job = self._state, self._job
         chain = job.chain(rule.upstream_model or rule.model_alias)
-        choice = select(replica, job, chain, endpoints, time.time())
+        choice = select(state, job, chain, endpoints, time.time())
         self._deliveries += 1
-        replica.tally.retries += bool(tried)
-        self._attempts.append(Attempt(replica, job, rule, chain, choice, self._on_stall))
+        state.counters.retries += bool(tried)
+        self._attempts.append(Attempt(state, job, rule, chain, choice, self._on_stall))
         return self._attempts[-1]
 
     def _first(self, fits: Callable[[Endpoint], bool]) -> tuple[Rule, list[Endpoint]] | None:
@@ -167,18 +167,18 @@ class Dispatch:
         for rule in self.rules:
             if fitting := [
                 each
-                for each in self._replica.endpoints.of(rule.destination)
+                for each in self._state.endpoints.of(rule.destination)
                 if (each.url == only if only else not each.draining) and fits(each)
             ]:
                 return rule, [each for each in fitting if each.role != "prefill"] or fitting
         return None
 
 
-def _permitting(replica: Replica, job: Job, rules: list[Rule]) -> list[Rule]:
+def _permitting(state: GatewayState, job: ParsedRequest, rules: list[Rule]) -> list[Rule]:
     """The rules whose destinations allow the steering fields that this request has."""
     for name in steering_fields(job.fields):
         allowing = {
-            each.name for each in replica.destinations.values() if name in each.allowed_fields
+            each.name for each in state.destinations.values() if name in each.allowed_fields
         }
         rules = [rule for rule in rules if rule.destination in allowing]
         if not rules:

@@ -9,20 +9,20 @@ from bus.grant import Grant
 from bus.usage import HUNG_UP, UsageRecord
 from gateway.apis import APIS, ClientApi
 from gateway.asgi import JSON, Headers, Receive, Send, respond
-from gateway.errors import ApiError, ClientGone, Overflow
+from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
 from gateway.limits.uploads import QUICK_BODY_BYTES
 from gateway.prompt.fields import parse
 from gateway.proxy.attempt import Attempt
-from gateway.proxy.failover import Dispatch
+from gateway.proxy.failover import Failover
 from gateway.proxy.miss_evidence import describe
-from gateway.request import Job, model_of
-from gateway.routing.rules import Rulebook
-from gateway.state import Replica
+from gateway.request import ParsedRequest, model_of
+from gateway.routing.rules import RoutingTable
+from gateway.state import GatewayState
 from gateway.telemetry.request_log import log_request
 from gateway.tracing import trace_of
 from gateway.upstream import UpstreamError
 from gateway.upstream.sse import EventReader
-from gateway.upstream.token_counts import Counts, reported_in
+from gateway.upstream.token_counts import TokenCounts, reported_in
 
 WATCH_AFTER_SECONDS = 0.05  # a request that is over sooner is spared the watcher's task
 _STREAM_HEADERS = (
@@ -34,10 +34,10 @@ _STREAM_HEADERS = (
 log = logging.getLogger(__name__)
 
 
-class Exchange:
+class RequestHandler:
     def __init__(
         self,
-        replica: Replica,
+        state: GatewayState,
         key: DevKey,
         grant: Grant | None,
         path: str,
@@ -46,7 +46,7 @@ class Exchange:
         receive: Receive,
         send: Send,
     ) -> None:
-        self._replica = replica
+        self._state = state
         self._key = key
         self._grant = grant
         self._path = path
@@ -57,15 +57,15 @@ class Exchange:
         self._trace = trace_of(headers)
         self._started_at = time.time()
         self._model = self._alias = ""
-        self._job: Job | None = None
-        self._dispatch: Dispatch | None = None  # from admission on
+        self._job: ParsedRequest | None = None
+        self._dispatch: Failover | None = None  # from admission on
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        self._counts = Counts()
+        self._counts = TokenCounts()
         self._events = 0
         self._hung_up = self._closed = False
 
-    async def run(self, rulebook: Rulebook) -> None:
-        api_type, uploads = APIS[self._path], self._replica.uploads
+    async def run(self, routing_table: RoutingTable) -> None:
+        api_type, uploads = APIS[self._path], self._state.uploads
         try:
             body = await uploads.read(self._receive, self._headers, self._key.id)
             if len(body) <= QUICK_BODY_BYTES:
@@ -73,7 +73,7 @@ class Exchange:
             else:
                 api, self._job = await uploads.parse_aside(self._understand, body, self._key.id)
             del body
-            await self._serve(api, self._job, rulebook)
+            await self._serve(api, self._job, routing_table)
         except ApiError as error:
             self._close(error.status, error)
             await refuse(self._send, api_type, error, self._reply_headers())
@@ -88,35 +88,35 @@ class Exchange:
             self._close(HUNG_UP)
             self._log_served()
 
-    def _understand(self, body: bytes) -> tuple[ClientApi, Job]:
+    def _understand(self, body: bytes) -> tuple[ClientApi, ParsedRequest]:
         """It may run on another thread, so it changes nothing that requests share."""
         api_type = APIS[self._path]
         # Plain chat's messages go straight to `messages_of`, with no translator before it.
         fields = parse(body, checked_later="messages" if api_type is ClientApi else "")
         api = api_type(fields, self._request_id)
         self._model = model_of(api)
-        return api, Job(api, self._key, self._model, self._replica.secret, self._trace)
+        return api, ParsedRequest(api, self._key, self._model, self._state.secret, self._trace)
 
-    async def _serve(self, api: ClientApi, job: Job, rulebook: Rulebook) -> None:
-        replica = self._replica
+    async def _serve(self, api: ClientApi, job: ParsedRequest, routing_table: RoutingTable) -> None:
+        state = self._state
         if self._grant:
             job.obey(self._grant)
-        rules = rulebook.rules(self._key, self._model)
+        rules = routing_table.rules(self._key, self._model)
         self._alias = rules[0].model_alias
         if (answer := api.answer_at_once(job.prompt.tokens)) is not None:
             self._close(200)
             await respond(self._send, 200, answer, self._reply_headers())
             return
 
-        dispatch = Dispatch(replica, job, rules)
+        dispatch = Failover(state, job, rules)
         if self._key.max_concurrent:
-            await replica.loads.await_news(self._key)
-        replica.loads.admit(self._key, time.time())
+            await state.in_flight.await_news(self._key)
+        state.in_flight.admit(self._key, time.time())
         self._dispatch = dispatch
         self._watcher = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._watch)
         try:
             body = await dispatch.begin()
-        except Overflow as overflow:
+        except ContextLengthExceeded as overflow:
             if (events := api.overflow_events(overflow)) is None:
                 raise
             self._close(overflow.status)
@@ -137,7 +137,9 @@ class Exchange:
         self._close(200)
         await respond(self._send, 200, body, self._reply_headers(), attempt.content_type or JSON)
 
-    async def _relay_stream(self, api: ClientApi, job: Job, attempt: Attempt, chunk: bytes) -> None:
+    async def _relay_stream(
+        self, api: ClientApi, job: ParsedRequest, attempt: Attempt, chunk: bytes
+    ) -> None:
         send, redacted = self._send, attempt.endpoint.redaction.of_reply
         failure: ApiError | None = None
         headers = [*_STREAM_HEADERS, *self._reply_headers()]
@@ -196,8 +198,8 @@ class Exchange:
             self._watcher = None  # its traceback will lead back here, and keep the prompt alive
         if self._dispatch:
             self._dispatch.close()
-            self._replica.loads.dismiss(self._key, self._spent(attempt), now)
-            self._replica.has_news.set()
+            self._state.in_flight.dismiss(self._key, self._spent(attempt), now)
+            self._state.has_news.set()
         first_byte_at = attempt.first_byte_at if attempt else None
         prompt_tokens = counts.prompt
         cut_short = status == HUNG_UP or (first_byte_at and status != 200)
@@ -224,15 +226,15 @@ class Exchange:
         )
         log_request(record, self._trace, error)
         if not (self._grant and self._grant.pin):
-            self._replica.usage.add(record)
-            self._replica.tally.add(record)
+            self._state.usage.add(record)
+            self._state.counters.add(record)
 
     def _log_served(self) -> None:
         job, dispatch = self._job, self._dispatch
         attempt = dispatch.attempt if dispatch else None
         if job and dispatch and attempt and attempt.first_byte_at and job.prompt.hashes:
-            served = describe(self._replica, job, dispatch, attempt, self._counts)
-            self._replica.served.add(served, job, attempt.own_tokens)
+            served = describe(self._state, job, dispatch, attempt, self._counts)
+            self._state.served.add(served, job, attempt.uncached_tokens)
 
     def _spent(self, attempt: Attempt | None) -> int:
         """Uncached input plus output; by our own estimate where the engine gave no counts."""
@@ -240,7 +242,7 @@ class Exchange:
         if counts.prompt is not None:
             return max(0, counts.prompt - (counts.cached or 0)) + (counts.completion or 0)
         if attempt and (attempt.first_byte_at or self._hung_up):
-            return attempt.own_tokens + self._events
+            return attempt.uncached_tokens + self._events
         return 0
 
 

@@ -3,19 +3,23 @@
 import time
 from collections.abc import Iterator
 
-from bus.served import Considered, Served
+from bus.misses import CandidateScore, MissEvidence
 from gateway.proxy.attempt import Attempt
-from gateway.proxy.failover import Dispatch
-from gateway.request import Job
-from gateway.state import Replica
-from gateway.upstream.token_counts import Counts
+from gateway.proxy.failover import Failover
+from gateway.request import ParsedRequest
+from gateway.state import GatewayState
+from gateway.upstream.token_counts import TokenCounts
 
 MAX_CONSIDERED = 16
 
 
 def describe(
-    replica: Replica, job: Job, dispatch: Dispatch, attempt: Attempt, counts: Counts
-) -> Served:
+    state: GatewayState,
+    job: ParsedRequest,
+    dispatch: Failover,
+    attempt: Attempt,
+    counts: TokenCounts,
+) -> MissEvidence:
     endpoint, rule = attempt.endpoint, attempt.rule
     chain, mark_mask = attempt.chain, 0
     upstream_model = rule.upstream_model or rule.model_alias
@@ -24,12 +28,12 @@ def describe(
         chain = job.chain(job.model, len(job.prompt.hashes))
         mark_mask = _first(chain.hashes) ^ _first(job.chain(upstream_model, 1).hashes)
     considered = _weighed(job, attempt)
-    if len(dispatch.rules) > 1 or len(replica.endpoints.of(rule.destination)) > len(considered):
-        considered += _left_out(replica, dispatch, attempt, {each.url for each in considered})
+    if len(dispatch.rules) > 1 or len(state.endpoints.of(rule.destination)) > len(considered):
+        considered += _left_out(state, dispatch, attempt, {each.url for each in considered})
     if len(considered) > MAX_CONSIDERED:
         considered.sort(key=lambda each: (each.standing != "chosen", -(each.held_tokens or 0)))
         del considered[MAX_CONSIDERED:]
-    return Served(
+    return MissEvidence(
         job.request_id,
         attempt.sent_at,
         time.time(),
@@ -47,13 +51,13 @@ def describe(
     )
 
 
-def _weighed(job: Job, attempt: Attempt) -> list[Considered]:
+def _weighed(job: ParsedRequest, attempt: Attempt) -> list[CandidateScore]:
     """The chosen endpoint, among those that routing compared with it."""
     chosen = attempt.endpoint.url
     if job.weighed is None or chosen not in job.weighed[0]:
-        return [Considered(chosen, "chosen", attempt.held_tokens)]
+        return [CandidateScore(chosen, "chosen", attempt.held_tokens)]
     return [
-        Considered(
+        CandidateScore(
             url,
             "chosen" if url == chosen else "weighed",
             each.cached_tokens,
@@ -66,24 +70,24 @@ def _weighed(job: Job, attempt: Attempt) -> list[Considered]:
 
 
 def _left_out(
-    replica: Replica, dispatch: Dispatch, attempt: Attempt, listed: set[str]
-) -> Iterator[Considered]:
+    state: GatewayState, dispatch: Failover, attempt: Attempt, listed: set[str]
+) -> Iterator[CandidateScore]:
     tried = dispatch.tried
     for rule in dispatch.rules:
-        for endpoint in replica.endpoints.of(rule.destination):
+        for endpoint in state.endpoints.of(rule.destination):
             if endpoint.url in listed:
                 continue
             listed.add(endpoint.url)
             if endpoint.draining:
-                yield Considered(endpoint.url, "draining")
+                yield CandidateScore(endpoint.url, "draining")
             elif endpoint in tried:
-                yield Considered(endpoint.url, "failed")
+                yield CandidateScore(endpoint.url, "failed")
             elif not endpoint.health.up or (
                 rule.destination == attempt.rule.destination and endpoint.role != "prefill"
             ):
-                yield Considered(endpoint.url, "down")
+                yield CandidateScore(endpoint.url, "down")
             else:
-                yield Considered(endpoint.url, "standby")
+                yield CandidateScore(endpoint.url, "standby")
 
 
 def _first(hashes: bytes) -> int:

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from bus.cache import Chain
 from gateway.endpoints.endpoint import Endpoint
-from gateway.request import Job
+from gateway.request import ParsedRequest
 from gateway.routing.cost import Candidate, Demand, cheapest, costs
 from gateway.routing.pulls import MIN_PULL_TOKENS, NO_DONOR, find_donor
-from gateway.state import Replica
+from gateway.state import GatewayState
 from radix_cache import Prefix
 
 NOTICEABLY_SLOWER = 1.5
@@ -20,48 +20,48 @@ MAX_SLOWNESS = 8.0
 class Choice(Struct, frozen=True, gc=False):
     endpoint: Endpoint
     held_tokens: int
-    own_tokens: int  # those that it is expected to prefill
+    uncached_tokens: int  # those that it is expected to prefill
     pull_from: str = ""
 
 
 def select(
-    replica: Replica, job: Job, chain: Chain, endpoints: Sequence[Endpoint], now: float
+    state: GatewayState, job: ParsedRequest, chain: Chain, endpoints: Sequence[Endpoint], now: float
 ) -> Choice:
     """The best of these endpoints, which are all of one destination."""
     prompt, prefix, donor = job.prompt, Prefix(chain.hashes, chain.tenant), NO_DONOR
     endpoint = endpoints[0]
-    if endpoint.pulls and len(peers := replica.endpoints.of(endpoint.address.destination)) > 1:
-        donor = find_donor(replica.index, prompt, prefix, peers)
+    if endpoint.pulls and len(peers := state.endpoints.of(endpoint.address.destination)) > 1:
+        donor = find_donor(state.index, prompt, prefix, peers)
     if len(endpoints) > 1:
-        endpoint, held = _weigh(replica, job, prefix, endpoints, donor.reported_tokens, now)
+        endpoint, held = _weigh(state, job, prefix, endpoints, donor.reported_tokens, now)
     else:
         job.weighed = None
-        held = sum(prompt.sizes[: replica.index.held(endpoint.url, prefix).segments])
+        held = sum(prompt.sizes[: state.index.held(endpoint.url, prefix).segments])
     if donor.tokens - held >= MIN_PULL_TOKENS and endpoint.pulls:
         return Choice(endpoint, held, prompt.tokens - max(held, donor.reported_tokens), donor.url)
     return Choice(endpoint, held, prompt.tokens - held)
 
 
 def _weigh(
-    replica: Replica,
-    job: Job,
+    state: GatewayState,
+    job: ParsedRequest,
     prefix: Prefix,
     endpoints: Sequence[Endpoint],
     pullable_tokens: int,
     now: float,
 ) -> tuple[Endpoint, int]:
     """The cheapest endpoint, and the tokens that it holds."""
-    prompt, index = job.prompt, replica.index
+    prompt, index = job.prompt, state.index
     urls = [endpoint.url for endpoint in endpoints]
-    best_pace = min([endpoint.pace or inf for endpoint in endpoints])
+    best_pace = min([endpoint.seconds_per_token or inf for endpoint in endpoints])
     candidates = []
     static_forks = []  # for each endpoint that holds just the static prefix
     for endpoint, recent in zip(endpoints, index.recent(urls), strict=True):
         segments, is_tip, forks = index.held(endpoint.url, prefix)
         if 0 < segments == prompt.static:
             static_forks.append(forks)
-        in_flight, queued = replica.loads.of(endpoint.url)
-        slowness = endpoint.pace / best_pace
+        in_flight, queued = state.in_flight.of(endpoint.url)
+        slowness = endpoint.seconds_per_token / best_pace
         candidates.append(
             Candidate(
                 endpoint.seed,

@@ -9,31 +9,31 @@ from msgspec import structs
 
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.selection import select
-from gateway.request import Job
-from gateway.state import Replica
+from gateway.request import ParsedRequest
+from gateway.state import GatewayState
 
 MIN_SPLIT_TOKENS = 64  # fewer hold up the decode engine's batch less than a hand-over would
 
 
-def prefill_for(replica: Replica, job: Job, decode: Attempt) -> Attempt | None:
+def prefill_for(state: GatewayState, job: ParsedRequest, decode: Attempt) -> Attempt | None:
     """None where the decode engine should prefill for itself."""
     prompt = job.prompt
     # Only what an engine may keep can be handed over.
     if (
         job.covered < len(prompt.hashes)
         or job.only_endpoint
-        or decode.own_tokens < MIN_SPLIT_TOKENS
+        or decode.uncached_tokens < MIN_SPLIT_TOKENS
     ):
         return None
     endpoints = [
         each
-        for each in replica.endpoints.of(decode.rule.destination)
+        for each in state.endpoints.of(decode.rule.destination)
         if each.role == "prefill" and each.lends and not each.draining
     ]
     if not (endpoints and prompt.hashes):
         return None
     job = job.prefill_only()
-    choice = select(replica, job, decode.chain, endpoints, time.time())
+    choice = select(state, job, decode.chain, endpoints, time.time())
     static_tokens = sum(prompt.sizes[: prompt.static])
     if not decode.pull_from and static_tokens < choice.held_tokens <= decode.held_tokens:
         # It has the last reply too, which no index shows.
@@ -42,5 +42,5 @@ def prefill_for(replica: Replica, job: Job, decode: Attempt) -> Attempt | None:
     def on_stall() -> None:
         prefill.abort("it has stalled")
 
-    prefill = Attempt(replica, job, decode.rule, decode.chain, choice, on_stall)
+    prefill = Attempt(state, job, decode.rule, decode.chain, choice, on_stall)
     return prefill

@@ -9,7 +9,7 @@ from bus.cache import Chain
 from bus.engine import DIRECTIVE_FIELD, CacheDirective, Mark
 from gateway.dialects import Dialect
 from gateway.prompt.fields import Fields
-from gateway.request import Job
+from gateway.request import ParsedRequest
 
 HINTS = ("cache_prefix_id", "enable_radix_attention")
 ADDED_FIELDS = (*HINTS, "cache_salt", "stream_options")  # those that an engine might not know
@@ -53,7 +53,12 @@ def steering_fields(fields: Fields) -> list[str]:
 
 
 def upstream_body(
-    job: Job, chain: Chain, model: str, dialect: Dialect, unwanted: Collection[str], pull_from: str
+    job: ParsedRequest,
+    chain: Chain,
+    model: str,
+    dialect: Dialect,
+    rejected_fields: Collection[str],
+    pull_from: str,
 ) -> bytes:
     """`unwanted` names the ADDED_FIELDS that this endpoint has refused."""
     body: dict[str, object] = dict(job.fields)
@@ -65,7 +70,7 @@ def upstream_body(
         body["model"] = model
     if job.prompt.hashes:
         body.update(_additions(job, chain, dialect, pull_from))
-        for name in unwanted:
+        for name in rejected_fields:
             body.pop(name, None)
     elif job.route in dialect.salted_routes:  # embeddings and rerank, which have no static prefix
         body["cache_salt"] = _salt(job, reuses=job.key.skills.radix_cache_attention)
@@ -73,7 +78,7 @@ def upstream_body(
 
 
 def _additions(
-    job: Job, chain: Chain, dialect: Dialect, pull_from: str
+    job: ParsedRequest, chain: Chain, dialect: Dialect, pull_from: str
 ) -> Iterable[tuple[str, object]]:
     if job.stream:
         yield "stream_options", {**job.stream_options, "include_usage": True}
@@ -89,11 +94,11 @@ def _additions(
         yield from dialect.reuse_off.items()
 
 
-def _salt(job: Job, reuses: bool) -> str:
+def _salt(job: ParsedRequest, reuses: bool) -> str:
     return job.salt if reuses else secrets.token_hex(32)
 
 
-def _directive(job: Job, chain: Chain, pull_from: str) -> CacheDirective:
+def _directive(job: ParsedRequest, chain: Chain, pull_from: str) -> CacheDirective:
     skills, hashes = job.key.skills, memoryview(chain.hashes).cast("q")
     marks = zip(hashes, job.prompt.places, strict=False)
     both = skills.prefix_kv_cache and skills.radix_cache_attention

@@ -11,7 +11,7 @@ from gateway.errors import ApiError
 _MODELS_IN_AN_ERROR = 50
 
 
-class Rulebook:
+class RoutingTable:
     def __init__(self, catalog: Catalog) -> None:
         self._keys = {key.digest: key for key in catalog.keys}
         self._rules: dict[str, list[Rule]] = defaultdict(list)

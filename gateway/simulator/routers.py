@@ -8,7 +8,7 @@ import numpy as np
 
 from gateway.routing.cost import Candidate, Demand, choose
 from gateway.routing.index import Index
-from gateway.routing.index.base import Holdings
+from gateway.routing.index.base import EndpointIndex
 from gateway.simulator.engine import Engine
 from gateway.simulator.trace import Request, Trace
 from radix_cache import Prefix
@@ -38,7 +38,7 @@ class Locality:
         self._tips: list[set[int]] = [set() for _ in engines]  # where each one's prompts ended
         self._names = [str(number) for number in range(len(engines))]
         self._sent = Index()  # only for its count of recent requests
-        self._sent.endpoints = {name: Holdings(None) for name in self._names}
+        self._sent.endpoints = {name: EndpointIndex(None) for name in self._names}
         self._routed = 0
 
     def __call__(self, request: Request) -> int:

@@ -33,7 +33,7 @@ class Traffic:
     duration: Timings = field(default_factory=Timings)
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.routes: dict[tuple[str, str], Traffic] = {}  # by alias and destination
         self.retries = 0

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bus.engine import TOOLS
-from bus.served import Line
+from bus.misses import Line
 from gateway.dialects.dialect import CHAT
 from gateway.prompt.fields import Fields
 from gateway.prompt.messages import messages_of, split_parts
 from gateway.prompt.segments import BYTES_PER_TOKEN, completion_text
-from gateway.request import Job
+from gateway.request import ParsedRequest
 
 MAX_CHARACTERS = 131_072
 MAX_LINES = 2_048
@@ -31,7 +31,7 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 Piece = tuple[int, int, str]  # a message, an offset, and the text there
 
 
-def tail_lines(job: Job, matched_segments: int, key: bytes) -> list[Line]:
+def tail_lines(job: ParsedRequest, matched_segments: int, key: bytes) -> list[Line]:
     """The lines that begin after the matched segments, as far as the limits go."""
     lines: list[Line] = []
     read = 0
@@ -87,7 +87,7 @@ def _landmarks(text: str) -> list[int]:
     return list(map(int, found[np.diff(found, prepend=0) >= 16]))
 
 
-def _tail(job: Job, matched_segments: int) -> Iterator[Piece]:
+def _tail(job: ParsedRequest, matched_segments: int) -> Iterator[Piece]:
     number, offset = 0, 0
     if not matched_segments:
         yield from _tools(job.fields)
@@ -110,7 +110,7 @@ def _tools(fields: Fields) -> Iterator[Piece]:
         yield TOOLS, place, msgspec.json.encode(tool, order="sorted").decode()
 
 
-def _texts(job: Job, first: int) -> Iterator[tuple[str, Any]]:
+def _texts(job: ParsedRequest, first: int) -> Iterator[tuple[str, Any]]:
     """Each message's text and tool calls."""
     if job.route != CHAT:
         yield completion_text(job.fields), None

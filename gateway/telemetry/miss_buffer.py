@@ -9,11 +9,11 @@ from hashlib import blake2b
 from itertools import accumulate
 
 from bus.link import Link
+from bus.misses import MissEvidence
 from bus.secret import Secret
-from bus.served import Served
-from bus.topics import SERVED
+from bus.topics import MISS_EVIDENCE
 from gateway.prompt.messages import template_arguments_of
-from gateway.request import Job
+from gateway.request import ParsedRequest
 from gateway.telemetry.line_hashes import keyed_hash, tail_lines
 
 MAX_UNSENT = 5_000
@@ -25,15 +25,17 @@ MAX_AWAITING_LINES = 64
 MAX_TOKENS_FOR_LINES = 1_000_000  # a prompt stays in memory while it waits
 
 
-class ServedLog:
+class MissEvidenceBuffer:
     def __init__(self, secret: Secret) -> None:
         self._key = secret.derive("lines")
-        self._unsent: deque[Served] = deque(maxlen=MAX_UNSENT)
-        self._awaiting_lines: deque[tuple[Served, Job, int]] = deque(maxlen=MAX_AWAITING_LINES)
+        self._unsent: deque[MissEvidence] = deque(maxlen=MAX_UNSENT)
+        self._awaiting_lines: deque[tuple[MissEvidence, ParsedRequest, int]] = deque(
+            maxlen=MAX_AWAITING_LINES
+        )
         self._allowance = LINES_BURST_SECONDS
         self._allowed_at = time.monotonic()
 
-    def add(self, served: Served, job: Job, unmatched_tokens: int) -> None:
+    def add(self, served: MissEvidence, job: ParsedRequest, unmatched_tokens: int) -> None:
         self._unsent.append(served)
         if not unmatched_tokens:
             served.lines = []
@@ -42,7 +44,7 @@ class ServedLog:
 
     async def deliver(self, link: Link) -> None:
         """Raises BusError. What it was sending is then lost, and is recorded as unexplained."""
-        facts, awaiting = list(self._unsent), list(self._awaiting_lines)
+        events, awaiting = list(self._unsent), list(self._awaiting_lines)
         self._unsent.clear()
         self._awaiting_lines.clear()
         now = time.monotonic()
@@ -55,10 +57,10 @@ class ServedLog:
                 self._hash_lines(*awaiting.pop())
             self._allowance -= time.thread_time() - began
             await asyncio.sleep(0)
-        for start in range(0, len(facts), FACTS_PER_ENTRY):
-            await link.publish(SERVED, facts[start : start + FACTS_PER_ENTRY])
+        for start in range(0, len(events), FACTS_PER_ENTRY):
+            await link.publish(MISS_EVIDENCE, events[start : start + FACTS_PER_ENTRY])
 
-    def _hash_lines(self, served: Served, job: Job, matched_tokens: int) -> None:
+    def _hash_lines(self, served: MissEvidence, job: ParsedRequest, matched_tokens: int) -> None:
         key = blake2b(f"{job.salt}:{job.model}".encode(), key=self._key).digest()
         matched = bisect_right(list(accumulate(job.prompt.sizes)), matched_tokens)
         served.arguments = keyed_hash(template_arguments_of(job.fields), key)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from gateway.upstream import UpstreamError
-from gateway.upstream.token_counts import NAMES_A_COUNT, Counts, reported_in
+from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in
 
 MAX_EVENT_BYTES = 16 << 20
 DONE = b"[DONE]"
@@ -26,7 +26,7 @@ class EventReader:
     """Gives out whole events only, so that an error event can follow whatever went before."""
 
     def __init__(self, shows_usage: bool) -> None:
-        self.counts = Counts()
+        self.counts = TokenCounts()
         self.events = 0
         self.done = False  # `[DONE]` has come
         self._shows_usage = shows_usage

@@ -26,7 +26,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 NAMES_A_COUNT = re.compile(f'"(?:{_COUNT_NAMES})"'.encode())
 
 
-class Counts(Struct, gc=False):
+class TokenCounts(Struct, gc=False):
     """None is a count that the engine did not give."""
 
     prompt: int | None = None
@@ -44,11 +44,11 @@ class Reported(NamedTuple):
     def has_choices(self) -> bool:
         return bytes(self.fields.get("choices", b"")).strip(b"[] \t\r\n") not in (b"", b"null")
 
-    def counts(self) -> Counts:
+    def counts(self) -> TokenCounts:
         prompt = _count(self.usage, ["prompt_tokens"])
         if prompt is None and not self.has_choices:
             prompt = _count(self.usage, ["total_tokens"])  # all that rerankers give
-        return Counts(prompt, self._cached(), _count(self.usage, ["completion_tokens"]))
+        return TokenCounts(prompt, self._cached(), _count(self.usage, ["completion_tokens"]))
 
     def with_cached(self, body: bytes, cached: int | None) -> bytes:
         """`body`, with its reuse where OpenAI's clients look for it."""

@@ -7,7 +7,7 @@ from bus.codec import ignored
 from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
 from bus.secret import Secret
-from bus.topics import CATALOG, Roster, Stream
+from bus.topics import CATALOG, Heartbeats, Stream
 from tests.parts import eventually
 
 NUMBERS = Stream("test:numbers", int, max_entries=3)
@@ -52,7 +52,7 @@ async def test_a_follower_outlasts_a_redis_that_comes_back_empty(own_redis, secr
 
 
 async def test_what_another_secret_signed_is_ignored_and_counted(link, redis_url):
-    roster = Roster("test:workers", WorkerHeartbeat, lifetime_seconds=60)
+    roster = Heartbeats("test:workers", WorkerHeartbeat, lifetime_seconds=60)
     before = ignored["unsigned"]
     async with Link(redis_url, STRANGER) as stranger:
         await stranger.publish(CATALOG, [Catalog(version="forged")])
@@ -68,8 +68,8 @@ async def test_a_message_copied_to_another_topic_is_ignored(link):
 
 
 async def test_a_heartbeat_lasts_until_it_expires_or_is_withdrawn(link):
-    lasting = Roster("test:workers", WorkerHeartbeat, lifetime_seconds=60)
-    brief = Roster("test:workers", WorkerHeartbeat, lifetime_seconds=0.05)
+    lasting = Heartbeats("test:workers", WorkerHeartbeat, lifetime_seconds=60)
+    brief = Heartbeats("test:workers", WorkerHeartbeat, lifetime_seconds=0.05)
     beats = {name: WorkerHeartbeat(name=name, host="h") for name in "abc"}
     await link.announce(lasting, "a", beats["a"])
     await link.announce(lasting, "b", beats["b"])

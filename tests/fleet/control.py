@@ -22,7 +22,7 @@ from bus.presence import (
     HostedEngine,
     WorkerHeartbeat,
 )
-from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Roster
+from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Heartbeats
 from fleet.background import run_background
 from fleet.clients.bus import on_bus
 from fleet.live.forest import Forest, forest
@@ -133,7 +133,7 @@ def every_row():
 
 
 def announce(roster, heartbeat):
-    lasting = Roster(roster.key, roster.schema, lifetime_seconds=300)
+    lasting = Heartbeats(roster.key, roster.schema, lifetime_seconds=300)
     bus(lambda link: link.announce(lasting, heartbeat.name, heartbeat))
 
 

@@ -14,7 +14,7 @@ from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link
 from bus.secret import credential_digest
-from bus.topics import CATALOG, SERVED, USAGE
+from bus.topics import CATALOG, MISS_EVIDENCE, USAGE
 from gateway.app import Gateway
 from gateway.downstream import ClientConnection
 from tests.messages import user
@@ -94,8 +94,8 @@ class Rig(contextlib.AsyncExitStack):
         return self.urls[0]
 
     @property
-    def replica(self):
-        return self.gateways[0].replica
+    def state(self):
+        return self.gateways[0].state
 
     async def start(self, engines=1, gateways=1, destination=None, **engine_options):
         for _ in range(engines):
@@ -160,7 +160,7 @@ class Rig(contextlib.AsyncExitStack):
         return next(engine for engine in self.engines if engine.url == url)
 
     def status_of(self, engine):
-        return next(each for each in self.replica.heartbeat().endpoints if each.url == engine.url)
+        return next(each for each in self.state.heartbeat().endpoints if each.url == engine.url)
 
     async def usage(self, at_least):
         """The records in Redis, once there are this many. One that came twice counts once."""
@@ -176,17 +176,19 @@ class Rig(contextlib.AsyncExitStack):
         """What the observer is told of this answer's request."""
 
         async def found():
-            log = [each for _, batch in await self.link.oldest(SERVED, 1000) for each in batch]
+            log = [
+                each for _, batch in await self.link.oldest(MISS_EVIDENCE, 1000) for each in batch
+            ]
             return next((e for e in log if e.request_id == answer.headers["x-request-id"]), None)
 
         return await eventually(found)
 
     async def _in_force(self):
-        def settled(replica):
-            in_force = replica.heartbeat().catalog_version == self.catalog.version
-            return in_force and all(endpoint.probed.is_set() for endpoint in replica.endpoints)
+        def settled(state):
+            in_force = state.heartbeat().catalog_version == self.catalog.version
+            return in_force and all(endpoint.probed.is_set() for endpoint in state.endpoints)
 
-        await eventually(lambda: all(settled(gateway.replica) for gateway in self.gateways))
+        await eventually(lambda: all(settled(gateway.state) for gateway in self.gateways))
 
     async def _stop_servers(self):
         for server in self.servers:

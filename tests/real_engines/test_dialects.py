@@ -47,7 +47,7 @@ async def test_it_is_detected_with_its_window_and_answers_sensibly(rig, server):
     assert "Paris" in answer.json["choices"][0]["message"]["content"]
     assert (await rig.get("/v1/models")).json["data"][0]["max_model_len"] == WINDOW
     if DIALECTS[server.name].has_metrics:
-        (endpoint,) = rig.replica.endpoints
+        (endpoint,) = rig.state.endpoints
         assert await eventually(lambda: endpoint.capacity_tokens) > WINDOW
 
 
@@ -125,7 +125,7 @@ async def test_a_translated_tool_loop_is_accepted_and_reused(rig, rules):
 
 async def test_a_restart_empties_the_index(rig, server, rules):
     await cached(rig, rules)
-    index = rig.replica.index
+    index = rig.state.index
 
     def held():
         return sum(holdings.tree.used for holdings in index.endpoints.values())

@@ -52,7 +52,7 @@ async def test_it_is_started_locked_cached_and_stopped(rig, deployed):
         assert (await rig.post(body)).cached >= 128
         assert (await rig.post(body, key="off")).cached == 0
 
-        [endpoint] = rig.replica.endpoints
+        [endpoint] = rig.state.endpoints
         found = await examine(endpoint.address)
         assert (found.engine, found.reuses_prefix, found.advice) == (wanted.runtime, True, [])
         assert found.max_model_len <= KV_TOKENS + 128
@@ -60,7 +60,7 @@ async def test_it_is_started_locked_cached_and_stopped(rig, deployed):
 
         long = body | {"stream": True, "max_tokens": 40, "ignore_eos": True}
         asking = asyncio.create_task(rig.post(long))
-        await eventually(lambda: rig.replica.loads.busy)
+        await eventually(lambda: rig.state.in_flight.busy)
         await worker.want()
         assert (await asking).events[-1] == "[DONE]"
         await worker.reach()

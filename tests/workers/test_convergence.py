@@ -46,7 +46,7 @@ async def test_a_killed_engine_returns_at_its_url_with_a_cache_known_to_be_empty
     [before] = await worker.reach("ready")
     await worker.served()
     await worker.rig.post(HELLO)
-    holdings = worker.rig.replica.index.endpoints
+    holdings = worker.rig.state.index.endpoints
 
     def credited():
         return before.status.url in holdings and holdings[before.status.url].tree.used
@@ -73,7 +73,7 @@ async def test_a_running_reply_is_finished_before_the_engine_stops(worker, tmp_p
     await worker.want(placement(model="slow"))
     await worker.served()
     asking = asyncio.create_task(worker.rig.post(HELLO | {"stream": True}))
-    await eventually(lambda: worker.rig.replica.loads.busy)
+    await eventually(lambda: worker.rig.state.in_flight.busy)
     await worker.want()
     assert (await asking).events[-1] == "[DONE]"
     await worker.reach()

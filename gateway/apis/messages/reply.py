@@ -8,7 +8,7 @@ from gateway.apis.completion import Block, Closed, Grew, Kind, Opened, Step, par
 from gateway.apis.conversation import Json
 from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
 from gateway.apis.translated import Translated
-from gateway.errors import ApiError, BadRequest, Overflow
+from gateway.errors import ApiError, BadRequest, ContextLengthExceeded
 from gateway.prompt.fields import Fields
 from gateway.prompt.sessions import session_in_metadata
 
@@ -141,7 +141,7 @@ def _delta(index: int, delta: Json) -> Json:
 
 def _error(error: ApiError) -> Json:
     message = error.message
-    if isinstance(error, Overflow):
+    if isinstance(error, ContextLengthExceeded):
         # Claude Code shortens its history on these very words, and on no others.
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.window} maximum"
     fallback = "api_error" if error.status >= 500 else "invalid_request_error"

@@ -9,7 +9,7 @@ from gateway.apis.conversation import Json
 from gateway.apis.responses.request import OWN_FIELDS, to_chat
 from gateway.apis.responses.tools import Toolbox, unwrap_input
 from gateway.apis.translated import Translated
-from gateway.errors import ApiError, Overflow
+from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields, read
 
 # A response repeats these settings of its request.
@@ -71,12 +71,12 @@ class Responses(Translated):
 
     def failing(self, error: ApiError) -> Iterator[Json]:
         """OpenAI's clients raise on the first event, and Codex reads the second."""
-        code = error.code if isinstance(error, Overflow) else "server_error"
+        code = error.code if isinstance(error, ContextLengthExceeded) else "server_error"
         details = {"code": code, "message": error.message, "param": error.param}
         yield {"type": "error", **details, "error": details}
         yield {"type": "response.failed", "response": self._response("failed") | {"error": details}}
 
-    def overflow_events(self, overflow: Overflow) -> bytes | None:
+    def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
         """Codex takes any 400 for a bad request, and knows an overflow only inside a stream."""
         return self.interrupt(overflow) if self.streams else None
 

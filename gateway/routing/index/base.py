@@ -11,7 +11,7 @@ MAX_TOKENS = 16_000_000
 RECENT_REQUESTS = 64
 
 
-class Held(NamedTuple):
+class PrefixMatch(NamedTuple):
     """The head of a prompt that an endpoint holds."""
 
     segments: int = 0
@@ -19,7 +19,7 @@ class Held(NamedTuple):
     forks: bool = False  # earlier prompts go separate ways just there
 
 
-class Holdings:
+class EndpointIndex:
     exact = False
 
     def __init__(self, on_event: Listener | None) -> None:
@@ -36,17 +36,17 @@ class Holdings:
         """How far expected reuse has lately been from reported, as a share of prompt tokens."""
         return None
 
-    def held(self, prefix: Prefix) -> Held:
+    def held(self, prefix: Prefix) -> PrefixMatch:
         match = self.tree.match(prefix)
         if match.length < match.node.depth:
-            return Held(match.length)
+            return PrefixMatch(match.length)
         ways = len(match.node.children)
-        return Held(match.length, is_tip=ways == 0, forks=ways > 1 and match.length > 0)
+        return PrefixMatch(match.length, is_tip=ways == 0, forks=ways > 1 and match.length > 0)
 
-    def dispatched(self, fact: Dispatched) -> None:
+    def dispatched(self, event: Dispatched) -> None:
         raise NotImplementedError
 
-    def answered(self, fact: Answered) -> None:
+    def answered(self, event: Answered) -> None:
         raise NotImplementedError
 
     def shrink(self, max_nodes: int, now: float) -> None:

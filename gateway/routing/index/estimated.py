@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from bus.cache import Answered, Dispatched
-from gateway.routing.index.base import MAX_TOKENS, Holdings
+from gateway.routing.index.base import MAX_TOKENS, EndpointIndex
 from radix_cache import FULL, Evict, Insert, Prefix
 from radix_cache.events import Listener
 
@@ -31,7 +31,7 @@ class Expectation(Struct, gc=False):
     last_used: float | None  # when the held part was; None if it may not be computed yet
 
 
-class Estimated(Holdings):
+class EstimatedIndex(EndpointIndex):
     def __init__(self, on_event: Listener | None) -> None:
         super().__init__(on_event)
         self._observed = on_event is not None
@@ -51,19 +51,19 @@ class Estimated(Holdings):
     def estimate_error(self) -> float | None:
         return self._error / self._compared if self._compared else None
 
-    def dispatched(self, fact: Dispatched) -> None:
-        self._stated_capacity = fact.capacity_tokens
-        if not fact.chain.hashes:
+    def dispatched(self, event: Dispatched) -> None:
+        self._stated_capacity = event.capacity_tokens
+        if not event.chain.hashes:
             return
-        prefix = Prefix(fact.chain.hashes, fact.chain.tenant)
-        sizes = memoryview(fact.chain.tokens).cast("q")
+        prefix = Prefix(event.chain.hashes, event.chain.tenant)
+        sizes = memoryview(event.chain.tokens).cast("q")
         match = self.tree.match(prefix)
         last_used = match.node.last_accessed
         settled = not self._open or last_used < next(iter(self._open.values())).at
-        self._open[fact.request_id] = Expectation(
+        self._open[event.request_id] = Expectation(
             prefix,
-            fact.at,
-            fact.estimated_tokens or sum(sizes),
+            event.at,
+            event.estimated_tokens or sum(sizes),
             match.length,
             sum(sizes[: match.length]),
             last_used if settled else None,
@@ -71,21 +71,21 @@ class Estimated(Holdings):
         if len(self._open) > MAX_OPEN:
             self._open.popitem(last=False)
         if self._observed and match.length:
-            self.tree.release(self.tree.acquire(prefix, fact.at), fact.at)  # announces the hit
+            self.tree.release(self.tree.acquire(prefix, event.at), event.at)  # announces the hit
         scale = self._counted / self._guessed
         tokens = np.array([round(size * scale) or 1 for size in sizes[match.length :]], np.int64)
-        self.tree.insert(Insert(prefix, {FULL: tokens}, fact.at))
+        self.tree.insert(Insert(prefix, {FULL: tokens}, event.at))
 
-    def answered(self, fact: Answered) -> None:
-        if (sent := self._open.pop(fact.request_id, None)) is None:
+    def answered(self, event: Answered) -> None:
+        if (sent := self._open.pop(event.request_id, None)) is None:
             return
-        if not fact.served:
-            self._take_back(sent, fact.at)
-        elif fact.prompt_tokens:
-            self._counted = self._counted * MEMORY + fact.prompt_tokens
+        if not event.served:
+            self._take_back(sent, event.at)
+        elif event.prompt_tokens:
+            self._counted = self._counted * MEMORY + event.prompt_tokens
             self._guessed = self._guessed * MEMORY + sent.estimated_tokens
-            if fact.cached_tokens is not None:
-                self._correct(sent, fact.prompt_tokens, fact.cached_tokens, fact.at)
+            if event.cached_tokens is not None:
+                self._correct(sent, event.prompt_tokens, event.cached_tokens, event.at)
 
     def abandon(self, before: float) -> None:
         """Stops waiting for answers to requests sent before this time."""

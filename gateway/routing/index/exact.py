@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 
 from bus.cache import Answered, Dispatched, MarksReport
-from gateway.routing.index.base import Held, Holdings
+from gateway.routing.index.base import EndpointIndex, PrefixMatch
 from radix_cache import FULL, Insert, Prefix
 from radix_cache.events import Listener
 
@@ -13,7 +13,7 @@ REPORT_DELAY_SECONDS = 2.0  # how long after its answer a request's marks may be
 MAX_PROMISED_MARKS = 100_000
 
 
-class Exact(Holdings):
+class ExactIndex(EndpointIndex):
     """Only reports change the tree. A request that was just sent is a promise, kept beside it,
     so that the next one with its prefix follows it without waiting for the report."""
 
@@ -22,42 +22,42 @@ class Exact(Holdings):
     def __init__(self, on_event: Listener | None, boot_id: str) -> None:
         super().__init__(on_event)
         self.boot_id = boot_id
-        self.in_step = False  # False: a report may be missing, so a snapshot is wanted
+        self.synced = False  # False: a report may be missing, so a snapshot is wanted
         self._next_sequence = 0
-        self._promised: dict[int, str] = {}  # a mark, and the last request that promised it
+        self._pending: dict[int, str] = {}  # a mark, and the last request that promised it
         self._promises: OrderedDict[str, list[int]] = OrderedDict()
         self._promised_count = 0
         self._lapses: OrderedDict[str, float] = OrderedDict()
 
-    def held(self, prefix: Prefix) -> Held:
+    def held(self, prefix: Prefix) -> PrefixMatch:
         held = super().held(prefix)
         marks = memoryview(prefix.packed).cast("q")
         end = held.segments
-        while end < len(marks) and marks[end] in self._promised:
+        while end < len(marks) and marks[end] in self._pending:
             end += 1
         if end == held.segments:
             return held
         last = marks[end - 1]
-        return Held(end, self._promises[self._promised[last]][-1] == last)
+        return PrefixMatch(end, self._promises[self._pending[last]][-1] == last)
 
-    def dispatched(self, fact: Dispatched) -> None:
-        self._withdraw(fact.request_id)
-        known = self.tree.match(Prefix(fact.chain.hashes, fact.chain.tenant)).length
-        if marks := memoryview(fact.chain.hashes).cast("q")[known:].tolist():
-            self._promises[fact.request_id] = marks
-            self._promised.update(dict.fromkeys(marks, fact.request_id))
+    def dispatched(self, event: Dispatched) -> None:
+        self._withdraw(event.request_id)
+        known = self.tree.match(Prefix(event.chain.hashes, event.chain.tenant)).length
+        if marks := memoryview(event.chain.hashes).cast("q")[known:].tolist():
+            self._promises[event.request_id] = marks
+            self._pending.update(dict.fromkeys(marks, event.request_id))
             self._promised_count += len(marks)
         while self._promised_count > MAX_PROMISED_MARKS:
             self._withdraw(next(iter(self._promises)))
 
-    def answered(self, fact: Answered) -> None:
-        if fact.served:
-            self._lapses[fact.request_id] = fact.at + REPORT_DELAY_SECONDS
+    def answered(self, event: Answered) -> None:
+        if event.served:
+            self._lapses[event.request_id] = event.at + REPORT_DELAY_SECONDS
         else:
-            self._withdraw(fact.request_id)
-        self.lapse(fact.at)
+            self._withdraw(event.request_id)
+        self.expire_pending(event.at)
 
-    def lapse(self, now: float) -> None:
+    def expire_pending(self, now: float) -> None:
         """Ends the promises whose reports have had time to come."""
         while self._lapses and next(iter(self._lapses.values())) <= now:
             self._withdraw(self._lapses.popitem(last=False)[0])
@@ -65,21 +65,21 @@ class Exact(Holdings):
     def reported(self, report: MarksReport) -> None:
         if report.whole:
             self.tree.flush(report.at)
-        follows = self.in_step and report.sequence == self._next_sequence
-        self.in_step = follows or report.whole or report.sequence == 0
+        follows = self.synced and report.sequence == self._next_sequence
+        self.synced = follows or report.whole or report.sequence == 0
         self._next_sequence = report.sequence + 1
         for chain in report.dropped:
             self.tree.drop(Prefix(chain.hashes, chain.tenant), report.at, "capacity")
-            self._promised.pop(int.from_bytes(chain.hashes[-8:], "little", signed=True), None)
+            self._pending.pop(int.from_bytes(chain.hashes[-8:], "little", signed=True), None)
         for chain in report.held:
             sizes = np.frombuffer(chain.tokens, np.int64)
             self.tree.insert(Insert(Prefix(chain.hashes, chain.tenant), {FULL: sizes}, report.at))
-            for mark in memoryview(chain.hashes).cast("q") if self._promised else ():
-                self._promised.pop(mark, None)
+            for mark in memoryview(chain.hashes).cast("q") if self._pending else ():
+                self._pending.pop(mark, None)
 
     def _withdraw(self, request_id: str) -> None:
         marks = self._promises.pop(request_id, [])
         self._promised_count -= len(marks)
         for mark in marks:
-            if self._promised.get(mark) == request_id:
-                del self._promised[mark]
+            if self._pending.get(mark) == request_id:
+                del self._pending[mark]

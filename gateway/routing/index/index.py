@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bus.cache import Answered, Dispatched, IndexFact, Load, MarksReport, Restarted
-from gateway.routing.index.base import RECENT_REQUESTS, Held, Holdings
-from gateway.routing.index.estimated import Estimated
-from gateway.routing.index.exact import Exact
+from bus.cache import Answered, Dispatched, IndexEvent, Load, MarksReport, Restarted
+from gateway.routing.index.base import RECENT_REQUESTS, EndpointIndex, PrefixMatch
+from gateway.routing.index.estimated import EstimatedIndex
+from gateway.routing.index.exact import ExactIndex
 from radix_cache import Event, Prefix
 from radix_cache.events import Listener
 
@@ -23,39 +23,39 @@ class Index:
     """`on_event` hears of each change to an endpoint's tree, with that endpoint's URL."""
 
     def __init__(self, on_event: Callable[[str, Event], None] | None = None) -> None:
-        self.endpoints: dict[str, Holdings] = {}
+        self.endpoints: dict[str, EndpointIndex] = {}
         self._on_event = on_event
-        self._noted: list[IndexFact] = []
+        self._noted: list[IndexEvent] = []
         self._noted_hashes = b""
 
-    def fold(self, fact: IndexFact) -> None:
-        self.note(fact)
-        self.catch_up()
+    def apply(self, event: IndexEvent) -> None:
+        self.enqueue(event)
+        self.flush()
 
-    def note(self, fact: IndexFact) -> None:
+    def enqueue(self, event: IndexEvent) -> None:
         """Folds a fact later, with others, which costs less; at once if `held` would miss it."""
-        if isinstance(fact, Dispatched):
-            holdings = self.endpoints.get(fact.endpoint) or self._add(fact.endpoint)
-            holdings.recent.append(fact.at)
-            self._noted_hashes += fact.chain.hashes
-        self._noted.append(fact)
+        if isinstance(event, Dispatched):
+            holdings = self.endpoints.get(event.endpoint) or self._add(event.endpoint)
+            holdings.recent.append(event.at)
+            self._noted_hashes += event.chain.hashes
+        self._noted.append(event)
         if len(self._noted) >= MAX_NOTED or len(self._noted_hashes) >= MAX_NOTED_BYTES:
-            self.catch_up()
+            self.flush()
 
-    def catch_up(self) -> None:
-        facts, self._noted, self._noted_hashes = self._noted, [], b""
-        for fact in facts:
-            if not isinstance(fact, Load):
-                self._apply(fact, self.endpoints.get(fact.endpoint))
+    def flush(self) -> None:
+        events, self._noted, self._noted_hashes = self._noted, [], b""
+        for event in events:
+            if not isinstance(event, Load):
+                self._apply(event, self.endpoints.get(event.endpoint))
 
-    def held(self, endpoint: str, prefix: Prefix) -> Held:
+    def held(self, endpoint: str, prefix: Prefix) -> PrefixMatch:
         if (holdings := self.endpoints.get(endpoint)) is None:
-            return Held()
+            return PrefixMatch()
         held = holdings.held(prefix)
         following = prefix.packed[8 * held.segments : 8 * held.segments + 8]
         may_differ = held.is_tip or (held.segments and not held.forks)
         if self._noted and (may_differ or following in self._noted_hashes):
-            self.catch_up()
+            self.flush()
             return self.held(endpoint, prefix)
         return held
 
@@ -72,39 +72,39 @@ class Index:
             since = latest[-STREAK]
         return [len(sent) - bisect_left(sent, since) for sent in times]
 
-    def boot(self, endpoint: str, boot_id: str) -> Exact:
+    def boot(self, endpoint: str, boot_id: str) -> ExactIndex:
         """The holdings of an ACE engine, which are empty if this boot is a new one."""
         holdings = self.endpoints.get(endpoint)
-        if not isinstance(holdings, Exact) or holdings.boot_id != boot_id:
-            holdings = self.endpoints[endpoint] = Exact(self._listener(endpoint), boot_id)
+        if not isinstance(holdings, ExactIndex) or holdings.boot_id != boot_id:
+            holdings = self.endpoints[endpoint] = ExactIndex(self._listener(endpoint), boot_id)
         return holdings
 
     def expire(self, now: float) -> None:
         """Lets go of requests whose ends were never heard of. Call it now and then."""
         for holdings in self.endpoints.values():
-            if isinstance(holdings, Exact):
-                holdings.lapse(now)
-            elif isinstance(holdings, Estimated):
+            if isinstance(holdings, ExactIndex):
+                holdings.expire_pending(now)
+            elif isinstance(holdings, EstimatedIndex):
                 holdings.abandon(now - LONGEST_REQUEST_SECONDS)
 
     def forget(self, endpoint: str) -> None:
         self.endpoints.pop(endpoint, None)
 
-    def _apply(self, fact: IndexFact, holdings: Holdings | None) -> None:
-        if isinstance(fact, Dispatched) and holdings:
-            holdings.dispatched(fact)
-            holdings.shrink(self._nodes_each(), fact.at)
-        elif isinstance(fact, Answered) and holdings:
-            holdings.answered(fact)
-        elif isinstance(fact, MarksReport):
-            engine = self.boot(fact.endpoint, fact.boot_id)
-            engine.reported(fact)
-            engine.shrink(self._nodes_each(), fact.at)
-        elif isinstance(fact, Restarted) and isinstance(holdings, Estimated):
-            holdings.lose(fact.at, fact.at, "restarted")
+    def _apply(self, event: IndexEvent, holdings: EndpointIndex | None) -> None:
+        if isinstance(event, Dispatched) and holdings:
+            holdings.dispatched(event)
+            holdings.shrink(self._nodes_each(), event.at)
+        elif isinstance(event, Answered) and holdings:
+            holdings.answered(event)
+        elif isinstance(event, MarksReport):
+            engine = self.boot(event.endpoint, event.boot_id)
+            engine.reported(event)
+            engine.shrink(self._nodes_each(), event.at)
+        elif isinstance(event, Restarted) and isinstance(holdings, EstimatedIndex):
+            holdings.lose(event.at, event.at, "restarted")
 
-    def _add(self, endpoint: str) -> Holdings:
-        holdings = self.endpoints[endpoint] = Estimated(self._listener(endpoint))
+    def _add(self, endpoint: str) -> EndpointIndex:
+        holdings = self.endpoints[endpoint] = EstimatedIndex(self._listener(endpoint))
         return holdings
 
     def _listener(self, endpoint: str) -> Listener | None:

@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from bus.cache import Answered, Chain, Dispatched, Restarted, TreeReport
-from bus.served import Considered, Served
-from bus.topics import INDEX, SERVED
+from bus.misses import CandidateScore, MissEvidence
+from bus.topics import INDEX, MISS_EVIDENCE
 from fleet.live import observer, watcher
 from fleet.live.forest import Forest
 from tests.fleet.control import (
@@ -148,10 +148,12 @@ def test_prefixes_that_are_evicted_and_asked_for_again_bring_a_warning(api, page
 
     def served(number):
         chain = Chain("acme", array("q", [number % 2]).tobytes(), array("q", [1000]).tobytes())
-        at, here = time.time() - 10 + number, [Considered(OUTSIDE, "chosen", 0)]
+        at, here = time.time() - 10 + number, [CandidateScore(OUTSIDE, "chosen", 0)]
         counts = 1000, 0, 1, 1000
-        return Served(str(number), at, at, OUTSIDE, chain, 0, [(0, None)], 1, *counts, None, here)
+        return MissEvidence(
+            str(number), at, at, OUTSIDE, chain, 0, [(0, None)], 1, *counts, None, here
+        )
 
-    bus(lambda link: link.publish(SERVED, [served(number) for number in range(6)]))
+    bus(lambda link: link.publish(MISS_EVIDENCE, [served(number) for number in range(6)]))
     expect(page.locator("#thrash")).to_contain_text("4 requests asked for prefixes")
     assert api.trees()[OUTSIDE]["thrash"]["lost_tokens"] == 4000

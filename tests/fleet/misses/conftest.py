@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bus.topics import INDEX, SERVED
+from bus.topics import INDEX, MISS_EVIDENCE
 from fleet.misses.history import History
 from gateway.telemetry import miss_buffer
 from tests.gateway.rig import Rig
@@ -20,15 +20,15 @@ class Court(Rig):
             return [each for _, batch in await self.link.oldest(stream, 10_000) for each in batch]
 
         async def published():
-            await self.replica.served.deliver(self.link)
+            await self.state.served.deliver(self.link)
             await asyncio.sleep(0)
-            return wanted in {each.request_id for each in await everything(SERVED)}
+            return wanted in {each.request_id for each in await everything(MISS_EVIDENCE)}
 
         await eventually(published)
         history = History()
-        for fact in [*await everything(INDEX), *self.replica.unsent]:
-            history.hear(fact)
-        served = sorted(await everything(SERVED), key=lambda each: each.ended_at)
+        for event in [*await everything(INDEX), *self.state.unsent]:
+            history.hear(event)
+        served = sorted(await everything(MISS_EVIDENCE), key=lambda each: each.ended_at)
         return {each.request_id: history.judge(each, 0) for each in served}[wanted]
 
     async def judged(self, *messages, **options):

@@ -5,13 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from django.db import connections
 
-from bus.served import Change, Considered, Diagnosis, Span, Verdict
+from bus.misses import CandidateScore, Change, Diagnosis, Span, Verdict
 from bus.topics import USAGE, VERDICTS
 from bus.usage import UsageRecord
 from fleet.usage.store import store_waiting_usage
 from tests.fleet.control import OUTSIDE, bus
 
-_CONSIDERED = [Considered(OUTSIDE, "chosen", 0), Considered("http://127.0.0.1:9002", "draining")]
+_CONSIDERED = [
+    CandidateScore(OUTSIDE, "chosen", 0),
+    CandidateScore("http://127.0.0.1:9002", "draining"),
+]
 EVICTED = {
     "reason": "evicted",
     "cause": "evicted",

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bus.topics import SERVED
+from bus.topics import MISS_EVIDENCE
 from fleet.misses.wording import explain
 from gateway.telemetry import miss_buffer
 from tests.gateway.rig import prose
@@ -115,7 +115,7 @@ async def test_a_prompt_of_one_short_line_is_compared_by_its_sentences(rig):
 async def test_no_text_reaches_the_bus(rig):
     await rig.start()
     await rig.judged(system("A confidential sentence."), user("Hi"), tools=[tool("confidential")])
-    entries = await rig.link.redis.xrange(SERVED.key)
+    entries = await rig.link.redis.xrange(MISS_EVIDENCE.key)
     assert entries
     assert b"confidential" not in b"".join(fields[b"m"] for _, fields in entries)
 

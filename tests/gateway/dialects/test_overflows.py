@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.errors import Crowded, Overflow
+from gateway.errors import ContextLengthExceeded, MaxTokensTooLarge
 from gateway.upstream.errors import refusal
 
 TOO_LONG = {
@@ -35,11 +35,13 @@ def read(message):
 @pytest.mark.parametrize("engine", TOO_LONG)
 def test_a_prompt_that_is_too_long_gives_its_length_and_the_window(engine):
     error = read(TOO_LONG[engine])
-    assert type(error) is Overflow, "add its words to _SAYS_OVERFLOW and _BEFORE_WINDOW"
+    assert type(error) is ContextLengthExceeded, (
+        "add its words to _SAYS_OVERFLOW and _BEFORE_WINDOW"
+    )
     assert (error.prompt_tokens, error.window) == (2000, 1024)
 
 
 @pytest.mark.parametrize("engine", NO_ROOM_TO_REPLY)
 def test_a_limit_that_does_not_fit_is_told_apart_so_that_it_can_be_dropped(engine):
     error = read(NO_ROOM_TO_REPLY[engine])
-    assert (type(error), error.window) == (Crowded, 1024)
+    assert (type(error), error.window) == (MaxTokensTooLarge, 1024)

@@ -128,7 +128,7 @@ async def test_a_hosted_destination_follows_its_workers(rig):
     assert await eventually(lambda: rig.link.latest(COMMANDS)) == SendSnapshot(endpoint=engine.url)
 
     await announce(rig, boot_id="second")
-    await eventually(lambda: rig.replica.index.endpoints[engine.url].boot_id == "second")
+    await eventually(lambda: rig.state.index.endpoints[engine.url].boot_id == "second")
     await announce(rig, state="stopping")
     await eventually(lambda: not rig.gateways[0].healthy_endpoints("pool"))
 

@@ -47,7 +47,7 @@ async def test_request_bodies(rig, path):
         assert answer.status == 200 or (answer.status in (400, 404) and answer.message), body
         statuses[answer.status] += 1
     assert statuses[200] > 10 < statuses[400]
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
 
 
 @pytest.mark.parametrize("path", GENERATING)
@@ -62,7 +62,7 @@ async def test_an_engines_replies_and_streams(rig, path):
         answer = await answer_to(rig, {**REQUESTS[path][0], "stream": stream}, path)
         assert answer.status in (200, 502), engine.verbatim
         assert not (stream and answer.status == 200) or answer.body.endswith(b"\n\n")
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
 
 
 def test_events_do_not_depend_on_where_a_stream_is_cut():

@@ -8,7 +8,7 @@ import pytest
 from bus.cache import Load
 from gateway.errors import ApiError
 from gateway.limits import uploads
-from gateway.limits.in_flight import PEER_SECONDS, Loads
+from gateway.limits.in_flight import PEER_SECONDS, InFlight
 from gateway.limits.rate_limits import Window
 from tests.gateway.rig import dev_key, prose
 from tests.messages import user
@@ -19,8 +19,8 @@ STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}
 
 async def heard_by_all(rig, requests):
     def heard(gateway):
-        index, url = gateway.replica.index, rig.engines[0].url
-        return index.recent([url]) == [requests] and gateway.replica.loads.of(url) == (0, 0)
+        index, url = gateway.state.index, rig.engines[0].url
+        return index.recent([url]) == [requests] and gateway.state.in_flight.of(url) == (0, 0)
 
     await eventually(lambda: all(map(heard, rig.gateways)))
 
@@ -50,7 +50,7 @@ async def test_concurrency_is_counted_across_gateways(rig):
     engine = await rig.start(gateways=2, fault="stall")
     await rig.publish(keys=(dev_key(max_concurrent=1),))
     async with rig.open(STREAM) as running:
-        await eventually(lambda: rig.gateways[1].replica.loads.of(engine.url)[0])
+        await eventually(lambda: rig.gateways[1].state.in_flight.of(engine.url)[0])
         assert [(await rig.chat(via=via)).status for via in (0, 1)] == [429, 429]
         engine.resume.set()
         await running.read()
@@ -58,7 +58,7 @@ async def test_concurrency_is_counted_across_gateways(rig):
 
 
 async def test_a_request_that_has_just_ended_elsewhere_does_not_cost_its_client_a_429():
-    loads, key = Loads("here"), dev_key(max_concurrent=1)
+    loads, key = InFlight("here"), dev_key(max_concurrent=1)
 
     def hear(running):
         loads.hear(Load(gateway="there", endpoints={}, running=running, spent={}, at=0), 0)
@@ -78,7 +78,7 @@ def test_a_window_frees_what_is_a_minute_old():
 
 
 def test_a_dead_gateways_load_is_forgotten():
-    loads = Loads("here")
+    loads = InFlight("here")
     loads.hear(Load(gateway="there", endpoints={"e": (2, 9)}, running={}, spent={}, at=0), 0)
     assert loads.of("e") == (2, 9)
     loads.expire(PEER_SECONDS)

@@ -35,14 +35,14 @@ async def test_a_hang_up_cancels_the_call_and_is_recorded(rig, fault, stream):
     request = asyncio.create_task(rig.post({**STREAM, "stream": stream}))
     await eventually(lambda: engine.active)
     if fault == "stall":
-        await eventually(lambda: rig.replica.loads.of(engine.url) == (1, 0))
+        await eventually(lambda: rig.state.in_flight.of(engine.url) == (1, 0))
     request.cancel()
     await eventually(lambda: engine.cancelled == 1)
     (record,) = await rig.usage(1)
     assert (record.status, record.endpoint) == (499, engine.url)
     assert record.completion_tokens == (1 if fault == "stall" else None)
     assert (record.prompt_tokens, record.cached_tokens) == (5, None)  # by the gateway's estimate
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
     assert rig.status_of(engine).healthy
 
 
@@ -118,7 +118,7 @@ async def test_a_hung_engine_is_found_taken_out_and_let_back_in(rig, impatient):
     home.fault = None
     await eventually(lambda: rig.status_of(home).healthy)
     assert home.url in {(await rig.chat(user(f"{n}!"))).endpoint for n in range(20)}
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
 
 
 async def test_a_gateway_without_traffic_hears_of_a_hung_engine_and_of_its_recovery(rig, impatient):
@@ -139,7 +139,7 @@ async def test_a_prefill_that_outlasts_every_probe_is_still_served(rig, impatien
     first.fault = None
     first.resume.set()
     assert (await request).endpoint == first.url
-    await eventually(lambda: not rig.replica.loads.busy)
+    await eventually(lambda: not rig.state.in_flight.busy)
 
 
 async def test_requests_to_a_lone_hung_engine_end_and_it_may_come_back(rig, impatient, monkeypatch):
@@ -169,7 +169,7 @@ async def test_three_minutes_of_prefill_are_borne_but_not_an_hour(rig):
         engine.resume.clear()
         request = asyncio.create_task(rig.chat())
         await eventually(lambda: engine.active)
-        (waiting,) = next(iter(rig.replica.endpoints)).running
+        (waiting,) = next(iter(rig.state.endpoints)).running
         waiting.look_after(time.time() + seconds, endpoint_stalled=False)
         engine.resume.set()
         return await request
@@ -196,7 +196,7 @@ async def test_a_running_stream_outlives_its_endpoint_and_its_key(rig):
         assert (await rig.chat()).status == 503
         await rig.publish(keys=())
         assert (await rig.chat()).status == 401
-        await rig.replica.endpoints.retire()
+        await rig.state.endpoints.retire()
         engine.resume.set()
         assert (await response.read()).endswith(b"[DONE]\n\n")
 

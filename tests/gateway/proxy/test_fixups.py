@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.errors import Crowded, Overflow
+from gateway.errors import ContextLengthExceeded, MaxTokensTooLarge
 from gateway.upstream.errors import refusal
 from tests.gateway.rig import prose
 from tests.messages import user
@@ -28,11 +28,11 @@ CROWDED = WINDOW + "you requested 4096 output tokens and your prompt contains 50
 )
 def test_each_engines_overflow_gives_the_window_and_the_prompt(error, tokens):
     found = refusal(400, json.dumps({"error": error}).encode(), b"", 8500, None)
-    assert (type(found), found.window, found.prompt_tokens) == (Overflow, 8192, tokens)
+    assert (type(found), found.window, found.prompt_tokens) == (ContextLengthExceeded, 8192, tokens)
 
 
 def test_a_prompt_that_fits_without_its_reply_is_only_crowded():
-    assert type(refusal(400, CROWDED.encode(), b"", 1, None)) is Crowded
+    assert type(refusal(400, CROWDED.encode(), b"", 1, None)) is MaxTokensTooLarge
 
 
 async def test_too_long_a_prompt_gets_openais_overflow_error(rig):
@@ -41,8 +41,8 @@ async def test_too_long_a_prompt_gets_openais_overflow_error(rig):
     assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
     assert "maximum context length is 100 tokens" in answer.message
     assert len(engine.requests) == 1
-    rig.replica.index.catch_up()
-    assert rig.replica.index.endpoints[engine.url].tree.used == 0
+    rig.state.index.flush()
+    assert rig.state.index.endpoints[engine.url].tree.used == 0
 
 
 async def test_an_error_in_place_of_a_streams_first_event_gets_its_status(rig):

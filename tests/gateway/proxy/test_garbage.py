@@ -16,12 +16,12 @@ def jobs(monkeypatch):
     """Those that are still in memory."""
     alive = weakref.WeakSet()
 
-    class Job(handler.Job):
+    class ParsedRequest(handler.ParsedRequest):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             alive.add(self)
 
-    monkeypatch.setattr(handler, "Job", Job)
+    monkeypatch.setattr(handler, "Job", ParsedRequest)
     monkeypatch.setattr(handler, "WATCH_AFTER_SECONDS", 0)
     gc.disable()
     yield alive

@@ -132,7 +132,7 @@ async def test_a_gateway_is_ready_once_it_has_any_catalog(rig, monkeypatch):
     assert (await rig.get("/readyz")).status == 503
     assert (await rig.chat()).status == 503
     await rig.publish(keys=(), rules=())
-    await eventually(lambda: rig.replica.rulebook)
+    await eventually(lambda: rig.state.routing_table)
     assert (await rig.get("/readyz")).status == 200
 
 

@@ -35,7 +35,7 @@ async def test_a_key_that_an_engine_echoes_reaches_no_client_page_or_log(rig, ca
         for path in ("chat/completions", "messages"):
             answer = await rig.post({**body, "stream": bool(engine.script)}, path)
             assert b"error" in answer.body
-            assert "S3cr3t" not in str([answer, rig.replica.heartbeat()]), failure
+            assert "S3cr3t" not in str([answer, rig.state.heartbeat()]), failure
     assert engine.requests[0].headers["authorization"] == f"Bearer {KEY}"
     assert "S3cr3t" not in str(list(map(vars, caplog.records)))
 

@@ -7,7 +7,7 @@ from itertools import count
 
 from bus.cache import Answered, Chain, Dispatched, MarksReport, Restarted
 from gateway.endpoints import probes
-from gateway.routing.index import Held, Index
+from gateway.routing.index import Index, PrefixMatch
 from gateway.routing.index import index as fold
 from radix_cache import Prefix
 from radix_cache.events import apply
@@ -45,19 +45,19 @@ class History:
     def send(self, sent, **more):
         at = next(self.clock)
         names = {"request_id": str(at), "gateway": "g", "endpoint": URL}
-        self.index.fold(Dispatched(**names, chain=sent, at=at, **more))
+        self.index.apply(Dispatched(**names, chain=sent, at=at, **more))
         return names
 
     def answer(self, names, prompt=1024, cached=None, **more):
         counts = {"prompt_tokens": prompt, "cached_tokens": cached}
-        self.index.fold(Answered(**names, **counts, at=next(self.clock), **more))
+        self.index.apply(Answered(**names, **counts, at=next(self.clock), **more))
 
     def serve(self, sent, cached, **more):
         self.answer(self.send(sent, **more), cached=cached)
 
     def report(self, sequence, boot_id="b", **more):
         at = next(self.clock)
-        self.index.fold(
+        self.index.apply(
             MarksReport(endpoint=URL, boot_id=boot_id, sequence=sequence, at=at, **more)
         )
 
@@ -110,10 +110,10 @@ def test_prompts_that_never_recur_leave_a_bounded_index(monkeypatch):
 def test_a_fact_that_is_only_noted_is_found_all_the_same():
     history = History()
     history.serve(chain(1, 2), 0)
-    history.index.note(
+    history.index.enqueue(
         Dispatched(request_id="r", gateway="g", endpoint=URL, chain=chain(1, 3), at=9)
     )
-    assert history.held(chain(1, 3, 4)) == Held(2, is_tip=True)
+    assert history.held(chain(1, 3, 4)) == PrefixMatch(2, is_tip=True)
 
 
 def test_a_restart_spares_what_was_sent_after_it():
@@ -121,7 +121,7 @@ def test_a_restart_spares_what_was_sent_after_it():
     history.serve(document(1), 0)
     restart = Restarted(endpoint=URL, at=next(history.clock))
     history.serve(document(2), 0)
-    history.index.fold(restart)
+    history.index.apply(restart)
     assert [history.held(document(number)).segments for number in (1, 2)] == [0, 4]
 
 
@@ -129,11 +129,11 @@ def test_an_ace_engine_holds_what_it_reports_and_nothing_else():
     history = History()
     history.report(0, held=(chain(1, 2, 3),))
     history.report(1, dropped=(chain(1, 2),), held=(chain(7),))
-    assert history.held(chain(1, 2, 3)) == Held(1, is_tip=True)
-    assert history.held(chain(7, tenant="other")) == Held()
+    assert history.held(chain(1, 2, 3)) == PrefixMatch(1, is_tip=True)
+    assert history.held(chain(7, tenant="other")) == PrefixMatch()
 
     request = history.send(chain(7, 8))
-    assert history.held(chain(7, 8, 9)) == Held(2, is_tip=True)  # promised, not yet reported
+    assert history.held(chain(7, 8, 9)) == PrefixMatch(2, is_tip=True)  # promised, not yet reported
     history.answer(request)
     history.index.expire(100.0)
     assert history.held(chain(7, 8, 9)).segments == 1
@@ -143,11 +143,11 @@ def test_an_ace_engine_holds_what_it_reports_and_nothing_else():
 
 
 def test_a_gap_in_the_reports_lasts_until_a_snapshot():
-    history, in_step = History(), []
+    history, synced = History(), []
     for sequence, whole in [(0, False), (2, False), (3, False), (4, True), (5, False)]:
         history.report(sequence, whole=whole, held=(chain(sequence),))
-        in_step.append(history.holdings.in_step)
-    assert in_step == [True, False, False, True, True]
+        synced.append(history.holdings.synced)
+    assert synced == [True, False, False, True, True]
     assert history.holdings.tree.node_count == 2
 
 
@@ -156,7 +156,7 @@ async def test_an_engine_that_was_seen_down_is_forgotten(rig):
     await rig.chat(user(prose("story", 4000)))
 
     def used():
-        holdings = [each.replica.index.endpoints.get(engine.url) for each in rig.gateways]
+        holdings = [each.state.index.endpoints.get(engine.url) for each in rig.gateways]
         return [each.tree.used if each else 0 for each in holdings]
 
     await eventually(lambda: all(used()))
@@ -173,8 +173,8 @@ async def test_a_restart_nobody_saw_shows_in_the_next_reply(rig):
         await rig.chat(story)
     engine.cache = PrefixCache()
     await rig.chat(stories[2], assistant("Yes."), user("And?"))
-    rig.replica.index.catch_up()
-    assert rig.replica.index.endpoints[engine.url].tree.used < 1100
+    rig.state.index.flush()
+    assert rig.state.index.endpoints[engine.url].tree.used < 1100
     assert rig.status_of(engine).estimate_error > 0.1
 
 
@@ -186,10 +186,10 @@ async def test_vllms_metrics_give_its_capacity_and_its_restarts(rig, monkeypatch
     monkeypatch.setattr(probes, "UP_INTERVAL", 0.02)
     monkeypatch.setattr(probes, "METRICS_INTERVAL", 0.0)
     engine = await rig.start(pages=metrics(1))
-    await eventually(lambda: next(iter(rig.replica.endpoints)).capacity_tokens)
+    await eventually(lambda: next(iter(rig.state.endpoints)).capacity_tokens)
     await rig.chat()
-    rig.replica.index.catch_up()
-    holdings = rig.replica.index.endpoints[engine.url]
+    rig.state.index.flush()
+    holdings = rig.state.index.endpoints[engine.url]
     assert holdings.capacity == 8000
     engine.pages = metrics(time.time())
     await eventually(lambda: holdings.tree.used == 0)

@@ -67,7 +67,7 @@ async def test_turns_through_different_gateways_reach_one_endpoint(rig):
     await rig.start(engines=4, gateways=5)
 
     def sent(gateway):
-        return sum(len(each.recent) for each in gateway.replica.index.endpoints.values())
+        return sum(len(each.recent) for each in gateway.state.index.endpoints.values())
 
     total = 0
     for number in range(4):
@@ -84,7 +84,7 @@ async def test_a_new_replica_learns_what_was_sent_before_it(rig):
     await rig.start(engines=4)
     openings = [[POLICY, user(f"I am {n}.")] for n in range(16)]
     homes = [(await rig.chat(*opening)).endpoint for opening in openings]
-    newcomer = (await rig.add_gateway()).replica
+    newcomer = (await rig.add_gateway()).state
     await eventually(lambda: sum(newcomer.index.recent(list(set(homes)))) == 16)
     for opening, home in zip(openings, homes, strict=True):
         assert (await rig.chat(*opening, assistant("Hi."), user("So?"), via=1)).endpoint == home
@@ -105,7 +105,7 @@ async def test_gateways_see_each_others_load(rig):
     body = {"model": "chat", "messages": [user("Hello")], "stream": True}
     async with rig.open(body) as first:
         busy = first.headers["x-ace-endpoint"]
-        await eventually(lambda: rig.gateways[1].replica.loads.of(busy) == (1, 0))
+        await eventually(lambda: rig.gateways[1].state.in_flight.of(busy) == (1, 0))
         async with rig.open(body, via=1) as second:
             assert second.headers["x-ace-endpoint"] != busy
-    await eventually(lambda: rig.gateways[1].replica.loads.of(busy) == (0, 0))
+    await eventually(lambda: rig.gateways[1].state.in_flight.of(busy) == (0, 0))

@@ -56,7 +56,7 @@ async def report_held(rig, engine):
         endpoint=engine.url, boot_id="boot", sequence=0, at=time.time(), held=(chain,)
     )
     await rig.link.publish(INDEX, [report])
-    await eventually(lambda: rig.replica.index.endpoints[engine.url].tree.used)
+    await eventually(lambda: rig.state.index.endpoints[engine.url].tree.used)
 
 
 async def standings(rig, answer):
@@ -139,7 +139,7 @@ async def test_one_engine_prefills_and_another_decodes(rig):
     await rig.chat(*NEXT_TURN)
     assert directive(prefill)["pull_from"] == decode.url  # for the reply that it decoded
     assert directive(decode)["most_cached"] == prefill.requests[-1].cached_tokens > 0
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
 
 
 async def test_what_is_short_or_may_not_be_kept_is_not_split(rig):
@@ -157,7 +157,7 @@ async def test_either_role_does_all_the_work_when_the_other_is_lost(rig, lost):
     for number in range(3):
         answer = await rig.chat(user(prose(number, 4000)))
         assert (answer.status, answer.endpoint) == (200, engines[1 - lost].url)
-    assert not rig.replica.loads.busy
+    assert not rig.state.in_flight.busy
 
 
 async def test_a_hang_up_during_a_split_prefill_cancels_it(rig):
@@ -168,4 +168,4 @@ async def test_a_hang_up_during_a_split_prefill_cancels_it(rig):
     request.cancel()
     assert (await rig.usage(1))[0].status == 499
     await eventually(lambda: prefill.cancelled)
-    assert (decode.requests, rig.replica.loads.busy) == ([], False)
+    assert (decode.requests, rig.state.in_flight.busy) == ([], False)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bus.catalog import Catalog, Destination, Rule
-from gateway.routing.rules import Rulebook, in_order, matches
+from gateway.routing.rules import RoutingTable, in_order, matches
 from tests.gateway.rig import dev_key
 from tests.messages import assistant, user
 
@@ -17,7 +17,7 @@ def rule(id, alias="chat", **fields):
 
 
 def found(rules, model, key=None):
-    return [each.id for each in Rulebook(Catalog(rules=rules)).rules(key or dev_key(), model)]
+    return [each.id for each in RoutingTable(Catalog(rules=rules)).rules(key or dev_key(), model)]
 
 
 def test_an_exact_alias_wins_and_then_the_longest_wildcard():
@@ -36,7 +36,7 @@ def test_the_narrowest_scope_replaces_the_others():
     rules = (rule(1), rule(2, tenant="acme"), rule(3, dev_key=7), rule(4, "own", tenant="acme"))
     keys = [dev_key(), dev_key(tenant="acme"), dev_key(id=7, tenant="acme")]
     assert [found(rules, "chat", key) for key in keys] == [[1], [2], [3]]
-    assert list(Rulebook(Catalog(rules=rules)).aliases(keys[0])) == ["chat"]
+    assert list(RoutingTable(Catalog(rules=rules)).aliases(keys[0])) == ["chat"]
 
 
 def test_weights_share_out_conversations_and_a_change_moves_few():

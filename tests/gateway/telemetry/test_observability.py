@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bus.catalog import Rule
 from bus.secret import credential_digest
 from bus.usage import UsageRecord
-from gateway.telemetry.counters import MAX_ROUTES, OTHER, Tally
+from gateway.telemetry.counters import MAX_ROUTES, OTHER, Counters
 from tests.gateway.rig import prose
 from tests.messages import user
 
@@ -65,11 +65,14 @@ async def test_no_client_chooses_a_label(rig):
 
 
 def test_aliases_past_the_limit_are_counted_together():
-    tally, fields = Tally(), {"request_id": "", "at": 0, "dev_key": 1, "tenant": "", "model": ""}
+    counters, fields = (
+        Counters(),
+        {"request_id": "", "at": 0, "dev_key": 1, "tenant": "", "model": ""},
+    )
     for number in range(MAX_ROUTES + 50):
-        tally.add(UsageRecord(**fields, api="messages", status=200, model_alias=str(number)))
-    assert len(tally.routes) == MAX_ROUTES + 1
-    assert tally.routes[OTHER].requests == {("messages", 200): 50}
+        counters.add(UsageRecord(**fields, api="messages", status=200, model_alias=str(number)))
+    assert len(counters.routes) == MAX_ROUTES + 1
+    assert counters.routes[OTHER].requests == {("messages", 200): 50}
 
 
 async def test_log_lines_carry_the_request_id_and_no_text(rig, caplog):

@@ -37,9 +37,9 @@ async def test_a_record_is_let_go_once_its_entry_is_deleted(rig):
     await rig.start()
     await rig.chat()
     await rig.usage(1)
-    assert rig.replica.usage.kept == 1
+    assert rig.state.usage.kept == 1
     await rig.link.delete(USAGE, [entry for entry, _ in await rig.link.oldest(USAGE, 10)])
-    await eventually(lambda: rig.replica.usage.kept == 0)
+    await eventually(lambda: rig.state.usage.kept == 0)
     assert await rig.link.oldest(USAGE, 10) == []
 
 

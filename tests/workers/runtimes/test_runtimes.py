@@ -30,7 +30,7 @@ EVERY_OPTION = {
 async def test_it_gets_a_key_of_its_own_and_its_dialect(worker, tmp_path, secret, runtime):
     await worker.want(placement(runtime=runtime))
     await worker.served()
-    [start], [endpoint] = starts(tmp_path), worker.rig.replica.endpoints
+    [start], [endpoint] = starts(tmp_path), worker.rig.state.endpoints
     key = secret.program_key("pool")
     assert (endpoint.dialect.name, endpoint.address.credential) == (runtime, key)
     assert key in str([start["env"], start["files"]])

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Generic, TypeVar
 
-from bus.cache import CloseSession, Flush, IndexFact, MarksReport, SendSnapshot, TreeReport, Unpin
+from bus.cache import CloseSession, Flush, IndexEvent, MarksReport, SendSnapshot, TreeReport, Unpin
 from bus.link import BusError, Link
 from bus.topics import COMMANDS, FLUSHES, INDEX, TREES, WORKERS, Stream
 from workers.engine.engine import Engine
@@ -105,7 +105,7 @@ class Reporter:
         for feed in self._feeds:
             feed.wake(whole=whole)
 
-    def _marks_report(self, whole: bool) -> IndexFact | None:
+    def _marks_report(self, whole: bool) -> IndexEvent | None:
         marks = self._engine.cache.marks
         dropped, held = marks.changes()
         if whole:

@@ -16,16 +16,16 @@ Reason = Literal[
     "prompt_changed",
     "first_seen",
 ]
-Standing = Literal["chosen", "weighed", "failed", "down", "draining", "standby"]
+CandidateStatus = Literal["chosen", "weighed", "failed", "down", "draining", "standby"]
 ChangeKind = Literal["time_or_id", "tools_reordered", "tools_changed", "history_trimmed", "edited"]
 SpanState = Literal["reused", "unreported", "lost", "changed", "repeated", "new"]
 
 
-class Considered(Struct, array_like=True, gc=False):
+class CandidateScore(Struct, array_like=True, gc=False):
     """An endpoint of the alias, as routing saw it. One that was not weighed has no figures."""
 
     url: str
-    standing: Standing
+    standing: CandidateStatus
     held_tokens: int | None = None
     in_flight: int | None = None
     queued_tokens: int | None = None
@@ -43,7 +43,7 @@ class Line(Struct, array_like=True, gc=False):
     volatile: bool  # it seems to hold a time or an id
 
 
-class Served(Struct, array_like=True, gc=False):
+class MissEvidence(Struct, array_like=True, gc=False):
     """A request that an engine began to answer. Tokens are estimates, but for the two counts."""
 
     request_id: str
@@ -59,7 +59,7 @@ class Served(Struct, array_like=True, gc=False):
     completion_tokens: int | None
     capacity_tokens: int | None
     refused_at: float | None  # nothing listened there then, and no Restarted says so yet
-    considered: list[Considered]
+    considered: list[CandidateScore]
     lines: list[Line] | None = None  # of the unmatched tail; None if there was no time for it
     arguments: int = 0  # a keyed hash of the template arguments, which stand before every line
 
@@ -87,7 +87,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Stored with the request, as JSON: add to it, but rename nothing."""
 
     spans: list[Span]
-    considered: list[Considered]
+    considered: list[CandidateScore]
     holder: str = ""  # the endpoint that lost the prefix, or holds it still
     idle_seconds: float | None = None  # since the prefix was last sent there
     change: Change | None = None
