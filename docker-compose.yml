@@ -1,4 +1,4 @@
-# The fleet with its roles apart. docs/operations.md gives the .env file that this needs.
+# The fleet with its roles apart. docs/user/machines.md gives the .env file that this needs.
 name: ace-fleet
 
 x-bus: &bus

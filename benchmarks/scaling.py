@@ -1,4 +1,4 @@
-"""Prints the tables of docs/scaling.md: what each process spends on an engine and on a request."""
+"""Prints what each process spends on an engine and on a request."""
 
 import tempfile
 import time

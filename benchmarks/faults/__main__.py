@@ -1,4 +1,4 @@
-"""Prints the table of docs/faults.md, and exits with 1 if the fleet broke a promise."""
+"""Prints the faults of docs/benchmarks.md, and exits with 1 if the fleet broke a promise."""
 
 import sys
 import tempfile

@@ -53,7 +53,7 @@ def test_each_query_names_real_metrics_labels_and_states(families):
 
 
 def test_the_manual_lists_every_metric_and_alert(families):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/user/monitoring.md").read_text()
     names = (each.name + "_total" * (each.type == "counter") for each in families)
     ours = {name for name in names if name.startswith("ace_")}
     assert set(re.findall(r"`(ace_\w+[a-z])`", manual)) == ours

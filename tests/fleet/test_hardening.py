@@ -1,4 +1,4 @@
-"""The promises of docs/security.md that are not about who may call what."""
+"""The promises of docs/user/security.md that are not about who may call what."""
 
 import html
 import http.client

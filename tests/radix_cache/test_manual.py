@@ -8,7 +8,7 @@ import pytest
 
 from radix_cache import POLICIES
 
-MANUAL = Path(__file__).parents[2] / "docs" / "tree.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "contributing" / "tree.md"
 
 
 @pytest.mark.parametrize("number", range(3))

@@ -40,7 +40,7 @@ def test_a_bad_flag_is_named(line):
 
 
 def test_the_manual_has_every_flag_and_variable():
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("operations", "backup"))
+    manual = (ROOT / "docs/user/operations.md").read_text()
     elsewhere = {"export", "apply", "simulate", "bench"}
     commands = (command for name, command in main.commands.items() if name not in elsewhere)
     flags = {flag for each in commands for param in each.params for flag in param.opts}

@@ -1,4 +1,4 @@
-"""Run as a module, this writes the matrix in docs/engines.md from the dialects."""
+"""Run as a module, this writes the matrix in docs/user/engines.md from the dialects."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from gateway.dialects import DIALECTS, GENERIC
 from gateway.dialects.dialect import COMPLETIONS
 from tests.gateway.dialects.schemas import SCHEMAS
 
-PAGE = Path(__file__).parents[3] / "docs" / "engines.md"
+PAGE = Path(__file__).parents[3] / "docs" / "user" / "engines.md"
 START, END = "<!-- generated from the dialects -->\n", "<!-- end of generated -->\n"
 RUN = {
     "ace": "run, in `make test`",
