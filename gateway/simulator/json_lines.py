@@ -10,7 +10,7 @@ from bus.encoding import encoding_of
 
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_CHARACTERS = 2 << 30  # after decompression
-MAX_LINES = 8_000_000  # blank ones too
+MAX_LINES = 8_000_000  # including blank lines
 
 _NOT_LINES = (
     "this is an array or indented JSON, and each line must hold one whole object. "
@@ -54,13 +54,13 @@ def numbered_lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 
 def _as_text(file: IO[bytes]) -> IO[str]:
-    stream = io.BufferedReader(_Borrowed(file))
+    stream = io.BufferedReader(_NonClosingReader(file))
     if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = io.BufferedReader(_Borrowed(gzip.GzipFile(fileobj=stream)))
+        stream = io.BufferedReader(_NonClosingReader(gzip.GzipFile(fileobj=stream)))
     return io.TextIOWrapper(stream, encoding_of(stream.peek(2)), errors="surrogateescape")
 
 
-class _Borrowed(io.RawIOBase):
+class _NonClosingReader(io.RawIOBase):
     """Lets any file be peeked at, and leaves it open for its owner."""
 
     def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:

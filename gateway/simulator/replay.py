@@ -1,4 +1,4 @@
-"""One run: a trace against a fleet of simulated engines."""
+"""Replays a trace by its timestamps against a fleet of simulated engines."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Outcome:
 
     @property
     def imbalance(self) -> float:
-        """The busiest engine's requests, over the mean."""
+        """The busiest engine's request count, divided by the mean."""
         busiest = max(engine.requests for engine in self.engines)
         return busiest * len(self.engines) / self.total.requests if busiest else 1.0
 
@@ -57,7 +57,7 @@ class Outcome:
 def simulate(
     trace: Trace, setup: Setup, on_progress: Callable[[int], object] | None = None
 ) -> Outcome:
-    """`on_progress` is told now and then how many requests are done, and may raise to stop."""
+    """Calls `on_progress` periodically with the number of requests done. It may raise to stop."""
     requests = trace.requests
     engines = [
         Engine(setup.capacity_tokens, trace.block_tokens, setup.policy)
@@ -65,8 +65,8 @@ def simulate(
     ]
     has_choice = len(engines) > 1 and len(requests) > 0
     route = (ROUTERS[setup.routing] if has_choice else round_robin)(trace, engines)
-    foresees = setup.policy == "belady"
-    future = next_uses([request.blocks.tolist() for request in requests]) if foresees else None
+    needs_future = setup.policy == "belady"
+    future = next_uses([request.blocks.tolist() for request in requests]) if needs_future else None
     outcome = Outcome(Served(), [Served() for _ in engines])
     for number, request in enumerate(requests):
         for engine in engines:

@@ -1,4 +1,4 @@
-"""The ways to share a trace among engines."""
+"""The routing policies that the simulator can compare."""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
@@ -13,19 +13,19 @@ from gateway.simulator.engine import Engine
 from gateway.simulator.trace import Request, Trace
 from radix_cache import Prefix
 
-# A head that this many different prompts go on from is taken for a system prompt.
+# A prefix that this many different prompts extend is treated as a system prompt.
 STATIC_BRANCHES = 8
 
 Router = Callable[[Request], int]  # the number of the engine that gets the request
 
 
 def round_robin(trace: Trace, engines: Sequence[Engine]) -> Router:
-    turns = cycle(range(len(engines)))
-    return lambda request: next(turns)
+    numbers = cycle(range(len(engines)))
+    return lambda request: next(numbers)
 
 
 class Locality:
-    """The gateway's choice, with exact knowledge of each cache.
+    """The gateway's routing cost, with exact knowledge of each cache.
 
     A trace marks neither system prompts nor turns, so both are read from the shape of its ids.
     """
@@ -35,7 +35,7 @@ class Locality:
         self._engines = engines
         self._static_ends = _static_ends(trace)
         self._reply_tokens = fmean(request.reply_tokens for request in trace.requests)
-        self._tips: list[set[int]] = [set() for _ in engines]  # where each one's prompts ended
+        self._last_blocks: list[set[int]] = [set() for _ in engines]  # of each engine's prompts
         self._names = [str(number) for number in range(len(engines))]
         self._sent = Index()  # only for its count of recent requests
         self._sent.endpoints = {name: EndpointIndex(None) for name in self._names}
@@ -47,12 +47,12 @@ class Locality:
         candidates = []
         for number, engine in enumerate(self._engines):
             held = engine.tree.match(prefix).length
-            tip = whole[min(held, len(whole)) - 1] if held and whole else None
+            last_cached = whole[min(held, len(whole)) - 1] if held and whole else None
             candidates.append(
                 Candidate(
                     seed=number,
                     cached_tokens=engine.tokens_in(held, request),
-                    is_home=held < len(prefix) and tip in self._tips[number],
+                    is_home=held < len(prefix) and last_cached in self._last_blocks[number],
                     in_flight=engine.in_flight,
                     queued_tokens=engine.queued_tokens,
                     recent=recent[number],
@@ -61,8 +61,8 @@ class Locality:
         chosen = choose(self._demand(request), candidates)
         self._routed += 1
         self._sent.endpoints[self._names[chosen]].recent.append(self._routed)
-        self._tips[chosen].difference_update(whole)
-        self._tips[chosen].update(whole[-1:])
+        self._last_blocks[chosen].difference_update(whole)
+        self._last_blocks[chosen].update(whole[-1:])
         return chosen
 
     def _demand(self, request: Request) -> Demand:

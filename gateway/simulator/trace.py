@@ -37,7 +37,7 @@ class Trace:
     block_tokens: int = 512
 
     def whole_blocks(self, request: Request) -> NDArray[np.int64]:
-        """The ids that a later turn repeats: it fills a partial block, which changes its id."""
+        """The ids of the full blocks. A partial block gets a new id when a later turn fills it."""
         return request.blocks[: request.prompt_tokens // self.block_tokens]
 
 
