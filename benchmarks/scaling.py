@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from benchmarks.rig.census import census
 from benchmarks.rig.fleet import ALIAS, Fleet
-from benchmarks.rig.flood import OutsideEngines, send_new_prompts
+from benchmarks.rig.load_generator import OutsideEngines, send_new_prompts
+from benchmarks.rig.resource_usage import census
 from gateway.server import allow_open_files
 
 # Only the first gateway is sent requests, so the second shows what it costs to follow them.

@@ -13,9 +13,9 @@ from pathlib import Path
 import aiohttp
 import click
 
-from benchmarks.rig.census import Reading, census
 from benchmarks.rig.fleet import ALIAS, Fleet
-from benchmarks.rig.flood import OutsideEngines, send_new_prompts
+from benchmarks.rig.load_generator import OutsideEngines, send_new_prompts
+from benchmarks.rig.resource_usage import Reading, census
 from benchmarks.rig.traffic import Traffic
 
 SAMPLE_SECONDS = 10

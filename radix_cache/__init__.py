@@ -1,6 +1,5 @@
 """The one prefix tree: for engines' KV slots, the gateway's index and the simulator."""
 
-from radix_cache.audit import AuditError
 from radix_cache.calls import (
     Copy,
     Evict,
@@ -18,8 +17,9 @@ from radix_cache.components import FULL, STATE, WINDOW, Component, Full, Segment
 from radix_cache.events import Event, EventKind, NodeRow
 from radix_cache.keys import Prefix
 from radix_cache.node import Node, Retention, Slots, Tier
+from radix_cache.operations.audit import AuditError
+from radix_cache.operations.restart import StoredNode
 from radix_cache.policies import POLICIES, Policy, Visit, next_uses
-from radix_cache.restart import StoredNode
 from radix_cache.tree import RadixTree
 
 __all__ = [

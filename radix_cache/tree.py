@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
-from radix_cache import insertion, restart
-from radix_cache.audit import audit
 from radix_cache.calls import (
     Copy,
     Evict,
@@ -20,16 +18,18 @@ from radix_cache.calls import (
     Transfer,
 )
 from radix_cache.components import FULL, Component
-from radix_cache.compression import compress
 from radix_cache.events import EventKind, Listener, NodeRow
-from radix_cache.eviction import Sweep
 from radix_cache.keys import Ids, Layout, Prefix
 from radix_cache.leases import Leases
 from radix_cache.node import Node, Slots, Tier
+from radix_cache.operations import insertion, restart
+from radix_cache.operations.audit import audit
+from radix_cache.operations.compression import compress
+from radix_cache.operations.eviction import Sweep
+from radix_cache.operations.tiers import Transfers, to_load
 from radix_cache.policies import POLICIES, Visit
 from radix_cache.pool import PINNED, SESSION, Pool, concatenate
 from radix_cache.retention import Holds
-from radix_cache.tiers import Transfers, to_load
 from radix_cache.trie import Trie
 
 

@@ -54,6 +54,6 @@ async def link(redis_url, secret):
 @pytest.fixture(scope="session")
 def model_folder():
     """Fetched as an engine would, so a cached model needs no network."""
-    from benchmarks.engine.model_speed import fetch_model
+    from benchmarks.rig.hub_model import fetch_model
 
     return fetch_model(MODEL)

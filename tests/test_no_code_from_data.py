@@ -51,9 +51,10 @@ def test_the_search_finds_what_it_is_for(source):
 
 def test_no_package_loads_code_from_data():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-    packages = project["tool"]["importlinter"]["root_packages"]
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     files = [path for package in packages for path in (CHECKOUT / package).rglob("*.py")]
     assert len(files) > 100
+    assert all((CHECKOUT / package).is_dir() for package in packages)
     assert {path: found for path in files if (found := findings(path.read_text()))} == {}
 
 

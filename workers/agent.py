@@ -1,4 +1,4 @@
-"""Moves a worker's engines toward the catalog, and announces them."""
+"""Reconciles a worker's engines with the catalog, and reports them in heartbeats."""
 
 import asyncio
 import socket
@@ -19,17 +19,17 @@ from bus.topics import CATALOG, LOGS, WORKERS
 from workers.machine.devices import count_cores, find_devices, least_used
 from workers.machine.kv_folders import KvFolders, has_disk_tier
 from workers.machine.ports import authority
-from workers.machine.unique_name import report_namesake
+from workers.machine.unique_name import report_duplicate_name
 from workers.process.children import Children
-from workers.process.context import CannotStart, Facilities
+from workers.process.context import CannotStart, WorkerContext
 from workers.settings import WorkerSettings
-from workers.supervisor import Hosted
+from workers.supervisor import EngineSupervisor
 
 _HEARTBEAT_SECONDS = 1.0
-_RESEND_LOG_SECONDS = 30.0  # Redis may have lost it
+_RESEND_LOG_SECONDS = 30.0  # an unchanged log is sent again, in case Redis has lost it
 
 
-class Host:
+class WorkerAgent:
     def __init__(self, settings: WorkerSettings, link: Link, secret: Secret) -> None:
         self.catalog: Catalog | None = None
         self._settings = settings
@@ -39,19 +39,19 @@ class Host:
         self._devices = find_devices()
         self._cores = count_cores()
         self._runtimes = (*([ACE] if find_spec("torch") else []), *settings.executables)
-        self._facilities = Facilities(Children(), link, secret, settings.executables)
-        self._engines: dict[str, Hosted] = {}
-        self._logs_sent: dict[Hosted, tuple[int, float]] = {}  # which edition, and when
+        self._context = WorkerContext(Children(), link, secret, settings.executables)
+        self._engines: dict[str, EngineSupervisor] = {}
+        self._logs_sent: dict[EngineSupervisor, tuple[int, float]] = {}  # log version, time sent
         self._changed = asyncio.Event()
         self._changing = asyncio.Lock()
         self._restarting: set[str] = set()
 
     async def run(self, until: asyncio.Event) -> None:
-        async with self._facilities.children, asyncio.TaskGroup() as tasks:
+        async with self._context.children, asyncio.TaskGroup() as tasks:
             jobs = [tasks.create_task(job()) for job in (self._follow_catalog, self._announce)]
-            jobs.append(tasks.create_task(report_namesake(self._link, self.heartbeat)))
+            jobs.append(tasks.create_task(report_duplicate_name(self._link, self.heartbeat)))
             await until.wait()
-            await self._changing.acquire()  # for good: nothing may start from here on
+            await self._changing.acquire()  # never released, so that no engine starts after this
             await self._reconcile({})
             for job in jobs:
                 job.cancel()
@@ -59,7 +59,7 @@ class Host:
             await self._link.withdraw(WORKERS, self._name)
 
     async def restart(self, deployment: str) -> bool:
-        """One engine at a time, so that the others serve. True if the next worker may go on."""
+        """Restarts a deployment's replicas in turn. Returns True if the next worker may begin."""
         if deployment in self._restarting:
             return False
         self._restarting.add(deployment)
@@ -71,8 +71,8 @@ class Host:
         finally:
             self._restarting.remove(deployment)
 
-    async def _restart(self, engine: Hosted) -> bool:
-        """False if it was serving, and did not come back."""
+    async def _restart(self, engine: EngineSupervisor) -> bool:
+        """Returns False if the engine was ready before the restart, and is not after it."""
         async with self._changing:
             if engine not in self._engines.values():
                 return True
@@ -92,7 +92,7 @@ class Host:
                 await asyncio.to_thread(self._kv_folders.keep_only, mine)
 
     async def _reconcile(self, wanted: dict[str, Placement]) -> None:
-        """Stops first, so that a replacement finds its predecessor's memory free."""
+        """Stops stale engines before starting new ones, so that their memory is free."""
         stale = [name for name, each in self._engines.items() if not each.runs(wanted.get(name))]
         await asyncio.gather(*(self._engines[name].stop() for name in stale))
         for engine in [self._engines.pop(name) for name in stale]:
@@ -101,22 +101,22 @@ class Host:
             self._logs_sent.pop(engine, None)
         for name in sorted(wanted.keys() - self._engines.keys()):
             gpus = wanted[name].program_options.gpus or 1
-            devices = least_used(self._devices, self._taken(), gpus)
-            self._engines[name] = engine = Hosted(
-                wanted[name], devices, self._facilities, self._plan_launch, self._changed.set
+            devices = least_used(self._devices, self._devices_in_use(), gpus)
+            self._engines[name] = engine = EngineSupervisor(
+                wanted[name], devices, self._context, self._make_launch, self._changed.set
             )
             engine.start()
         self._changed.set()
 
-    def _taken(self) -> list[str]:
+    def _devices_in_use(self) -> list[str]:
         return [device for engine in self._engines.values() for device in engine.devices]
 
-    def _plan_launch(self, engine: Hosted) -> Launch:
+    def _make_launch(self, engine: EngineSupervisor) -> Launch:
         return Launch(
             placement=engine.placement,
             device=",".join(engine.devices),
             threads=max(1, self._cores // len(self._engines)),
-            neighbours=max(map(self._taken().count, engine.devices)),
+            neighbours=max(map(self._devices_in_use().count, engine.devices)),
             host=self._settings.host,
             port=engine.port,
             advertise=self._settings.advertise,
@@ -155,9 +155,9 @@ class Host:
             ignored_messages={str(reason): count for reason, count in codec.ignored.items()},
         )
 
-    async def _send_log(self, engine: Hosted) -> None:
-        edition, sent_at = self._logs_sent.get(engine, (0, 0.0))
-        if edition != engine.logbook.edition or time.monotonic() > sent_at + _RESEND_LOG_SECONDS:
-            self._logs_sent[engine] = (engine.logbook.edition, time.monotonic())
-            note = EngineLog(engine.logbook.lines())
+    async def _send_log(self, engine: EngineSupervisor) -> None:
+        version, sent_at = self._logs_sent.get(engine, (0, 0.0))
+        if version != engine.log_tail.version or time.monotonic() > sent_at + _RESEND_LOG_SECONDS:
+            self._logs_sent[engine] = (engine.log_tail.version, time.monotonic())
+            note = EngineLog(engine.log_tail.lines())
             await self._link.write_note(LOGS, engine.placement.name, note)

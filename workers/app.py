@@ -1,4 +1,4 @@
-"""The Celery worker. An engine is its child process, never a task: a bootstep hosts them."""
+"""The Celery worker. An engine is its child process, never a task: a bootstep runs the agent."""
 
 import asyncio
 import logging
@@ -15,21 +15,21 @@ from bus.link import Link
 from bus.secret import Secret
 from bus.tasks import celery_settings, run_worker
 from bus.topics import RESTART_ENGINES_TASK, worker_queue
-from workers.agent import Host
+from workers.agent import WorkerAgent
 from workers.monitoring import monitored
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
-class HostThread(threading.Thread):
-    """Runs a Host's event loop beside Celery's, so that engines outlast a broker outage."""
+class AgentThread(threading.Thread):
+    """Runs the agent's event loop beside Celery's, so that engines outlast a broker outage."""
 
-    def __init__(self, host: Host, link: Link, listener: socket.socket) -> None:
-        super().__init__(name="host", daemon=True)
+    def __init__(self, agent: WorkerAgent, link: Link, listener: socket.socket) -> None:
+        super().__init__(name="agent", daemon=True)
         self.failed = False
         self._link = link
-        self._host = host
+        self._agent = agent
         self._listener = listener
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
@@ -43,14 +43,14 @@ class HostThread(threading.Thread):
             os.kill(os.getpid(), signal.SIGTERM)
 
     async def _serve(self) -> None:
-        async with self._link, monitored(self._host, self._listener):
-            await self._host.run(until=self._stopping)
+        async with self._link, monitored(self._agent, self._listener):
+            await self._agent.run(until=self._stopping)
 
     def restart_engines(self, deployment: str, then: Callable[[], None]) -> None:
         """Returns at once: a model may load for minutes, and Celery waits for its tasks to stop."""
 
         async def restart() -> None:
-            if await self._host.restart(deployment):
+            if await self._agent.restart(deployment):
                 await asyncio.to_thread(then)
 
         asyncio.run_coroutine_threadsafe(restart(), self._loop)
@@ -63,26 +63,26 @@ class HostThread(threading.Thread):
 def serve(settings: WorkerSettings, listener: socket.socket, redis_url: str, secret: Secret) -> int:
     """Runs until SIGINT or SIGTERM, and returns the exit status."""
     link = Link(redis_url, secret)
-    host = HostThread(Host(settings, link, secret), link, listener)
+    agent = AgentThread(WorkerAgent(settings, link, secret), link, listener)
 
-    class HostEngines(bootsteps.StartStopStep):
+    class AgentBootstep(bootsteps.StartStopStep):
         def start(self, parent: Any) -> None:
-            host.start()
+            agent.start()
 
         def stop(self, parent: Any) -> None:
-            host.finish()
+            agent.finish()
 
     app = Celery("workers", fixups=[])  # its one fixup would import Django
     app.conf.update(celery_settings(redis_url, secret))
-    app.steps["worker"].add(HostEngines)
+    app.steps["worker"].add(AgentBootstep)
 
     @app.task(name=RESTART_ENGINES_TASK)
     def restart_engines(deployment: str, later_workers: list[str]) -> None:
-        def pass_on() -> None:
+        def notify_next_worker() -> None:
             if later_workers:
                 queue = worker_queue(later_workers[0])
                 app.send_task(RESTART_ENGINES_TASK, [deployment, later_workers[1:]], queue=queue)
 
-        host.restart_engines(deployment, then=pass_on)
+        agent.restart_engines(deployment, then=notify_next_worker)
 
-    return run_worker(app, worker_queue(settings.name)) or int(host.failed)
+    return run_worker(app, worker_queue(settings.name)) or int(agent.failed)

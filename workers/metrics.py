@@ -11,7 +11,7 @@ from bus.presence import EngineState, HostedEngine, WorkerHeartbeat
 
 _ENGINE = ("worker", "deployment", "engine")
 
-# By their fields of EngineFigures.
+# Help texts, keyed by the field of EngineFigures.
 _GAUGES = {
     "running_requests": "Requests in the engine's batch.",
     "waiting_requests": "Requests that wait for room in the engine's batch or cache.",
@@ -38,12 +38,12 @@ def worker_families(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
         for worker in workers
         for engine in worker.engines
     ]
-    yield from _of_workers(workers)
-    yield from _of_processes(engines)
-    yield from _of_figures(engines)
+    yield from _worker_metrics(workers)
+    yield from _process_metrics(engines)
+    yield from _stats_metrics(engines)
 
 
-def _of_workers(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
+def _worker_metrics(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
     engines = GaugeMetricFamily(
         "ace_worker_engines", "The worker's engines in each state.", labels=["worker", "state"]
     )
@@ -54,12 +54,12 @@ def _of_workers(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
         states = [engine.status.state for engine in worker.engines]
         for state in get_args(EngineState):
             engines.add_metric([worker.name, state], states.count(state))
-        for reason in get_args(Reason):  # from 0, or `increase` would miss the first
+        for reason in get_args(Reason):  # export 0, or `increase` misses the first count
             ignored.add_metric([worker.name, reason], worker.ignored_messages.get(reason, 0))
     yield from (engines, ignored)
 
 
-def _of_processes(engines: Labelled) -> Iterator[Metric]:
+def _process_metrics(engines: Labelled) -> Iterator[Metric]:
     ready = GaugeMetricFamily("ace_engine_ready", "1 while the engine serves.", labels=_ENGINE)
     crashes = CounterMetricFamily(
         "ace_engine_crashes", "Times that the engine's process ended unasked.", labels=_ENGINE
@@ -70,8 +70,8 @@ def _of_processes(engines: Labelled) -> Iterator[Metric]:
     yield from (ready, crashes)
 
 
-def _of_figures(engines: Labelled) -> Iterator[Metric]:
-    """Only ACE engines report figures; other programs have a /metrics of their own."""
+def _stats_metrics(engines: Labelled) -> Iterator[Metric]:
+    """Only ACE engines report stats; other programs have a /metrics of their own."""
     reports = [(labels, each.status.figures) for labels, each in engines if each.status.figures]
     for kind, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for field, meaning in fields.items():

@@ -7,24 +7,24 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from bus.metrics import REFUSED, exposition, may_scrape
-from workers.agent import Host
+from workers.agent import WorkerAgent
 from workers.metrics import worker_families
 
 
 @asynccontextmanager
-async def monitored(host: Host, listener: socket.socket) -> AsyncIterator[None]:
+async def monitored(agent: WorkerAgent, listener: socket.socket) -> AsyncIterator[None]:
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
     async def readiness(request: web.Request) -> web.Response:
-        if host.catalog is None:
+        if agent.catalog is None:
             return web.json_response({"status": "waiting for a catalog"}, status=503)
         return await health(request)
 
     async def metrics(request: web.Request) -> web.Response:
-        digests = host.catalog.token_digests if host.catalog else ()
+        digests = agent.catalog.token_digests if agent.catalog else ()
         allowed = may_scrape(request.headers.get("Authorization", ""), digests)
-        scrape = exposition(worker_families([host.heartbeat()])) if allowed else REFUSED
+        scrape = exposition(worker_families([agent.heartbeat()])) if allowed else REFUSED
         pairs = ((b"content-type", scrape.content_type), *scrape.headers)
         headers = {name.decode(): value.decode() for name, value in pairs}
         return web.Response(status=scrape.status, body=scrape.body, headers=headers)

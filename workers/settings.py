@@ -9,7 +9,7 @@ from pathlib import Path
 class WorkerSettings:
     name: str
     data_dir: Path
-    host: str = "127.0.0.1"  # where it and its engines listen
+    host: str = "127.0.0.1"  # where the worker and its engines listen
     advertise: str = "127.0.0.1"  # where gateways reach them
-    port: int = 0  # of its own /metrics
+    port: int = 0  # of the worker's /metrics
     executables: Mapping[str, Path] = field(default_factory=dict)

@@ -13,38 +13,38 @@ from bus.engine import Launch
 from bus.presence import EngineStatus, HostedEngine
 from bus.runtimes import ACE
 from workers.process.children import describe_exit, restart_delay
-from workers.process.context import CannotStart, Facilities, Run
-from workers.process.log_tail import Logbook
-from workers.runtimes.ace import run_own_engine
-from workers.runtimes.external import run_program
+from workers.process.context import CannotStart, RunContext, WorkerContext
+from workers.process.log_tail import LogTail
+from workers.runtimes.ace import run_ace_engine
+from workers.runtimes.external import run_external_engine
 
-_STABLE_SECONDS = 60.0
-_RETRY_REFUSAL_SECONDS = 60.0  # a wrong name or a lack of memory does not pass in a moment
+_STABLE_SECONDS = 60.0  # a run this long resets the backoff
+_RETRY_FAILED_SECONDS = 60.0  # a wrong model name or a lack of memory needs time to fix
 
 log = logging.getLogger(__name__)
 
 
-class Hosted:
+class EngineSupervisor:
     def __init__(
         self,
         placement: Placement,
         devices: Sequence[str],
-        facilities: Facilities,
-        plan_launch: Callable[["Hosted"], Launch],
+        worker: WorkerContext,
+        make_launch: Callable[["EngineSupervisor"], Launch],
         on_change: Callable[[], None],
     ) -> None:
         self.placement = placement
         self.devices = devices
         self.port = 0  # kept across restarts, since the URL names the endpoint
         self.status = EngineStatus()
-        self.settled = asyncio.Event()  # since `start`, it has been ready, failed or stopped
-        self.logbook = Logbook(
-            hidden=facilities.secret.program_key(placement.deployment),
-            echo=placement.runtime == ACE,  # it prints only what has gone wrong
+        self.settled = asyncio.Event()  # set once a start ends in ready, failed or stopping
+        self.log_tail = LogTail(
+            hidden=worker.secret.program_key(placement.deployment),
+            echo=placement.runtime == ACE,  # an ACE engine prints only problems
         )
         self._threads = self._crashes = 0
-        self._facilities = facilities
-        self._plan_launch = plan_launch
+        self._context = worker
+        self._make_launch = make_launch
         self._on_change = on_change
 
     def describe(self) -> HostedEngine:
@@ -60,7 +60,7 @@ class Hosted:
         )
 
     def runs(self, wanted: Placement | None) -> bool:
-        """A role only steers gateways, so a new one is no reason to lose the cache."""
+        """Whether this engine matches `wanted`. A role affects only routing, so it is ignored."""
         return wanted is not None and structs.replace(self.placement, role=wanted.role) == wanted
 
     def start(self) -> None:
@@ -72,7 +72,7 @@ class Hosted:
         self._report(structs.replace(self.status, state="stopping", detail="", progress=None))
         self._task.cancel()
         await asyncio.wait([self._task])
-        self.logbook.note("Stopped.")
+        self.log_tail.note("Stopped.")
 
     async def _keep_running(self) -> None:
         failures = 0
@@ -83,33 +83,33 @@ class Hosted:
             except (CannotStart, OSError) as error:
                 self._report(EngineStatus(state="failed", detail=str(error)))
             if self.status.state == "failed":
-                await asyncio.sleep(_RETRY_REFUSAL_SECONDS)
+                await asyncio.sleep(_RETRY_FAILED_SECONDS)
                 continue
             self._report_exit(code)
             failures = failures + 1 if time.monotonic() - began < _STABLE_SECONDS else 1
             await asyncio.sleep(restart_delay(failures))
 
     async def _run_once(self) -> int:
-        launch = self._plan_launch(self)
+        launch = self._make_launch(self)
         self._threads = launch.threads
         self._report(EngineStatus(detail=f"{self.placement.model} on {launch.device}"))
-        run = Run(launch, self._facilities, self.logbook, self._report)
-        return await (run_own_engine if self.placement.runtime == ACE else run_program)(run)
+        run = RunContext(launch, self._context, self.log_tail, self._report)
+        return await (run_ace_engine if self.placement.runtime == ACE else run_external_engine)(run)
 
     def _report_exit(self, code: int) -> None:
         self._crashes += 1
         detail = f"Engine {self.placement.name} {describe_exit(code)}."
         log.warning("%s Starting it again.", detail, extra={"engine": self.placement.name})
-        if self.status.state != "ready" and self.logbook.latest:
-            detail += f" It last said: {self.logbook.latest}"
+        if self.status.state != "ready" and self.log_tail.latest:
+            detail += f" It last said: {self.log_tail.latest}"
         self._report(EngineStatus(state="failed", detail=detail))
 
     def _report(self, status: EngineStatus) -> None:
         if structs.replace(self.status, figures=status.figures) == status:
-            self.status = status  # new figures can wait for the next heartbeat
+            self.status = status  # a change in stats alone can wait for the next heartbeat
             return
-        if status.state != self.status.state or not self.logbook.edition:
-            self.logbook.note(". ".join(filter(None, (status.state.capitalize(), status.detail))))
+        if status.state != self.status.state or not self.log_tail.version:
+            self.log_tail.note(". ".join(filter(None, (status.state.capitalize(), status.detail))))
         if status.state in ("ready", "failed", "stopping"):
             self.settled.set()
         self.status = status

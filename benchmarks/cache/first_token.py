@@ -15,6 +15,7 @@ from pathlib import Path
 from openai import OpenAI
 from openai.types.chat import ChatCompletionMessageParam
 
+from benchmarks.rig.hub_model import SMALL_MODEL
 from benchmarks.rig.running_fleet import RunningFleet
 
 # Each is one token for SmolLM2. The table shows the counts that the engine reported.
@@ -76,7 +77,7 @@ def measure(fleet: RunningFleet, rounds: int) -> dict[str, list[Timing]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()

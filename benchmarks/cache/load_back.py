@@ -18,7 +18,8 @@ import numpy as np
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from benchmarks.engine.direct_engine import MODEL, ask, load, running
+from benchmarks.engine.direct_engine import ask, load, running
+from benchmarks.rig.hub_model import SMALL_MODEL
 from radix_cache import Tier
 from workers.engine.cache.peers.messages import PATH
 from workers.engine.cache.plan import Plan
@@ -91,7 +92,7 @@ async def measure(model: Model, length: int, rounds: int, folder: Path) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="one with full attention only")
+    parser.add_argument("--model", default=SMALL_MODEL, help="one with full attention only")
     parser.add_argument("--tokens", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="on the disk to measure")

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engine.direct_engine import MODEL, ask, load, running
+from benchmarks.engine.direct_engine import ask, load, running
+from benchmarks.rig.hub_model import SMALL_MODEL
 from radix_cache import FULL, Prefix, RadixTree
 from workers.engine.cache.plan import Plan
 from workers.engine.engine import Engine
@@ -68,7 +69,7 @@ async def serve(model: Model, policy: str, reply_tokens: int) -> tuple[float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="one with full attention only")
+    parser.add_argument("--model", default=SMALL_MODEL, help="one with full attention only")
     parser.add_argument("--policy", choices=["lru", "adaptive"], default="adaptive")
     parser.add_argument("--reply-tokens", type=int, default=30)
     arguments = parser.parse_args()

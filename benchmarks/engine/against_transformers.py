@@ -12,7 +12,8 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
-from benchmarks.engine.model_speed import CASES, Case, fetch_model, timer
+from benchmarks.engine.model_speed import CASES, Case, timer
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from workers.engine.models import load_model
 
 COMPARED = ("cold", "warm", "decode", "decode8")
@@ -44,7 +45,7 @@ def once_idle(run: Callable[[], float]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--peer-dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)

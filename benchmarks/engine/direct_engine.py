@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
-from benchmarks.engine.model_speed import fetch_model
+from benchmarks.rig.hub_model import fetch_model
 from workers.engine.cache.plan import Plan
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.scope import Scope, Tokens
@@ -17,8 +17,6 @@ from workers.engine.runner import Runner
 from workers.engine.sampling.sampler import Sampler, Sampling
 from workers.engine.scheduling.limits import Limits
 from workers.engine.scheduling.sequence import Sequence
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)

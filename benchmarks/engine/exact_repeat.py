@@ -21,7 +21,8 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.engine.direct_engine import MODEL, load, running
+from benchmarks.engine.direct_engine import load, running
+from benchmarks.rig.hub_model import SMALL_MODEL
 from benchmarks.rig.running_fleet import RunningFleet
 from workers.engine.api.service import Service
 from workers.engine.cache.plan import Plan
@@ -118,7 +119,7 @@ def _giving(body: bytes) -> Callable[[], asyncio.Future[bytes]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--rounds", type=int, default=100)
     flags = parser.parse_args()
     print("| Where | Sampling | Cached tokens | P50, ms | P90, ms |\n|---|---|---|---|---|")

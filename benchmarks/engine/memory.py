@@ -16,9 +16,9 @@ import msgspec
 
 from ace_fleet.launch.redis_server import find_redis_server
 from ace_kernels.quantization import Quantization
-from benchmarks.engine.model_speed import fetch_model
 from benchmarks.gateway.routers import SECRET_KEY, running
 from benchmarks.gateway.transports import when_ready
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from bus.catalog import EngineOptions, Placement
 from bus.engine import Launch
 from bus.secret import Secret
@@ -62,7 +62,7 @@ def peaks(folder: Path, options: EngineOptions, redis_url: str) -> tuple[int, in
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     formats = get_args(Quantization)
     parser.add_argument("--quantization", nargs="+", choices=formats, default=formats)
     parser.add_argument("--kv-tokens", type=int, default=1024)

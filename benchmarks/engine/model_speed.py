@@ -9,7 +9,6 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -17,8 +16,8 @@ import numpy as np
 from ace_kernels import FULL, PAGE_TOKENS, DType
 from ace_kernels.quantization import Quantization
 from benchmarks.engine.core_limits import Limits, measure_limits
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from workers.engine.models import Model, ModelConfig, load_model
-from workers.engine.startup.source import ModelSource
 
 CHUNK_TOKENS = 512
 
@@ -45,13 +44,6 @@ CASES = {
     "decode8": Case("Decode x8 at 1,024", cached=1024, new=1, steps=8, streams=8),
     "shared8": Case("The same, one prefix", cached=1024, new=1, steps=8, streams=8, shared=True),
 }
-
-
-def fetch_model(name: str) -> Path:
-    source = ModelSource(name, lambda _line, _share: None)
-    folder = source.fetch_description()
-    source.fetch_weights()
-    return folder
 
 
 def timer(model: Model, case: Case) -> Callable[[], float]:
@@ -97,7 +89,7 @@ def least_seconds(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--dtype", choices=get_args(DType), default="auto")
     formats = get_args(Quantization)
     parser.add_argument("--quantization", nargs="+", choices=formats, default=formats)

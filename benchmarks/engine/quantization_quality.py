@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from ace_kernels import PAGE_TOKENS
 from ace_kernels.quantization import Quantization
-from benchmarks.engine.model_speed import fetch_model
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from workers.engine.models import Model, load_model
 
 WINDOW_TOKENS = 1024
@@ -53,7 +53,7 @@ def spread_windows(tokens: list[int], count: int) -> list[Tensor]:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--threads", type=int, default=os.cpu_count())

@@ -13,15 +13,14 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
-from benchmarks.engine.model_speed import fetch_model
 from benchmarks.peers.side_by_side import (
-    SMALL_MODEL,
     decode_rate,
     median_and_interval,
     one_by_one,
     print_table,
     start_fleet,
 )
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from replay.bench import cold
 from replay.client import Target
 from replay.workload import Conversation

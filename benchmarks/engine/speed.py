@@ -14,10 +14,9 @@ import psutil
 
 from ace_kernels import FULL
 from benchmarks.engine.core_limits import measure_limits
-from benchmarks.engine.model_speed import Case, fetch_model, least_seconds
-from benchmarks.peers.lineup import add_peer_flags, start_llama, start_vllm
+from benchmarks.engine.model_speed import Case, least_seconds
+from benchmarks.peers.flags import add_peer_flags, start_llama, start_vllm
 from benchmarks.peers.side_by_side import (
-    SMALL_MODEL,
     Targets,
     decode_rate,
     in_turn,
@@ -27,6 +26,7 @@ from benchmarks.peers.side_by_side import (
     start_fleet,
     writing,
 )
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from benchmarks.rig.running_fleet import RunningFleet
 from bus.catalog import Quantization
 from replay.client import Target

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.faults.injuries import FAULTS
-from benchmarks.faults.trial import Outcome, try_fault
+from benchmarks.faults.experiment import Outcome, try_fault
+from benchmarks.faults.scenarios import FAULTS
 from benchmarks.rig.fleet import Fleet
 
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import uvloop
 
 from benchmarks.gateway import routers
-from benchmarks.gateway.canned_engine import canned_engines
 from benchmarks.gateway.routers import Router, chat_body
+from benchmarks.rig.canned_engine import canned_engines
 
 WORDS = [
     "the",

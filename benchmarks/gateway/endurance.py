@@ -10,8 +10,8 @@ from collections import Counter
 import uvloop
 
 from benchmarks.gateway import routers
-from benchmarks.gateway.canned_engine import canned_engines
 from benchmarks.gateway.routers import Fleet, Router, chat_body
+from benchmarks.rig.canned_engine import canned_engines
 from bus.topics import GATEWAYS
 from gateway.server import allow_open_files
 from tests.mock_engine import MockEngine

@@ -18,6 +18,7 @@ import uvloop
 
 from benchmarks.gateway import routers
 from benchmarks.gateway.routers import Router, chat_body
+from benchmarks.rig.canned_engine import SGLANG_PAGES
 from gateway.simulator.json_lines import numbered_lines
 from gateway.upstream import transport_for
 from replay.workload import parse_conversations
@@ -57,7 +58,7 @@ async def measure(name: str, conversations: list[Conversation], options: argpars
             prefill_seconds=20e-6,
             token_seconds=0.001,
             reply=" ".join(["word"] * 32),
-            pages=routers.SGLANG_PAGES,
+            pages=SGLANG_PAGES,
         )
         for _ in range(count)
     ]

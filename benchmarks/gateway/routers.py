@@ -17,6 +17,7 @@ import psutil
 from msgspec import structs
 
 from ace_fleet.launch.redis_server import find_redis_server
+from benchmarks.rig.canned_engine import MODEL
 from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.link import Link
@@ -25,16 +26,9 @@ from bus.topics import CATALOG
 from gateway.upstream import Transport, UpstreamError, transport_for
 from tests.parts import RedisServer
 
-MODEL = "mock-model"
 KEY = f"sk-{secrets.token_hex(16)}"
 SECRET_KEY = secrets.token_hex(32)
 CHAT = "/v1/chat/completions"
-
-# What sglang-router asks of a worker before it will use one.
-SGLANG_PAGES = {
-    "/server_info": (200, json.dumps({"model_path": MODEL, "served_model_name": MODEL})),
-    "/model_info": (200, json.dumps({"model_path": MODEL, "is_generation": True})),
-}
 
 
 @dataclass

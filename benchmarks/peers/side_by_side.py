@@ -10,12 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.lineup import scratch
+from benchmarks.peers.flags import scratch
 from benchmarks.rig.running_fleet import RunningFleet
 from replay.client import Client, Result, Target
 from replay.workload import Turn
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDLE_PERCENT = 15
 SETTLE_TRIES = 100
 

@@ -1,1 +1,1 @@
-"""A fleet with every role apart, on real servers of its own, for benchmarks and tests to break."""
+"""What benchmarks and tests share: fleets, servers, models and load generators."""

@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.engine.model_speed import fetch_model
-from benchmarks.peers.lineup import add_peer_flags
-from benchmarks.peers.side_by_side import SMALL_MODEL
+from benchmarks.peers.flags import add_peer_flags
+from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from benchmarks.workloads import cost, locality, long_context, reuse, skills
 
 PARTS = {

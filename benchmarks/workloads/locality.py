@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
 
-from benchmarks.peers.lineup import scratch
+from benchmarks.peers.flags import scratch
 from benchmarks.peers.side_by_side import print_table
 from benchmarks.rig.running_fleet import RunningFleet
 from benchmarks.workloads.sets import AGENT

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ace_fleet.commands.workload_file import read_workload
-from benchmarks.peers.lineup import scratch
+from benchmarks.peers.flags import scratch
 from replay.workload import Conversation, Turn
 
 

@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.peers.lineup import start_llama, start_vllm
+from benchmarks.peers.flags import start_llama, start_vllm
 from benchmarks.peers.side_by_side import (
     Results,
     median_wait,

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from benchmarks.faults.injuries import FAULTS
-from benchmarks.faults.trial import try_fault
+from benchmarks.faults.experiment import try_fault
+from benchmarks.faults.scenarios import FAULTS
 from benchmarks.rig.fleet import Fleet
 from benchmarks.rig.traffic import Traffic
 

@@ -12,7 +12,7 @@ from gateway.telemetry import usage
 from gateway.telemetry.usage import UsageBuffer
 
 
-class Story:
+class Scenario:
     """A gateway's buffer, a real Redis, and a control that keeps the ids it has stored."""
 
     def __init__(self, link, chance, max_records):
@@ -55,7 +55,7 @@ class Story:
 async def test_no_record_is_lost_unseen(link, monkeypatch, seed, max_records):
     monkeypatch.setattr(usage, "BATCH_RECORDS", 3)
     monkeypatch.setattr(usage, "FULL_STREAM_ENTRIES", 8)
-    story = Story(link, chance := random.Random(seed), max_records)
+    story = Scenario(link, chance := random.Random(seed), max_records)
     usual = [story.serve, story.deliver, story.store]
     mishaps = [story.deliver_while_writes_are_refused, story.store_and_crash, story.empty_redis]
     for step in chance.choices(usual * 3 + mishaps, k=150):

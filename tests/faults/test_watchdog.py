@@ -8,7 +8,7 @@ import pytest
 
 from workers.process import watchdog
 from workers.process.children import Children
-from workers.process.log_tail import Logbook
+from workers.process.log_tail import LogTail
 from workers.process.watchdog import Watchdog
 
 LISTEN = """
@@ -22,7 +22,9 @@ print(server.server_port, flush=True)
     ("then", "killed"),
     [("time.sleep(300)", True), ("server.serve_forever()", False), ("while True: pass", False)],
 )
-async def test_only_silence_without_work_is_a_freeze(monkeypatch, then, killed):
+async def test_an_engine_is_killed_only_if_it_neither_answers_nor_uses_cpu(
+    monkeypatch, then, killed
+):
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)
     if sys.platform == "linux":  # as if it were starved: only its wish for a core can save it
         monkeypatch.setattr(watchdog, "_cpu_seconds", lambda process: 0.0)
@@ -32,9 +34,9 @@ async def test_only_silence_without_work_is_a_freeze(monkeypatch, then, killed):
         children.run(command, grace_seconds=0, stdout=asyncio.subprocess.PIPE) as engine,
     ):
         port = int(await engine.stdout.readline())
-        with Watchdog(engine, "127.0.0.1", Logbook(hidden="secret", echo=False)) as watch:
+        with Watchdog(engine, "127.0.0.1", LogTail(hidden="secret", echo=False)) as watch:
             watch.watch(f"http://127.0.0.1:{port}")
-            verdict_due = (watchdog.MISSES_TO_KILL + 2) * watchdog.CHECK_SECONDS
+            verdict_due = (watchdog.FAILURE_THRESHOLD + 2) * watchdog.CHECK_SECONDS
             ending = asyncio.create_task(engine.wait())
             await asyncio.wait([ending], timeout=30 if killed else verdict_due)
         assert engine.returncode == (-signal.SIGKILL if killed else None)

@@ -1,4 +1,4 @@
-"""A worker's Host on a real Redis, beside a real gateway."""
+"""A worker's WorkerAgent on a real Redis, beside a real gateway."""
 
 import asyncio
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 from bus.catalog import Destination, Placement, ProgramOptions
 from bus.topics import LOGS, WORKERS
 from tests.parts import eventually
-from workers.agent import Host
+from workers.agent import WorkerAgent
 from workers.settings import WorkerSettings
 
 
@@ -23,12 +23,12 @@ def placement(replica=0, model="org/model", runtime="vllm", worker="w", **option
     )
 
 
-class Hosting:
+class RunningWorker:
     def __init__(self, rig, settings):
         self.rig, self.data_dir = rig, settings.data_dir
-        self.host = Host(settings, rig.link, rig.secret)
+        self.agent = WorkerAgent(settings, rig.link, rig.secret)
         self._stopping = asyncio.Event()
-        self._running = asyncio.create_task(self.host.run(until=self._stopping))
+        self._running = asyncio.create_task(self.agent.run(until=self._stopping))
 
     async def stop(self):
         self._stopping.set()
@@ -65,7 +65,7 @@ async def hosting(rig, executables, **settings):
         settings = WorkerSettings(
             name="w", data_dir=Path(folder), executables=executables, **settings
         )
-        worker = Hosting(rig, settings)
+        worker = RunningWorker(rig, settings)
         try:
             yield worker
         finally:

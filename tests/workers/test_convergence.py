@@ -20,7 +20,7 @@ def running(folder):
     return [start["pid"] for start in starts(folder) if psutil.pid_exists(start["pid"])]
 
 
-async def test_it_starts_scales_replaces_and_stops_only_what_changed(worker, tmp_path):
+async def test_a_worker_starts_scales_replaces_and_stops_only_what_changed(worker, tmp_path):
     await worker.want(placement(0), placement(1, worker="another"))
     await worker.reach("ready")
     [first] = running(tmp_path)
@@ -84,7 +84,7 @@ async def test_a_restart_takes_one_replica_at_a_time(worker, tmp_path):
     await worker.reach("ready", "ready")
     before = running(tmp_path)
     (tmp_path / "hold").touch()
-    restarting = asyncio.create_task(worker.host.restart("pool"))
+    restarting = asyncio.create_task(worker.agent.restart("pool"))
     await worker.reach("loading", "ready")
     assert len(set(before) & set(running(tmp_path))) == 1
     (tmp_path / "hold").unlink()
@@ -96,7 +96,7 @@ async def test_a_restart_stops_at_a_replica_that_does_not_come_back(worker, tmp_
     await worker.want(placement(0), placement(1))
     await worker.reach("ready", "ready")
     (tmp_path / "broken").touch()
-    assert not await worker.host.restart("pool")
+    assert not await worker.agent.restart("pool")
     failed, _ = await worker.reach("failed", "ready")
     assert "vllm exited with status 1 while starting" in failed.status.detail
     assert failed.status.detail.endswith("ValueError: no such model")

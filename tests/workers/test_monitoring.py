@@ -18,7 +18,7 @@ def values(families):
 async def test_only_a_token_of_the_catalog_reads_a_workers_metrics(worker):
     listener = bind("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    async with monitored(worker.host, listener), aiohttp.ClientSession(url) as session:
+    async with monitored(worker.agent, listener), aiohttp.ClientSession(url) as session:
 
         async def get(path, token=""):
             async with session.get(path, headers={"Authorization": f"Bearer {token}"}) as reply:
@@ -34,11 +34,11 @@ async def test_only_a_token_of_the_catalog_reads_a_workers_metrics(worker):
         assert found["ace_worker_engines", "ready", "w"] == 1
 
         await worker.rig.publish(token_digests=())
-        await eventually(lambda: not worker.host.catalog.token_digests)
+        await eventually(lambda: not worker.agent.catalog.token_digests)
         assert (await get("/metrics", "reader"))[0] == 401
 
 
-def test_an_engines_figures_become_series():
+def test_an_engines_stats_become_series():
     figures = EngineFigures(waiting_requests=3, cached_tokens=70, kv_used_tokens={"host": 512})
     status = EngineStatus(state="ready", figures=figures)
     engine = HostedEngine(name="e", deployment="d", model="m", device="cpu", status=status)

@@ -18,7 +18,8 @@ def find_devices() -> tuple[str, ...]:
     except (OSError, subprocess.SubprocessError):
         return ("cpu",)
     count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    if (named := _visible_gpus()) is not None:
+    named = _visible_gpus()
+    if named is not None:
         count = min(count, len(named))
     return tuple(f"cuda:{index}" for index in range(count)) or ("cpu",)
 
@@ -31,7 +32,8 @@ def visible_as(devices: Sequence[str]) -> str:
 
 
 def _visible_gpus() -> list[str] | None:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return None
     return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
 
@@ -41,7 +43,8 @@ def count_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if (cgroup := Path("/sys/fs/cgroup/cpu.max")).exists():
+    cgroup = Path("/sys/fs/cgroup/cpu.max")
+    if cgroup.exists():
         quota, period = cgroup.read_text().split()
         if quota != "max":
             limits.append(math.ceil(int(quota) / int(period)))
@@ -49,5 +52,5 @@ def count_cores() -> int:
 
 
 def least_used(devices: Sequence[str], taken: Sequence[str], count: int) -> list[str]:
-    """Fewer than `count`, if there are no more."""
+    """The `count` devices that run the fewest engines, or all devices if there are fewer."""
     return sorted(devices, key=taken.count)[:count]

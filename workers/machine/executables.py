@@ -16,7 +16,8 @@ def allowed_executables(settings: Iterable[str]) -> dict[str, Path]:
         if name not in names:
             raise ValueError(f"{name!r} is not one of {', '.join(names)}. Write NAME or NAME=PATH.")
         wanted = Path(given or RUNTIMES[name].executable).expanduser()
-        if not (found := shutil.which(wanted.absolute() if "/" in given else wanted)):
+        found = shutil.which(wanted.absolute() if "/" in given else wanted)
+        if not found:
             example = f"{name}=/path/to/{RUNTIMES[name].executable}"
             raise ValueError(f"Found no executable {wanted}. Give it as {example}.")
         allowed[name] = Path(found).absolute()

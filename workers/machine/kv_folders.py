@@ -19,21 +19,21 @@ def has_disk_tier(placement: Placement) -> bool:
 
 
 class KvFolders:
-    """Workers of other names, or of other fleets, may share the data folder."""
+    """One worker's disk tiers. Other workers and other fleets may share the data folder."""
 
     def __init__(self, data_dir: Path, worker: str, secret: Secret) -> None:
         self._data_dir = data_dir
         self._root = data_dir / "kv" / _folder_name(worker, secret.derive("kv folder"))
 
     def make(self, placement: Placement) -> Path:
-        """They hold users' tokens, so only the worker's own user may enter."""
+        """Creates an engine's folder. It holds users' tokens, so only its owner may read it."""
         folder = self._root / _folder_name(placement.name)
         for each in (self._data_dir, self._root.parent, self._root, folder):
             each.mkdir(0o700, parents=True, exist_ok=True)
         return folder
 
     def keep_only(self, placements: Iterable[Placement]) -> None:
-        """No flush would reach a tier that no engine has open, so it must not linger."""
+        """Deletes all other disk tiers: a flush cannot reach one that no engine has open."""
         wanted = {_folder_name(each.name) for each in placements if has_disk_tier(each)}
         try:
             for folder in self._root.glob("*"):
@@ -44,6 +44,6 @@ class KvFolders:
 
 
 def _folder_name(name: str, salt: bytes = b"") -> str:
-    """A name is any text, and a path is not."""
+    """Turns any text into a safe file name, with a hash to keep it unique."""
     readable = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:40]
     return f"{readable}-{hashlib.sha256(salt + name.encode()).hexdigest()[:12]}"

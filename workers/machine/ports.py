@@ -17,7 +17,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def bind_preferring(host: str, port: int) -> socket.socket:
-    """Takes any free port if this one is in use."""
+    """Binds `port`, or any free port if that one is in use."""
     with suppress(OSError):
         return bind(host, port)
     return bind(host, 0)
@@ -34,25 +34,25 @@ def from_this_machine(host: str) -> str:
 
 
 def default_host(redis_url: str, advertise: str | None) -> str:
-    """Where a worker listens unless it is told: on its fleet's network, and no public one."""
+    """The default address to listen on: the private one that reaches Redis, or else loopback."""
     if advertise:
         return "::" if ":" in advertise else "0.0.0.0"
-    for address in _toward(urlsplit(redis_url).hostname, socket.AF_INET):
-        if _leaves_the_machine(address) and not ipaddress.ip_address(address).is_global:
+    for address in _source_address_for(urlsplit(redis_url).hostname, socket.AF_INET):
+        if _is_routable(address) and not ipaddress.ip_address(address).is_global:
             return address
     return "127.0.0.1"
 
 
 def from_the_fleet(host: str, redis_url: str) -> str:
-    """A guess at where other machines reach `host`: gateways are usually on the way to Redis."""
+    """The address to advertise for `host`. The interface that reaches Redis is preferred."""
     if host not in EVERYWHERE:
         return host
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    candidates = [*_toward(urlsplit(redis_url).hostname, family), *_interfaces(family)]
-    return next(filter(_leaves_the_machine, candidates), from_this_machine(host))
+    candidates = [*_source_address_for(urlsplit(redis_url).hostname, family), *_interfaces(family)]
+    return next(filter(_is_routable, candidates), from_this_machine(host))
 
 
-def _toward(peer: str | None, family: socket.AddressFamily) -> list[str]:
+def _source_address_for(peer: str | None, family: socket.AddressFamily) -> list[str]:
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         if peer:
             probe.connect((peer, 1))  # only looks up the route: nothing is sent
@@ -66,6 +66,6 @@ def _interfaces(family: socket.AddressFamily) -> list[str]:
     return [each.address for each in found if each.family == family]
 
 
-def _leaves_the_machine(address: str) -> bool:
+def _is_routable(address: str) -> bool:
     parsed = ipaddress.ip_address(address)
     return not (parsed.is_loopback or parsed.is_link_local)

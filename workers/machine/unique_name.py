@@ -16,19 +16,19 @@ from bus.presence import WorkerHeartbeat
 from bus.secret import Secret
 from bus.topics import WORKERS
 
-# By the first, its own heartbeat has replaced that of its last run.
-_LOOKS, _SECONDS_BETWEEN_LOOKS = 5, 1.7
+# By the first check, this worker's heartbeat has replaced the one from its previous run.
+_CHECKS, _SECONDS_BETWEEN_CHECKS = 5, 1.7
 
 log = logging.getLogger(__name__)
 
 
 class NameTaken(Exception):
-    """The message gives the way out."""
+    """Another worker of this fleet runs on this machine under the wanted name."""
 
 
 @contextmanager
 def claimed_name(wanted: str | None, redis_url: str, secret: Secret) -> Iterator[str]:
-    """`wanted`, or else the host's name, numbered from the second worker of this machine on."""
+    """Locks the name `wanted`, or else the first free one of HOSTNAME, HOSTNAME-2 and so on."""
     host = socket.gethostname()
     for name in [wanted] if wanted else chain([host], (f"{host}-{n}" for n in count(2))):
         digest = hashlib.sha256(secret.derive("worker name") + ascii((redis_url, name)).encode())
@@ -46,10 +46,10 @@ def claimed_name(wanted: str | None, redis_url: str, secret: Secret) -> Iterator
     raise NameTaken(f"A worker named {wanted} runs on this machine. Pass another --name.")
 
 
-async def report_namesake(link: Link, heartbeat: Callable[[], WorkerHeartbeat]) -> None:
-    """One on another machine shows only in Redis, where the two overwrite each other."""
-    for _ in range(_LOOKS):
-        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+async def report_duplicate_name(link: Link, heartbeat: Callable[[], WorkerHeartbeat]) -> None:
+    """Logs an error if a worker on another machine sends heartbeats under this one's name."""
+    for _ in range(_CHECKS):
+        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
         own = heartbeat()
         with suppress(BusError):
             for other in await link.present(WORKERS):

@@ -12,7 +12,7 @@ from workers.process.reaper import kill_group
 
 
 def python_module(name: str, *arguments: str) -> list[str]:
-    """With -P, a `workers.py` in the user's folder cannot shadow ours."""
+    """The command that runs a module. With -P, a file in the current folder cannot shadow it."""
     return [sys.executable, "-P", "-m", name, *arguments]
 
 
@@ -21,7 +21,7 @@ def describe_exit(code: int) -> str:
 
 
 def restart_delay(failures: int) -> float:
-    """Seconds to wait after so many failures in a row."""
+    """Exponential backoff: the seconds to wait after `failures` consecutive failures."""
     return min(0.25 * 2.0 ** min(failures, 8), 30.0)
 
 
@@ -29,19 +29,19 @@ class Children:
     """Each child leads a session of its own, so Ctrl-C reaches it only through its parent."""
 
     async def __aenter__(self) -> Self:
-        self._guard = await asyncio.create_subprocess_exec(
+        self._reaper = await asyncio.create_subprocess_exec(
             *python_module("workers.process.reaper"),
             stdin=PIPE,
             stdout=DEVNULL,
             start_new_session=True,
         )
-        assert self._guard.stdin is not None
-        self._pipe = self._guard.stdin
+        assert self._reaper.stdin is not None
+        self._pipe = self._reaper.stdin
         return self
 
     async def __aexit__(self, *error: object) -> None:
         self._pipe.close()
-        await self._guard.wait()
+        await self._reaper.wait()
 
     @asynccontextmanager
     async def run(

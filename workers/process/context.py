@@ -11,7 +11,7 @@ from bus.presence import EngineStatus
 from bus.secret import Secret
 from workers.machine.kv_folders import has_disk_tier
 from workers.process.children import Children
-from workers.process.log_tail import Logbook
+from workers.process.log_tail import LogTail
 
 GRACE_SECONDS = 40.0  # for running requests, then for peers that pull its cache
 LONGEST_GRACE_SECONDS = GRACE_SECONDS + 25  # and then the cache is written to disk
@@ -23,7 +23,7 @@ def grace_seconds(placement: Placement) -> float:
 
 
 @dataclass(frozen=True)
-class Facilities:
+class WorkerContext:
     """What all of a worker's engines share."""
 
     children: Children
@@ -33,14 +33,14 @@ class Facilities:
 
 
 @dataclass(frozen=True)
-class Run:
-    """Cancelling it lets running requests finish, and then ends the process."""
+class RunContext:
+    """What a runtime needs to start an engine's process, and to report its status."""
 
     launch: Launch
-    facilities: Facilities
-    logbook: Logbook
+    worker: WorkerContext
+    log_tail: LogTail
     report: Callable[[EngineStatus], None]
 
 
 class CannotStart(Exception):
-    """Trying again at once would not help. The message says what would."""
+    """An engine cannot start until an operator acts. The message says what to do."""

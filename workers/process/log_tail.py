@@ -21,10 +21,10 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 log = logging.getLogger(__name__)
 
 
-class Logbook:
+class LogTail:
     def __init__(self, *, hidden: str, echo: bool) -> None:
         """`hidden` is the engine's key, which SGLang prints among its settings."""
-        self.edition = 0  # grows with each change
+        self.version = 0  # incremented for each new line
         self.latest = ""  # the last line of the program now running, finished or not
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._unfinished = b""
@@ -35,7 +35,7 @@ class Logbook:
         return tuple(self._lines)
 
     def note(self, text: str) -> None:
-        """Adds a line of the worker's own."""
+        """Adds a timestamped line from the worker itself."""
         self._add(f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {text}"[:MAX_LINE_LENGTH])
 
     def feed(self, output: bytes) -> None:
@@ -45,14 +45,14 @@ class Logbook:
             self.latest = line
         if self._echo:
             _echo(finished)
-        self._unfinished = _as_redrawn(rest)[:_READ_BYTES]
+        self._unfinished = _after_carriage_return(rest)[:_READ_BYTES]
         self.latest = self._clean(self._unfinished) or self.latest
 
     @contextmanager
     def recording(self) -> Iterator[int]:
-        """Gives a pipe for a child to print to.
+        """Yields a pipe for a child's output.
 
-        It is not asyncio's own, whose `wait` would last until the child's children close it too.
+        With asyncio's PIPE, `wait` would block until the child's own children had closed it too.
         """
         loop = asyncio.get_running_loop()
         reading, writing = os.pipe()
@@ -73,16 +73,16 @@ class Logbook:
             self.feed(os.read(pipe, _READ_BYTES))
 
     def _clean(self, line: bytes) -> str:
-        text = _TERMINAL_CODES.sub("", _as_redrawn(line).decode(errors="replace"))
+        text = _TERMINAL_CODES.sub("", _after_carriage_return(line).decode(errors="replace"))
         return text.replace(self._hidden, "[key]").rstrip()[:MAX_LINE_LENGTH]
 
     def _add(self, line: str) -> None:
         self._lines.append(line)
-        self.edition += 1
+        self.version += 1
 
 
 def _echo(lines: list[bytes]) -> None:
-    """Whole lines, so that engines' records do not mix. In a JSON log, a stray print is wrapped."""
+    """Copies whole lines to the worker's stderr. In a JSON log, a plain line becomes a record."""
     for line in (each.decode(errors="replace") for each in lines if each.strip()):
         if log_format() == "json" and not line.startswith('{"time"'):
             log.warning("An engine printed: %s", line)
@@ -91,6 +91,6 @@ def _echo(lines: list[bytes]) -> None:
                 sys.stderr.write(line + "\n")
 
 
-def _as_redrawn(line: bytes) -> bytes:
+def _after_carriage_return(line: bytes) -> bytes:
     """A progress bar draws over itself after each carriage return: only its last state counts."""
     return line[line.rstrip(b"\r").rfind(b"\r") + 1 :]

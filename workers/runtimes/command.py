@@ -1,4 +1,4 @@
-"""What a runtime's file is given, and what it gives back."""
+"""The input and the result of each external runtime's `command` function."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from bus.catalog import ProgramOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class ServerArgs:
     model: str  # an absolute path or a hub id
     options: ProgramOptions
     host: str
@@ -19,16 +19,16 @@ class Start:
 
 @dataclass(frozen=True)
 class Command:
-    """It runs without a shell, in a private folder that holds `files`."""
+    """A command line. It runs without a shell, in a temporary folder that holds `files`."""
 
     arguments: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
-    defaults: Mapping[str, str] = field(default_factory=dict)  # the worker's own variables win
+    defaults: Mapping[str, str] = field(default_factory=dict)  # variables, if the worker has none
     files: Mapping[str, str] = field(default_factory=dict)
 
 
 def flags(values: Mapping[str, object]) -> list[str]:
-    """True gives a bare flag. None and False give nothing."""
+    """Builds arguments from flags and values. True is a bare flag; None and False are omitted."""
     arguments = []
     for flag, value in values.items():
         if value is True:

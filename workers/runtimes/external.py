@@ -22,25 +22,29 @@ from bus.topics import INDEX
 from workers.machine.devices import visible_as
 from workers.machine.ports import authority, bind_preferring, from_this_machine
 from workers.process.children import describe_exit
-from workers.process.context import CannotStart, Run
+from workers.process.context import CannotStart, RunContext
 from workers.process.watchdog import Watchdog
-from workers.runtimes import Command, Start, command_for
+from workers.runtimes import llamacpp, sglang, vllm
+from workers.runtimes.command import Command, ServerArgs
+
+# One row for each external runtime of `bus.runtimes.RUNTIMES`.
+COMMANDS = {"llamacpp": llamacpp.command, "sglang": sglang.command, "vllm": vllm.command}
 
 _POLL_SECONDS = 0.25
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)  # SGLang's check generates a token
-_FINISH_SECONDS = 30.0
+_DRAIN_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 _FLEET_VARIABLES = ("ACE_", "REDIS_URL", "DATABASE_URL")
 _PROGRESS_BAR = re.compile(r"\b(100|\d\d?)%(?: Completed )?\|")
 
 
-async def run_program(run: Run) -> int:
-    executable, start = _executable(run), _start(run)
-    command = command_for(run.launch.placement.runtime, start)
+async def run_external_engine(run: RunContext) -> int:
+    executable, server = _executable(run), _server_args(run)
+    command = COMMANDS[run.launch.placement.runtime](server)
     arguments = [str(executable), *command.arguments]
-    run.logbook.note(shlex.join(arguments))
-    with _private_folder(command.files) as folder, run.logbook.recording() as log:
-        async with run.facilities.children.run(
+    run.log_tail.note(shlex.join(arguments))
+    with _working_directory(command.files) as folder, run.log_tail.recording() as log:
+        async with run.worker.children.run(
             arguments,
             grace_seconds=_EXIT_SECONDS,
             stdout=log,
@@ -49,21 +53,21 @@ async def run_program(run: Run) -> int:
             env=_environment(run, executable, command),
         ) as program:
             try:
-                if await _await_health(run, program, start):
-                    with Watchdog(program, start.host, run.logbook) as watchdog:
-                        watchdog.watch(f"http://{authority(start.host, start.port)}")
+                if await _await_health(run, program, server):
+                    with Watchdog(program, server.host, run.log_tail) as watchdog:
+                        watchdog.watch(f"http://{authority(server.host, server.port)}")
                         return await program.wait()
             except asyncio.CancelledError:
-                await _let_requests_finish(program.pid, start.port)
+                await _drain(program.pid, server.port)
                 raise
     ending = f"{executable.name} {describe_exit(await program.wait())} while starting"
-    raise CannotStart(f"{ending}. Its log has more than this last line: {run.logbook.latest}")
+    raise CannotStart(f"{ending}. Its log has more than this last line: {run.log_tail.latest}")
 
 
-def _executable(run: Run) -> Path:
+def _executable(run: RunContext) -> Path:
     placement = run.launch.placement
-    if executable := run.facilities.executables.get(placement.runtime):
-        return executable
+    if placement.runtime in run.worker.executables:
+        return run.worker.executables[placement.runtime]
     known = RUNTIMES.get(placement.runtime)
     raise CannotStart(
         f"Worker {placement.worker} may not run {known.title if known else placement.runtime}. "
@@ -71,7 +75,7 @@ def _executable(run: Run) -> Path:
     )
 
 
-def _start(run: Run) -> Start:
+def _server_args(run: RunContext) -> ServerArgs:
     launch, placement = run.launch, run.launch.placement
     options = placement.program_options
     parsers = filter(None, (options.tool_parser, options.reasoning_parser))
@@ -85,14 +89,14 @@ def _start(run: Run) -> Start:
     model = str(Path(placement.model).expanduser())
     if model.startswith("/") and not Path(model).exists():
         raise CannotStart(f"Worker {placement.worker} has no {model}. Give a path on that worker.")
-    return Start(
+    return ServerArgs(
         model=model,
         options=options,
         host=launch.host,
         port=_free_port(launch.host, launch.port),
         on_cpu=launch.device == "cpu",
         threads=launch.threads,
-        api_key=run.facilities.secret.program_key(placement.deployment),
+        api_key=run.worker.secret.program_key(placement.deployment),
     )
 
 
@@ -102,15 +106,15 @@ def _free_port(host: str, preferred: int) -> int:
 
 
 @contextmanager
-def _private_folder(files: Mapping[str, str]) -> Iterator[str]:
+def _working_directory(files: Mapping[str, str]) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="ace-") as folder:
         for name, text in files.items():
             Path(folder, name).write_text(text)
         yield folder
 
 
-def _environment(run: Run, executable: Path, command: Command) -> dict[str, str]:
-    """Another project's code has no use for the fleet's secret, Redis or database."""
+def _environment(run: RunContext, executable: Path, command: Command) -> dict[str, str]:
+    """The server's environment, without the fleet's secret, Redis URL or database URL."""
     return {
         **command.defaults,
         **{
@@ -123,20 +127,21 @@ def _environment(run: Run, executable: Path, command: Command) -> dict[str, str]
     }
 
 
-async def _await_health(run: Run, program: Process, start: Start) -> bool:
-    """False if it exits first."""
-    url = f"http://{authority(run.launch.advertise or start.host, start.port)}"
-    from_here = f"http://{authority(from_this_machine(start.host), start.port)}"
+async def _await_health(run: RunContext, program: Process, server: ServerArgs) -> bool:
+    """Reports progress until the server is healthy. Returns False if the process exits first."""
+    url = f"http://{authority(run.launch.advertise or server.host, server.port)}"
+    from_here = f"http://{authority(from_this_machine(server.host), server.port)}"
     async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as session:
         while not await _is_healthy(session, from_here):
             if program.returncode is not None:
                 return False
-            line = run.logbook.latest
-            progress = int(bar[1]) / 100 if (bar := _PROGRESS_BAR.search(line)) else None
+            line = run.log_tail.latest
+            bar = _PROGRESS_BAR.search(line)
+            progress = int(bar[1]) / 100 if bar else None
             run.report(EngineStatus(state="loading", detail=line, progress=progress))
             await asyncio.sleep(_POLL_SECONDS)
-    with suppress(BusError):  # gateways still credit this URL with what its last run held
-        await run.facilities.link.publish(INDEX, [Restarted(endpoint=url, at=time.time())])
+    with suppress(BusError):  # tell gateways that the cache at this URL is now empty
+        await run.worker.link.publish(INDEX, [Restarted(endpoint=url, at=time.time())])
     run.report(EngineStatus(state="ready", url=url))
     return True
 
@@ -148,15 +153,15 @@ async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
     return False
 
 
-async def _let_requests_finish(pid: int, port: int) -> None:
-    """SIGTERM would cut them off. A gateway hangs up once it has nothing running there."""
+async def _drain(pid: int, port: int) -> None:
+    """Waits for running requests, which SIGTERM would abort. Gateways close idle connections."""
     with suppress(TimeoutError, psutil.Error):
-        async with asyncio.timeout(_FINISH_SECONDS):
-            while await asyncio.to_thread(_has_callers, pid, port):  # noqa: ASYNC110
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            while await asyncio.to_thread(_has_open_connections, pid, port):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-def _has_callers(pid: int, port: int) -> bool:
+def _has_open_connections(pid: int, port: int) -> bool:
     program = psutil.Process(pid)
     return any(
         connection.status == psutil.CONN_ESTABLISHED and connection.laddr[1] == port

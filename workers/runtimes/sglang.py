@@ -1,20 +1,20 @@
 """`sglang serve`, with reuse reported. Its radix cache is on unless it is turned off."""
 
-from workers.runtimes.command import Command, Start, flags
+from workers.runtimes.command import Command, ServerArgs, flags
 
 _CONFIG = "key.yaml"  # no environment variable sets its API key
 
 
-def command(start: Start) -> Command:
-    options = start.options
+def command(server: ServerArgs) -> Command:
+    options = server.options
     values = {
-        "--model-path": start.model,
+        "--model-path": server.model,
         "--config": _CONFIG,
-        "--host": start.host,
-        "--port": start.port,
+        "--host": server.host,
+        "--port": server.port,
         "--enable-cache-report": True,
         "--log-level-http": "warning",
-        "--device": "cpu" if start.on_cpu else None,
+        "--device": "cpu" if server.on_cpu else None,
         "--dtype": options.dtype,
         "--max-total-tokens": options.kv_tokens,
         "--context-length": options.max_model_len,
@@ -26,6 +26,6 @@ def command(start: Start) -> Command:
     }
     return Command(
         ["serve", *flags(values)],
-        defaults={"SGLANG_USE_CPU_ENGINE": "1"} if start.on_cpu else {},
-        files={_CONFIG: f'api-key: "{start.api_key}"\n'},
+        defaults={"SGLANG_USE_CPU_ENGINE": "1"} if server.on_cpu else {},
+        files={_CONFIG: f'api-key: "{server.api_key}"\n'},
     )

@@ -2,17 +2,17 @@
 
 from math import ceil
 
-from workers.runtimes.command import Command, Start, flags
+from workers.runtimes.command import Command, ServerArgs, flags
 
 # On a CPU, vLLM would otherwise ask for nine tenths of the machine's memory.
 _CPU_CACHE_GIB = "2"
 
 
-def command(start: Start) -> Command:
-    options = start.options
+def command(server: ServerArgs) -> Command:
+    options = server.options
     values = {
-        "--host": start.host,
-        "--port": start.port,
+        "--host": server.host,
+        "--port": server.port,
         "--enable-prefix-caching": True,
         "--enable-prompt-tokens-details": True,
         "--disable-uvicorn-access-log": True,
@@ -27,16 +27,16 @@ def command(start: Start) -> Command:
         "--enforce-eager": options.eager,
     }
     if options.kv_tokens:
-        block = 128 if start.on_cpu else 16  # its own defaults
+        block = 128 if server.on_cpu else 16  # vLLM's own defaults
         values |= {
             "--block-size": block,
-            "--num-gpu-blocks-override": ceil(options.kv_tokens / block) + 1,  # it keeps one back
+            "--num-gpu-blocks-override": ceil(options.kv_tokens / block) + 1,  # plus a null block
             "--max-model-len": options.max_model_len or "auto",  # the longest that fits
         }
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    if start.on_cpu:
+    if server.on_cpu:
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or each replica pins the same cores
         if not options.memory_fraction:
             defaults["VLLM_CPU_KVCACHE_SPACE"] = _CPU_CACHE_GIB
-    arguments = ["serve", start.model, *flags(values)]
-    return Command(arguments, {"VLLM_API_KEY": start.api_key}, defaults)
+    arguments = ["serve", server.model, *flags(values)]
+    return Command(arguments, {"VLLM_API_KEY": server.api_key}, defaults)

@@ -7,7 +7,7 @@ from tests.workers.hosting import hosting, placement
 from workers.machine import ports
 
 
-def test_a_taken_port_gives_way_to_a_free_one():
+def test_a_port_in_use_falls_back_to_a_free_one():
     with ports.bind("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
         with ports.bind_preferring("127.0.0.1", port) as other:
@@ -36,7 +36,7 @@ def test_loopback_is_given_only_when_there_is_nothing_else(monkeypatch):
     [("10.0.0.7", "10.0.0.7"), ("100.64.0.7", "100.64.0.7"), ("11.0.0.7", "127.0.0.1")],
 )
 def test_unless_told_a_worker_listens_on_a_private_network_only(monkeypatch, toward_redis, host):
-    monkeypatch.setattr(ports, "_toward", lambda peer, family: [toward_redis])
+    monkeypatch.setattr(ports, "_source_address_for", lambda peer, family: [toward_redis])
     assert ports.default_host("redis://127.0.0.1", advertise=None) == host
 
 

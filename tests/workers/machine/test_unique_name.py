@@ -21,10 +21,10 @@ def test_workers_of_one_machine_get_names_of_their_own(redis_url, secret):
             pass
 
 
-async def test_a_namesake_on_another_machine_is_reported(link, monkeypatch, caplog):
-    monkeypatch.setattr(names, "_SECONDS_BETWEEN_LOOKS", 0)
+async def test_a_duplicate_name_on_another_machine_is_reported(link, monkeypatch, caplog):
+    monkeypatch.setattr(names, "_SECONDS_BETWEEN_CHECKS", 0)
     own, other = (WorkerHeartbeat(name="w", host="h", url=url) for url in ("here", "there"))
     for beat, reports in ((own, 0), (other, 1)):
         await link.announce(WORKERS, "w", beat)
-        await names.report_namesake(link, lambda: own)
+        await names.report_duplicate_name(link, lambda: own)
         assert caplog.text.count("at there is named w too") == reports

@@ -44,5 +44,5 @@ def test_children_end_when_their_parent_is_killed():
         parent.stdout.readline()
         family = psutil.Process(parent.pid).children()
         parent.kill()
-    assert len(family) == 2  # the guard and the child
+    assert len(family) == 2  # the reaper and the child
     wait_for(lambda: not alive(family))

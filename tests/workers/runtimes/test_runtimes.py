@@ -10,8 +10,9 @@ from tests.parts import SECRET_KEY, eventually
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import placement
 from workers.machine.executables import allowed_executables
-from workers.process.log_tail import MAX_LINE_LENGTH, MAX_LINES, Logbook
-from workers.runtimes import Start, command_for
+from workers.process.log_tail import MAX_LINE_LENGTH, MAX_LINES, LogTail
+from workers.runtimes.command import ServerArgs
+from workers.runtimes.external import COMMANDS
 
 EVERY_OPTION = {
     "kv_tokens": 4096,
@@ -27,7 +28,7 @@ EVERY_OPTION = {
 
 
 @pytest.mark.parametrize("runtime", ["vllm", "sglang"])
-async def test_it_gets_a_key_of_its_own_and_its_dialect(worker, tmp_path, secret, runtime):
+async def test_an_external_engine_gets_its_own_key_and_dialect(worker, tmp_path, secret, runtime):
     await worker.want(placement(runtime=runtime))
     await worker.served()
     [start], [endpoint] = starts(tmp_path), worker.rig.state.endpoints
@@ -45,7 +46,7 @@ async def test_it_gets_a_key_of_its_own_and_its_dialect(worker, tmp_path, secret
     assert [(await worker.rig.post(body)).cached > 0 for _ in range(2)] == [False, True]
 
 
-async def test_its_progress_bar_is_its_progress(worker, tmp_path):
+async def test_a_printed_progress_bar_is_reported_as_progress(worker, tmp_path):
     (tmp_path / "hold").touch()
     await worker.want(placement())
 
@@ -76,7 +77,7 @@ async def test_what_may_not_run_is_refused_by_the_worker(worker, tmp_path, wante
 def test_an_option_changes_the_command_only_if_the_table_lists_it(runtime):
     def command(**options):
         where = {"host": "127.0.0.1", "port": 1, "on_cpu": False, "threads": 1, "api_key": "k"}
-        return command_for(runtime, Start(model="m", options=ProgramOptions(**options), **where))
+        return COMMANDS[runtime](ServerArgs(model="m", options=ProgramOptions(**options), **where))
 
     assert EVERY_OPTION.keys() == set(ProgramOptions.__struct_fields__)
     acted_on = {
@@ -97,7 +98,7 @@ def test_a_setting_names_an_executable_by_path_or_by_name(tmp_path, monkeypatch)
 
 
 def test_a_log_is_plain_text_of_a_bounded_size():
-    log = Logbook(hidden="s3cret", echo=False)
+    log = LogTail(hidden="s3cret", echo=False)
     for part in (b"\x1b[31mred\x1b[0m s3c", b"ret \xff\r\n", b"1%\r2%\r", b"3%\n"):
         log.feed(part)
     assert log.lines() == ("red [key] \ufffd", "3%")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from benchmarks.faults.trial import Fault, Trial
+from benchmarks.faults.experiment import Fault, Trial
 from benchmarks.rig.fleet import Fleet
 from benchmarks.rig.process import Process, alive, frozen, until
 

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 import uvloop
 
-from benchmarks.gateway.canned_engine import canned_engines
+from benchmarks.rig.canned_engine import canned_engines
 from benchmarks.rig.fleet import Fleet, Role
 from benchmarks.rig.process import until
 from bus.topics import GATEWAYS

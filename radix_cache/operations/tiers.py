@@ -6,8 +6,8 @@ import numpy as np
 
 from radix_cache.calls import Copy, Lease, Transfer
 from radix_cache.events import EventKind
-from radix_cache.eviction import Sweep
 from radix_cache.node import Slots, Tier
+from radix_cache.operations.eviction import Sweep
 from radix_cache.pool import Entry
 from radix_cache.store import Store
 from radix_cache.trie import Trie

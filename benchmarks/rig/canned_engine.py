@@ -8,9 +8,14 @@ from typing import cast
 
 import httptools
 
-from benchmarks.gateway.routers import MODEL, SGLANG_PAGES
-
+MODEL = "mock-model"
 STREAM_TOKENS = 64
+
+# What sglang-router asks of a worker before it will use one.
+SGLANG_PAGES = {
+    "/server_info": (200, json.dumps({"model_path": MODEL, "served_model_name": MODEL})),
+    "/model_info": (200, json.dumps({"model_path": MODEL, "is_generation": True})),
+}
 
 
 def _whole(body: str, status: int = 200) -> bytes:
