@@ -50,10 +50,10 @@ def reset_password(user: str, data_dir: Path, password_stdin: bool) -> None:
     else:
         password = secrets.token_hex(10)
     with existing_fleet(DataFolder(data_dir)):
-        from fleet.maintenance import reset_password as recovery
+        from fleet.maintenance.passwords import Refused, set_password
 
         try:
-            recovery.reset_password(user, password)
-        except recovery.Refused as error:
+            set_password(user, password)
+        except Refused as error:
             raise click.ClickException(str(error)) from None
     click.echo(f"The password of {user} is " + ("changed." if password_stdin else password))

@@ -17,10 +17,10 @@ from django.db.models import Max, Model
 
 from bus.misses import CandidateScore, Diagnosis, Span
 from fleet import models
-from fleet.api.deployments import DeploymentSerializer
-from fleet.api.plans import PlanSerializer
 from fleet.catalog.publish import changing
 from fleet.planner.runner import run_waiting_plans
+from fleet.serializers.deployments import DeploymentSerializer
+from fleet.serializers.plans import PlanSerializer
 from fleet.usage.store import store
 from fleet.usage.windows import DAY
 

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from fleet.api.plans import MAX_UPLOAD_BYTES
 from gateway.asgi import Receive, Scope, Send, respond
 
 MAX_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 32 << 20  # of a trace for the planner
 
 _TAKE_TRACES = ("/planner", "/api/v1/plans")
 

@@ -1,1 +1,1 @@
-"""The REST API under /api/v1. Its serializers validate for the pages too."""
+"""The views of the REST API under /api/v1."""

@@ -9,11 +9,10 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from fleet.api.plans import NO_TRAFFIC, BlockTokens
-from fleet.api.usage import BreakdownQuery, ScopeQuery
 from fleet.live.traffic import traffic
 from fleet.planner.recording import as_trace
-from fleet.serializers.fields import Strict
+from fleet.serializers.plans import NO_TRAFFIC, TraceQuery
+from fleet.serializers.usage import BreakdownQuery, ScopeQuery
 from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
 
 
@@ -33,10 +32,6 @@ class RequestsExport(APIView):
         query = ScopeQuery(data=request.query_params)
         query.is_valid(raise_exception=True)
         return _download("requests.csv", request_rows(query.report().since, query.scope()))
-
-
-class TraceQuery(Strict):
-    block_tokens = BlockTokens(default=512)
 
 
 class TraceExport(APIView):

@@ -8,13 +8,15 @@ from rest_framework.exceptions import NotFound
 from rest_framework.pagination import BasePagination, CursorPagination
 from rest_framework.response import Response
 
+from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE
+
 
 class OldestFirst(CursorPagination):
     ordering = "id"
     page_size = 100
     page_size_query_param = "limit"
-    max_page_size = 1000
-    invalid_cursor_message = "This cursor is damaged. Follow `next` from the first page."
+    max_page_size = MAX_PAGE_SIZE
+    invalid_cursor_message = INVALID_CURSOR
 
     def paginate_queryset(self, *args: Any, **kwargs: Any) -> list[Any] | None:
         try:

@@ -1,153 +1,15 @@
 """/cache/pins: prefixes that are prefilled on an alias's engines, and kept there."""
 
-from collections.abc import Mapping
-from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
-from django.utils import timezone
 from drf_spectacular.utils import OpenApiResponse, extend_schema
-from rest_framework import serializers
-from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleet.api.base import ConfigurationViewSet, published
 from fleet.catalog.publish import changing
-from fleet.catalog.removal import remove
-from fleet.clients.bus import fleet_secret
-from fleet.endpoints.status import Presence
-from fleet.models import CopyState, ModelAlias, Pin, Tenant
-from fleet.models.keys import DEFAULT_TENANT
-from fleet.pins import prefix
 from fleet.pins.copies import PINS
-from fleet.pins.standing import STATUSES, Standing, once_warmed
-from fleet.pins.targets import Reach
-from fleet.serializers.fields import Name, Strict
-from gateway.errors import BadRequest
-
-MAX_PINS = 200
-MAX_TTL_SECONDS = 10 * 365 * 86_400
-
-_OBJECTS = "Give a JSON list of objects, as in a chat request."
-_FIXED = "A pin keeps its alias, tenant and text. Create another, then delete this one."
-
-
-class Refused(APIException):
-    status_code = 409
-
-
-class Objects(serializers.ListField):
-    """JSON objects, left as they were sent."""
-
-    child = serializers.DictField()
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(write_only=True, error_messages={"not_a_list": _OBJECTS}, **options)
-
-    def run_child_validation(self, data: list[Any]) -> list[Any]:
-        if not all(isinstance(each, Mapping) for each in data):
-            raise serializers.ValidationError(_OBJECTS)
-        return data
-
-
-class HeldSerializer(Strict):
-    url = serializers.CharField()
-    destination = serializers.CharField()
-    status = serializers.ChoiceField(STATUSES)
-    tokens = serializers.IntegerField(allow_null=True)
-    detail = serializers.CharField()
-
-
-class PinSerializer(Strict):
-    id = serializers.IntegerField(read_only=True)
-    name = Name(required=False, allow_blank=True)
-    model_alias = Name()
-    tenant = Name(required=False)
-    messages = Objects(allow_empty=False, help_text="Stored encrypted, and never shown again.")
-    tools = Objects(required=False, allow_null=True)
-    ttl_seconds = serializers.IntegerField(
-        min_value=1, max_value=MAX_TTL_SECONDS, required=False, allow_null=True
-    )
-    message_count = serializers.IntegerField(read_only=True)
-    tool_count = serializers.IntegerField(read_only=True)
-    expires_at = serializers.DateTimeField(read_only=True, allow_null=True)
-    created_at = serializers.DateTimeField(read_only=True)
-    status = serializers.ChoiceField(STATUSES, source="standing.status", read_only=True)
-    detail = serializers.CharField(source="standing.detail", read_only=True)
-    guaranteed = serializers.BooleanField(source="standing.guaranteed", read_only=True)
-    tokens = serializers.IntegerField(source="standing.tokens", read_only=True, allow_null=True)
-    endpoints = HeldSerializer(source="standing.endpoints", many=True, read_only=True)
-
-    _is_new = False
-
-    @cached_property
-    def reach(self) -> Reach:
-        return Reach(Presence.now())
-
-    def to_representation(self, instance: Pin) -> dict[str, Any]:
-        related = {"model_alias": instance.model_alias, "tenant": instance.tenant}
-        standing = Standing.of(instance, self.reach)
-        return super().to_representation(vars(instance) | related | {"standing": standing})
-
-    def validate_model_alias(self, name: str) -> str:
-        if not ModelAlias.objects.filter(name=name).exists():
-            raise serializers.ValidationError(f"No alias is named “{name}”. Add a rule for it.")
-        return name
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if self.instance:
-            return self._unfixed(attrs)
-        try:
-            text = prefix.encoded(attrs["messages"], attrs.get("tools") or [])
-        except BadRequest as error:
-            raise serializers.ValidationError({error.param or "messages": error.message}) from None
-        return {"tenant": DEFAULT_TENANT, "ttl_seconds": None} | attrs | {"text": text}
-
-    def _unfixed(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        for name in ("model_alias", "tenant", "messages", "tools"):
-            if name in attrs and attrs[name] != str(getattr(self.instance, name, "")):
-                raise serializers.ValidationError({str(name): _FIXED})
-        return attrs
-
-    def create(self, validated_data: dict[str, Any]) -> Pin:
-        """Saying a pin again renews it."""
-        identity = {
-            "model_alias": ModelAlias.objects.get(name=validated_data["model_alias"]),
-            "tenant": Tenant.named(validated_data["tenant"]),
-            "fingerprint": prefix.fingerprint(validated_data["text"]),
-        }
-        if same := PINS.filter(**identity).first():
-            return self.update(same, validated_data)
-        if Pin.objects.count() >= MAX_PINS:
-            raise Refused(f"A fleet has at most {MAX_PINS} pins. Delete one first.")
-        self._is_new = True
-        pin = Pin(
-            **identity,
-            encrypted_prefix=fleet_secret().encrypt(validated_data["text"]),
-            message_count=len(validated_data["messages"]),
-            tool_count=len(validated_data.get("tools") or []),
-        )
-        return self.update(pin, validated_data)
-
-    def update(self, instance: Pin, validated_data: dict[str, Any]) -> Pin:
-        """A lifetime runs from when it is given."""
-        instance.name = validated_data.get("name", instance.name)
-        if "ttl_seconds" in validated_data:
-            ttl = instance.ttl_seconds = validated_data["ttl_seconds"]
-            instance.expires_at = timezone.now() + timedelta(seconds=ttl) if ttl else None
-        instance.save()
-        return instance
-
-    def confirm(self) -> Standing:
-        """Waits for the engines, so call it after `changing()`. A refusal undoes a new pin."""
-        assert isinstance(self.instance, Pin)
-        standing = once_warmed(self.instance.pk)
-        if standing.status == CopyState.REFUSED and self._is_new:
-            with changing():
-                remove(self.instance)
-            raise Refused(f"Nothing was pinned. {standing.detail}")
-        return standing
+from fleet.serializers.pins import PinSerializer
 
 
 class PinViewSet(ConfigurationViewSet):

@@ -1,11 +1,8 @@
 """/usage: the overview's figures, and the settings that price them."""
 
-import math
-import time
 from typing import Any
 
 from drf_spectacular.utils import extend_schema
-from rest_framework import serializers
 from rest_framework.pagination import LimitOffsetPagination
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -13,101 +10,14 @@ from rest_framework.views import APIView
 
 from fleet.catalog.publish import changing
 from fleet.models import UsageSettings
-from fleet.serializers.fields import Limit, Name, Strict
-from fleet.usage.reports import Report
-from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
-
-
-class WindowQuery(Strict):
-    window = serializers.ChoiceField(list(WINDOWS), default="1h")
-
-    def report(self) -> Report:
-        return Report(WINDOWS[self.validated_data["window"]], time.time())
-
-
-class ScopeQuery(WindowQuery):
-    model_alias = Name(max_length=300, required=False)
-    endpoint = Name(max_length=300, required=False)
-    tenant = Name(max_length=300, required=False)
-    dev_key = serializers.IntegerField(min_value=0, max_value=2**40, required=False)
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if len(given := [name for name in DIMENSIONS if name in attrs]) > 1:
-            raise serializers.ValidationError({given[1]: [f"Give this or {given[0]}, not both."]})
-        return attrs
-
-    def scope(self) -> Scope:
-        given = self.validated_data
-        return next((Scope(name, str(given[name])) for name in DIMENSIONS if name in given), FLEET)
-
-
-class BreakdownQuery(WindowQuery):
-    by = serializers.ChoiceField(list(DIMENSIONS), default="model_alias")
-
-
-class BreakdownPageQuery(BreakdownQuery):
-    limit = serializers.IntegerField(min_value=1, required=False)
-    offset = serializers.IntegerField(min_value=0, required=False)
-
-
-class FirstTokenSerializer(serializers.Serializer[Any]):
-    hit_p50 = serializers.FloatField(allow_null=True)
-    hit_p99 = serializers.FloatField(allow_null=True)
-    miss_p50 = serializers.FloatField(allow_null=True)
-    miss_p99 = serializers.FloatField(allow_null=True)
-    whole_replies = serializers.BooleanField(help_text="Nothing was streamed: upper bounds.")
-
-
-class EstimatesSerializer(serializers.Serializer[Any]):
-    prefill_seconds_saved = serializers.FloatField(allow_null=True)
-    cost_saved = serializers.FloatField(allow_null=True)
-    kv_tokens_saved = serializers.IntegerField(allow_null=True)
-    kv_bytes_saved = serializers.IntegerField(allow_null=True)
-
-
-class FiguresSerializer(serializers.Serializer[Any]):
-    requests = serializers.IntegerField()
-    failed = serializers.IntegerField()
-    hits = serializers.IntegerField(help_text="Reused at least half of their prompt.")
-    misses = serializers.IntegerField()
-    unreported = serializers.IntegerField(help_text="The engine did not say what it reused.")
-    prompt_tokens = serializers.IntegerField()
-    reported_tokens = serializers.IntegerField(help_text="The prompts of hits and misses.")
-    cached_tokens = serializers.IntegerField(allow_null=True)
-    completion_tokens = serializers.IntegerField()
-    hit_rate = serializers.FloatField(allow_null=True, help_text="Cached ÷ reported tokens.")
-    ttft_ms = FirstTokenSerializer()
-    estimates = EstimatesSerializer()
-
-
-class UsagePointSerializer(serializers.Serializer[Any]):
-    at = serializers.DateTimeField(help_text="The start of the step.")
-    figures = FiguresSerializer()
-
-
-class UsageSerializer(serializers.Serializer[Any]):
-    totals = FiguresSerializer()
-    series = UsagePointSerializer(many=True)
-
-
-class UsageMemberSerializer(serializers.Serializer[Any]):
-    member = serializers.CharField(help_text="A name, a URL, or a dev key's id.")
-    name = serializers.CharField()
-    figures = FiguresSerializer()
-
-
-class UsageSettingsSerializer(Strict):
-    price_per_million_tokens = serializers.FloatField(
-        min_value=0, max_value=10**9, allow_null=True, required=False
-    )
-    currency = Name(max_length=8, required=False)
-    kv_bytes_per_token = Limit()
-    retention_days = serializers.IntegerField(min_value=1, max_value=400, required=False)
-
-    def validate_price_per_million_tokens(self, price: float | None) -> float | None:
-        if price is not None and math.isnan(price):
-            raise serializers.ValidationError("A valid number is required.")
-        return price
+from fleet.serializers.usage import (
+    BreakdownPageQuery,
+    BreakdownQuery,
+    ScopeQuery,
+    UsageMemberSerializer,
+    UsageSerializer,
+    UsageSettingsSerializer,
+)
 
 
 class UsageView(APIView):

@@ -35,21 +35,23 @@ def publish() -> bool:
     try:
         with transaction.atomic():
             # The lock keeps an older catalog from overtaking a newer one on the way to Redis.
-            catalog = build(models.Installation.objects.select_for_update().get().catalog_version)
+            catalog = build_catalog(
+                models.Installation.objects.select_for_update().get().catalog_version
+            )
             on_bus(lambda link: link.publish(CATALOG, [catalog]))
     except BusError:
         return False
     return True
 
 
-def build(version: str = "") -> wire.Catalog:
+def build_catalog(version: str = "") -> wire.Catalog:
     destinations = models.Destination.objects.select_related("deployment")
     deployments = models.Deployment.objects.select_related("destination")
     return wire.Catalog(
         version=version,
-        keys=tuple(map(wire_key, models.DevKey.unrevoked().order_by("id"))),
+        keys=tuple(map(catalog_key, models.DevKey.unrevoked().order_by("id"))),
         aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
-        rules=rules(),
+        rules=catalog_rules(),
         destinations=tuple(map(_destination, destinations.order_by("id"))),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
         placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
@@ -61,12 +63,12 @@ def token_digests() -> tuple[str, ...]:
     return tuple(models.ApiToken.usable().order_by("id").values_list("digest", flat=True))
 
 
-def rules() -> tuple[wire.Rule, ...]:
+def catalog_rules() -> tuple[wire.Rule, ...]:
     stored = models.RoutingRule.objects.select_related("model_alias", "destination", "tenant")
     return tuple(map(_rule, stored.order_by("id")))
 
 
-def wire_key(key: models.DevKey) -> wire.DevKey:
+def catalog_key(key: models.DevKey) -> wire.DevKey:
     return wire.DevKey(
         id=key.pk,
         name=key.name,

@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 from rest_framework.exceptions import ValidationError
 
-from fleet.api.deployments import DeploymentSerializer
-from fleet.api.destinations import DestinationSerializer
-from fleet.api.keys import DevKeySerializer
-from fleet.api.routing import AliasSerializer, RuleSerializer
-from fleet.api.usage import UsageSettingsSerializer
 from fleet.clients.bus import fleet_secret
 from fleet.configuration.section import Entry, Section, clean_name
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, UsageSettings
+from fleet.serializers.deployments import DeploymentSerializer
+from fleet.serializers.destinations import DestinationSerializer
 from fleet.serializers.fields import Name
+from fleet.serializers.keys import DevKeySerializer
+from fleet.serializers.routing import AliasSerializer, RuleSerializer
+from fleet.serializers.usage import UsageSettingsSerializer
 
 
 class Destinations(Section):

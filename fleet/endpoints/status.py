@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from django.http import Http404
+
 from bus.catalog import Role
 from bus.link import BusError, Link
 from bus.presence import EndpointStatus, GatewayHeartbeat, HostedEngine, WorkerHeartbeat
@@ -164,3 +166,10 @@ def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
 def overall_state(replicas: Iterable[Replica]) -> str:
     """A deployment is ready only when all its replicas are."""
     return min((replica.state for replica in replicas), key=_WORST_FIRST.index, default="stopped")
+
+
+def find_endpoint(endpoint_id: str) -> Endpoint:
+    for endpoint in endpoints(Presence.now()):
+        if str(endpoint.id) == endpoint_id:
+            return endpoint
+    raise Http404("No endpoint has this id.")

@@ -11,8 +11,8 @@ from django.views import View
 
 from fleet.access import throttle
 from fleet.access.roles import own_account
-from fleet.api.people import PasswordChangeSerializer
 from fleet.pages import forms
+from fleet.serializers.people import PasswordChangeSerializer
 
 PASSWORD_ADVICE = "At least 10 characters, and not a common one."
 

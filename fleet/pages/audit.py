@@ -7,9 +7,9 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.api.audit import AuditFilter, matching
 from fleet.models import AuditEntry
 from fleet.pages.listing import page_of
+from fleet.serializers.audit import AuditFilter, matching
 
 
 @dataclass(frozen=True)

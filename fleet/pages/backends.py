@@ -10,14 +10,15 @@ from django.shortcuts import redirect, render
 from django.views import View
 from django.views.decorators.http import require_POST
 
-from fleet.api.destinations import ApiKey
-from fleet.api.endpoints import DrainSerializer, find_endpoint
-from fleet.api.routing import RuleSerializer
 from fleet.catalog.publish import changing
+from fleet.endpoints.status import find_endpoint
 from fleet.models import Destination, RoutingRule
 from fleet.pages import forms
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import announce
+from fleet.serializers.destinations import ApiKey
+from fleet.serializers.endpoints import DrainSerializer
+from fleet.serializers.routing import RuleSerializer
 
 _INPUTS = (
     forms.Input(

@@ -7,11 +7,11 @@ from django.views.decorators.http import require_POST
 
 from bus.link import BusError
 from bus.runtimes import ACE
-from fleet.api.cache import FlushSerializer, NodeQuery
 from fleet.models import Destination
 from fleet.pages.listing import tenant_names
 from fleet.pages.requests import row_of
 from fleet.pages.snippets import client_snippets
+from fleet.serializers.cache import FlushSerializer, NodeQuery
 
 
 def live(request: HttpRequest) -> HttpResponse:

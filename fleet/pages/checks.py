@@ -4,9 +4,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
-from fleet.api.checks import ConnectionTestSerializer, PreviewQuerySerializer
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import DevKey, ModelAlias
+from fleet.serializers.checks import ConnectionTestSerializer, PreviewQuerySerializer
 
 _LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "model": "Model"}
 

@@ -13,14 +13,14 @@ from kombu.exceptions import OperationalError as BrokerError
 from bus.catalog import DType, Eviction, Quantization
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
-from fleet.api.deployments import DeploymentSerializer
 from fleet.catalog.publish import changing
-from fleet.deployments import actions as deployments
+from fleet.deployments import actions
 from fleet.endpoints.status import Presence, Replica, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
+from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.fields import Name
 from fleet.serializers.options import DEFAULTS, chosen, options_of
 
@@ -91,7 +91,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
     numbers = {str(number): number for number in range(deployment.replicas)}
     replica = numbers.get(request.GET.get("replica", ""), 0)
     try:
-        lines = deployments.log_lines(deployment, replica)
+        lines = actions.log_lines(deployment, replica)
     except BusError:
         lines = ("Redis cannot be reached, so neither can the log.",)
     context = {
@@ -126,7 +126,7 @@ def scale(request: HttpRequest, pk: int) -> HttpResponse:
 def restart(request: HttpRequest, pk: int) -> HttpResponse:
     deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
     try:
-        if deployments.restart(deployment):
+        if actions.restart(deployment):
             messages.success(request, f"Restarting {deployment}, one replica at a time.")
         else:
             messages.warning(request, f"No live worker runs {deployment}, so nothing restarts.")

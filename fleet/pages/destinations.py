@@ -5,13 +5,13 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.api.destinations import DestinationSerializer
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
+from fleet.serializers.destinations import DestinationSerializer
 
 _OUTSIDE = (
     Input("name", "Name", placeholder="vllm-primary-cluster", required=True),

@@ -11,8 +11,7 @@ from django.views import View
 from django.views.decorators.http import require_POST
 
 from bus.catalog import Skills
-from fleet.api.keys import DevKeySerializer, SkillsSerializer
-from fleet.catalog.publish import NOT_IN_FORCE, build, changing, publish
+from fleet.catalog.publish import NOT_IN_FORCE, build_catalog, changing, publish
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey
@@ -23,6 +22,7 @@ from fleet.pages.forms import Input
 from fleet.pages.listing import page_of, tenant_names
 from fleet.pages.snippets import client_snippets
 from fleet.pages.usage import asked_for, usage_context
+from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
 from gateway.routing.rules import RoutingTable
@@ -45,7 +45,7 @@ class Switches:
 
 def _switches(*keys: DevKey) -> list[Switches]:
     """Asks the gateway's own rulebook which engines each key can reach."""
-    catalog = build()
+    catalog = build_catalog()
     routing_table = RoutingTable(catalog)
     published = {key.id: key for key in catalog.keys}
     engines_at = {

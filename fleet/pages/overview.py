@@ -7,12 +7,12 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
 
-from fleet.api.usage import UsageSettingsSerializer
 from fleet.catalog.publish import changing
 from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
 from fleet.pages.editor import announce
 from fleet.pages.usage import asked_for, usage_context
+from fleet.serializers.usage import UsageSettingsSerializer
 from fleet.usage.reports import Report, names_of
 from fleet.usage.windows import DIMENSIONS, FLEET
 

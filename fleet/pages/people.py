@@ -4,12 +4,12 @@ from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.api.people import ApiTokenSerializer, UserSerializer
 from fleet.models import ApiToken, Role, User
 from fleet.pages.account import PASSWORD_ADVICE
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
+from fleet.serializers.people import ApiTokenSerializer, UserSerializer
 
 _ROLE = Input(
     "role",

@@ -9,7 +9,6 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from rest_framework.serializers import Serializer
 
-from fleet.api.pins import PinSerializer, Refused
 from fleet.endpoints.status import Presence
 from fleet.models import CopyState, ModelAlias, Pin
 from fleet.models.keys import DEFAULT_TENANT
@@ -19,6 +18,7 @@ from fleet.pages.listing import names, page_of, tenant_names
 from fleet.pins.copies import PINS
 from fleet.pins.standing import Standing
 from fleet.pins.targets import Reach
+from fleet.serializers.pins import PinSerializer, Refused
 
 _NAME = Input(
     "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"

@@ -9,12 +9,13 @@ from django.template.defaultfilters import pluralize
 from django.views import View
 from django.views.decorators.http import require_POST
 
-from fleet.api.plans import MAX_UPLOAD_BYTES, PlanSerializer, discard
+from fleet.access.body_limit import MAX_UPLOAD_BYTES
 from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.pages import forms
 from fleet.pages.charts import Chart, Line
 from fleet.pages.listing import page_of
+from fleet.serializers.plans import PlanSerializer, discard
 from radix_cache import POLICIES
 
 _PLANS = Plan.objects.defer("trace").order_by("-id")

@@ -5,15 +5,16 @@ from django.shortcuts import render
 from kombu.exceptions import OperationalError as BrokerError
 
 from bus.link import BusError
-from fleet.api.playground import SamplesSerializer, gateway_url
-from fleet.catalog import publish as catalog
+from fleet.catalog.publish import build_catalog
+from fleet.clients.gateway import gateway_url
 from fleet.playground import samples
 from fleet.playground.script import SHOP
+from fleet.serializers.playground import SamplesSerializer
 from gateway.routing.rules import RoutingTable
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    published = catalog.build()
+    published = build_catalog()
     routed = sorted({rule.model_alias for rule in published.rules}, key=lambda a: ("*" in a, a))
     first_key = published.keys[0] if published.keys else None
     its_own = RoutingTable(published).aliases(first_key) if first_key else {}

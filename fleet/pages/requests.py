@@ -7,12 +7,12 @@ from django.shortcuts import redirect, render
 from rest_framework.exceptions import NotFound
 
 from bus.misses import Span
-from fleet.api.requests import NO_MISS, LogQuery
 from fleet.misses import wording
 from fleet.misses.causes import ranked
 from fleet.misses.explanation import account_of
 from fleet.models import DevKey, RequestRecord
 from fleet.pages.listing import ROWS
+from fleet.serializers.requests import NO_MISS, LogQuery
 from fleet.usage.request_log import LogPage
 
 _KEYS_OFFERED = 500

@@ -3,11 +3,11 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.api.routing import AliasSerializer, RuleSerializer
 from fleet.models import Destination, DevKey, ModelAlias, RoutingRule
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
 from fleet.pages.listing import names, page_of, tenant_names
+from fleet.serializers.routing import AliasSerializer, RuleSerializer
 
 
 def aliases(request: HttpRequest) -> HttpResponse:

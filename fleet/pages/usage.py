@@ -5,8 +5,8 @@ from typing import Any
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest
 
-from fleet.api.usage import ScopeQuery
 from fleet.pages.charts import Chart, Line
+from fleet.serializers.usage import ScopeQuery
 from fleet.usage.reports import Point, Report
 from fleet.usage.windows import DIMENSIONS, WINDOWS, Scope
 

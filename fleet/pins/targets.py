@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from bus.catalog import Catalog, DevKey
 from fleet import models
-from fleet.catalog import publish as catalog
+from fleet.catalog.publish import catalog_rules
 from fleet.endpoints.status import Endpoint, Presence, endpoints
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
@@ -28,7 +28,7 @@ class Reach:
     """The fleet's rules and endpoints, as they are now."""
 
     def __init__(self, presence: Presence) -> None:
-        rules = catalog.rules()
+        rules = catalog_rules()
         self._rulebook = RoutingTable(Catalog(rules=rules))
         self._boot_ids = {each.status.url: each.status.boot_id for each in presence.engines()}
         self._endpoints: dict[str, list[Endpoint]] = defaultdict(list)

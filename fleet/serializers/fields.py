@@ -12,6 +12,8 @@ from fleet.models import DevKey
 from gateway.upstream.url import normalize
 
 MAX_COUNT = 10**12
+MAX_PAGE_SIZE = 1000
+INVALID_CURSOR = "This cursor is damaged. Follow `next` from the first page."
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 

@@ -13,7 +13,7 @@ import django, psutil, pytest
 django.setup()
 from django.db import OperationalError, connection
 from benchmarks.rig.process import frozen
-from fleet.postgres import base
+from fleet.db.postgres import base
 
 def ask(sql):
     with connection.cursor() as cursor:

@@ -15,10 +15,10 @@ import pytest
 from django.urls import resolve
 
 from fleet.access import body_limit
-from fleet.api.checks import ConnectionTestSerializer
-from fleet.api.destinations import DestinationSerializer
-from fleet.api.routing import RuleSerializer
 from fleet.models import Destination
+from fleet.serializers.checks import ConnectionTestSerializer
+from fleet.serializers.destinations import DestinationSerializer
+from fleet.serializers.routing import RuleSerializer
 from gateway.upstream import ssrf
 from tests.fleet.access.test_every_route import ROUTES
 from tests.fleet.control import BACKEND, OUTSIDE, TOKEN, every_row, gateway_sees, worker_runs

@@ -1,6 +1,6 @@
 """A bad request gets a JSON reply that names the cause, and changes nothing."""
 
-from fleet.catalog.publish import build
+from fleet.catalog.publish import build_catalog
 from tests.fleet.control import BACKEND, OUTSIDE
 
 DESTINATION = {"name": "d", "endpoints": [OUTSIDE]}
@@ -47,13 +47,13 @@ BAD_VALUES = {
 
 def test_a_bad_field_is_named_and_nothing_is_stored(api):
     api.create("routing_rules", **BACKEND)
-    before = build()
+    before = build_catalog()
     for path, fields in BAD_VALUES.items():
         for field, values in fields.items():
             for value in values:
                 reply = api.call("POST", path, VALID[path] | {field: value})
                 assert (reply.status, list(reply.body)) == (400, [field]), (path, value, reply)
-    assert build() == before
+    assert build_catalog() == before
 
 
 def test_an_unknown_destination_needs_an_endpoint(api):

@@ -4,7 +4,7 @@ import pytest
 from django.test import override_settings
 
 from bus.catalog import EngineOptions
-from fleet.catalog.publish import build
+from fleet.catalog.publish import build_catalog
 from fleet.maintenance.bootstrap import BootstrapError, Credentials, prepare
 from fleet.maintenance.quick_start import deploy_local, first_dev_key
 from fleet.models import ApiToken, Destination, DevKey, ModelAlias, RoutingRule, User
@@ -16,7 +16,7 @@ def deploy(model="m", alias="default", replicas=1):
 
 
 def routes():
-    return [(rule.model_alias, rule.destination) for rule in build().rules]
+    return [(rule.model_alias, rule.destination) for rule in build_catalog().rules]
 
 
 def test_credentials_are_generated_and_shown_once(blank_database):
@@ -59,19 +59,19 @@ def test_the_first_key_does_not_come_back_once_revoked(database):
 
 def test_deploying_again_changes_nothing(database):
     name = deploy(replicas=2)
-    before = build()
+    before = build_catalog()
     assert deploy(replicas=2) == name
-    assert build() == before
+    assert build_catalog() == before
     assert [(p.worker, p.options.kv_tokens) for p in before.placements] == [("w", 2048)] * 2
 
 
 def test_new_flags_leave_nothing_stale(database):
     deploy()
     name = deploy(model="other", alias="chat")
-    assert (routes(), build().aliases) == ([("chat", name)], ("chat",))
-    assert [placement.model for placement in build().placements] == ["other"]
+    assert (routes(), build_catalog().aliases) == ([("chat", name)], ("chat",))
+    assert [placement.model for placement in build_catalog().placements] == ["other"]
     assert deploy(model=None) is None
-    assert (routes(), build().aliases, build().destinations) == ([], (), ())
+    assert (routes(), build_catalog().aliases, build_catalog().destinations) == ([], (), ())
 
 
 def test_the_users_own_objects_are_left_alone(database):
@@ -81,7 +81,7 @@ def test_the_users_own_objects_are_left_alone(database):
     ModelAlias.objects.create(name="mine").rules.create(destination=ours)
     deploy(model=None)
     assert routes() == [("default", "local"), ("mine", "local-2")]
-    assert build().placements == ()
+    assert build_catalog().placements == ()
 
 
 def test_an_alias_that_the_user_renamed_outlives_a_restart(api):

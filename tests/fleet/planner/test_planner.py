@@ -15,10 +15,10 @@ from django.db import connection
 from django.utils import timezone
 
 from ace_fleet.commands.simulate import simulate
-from fleet.api.plans import Counts
 from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.planner import runner
+from fleet.serializers.plans import Counts
 from fleet.tasks import run_plans
 from tests.fleet.traces import TRACE, sent
 from tests.parts import wait_for

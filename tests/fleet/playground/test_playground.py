@@ -13,7 +13,7 @@ from django.test import override_settings
 
 from benchmarks.rig.process import free_port
 from bus.topics import GATEWAYS
-from fleet.catalog import publish as catalog
+from fleet.catalog.publish import build_catalog
 from fleet.playground import samples
 from fleet.playground.script import SHOP, sample_script
 from fleet.usage.store import store_waiting_usage
@@ -87,7 +87,7 @@ def test_every_failure_ends_the_stream_with_its_cause(api, engine):
 
 
 def test_sample_traffic_mostly_hits_and_its_stamped_prompts_miss(api, engine, gateway_url):
-    asyncio.run(samples.send(gateway_url, catalog.build().keys[0], "chat"))
+    asyncio.run(samples.send(gateway_url, build_catalog().keys[0], "chat"))
     run = api.get("playground/samples")
     assert (run["state"], run["sent"]) == ("done", len(sample_script(0, datetime.now(UTC))))
     assert run["cached_tokens"] == sum(each.cached_tokens for each in engine.requests)

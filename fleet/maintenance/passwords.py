@@ -3,17 +3,17 @@
 from django.db import connection
 from rest_framework.exceptions import ValidationError
 
-from fleet.api.people import UserSerializer
 from fleet.catalog.publish import changing
 from fleet.db.schema import Schema
 from fleet.models import PasswordAttempt, Role, User
+from fleet.serializers.people import UserSerializer
 
 
 class Refused(Exception):
     """The message gives the cause and the way out."""
 
 
-def reset_password(username: str, password: str) -> None:
+def set_password(username: str, password: str) -> None:
     """Logins end, since each is bound to the password that it began with."""
     if Schema(connection).pending:
         raise Refused("The database is from an earlier version. Start the fleet once first.")

@@ -1,0 +1,98 @@
+"""Cache trees, a node's requests, and a flush."""
+
+from typing import Any, get_args
+
+from rest_framework import serializers
+
+from bus.cache import Flush, Retention, Tier
+from bus.runtimes import ACE
+from bus.topics import FLUSHES
+from fleet.audit.changes import Change
+from fleet.audit.log import record
+from fleet.clients.bus import on_bus
+from fleet.live.forest import forest
+from fleet.models import Destination, RequestRecord, Tenant
+from fleet.serializers.fields import EndpointURL, Name, Strict
+
+_REQUESTS_OF_A_NODE = 20
+
+
+class NodeSerializer(serializers.Serializer[Any]):
+    node_id = serializers.IntegerField()
+    tokens = serializers.IntegerField()
+    ref_count = serializers.IntegerField()
+    last_accessed = serializers.FloatField()
+    hits = serializers.IntegerField()
+    tier = serializers.ChoiceField(get_args(Tier))
+    retention = serializers.ChoiceField(get_args(Retention))
+    tenant = serializers.CharField()
+
+    def get_fields(self) -> dict[str, Any]:
+        """`parent` is also an attribute of every serializer."""
+        return super().get_fields() | {"parent": serializers.IntegerField(allow_null=True)}
+
+
+class ThrashSerializer(serializers.Serializer[Any]):
+    seconds = serializers.IntegerField()
+    requests = serializers.IntegerField()
+    lost_tokens = serializers.IntegerField()
+    prompt_tokens = serializers.IntegerField()
+
+
+class TreeSerializer(serializers.Serializer[Any]):
+    url = serializers.CharField()
+    exact = serializers.BooleanField()
+    destination = serializers.CharField()
+    capacity_tokens = serializers.IntegerField()
+    used_tokens = serializers.IntegerField()
+    host_tokens = serializers.IntegerField()
+    disk_tokens = serializers.IntegerField()
+    session_tokens = serializers.IntegerField()
+    protected_tokens = serializers.IntegerField()
+    pinned_tokens = serializers.IntegerField()
+    prompt_tokens = serializers.IntegerField()
+    cached_tokens = serializers.IntegerField()
+    thrash = ThrashSerializer(allow_null=True)
+    nodes = NodeSerializer(many=True)
+
+
+class ForestSerializer(serializers.Serializer[Any]):
+    """Only describes the reply, which is encoded far faster without it."""
+
+    endpoints = TreeSerializer(many=True)
+
+
+class NodeQuery(serializers.Serializer[Any]):
+    endpoint = EndpointURL()
+    node_id = serializers.IntegerField()
+
+    def records(self) -> list[RequestRecord]:
+        url, node_id = self.validated_data["endpoint"], self.validated_data["node_id"]
+        ids = forest.requests_through(url, node_id, _REQUESTS_OF_A_NODE)
+        found = RequestRecord.objects.in_bulk(ids, field_name="request_id")
+        return [found[each] for each in ids if each in found]
+
+
+class FlushSerializer(Strict):
+    destination = Name(required=False, allow_null=True)
+    tenant = Name(required=False, allow_null=True)
+
+    def validate_destination(self, name: str | None) -> str | None:
+        if name and not Destination.objects.filter(name=name).exists():
+            raise serializers.ValidationError(f"No destination is named “{name}”.")
+        if name and not Destination.objects.filter(name=name, deployment__runtime=ACE).exists():
+            raise serializers.ValidationError("Only the fleet's own ACE engines can be flushed.")
+        return name
+
+    def validate_tenant(self, name: str | None) -> str | None:
+        if name and not Tenant.objects.filter(name=name).exists():
+            raise serializers.ValidationError(f"No tenant is named “{name}”.")
+        return name
+
+    def flush(self) -> Flush:
+        """Raises BusError."""
+        flush = Flush(**self.validated_data)
+        on_bus(lambda link: link.publish(FLUSHES, [flush]))
+        of_tenant = f" (tenant {flush.tenant})" if flush.tenant else ""
+        record(Change("flushed", "cache", (flush.destination or "all") + of_tenant))
+        return flush

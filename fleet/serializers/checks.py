@@ -1,0 +1,73 @@
+"""The input and result of a connection test, and of a route preview."""
+
+import asyncio
+
+from rest_framework import serializers
+
+from bus.catalog import Catalog, Destination
+from fleet.catalog.publish import build_catalog, catalog_key
+from fleet.clients.bus import fleet_secret
+from fleet.endpoints.connection_test import Finding, examine
+from fleet.endpoints.route_preview import Preview, preview
+from fleet.endpoints.status import Presence, endpoints
+from fleet.serializers.destinations import ApiKey
+from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict
+from gateway.endpoints.discovery import addresses
+from gateway.request import MAX_MODEL_LENGTH
+
+
+def _texts() -> serializers.ListField:
+    return serializers.ListField(child=serializers.CharField())
+
+
+class ConnectionTestSerializer(Strict):
+    endpoint = EndpointURL()
+    api_key = ApiKey()
+
+    def run(self) -> Finding:
+        """With the credential that a gateway would send to such a destination."""
+        destination = Destination(
+            name="",
+            endpoints=(self.validated_data["endpoint"],),
+            encrypted_api_key=self.validated_data.get("encrypted_api_key", ""),
+        )
+        [address] = addresses(Catalog(destinations=(destination,)), (), {}, fleet_secret())
+        return asyncio.run(examine(address))
+
+
+class FindingSerializer(Strict):
+    endpoint = serializers.CharField()
+    connected = serializers.BooleanField()
+    detail = serializers.CharField(help_text="Why it is not connected.")
+    engine = serializers.CharField()
+    models = _texts()
+    max_model_len = serializers.IntegerField(allow_null=True)
+    kv_capacity_tokens = serializers.IntegerField(allow_null=True)
+    reuses_prefix = serializers.BooleanField(allow_null=True)
+    missing_flags = _texts()
+    advice = _texts()
+
+
+class PreviewQuerySerializer(Strict):
+    dev_key = DevKeyId()
+    model = Name(max_length=MAX_MODEL_LENGTH)
+
+    def run(self) -> Preview:
+        key = catalog_key(self.validated_data["dev_key"])
+        model = self.validated_data["model"]
+        return preview(build_catalog(), key, model, endpoints(Presence.now()))
+
+
+class StepSerializer(Strict):
+    rule = serializers.IntegerField()
+    destination = serializers.CharField()
+    upstream_model = serializers.CharField()
+    priority = serializers.IntegerField()
+    share = serializers.FloatField(help_text="Of conversations, now. 0 for a fallback.")
+    endpoints = _texts()
+
+
+class PreviewSerializer(Strict):
+    model_alias = serializers.CharField()
+    steps = StepSerializer(many=True)
+    refusal = serializers.CharField(help_text="What the gateway would answer instead.")

@@ -1,0 +1,114 @@
+"""Deployments, their replicas and their logs."""
+
+from functools import cached_property
+from typing import Any, get_args
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from bus.catalog import Role
+from bus.presence import EngineState
+from bus.runtimes import ACE, MODEL_SOURCE, RUNTIMES
+from fleet.deployments.placement import place
+from fleet.endpoints.drains import end_outlived_drains
+from fleet.endpoints.status import Presence, overall_state, replicas
+from fleet.models import Deployment, Destination
+from fleet.serializers.fields import Choice, Name, Strict
+from fleet.serializers.options import OptionsSerializer, foreign_options
+
+MAX_REPLICAS = 256
+
+
+class ReplicaSerializer(Strict):
+    name = serializers.CharField()
+    worker = serializers.CharField()
+    device = serializers.CharField()
+    role = serializers.ChoiceField(get_args(Role))
+    state = serializers.CharField(help_text=", ".join(("pending", *get_args(EngineState))))
+    detail = serializers.CharField()
+    progress = serializers.FloatField(allow_null=True)
+    url = serializers.CharField()
+
+
+class DeploymentSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    name = Name()
+    model = Name(max_length=1000)
+    replicas = serializers.IntegerField(min_value=0, max_value=MAX_REPLICAS, required=False)
+    runtime = Choice(RUNTIMES)
+    worker = Name(required=False, allow_blank=True, allow_null=True)
+    options = OptionsSerializer(required=False)
+    status = serializers.SerializerMethodField()
+    engines = serializers.SerializerMethodField()
+    created_at = serializers.DateTimeField(read_only=True)
+
+    @cached_property
+    def presence(self) -> Presence:
+        return Presence.now()
+
+    def get_status(self, deployment: Deployment) -> str:
+        return overall_state(replicas(deployment, self.presence))
+
+    @extend_schema_field(ReplicaSerializer(many=True))
+    def get_engines(self, deployment: Deployment) -> Any:
+        return ReplicaSerializer(replicas(deployment, self.presence), many=True).data
+
+    def validate_name(self, name: str) -> str:
+        if self.instance and name != self.instance.name:
+            raise serializers.ValidationError("A deployment keeps its name. Create another.")
+        if not self.instance and Destination.objects.filter(name=name).exists():
+            raise serializers.ValidationError("A destination or deployment has this name.")
+        return name
+
+    def validate_model(self, model: str) -> str:
+        return model.removeprefix("https://huggingface.co/").rstrip("/") or model
+
+    def validate_worker(self, worker: str | None) -> str:
+        return worker or ""
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        before = self.instance or Deployment()
+        runtime, model, count, options = (
+            attrs.get(name, getattr(before, name))
+            for name in ("runtime", "model", "replicas", "options")
+        )
+        if runtime != ACE and not MODEL_SOURCE.fullmatch(model):
+            problem = "Give a Hugging Face id such as Qwen/Qwen3-8B, or a full path on the worker."
+            raise serializers.ValidationError({"model": problem})
+        if errors := foreign_options(runtime, options):
+            raise serializers.ValidationError({"options": errors})
+        if 0 < count <= (prefilling := options.get("prefill_replicas") or 0):
+            problem = (
+                f"With `prefill_replicas` at {prefilling}, none of {count} would be left to "
+                f"decode. Lower it, or run at least {prefilling + 1} replicas."
+            )
+            in_options = {"options": {"prefill_replicas": [problem]}}
+            raise serializers.ValidationError(
+                in_options if "options" in attrs else {"replicas": problem}
+            )
+        return attrs
+
+    def create(self, validated_data: dict[str, Any]) -> Deployment:
+        destination = Destination.objects.create(name=validated_data["name"])
+        return self.update(Deployment(destination=destination), validated_data)
+
+    def update(self, instance: Deployment, validated_data: dict[str, Any]) -> Deployment:
+        validated_data.pop("name", None)
+        super().update(instance, validated_data)
+        place(self.presence.workers)
+        end_outlived_drains(self.presence.workers)
+        instance.refresh_from_db()
+        return instance
+
+
+class RestartSerializer(Strict):
+    workers = serializers.ListField(child=serializers.CharField())
+
+
+class LogQuerySerializer(Strict):
+    replica = serializers.IntegerField(min_value=0, max_value=MAX_REPLICAS - 1, default=0)
+
+
+class LogSerializer(Strict):
+    engine = serializers.CharField()
+    lines = serializers.ListField(child=serializers.CharField())

@@ -1,0 +1,68 @@
+"""Destinations, and their encrypted API keys."""
+
+from typing import Any
+
+from rest_framework import serializers
+
+from fleet.catalog.removal import forget_drains
+from fleet.clients.bus import fleet_secret
+from fleet.endpoints.engine_kinds import ENGINES
+from fleet.models import Destination
+from fleet.serializers.fields import Choice, Distinct, EndpointURL, Limit, Name, Strict, unique_name
+
+MAX_ENDPOINTS = 256
+
+
+class ApiKey(serializers.RegexField):
+    """An engine's key. It is encrypted as it is validated, and never read back."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            r"^[ -~]*\Z",
+            source="encrypted_api_key",
+            max_length=8192,
+            write_only=True,
+            required=False,
+            allow_blank=True,
+            allow_null=True,
+            error_messages={"invalid": "It is sent as a header, so it must be one line of ASCII."},
+        )
+
+    def run_validation(self, data: Any = serializers.empty) -> str:
+        api_key = super().run_validation(data)
+        return fleet_secret().encrypt(api_key) if api_key else ""
+
+
+class DestinationSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    name = unique_name(Destination)
+    endpoints = Distinct(child=EndpointURL(), max_length=MAX_ENDPOINTS)
+    engine = Choice(ENGINES)
+    api_key = ApiKey()
+    has_api_key = serializers.BooleanField(read_only=True)
+    kv_capacity_tokens = Limit()
+    allowed_fields = Distinct(child=Name(), max_length=64, required=False)
+    hosted = serializers.BooleanField(read_only=True)
+    created_at = serializers.DateTimeField(read_only=True)
+
+    def validate_endpoints(self, endpoints: list[str]) -> list[str]:
+        if not endpoints and not (self.instance and self.instance.hosted):
+            raise serializers.ValidationError("Give at least one URL.")
+        return endpoints
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        if self.instance and self.instance.hosted:
+            for name in attrs.keys() - {"allowed_fields"}:
+                if attrs[name] != getattr(self.instance, name):
+                    field = name.removeprefix("encrypted_")
+                    raise serializers.ValidationError({field: "Its deployment decides this."})
+        return attrs
+
+    def create(self, validated_data: dict[str, Any]) -> Destination:
+        return Destination.objects.create(**validated_data)
+
+    def update(self, instance: Destination, validated_data: dict[str, Any]) -> Destination:
+        before = instance.endpoints
+        super().update(instance, validated_data)
+        forget_drains(before)
+        return instance

@@ -1,0 +1,94 @@
+"""Users, API tokens and password changes."""
+
+from typing import Any
+
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.password_validation import validate_password
+from django.contrib.auth.validators import UnicodeUsernameValidator
+from rest_framework import serializers
+
+from fleet.access import throttle
+from fleet.catalog.publish import changing
+from fleet.catalog.removal import LAST_ADMIN
+from fleet.models import ApiToken, Role, User
+from fleet.serializers.fields import Choice, Name, Strict, unique_name
+
+
+class Password(serializers.CharField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(max_length=1024, trim_whitespace=False, write_only=True, **options)
+
+
+class UserSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    username = Name(max_length=150, validators=[UnicodeUsernameValidator()])
+    role = Choice(Role.values)
+    password = Password(validators=[validate_password])
+    last_login = serializers.DateTimeField(read_only=True, allow_null=True)
+    created_at = serializers.DateTimeField(source="date_joined", read_only=True)
+
+    def validate_username(self, typed: str) -> str:
+        username = User.normalize_username(typed)  # as the login page does
+        if self.instance and username != self.instance.username:
+            raise serializers.ValidationError("The audit log knows a user by name. Create another.")
+        if not self.instance and User.objects.filter(username__iexact=username).exists():
+            raise serializers.ValidationError("Another user has this name.")
+        return str(Name(max_length=150).run_validation(username))  # normalizing can lengthen it
+
+    def validate_role(self, role: str) -> str:
+        if self.instance and self.instance.is_last_admin and role != Role.ADMIN:
+            raise serializers.ValidationError(LAST_ADMIN.format(self.instance))
+        return role
+
+    def create(self, validated_data: dict[str, Any]) -> Any:
+        return self.update(User(), validated_data)
+
+    def update(self, instance: User, validated_data: dict[str, Any]) -> Any:
+        if password := validated_data.pop("password", None):
+            instance.set_password(password)
+        return super().update(instance, validated_data)
+
+
+class ApiTokenSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    name = unique_name(ApiToken)
+    role = Choice(Role.values)
+    token = serializers.CharField(
+        source="secret", read_only=True, allow_null=True, help_text="Only in the reply to POST."
+    )
+    hint = serializers.CharField(read_only=True)
+    user = serializers.CharField(read_only=True, help_text="Who created it. It ends with them.")
+    created_at = serializers.DateTimeField(read_only=True)
+
+    def validate_role(self, role: str) -> str:
+        if self.instance and role != self.instance.role:
+            raise serializers.ValidationError("A token keeps its role. Create another.")
+        return role
+
+    def create(self, validated_data: dict[str, Any]) -> ApiToken:
+        return ApiToken.issue(user=self.context["request"].user, **validated_data)
+
+
+class PasswordChangeSerializer(Strict):
+    """Validate it outside a transaction, or a wrong guess would be rolled back and not count."""
+
+    current_password = Password()
+    new_password = Password(validators=[validate_password])
+
+    def validate_current_password(self, password: str) -> str:
+        request = self.context["request"]
+        throttle.count_attempt(request, request.user.username)
+        if not request.user.check_password(password):
+            raise serializers.ValidationError("That is not your password.")
+        throttle.forgive(request, request.user.username)
+        return password
+
+    def create(self, validated_data: dict[str, Any]) -> Any:
+        """Signs the user out everywhere but here."""
+        request = self.context["request"]
+        request.user.set_password(validated_data["new_password"])
+        with changing():
+            request.user.save(update_fields=["password"])
+        if not getattr(request, "auth", None):
+            update_session_auth_hash(request, request.user)
+        return request.user

@@ -1,0 +1,95 @@
+"""The request log: its records, their diagnoses and its filters."""
+
+from typing import Any, get_args
+
+from rest_framework import serializers
+from rest_framework.exceptions import NotFound
+
+from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
+from fleet.misses.explanation import account_of
+from fleet.models import RequestRecord
+from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL
+from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log
+
+NO_MISS = "none"
+
+
+class PromptChangeSerializer(serializers.Serializer[Any]):
+    kind = serializers.ChoiceField(get_args(ChangeKind))
+    message = serializers.IntegerField(help_text="-1 is the tools.")
+    start = serializers.IntegerField(help_text="In characters; for the tools, a place in the list.")
+    end = serializers.IntegerField()
+    repeated_tokens = serializers.IntegerField()
+
+
+class SpanSerializer(serializers.Serializer[Any]):
+    state = serializers.ChoiceField(get_args(SpanState))
+    message = serializers.IntegerField()
+    last_message = serializers.IntegerField()
+    tokens = serializers.IntegerField()
+
+
+class ConsideredSerializer(serializers.Serializer[Any]):
+    url = serializers.CharField()
+    standing = serializers.ChoiceField(get_args(CandidateStatus))
+    held_tokens = serializers.IntegerField(allow_null=True)
+    in_flight = serializers.IntegerField(allow_null=True)
+    queued_tokens = serializers.IntegerField(allow_null=True)
+    cost = serializers.IntegerField(allow_null=True)
+
+
+class DiagnosisSerializer(serializers.Serializer[Any]):
+    title = serializers.CharField()
+    explanation = serializers.CharField()
+    advice = serializers.CharField()
+    change = PromptChangeSerializer(allow_null=True)
+    spans = SpanSerializer(many=True)
+    considered = ConsideredSerializer(many=True)
+    why_chosen = serializers.CharField()
+
+    def get_attribute(self, instance: Any) -> Any:
+        return account_of(instance)
+
+
+class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
+    id = serializers.ReadOnlyField(source="request_id")
+    miss_reason = serializers.ChoiceField(get_args(Reason), allow_null=True)
+
+    class Meta:
+        model = RequestRecord
+        exclude = ("diagnosis",)
+
+
+class RequestDetailSerializer(RequestSerializer):
+    diagnosis = DiagnosisSerializer(allow_null=True)
+
+    class Meta:
+        model = RequestRecord
+        fields = "__all__"
+
+
+class LogQuery(serializers.Serializer[Any]):
+    """The log's filters, for the page as for REST. One that is left empty does not count."""
+
+    dev_key = serializers.IntegerField(required=False, min_value=0, max_value=2**62)
+    tenant = serializers.CharField(required=False, max_length=300)
+    model_alias = serializers.CharField(required=False, max_length=300)
+    endpoint = EndpointURL(required=False)
+    status = serializers.IntegerField(required=False, min_value=100, max_value=599)
+    miss_reason = serializers.ChoiceField((*get_args(Reason), NO_MISS), required=False)
+    before = serializers.DateTimeField(required=False)
+    cursor = serializers.CharField(required=False)
+    limit = serializers.IntegerField(required=False, min_value=1)
+
+    def read(self, page_size: int) -> LogPage:
+        given = self.validated_data
+        filters = {name: given[name] for name in FILTERS if name in given}
+        if filters.get("miss_reason") == NO_MISS:
+            filters["miss_reason"] = None
+        cursor = Cursor(given["before"]) if "before" in given else None
+        try:
+            cursor = Cursor.parse(given["cursor"]) if "cursor" in given else cursor
+        except (ValueError, OverflowError):
+            raise NotFound(INVALID_CURSOR) from None
+        limit = min(given.get("limit", page_size), MAX_PAGE_SIZE)
+        return read_log(filters, cursor, limit)

@@ -1,0 +1,109 @@
+"""Model aliases and routing rules."""
+
+from typing import Any
+
+from rest_framework import serializers
+
+from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
+from fleet.serializers.destinations import MAX_ENDPOINTS
+from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict, unique_name
+
+_IDENTITY = ("model_alias", "destination", "upstream_model", "tenant", "dev_key")
+
+
+class AliasSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    name = unique_name(ModelAlias)
+    created_at = serializers.DateTimeField(read_only=True)
+
+    def create(self, validated_data: dict[str, Any]) -> ModelAlias:
+        return ModelAlias.objects.create(**validated_data)
+
+    def update(self, instance: ModelAlias, validated_data: dict[str, Any]) -> Any:
+        """Under a new name it is the user's, with its rules: the next `up` must not remove them."""
+        if validated_data.get("name", instance.name) != instance.name:
+            instance.made_by_up = False
+            instance.rules.update(made_by_up=False)
+        return super().update(instance, validated_data)
+
+
+class RuleSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    model_alias = Name()
+    destination = Name()
+    endpoint = EndpointURL(write_only=True, required=False)
+    upstream_model = Name(max_length=500, required=False, allow_blank=True, allow_null=True)
+    weight = serializers.IntegerField(min_value=0, max_value=10**6, required=False)
+    priority = serializers.IntegerField(min_value=-(10**6), max_value=10**6, required=False)
+    tenant = Name(required=False, allow_null=True, allow_blank=True)
+    dev_key = DevKeyId(required=False, allow_null=True)
+    created_at = serializers.DateTimeField(read_only=True)
+
+    def validate_upstream_model(self, name: str | None) -> str:
+        return name or ""
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        name, tenant, key = (self._after(attrs, f) for f in ("destination", "tenant", "dev_key"))
+        if tenant and key and key.tenant.name != str(tenant):
+            problem = f"This key belongs to tenant “{key.tenant}”, so the rule would never apply."
+            raise serializers.ValidationError({"dev_key": problem})
+        _check_destination(str(name), attrs.get("endpoint"))
+        if self.instance and (twin := self._twin(attrs)):
+            problem = f"This would repeat {twin}. Change that one's weight instead."
+            raise serializers.ValidationError({"destination": problem})
+        return attrs | {"destination": str(name)}
+
+    def create(self, validated_data: dict[str, Any]) -> RoutingRule:
+        """Saying a rule again updates it, where a second one would double its weight."""
+        fields = _resolve(validated_data)
+        rule = RoutingRule(**fields)
+        same = RoutingRule.objects.filter(**{name: getattr(rule, name) for name in _IDENTITY})
+        saved: RoutingRule = super().update(same.first() or rule, fields)
+        return saved
+
+    def update(self, instance: RoutingRule, validated_data: dict[str, Any]) -> Any:
+        return super().update(instance, _resolve(validated_data))
+
+    def _twin(self, attrs: dict[str, Any]) -> RoutingRule | None:
+        """Another rule that is what this one would become."""
+        alias, destination, upstream, tenant, key = (self._after(attrs, f) for f in _IDENTITY)
+        same = RoutingRule.objects.filter(
+            model_alias__name=str(alias),
+            destination__name=str(destination),
+            upstream_model=upstream,
+            tenant__name=str(tenant) if tenant else None,
+            dev_key=key,
+        )
+        return same.exclude(pk=self._after({}, "pk")).first()
+
+    def _after(self, attrs: dict[str, Any], field: str) -> Any:
+        return attrs.get(field, getattr(self.instance, field, None))
+
+
+def _check_destination(name: str, endpoint: str | None) -> None:
+    destination = Destination.objects.filter(name=name).first()
+    if destination is None and endpoint is None:
+        problem = f"No destination is named “{name}”. Create it, or give its `endpoint` here."
+        raise serializers.ValidationError({"destination": problem})
+    if destination and endpoint and destination.hosted:
+        problem = f"“{name}” is a deployment, and has only its own engines. Choose another name."
+        raise serializers.ValidationError({"destination": problem})
+    if destination and endpoint and len({*destination.endpoints, endpoint}) > MAX_ENDPOINTS:
+        problem = f"A destination has at most {MAX_ENDPOINTS} endpoints."
+        raise serializers.ValidationError({"endpoint": problem})
+
+
+def _resolve(names: dict[str, Any]) -> dict[str, Any]:
+    """Swaps names for objects, creating those that are new. The rule is the user's from now on."""
+    fields = names | {"made_by_up": False}
+    destination = Destination.objects.get_or_create(name=names["destination"])[0]
+    endpoint = fields.pop("endpoint", None)
+    if endpoint and endpoint not in destination.endpoints:
+        destination.endpoints.append(endpoint)
+        destination.save()
+    fields["destination"] = destination
+    if "model_alias" in names:
+        fields["model_alias"] = ModelAlias.objects.get_or_create(name=names["model_alias"])[0]
+    if "tenant" in names:
+        fields["tenant"] = Tenant.named(names["tenant"]) if names["tenant"] else None
+    return fields
