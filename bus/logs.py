@@ -12,7 +12,7 @@ LEVELS = ("debug", "info", "warning", "error")
 # Set it, and each line that the task logs carries it. So does `extra={"request_id": …}`.
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
-_OUR_PACKAGES = ("ace_fleet", "bus", "fleet", "gateway", "kernels", "workers", "__main__")
+_OUR_PACKAGES = ("ace_fleet", "bus", "fleet", "gateway", "ace_kernels", "workers", "__main__")
 # What is on a record besides the caller's `extra`; then what Django, Celery and uvicorn add.
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "request", "data", "color_message"}
 
