@@ -9,9 +9,8 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
+from bus.sse import DONE, read_data
 from replay.workload import Turn
-
-MAX_EVENT_BYTES = 1 << 20
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
 _HOPELESS = {401: "--key", 403: "--key", 404: "--url and --model", 405: "--url"}
@@ -101,7 +100,6 @@ class Client:
             headers={"User-Agent": "ace-fleet-bench", "Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=aiohttp.ClientTimeout(self._target.timeout, sock_connect=10),
-            read_bufsize=MAX_EVENT_BYTES,
         )
         return self
 
@@ -163,9 +161,8 @@ class Client:
 
 
 async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
-    async for line in reply.content:
-        name, _, data = line.partition(b":")
-        if name == b"data" and data.strip() not in (b"", b"[DONE]"):
+    async for data in read_data(reply.content.iter_any()):
+        if data.strip() not in (b"", DONE):
             yield msgspec.json.decode(data, type=_Event)
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from bus.catalog import DevKey
 from bus.grant import Grants
+from bus.sse import read_data
 from fleet.clients.bus import fleet_secret
 from fleet.clients.gateway import WAY_OUT
 from gateway.upstream.token_counts import TokenCounts, reported_in
@@ -94,8 +95,7 @@ class Caller:
 
 async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:
     counts, ttft_ms = TokenCounts(), None
-    async for line in reply.content:
-        data = line.removeprefix(b"data:")
+    async for data in read_data(reply.content.iter_any()):
         chunk = _parse(data)
         if chunk.error:
             yield Failed(chunk.error.message)
@@ -111,6 +111,6 @@ async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterato
 
 
 def _parse(data: bytes) -> _Chunk:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):  # a blank line, a comment or [DONE]
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):  # such as [DONE]
         return msgspec.json.decode(data, type=_Chunk)
     return _Chunk()

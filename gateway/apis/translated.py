@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
+from bus.sse import DONE, data_of
 from gateway.apis.api import ClientApi
 from gateway.apis.completion import Completion, Step, bad_reply
 from gateway.apis.conversation import Json, without_strict
 from gateway.errors import ApiError
 from gateway.prompt.fields import Fields, raw, read
 from gateway.prompt.sessions import session_of
-from gateway.upstream.sse import DONE, data_of
 
 # Engines agree on three levels of effort, and templates on no one name for thinking.
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high"}

@@ -2,24 +2,14 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
 
+from bus.sse import DONE, EventBuffer, data_of
 from gateway.upstream import UpstreamError
 from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in
-
-MAX_EVENT_BYTES = 16 << 20
-DONE = b"[DONE]"
 
 _ENDINGS = (b"data: [DONE]\n\n", b"data:[DONE]\n\n")
 _FINISHED = re.compile(rb'"finish_reason":\s*"|^data: ?\[DONE\]', re.MULTILINE)
 ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error":\s*[{"].*)', re.MULTILINE)
-
-
-def data_of(events: bytes) -> Iterator[bytes]:
-    """The data of each of these whole events, `[DONE]` included. Comments have none."""
-    for event in events.split(b"\n\n"):
-        if lines := [line[5:] for line in event.split(b"\n") if line.startswith(b"data:")]:
-            yield b"\n".join(line.removeprefix(b" ") for line in lines)
 
 
 class EventReader:
@@ -30,8 +20,7 @@ class EventReader:
         self.events = 0
         self.done = False  # `[DONE]` has come
         self._shows_usage = shows_usage
-        self._partial = bytearray()
-        self._after_cr = False
+        self._buffer = EventBuffer()
         self._latest: deque[bytes] = deque(maxlen=3)
 
     @property
@@ -45,10 +34,12 @@ class EventReader:
         return self.done or self.failed or any(map(_FINISHED.search, self._latest))
 
     def feed(self, chunk: bytes) -> bytes:
-        if self._partial or self._after_cr or b"\r" in chunk or not chunk.endswith(b"\n\n"):
-            chunk = self._whole(chunk)
-            if not chunk:
-                return b""
+        try:
+            chunk = self._buffer.feed(chunk)
+        except ValueError as error:
+            raise UpstreamError(str(error)) from None
+        if not chunk:
+            return b""
         self._latest.append(chunk)
         self.events += chunk.count(b"\n\n")
         self.done = chunk.endswith(_ENDINGS)
@@ -58,21 +49,7 @@ class EventReader:
 
     def flush(self) -> bytes:
         """A last `[DONE]` that lacks its blank line."""
-        return self.feed(b"\n\n") if self._partial.rstrip().endswith(DONE) else b""
-
-    def _whole(self, chunk: bytes) -> bytes:
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        searched = max(0, len(self._partial) - 1)
-        self._partial += chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if (found := self._partial.rfind(b"\n\n", searched)) < 0:
-            if len(self._partial) > MAX_EVENT_BYTES:
-                raise UpstreamError(f"it sent an event of over {MAX_EVENT_BYTES >> 20} MB")
-            return b""
-        events = bytes(self._partial[: found + 2])
-        del self._partial[: found + 2]
-        return events
+        return self.feed(b"\n\n") if self._buffer.partial.rstrip().endswith(DONE) else b""
 
     def _read_counts(self, event: bytes) -> bytes:
         if not NAMES_A_COUNT.search(event):
