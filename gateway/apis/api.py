@@ -1,4 +1,4 @@
-"""The seam between a client's API and the OpenAI-shaped one that engines speak."""
+"""The base class of client APIs: translation to and from the OpenAI API that engines serve."""
 
 from typing import ClassVar
 
@@ -13,15 +13,15 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class ClientApi:
-    """One request's translation. As it stands here it changes nothing, and re-encodes nothing.
+    """Translates one request and its reply. This base class passes both through unchanged.
 
     A subclass replaces `self.fields` in its constructor, raising BadRequest for what it cannot
     translate, and overrides the methods whose output its clients want in another shape.
     """
 
     route: ClassVar[str] = CHAT  # the engine's route, under /v1
-    optional_fields: frozenset[str] = frozenset()  # left out for an engine that refuses them
-    lenient_tools: msgspec.Raw | None = None  # `tools`, for an engine that does not know `strict`
+    optional_fields: frozenset[str] = frozenset()  # dropped if the engine rejects them
+    lenient_tools: msgspec.Raw | None = None  # `tools` without `strict`, for engines that lack it
 
     def __init__(self, fields: Fields, request_id: str) -> None:
         self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.
@@ -49,12 +49,12 @@ class ClientApi:
         return b"data: %b\n\n" % self.error(error)
 
     def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
-        """A whole stream to answer with, for an API whose clients look for an overflow there."""
+        """A stream that reports a context overflow, if the API's clients expect it in a stream."""
         return None
 
     @classmethod
     def error(cls, error: ApiError) -> bytes:
-        """The body of a refusal. An `Overflow` must be worded as this API's clients expect."""
+        """The body of an error reply. A context overflow must be worded as the clients expect."""
         if error.engine_body:
             return error.engine_body
         fallback = "server_error" if error.status >= 500 else "invalid_request_error"

@@ -1,4 +1,4 @@
-"""Reads an engine's chat reply, whole or in chunks, as blocks that follow one another."""
+"""Reads an engine's chat reply, whole or in chunks, as a sequence of content blocks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from gateway.apis.conversation import as_arguments
+from gateway.apis.conversation import as_arguments, parse_arguments
 from gateway.errors import ApiError
 from gateway.upstream.errors import refusal, status_of_event
 
@@ -17,7 +17,7 @@ MAX_BLOCKS = 10_000
 
 
 class Kind(Enum):
-    THOUGHT = auto()
+    REASONING = auto()
     TEXT = auto()
     CALL = auto()
 
@@ -25,32 +25,32 @@ class Kind(Enum):
 @dataclass(eq=False)
 class Block:
     kind: Kind
-    number: int = -1  # its place in the reply, once it has opened
+    index: int = -1  # the block's position in the reply, or -1 until it starts
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    is_cut: bool = False  # the reply reached its token limit here
+    is_truncated: bool = False  # the reply reached `max_tokens` in this block
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """The block's text, or a tool call's arguments."""
         return "".join(self.pieces)
 
 
-class Opened(NamedTuple):
+class BlockStart(NamedTuple):
     block: Block
 
 
-class Grew(NamedTuple):
+class BlockDelta(NamedTuple):
     block: Block
     piece: str
 
 
-class Closed(NamedTuple):
+class BlockStop(NamedTuple):
     block: Block
 
 
-Step = Opened | Grew | Closed
+BlockEvent = BlockStart | BlockDelta | BlockStop
 
 
 class _Details(Struct):
@@ -63,14 +63,14 @@ class Usage(Struct):
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
-    reasoning_tokens: int | None = None  # where SGLang puts them
+    reasoning_tokens: int | None = None  # SGLang reports reasoning tokens at the top level
 
     @property
     def cached_tokens(self) -> int | None:
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
     @property
-    def thought_tokens(self) -> int | None:
+    def num_reasoning_tokens(self) -> int | None:
         details = self.completion_tokens_details
         return details.reasoning_tokens if details else self.reasoning_tokens
 
@@ -100,7 +100,7 @@ class _Choice(Struct):
     message: _Delta | None = None
     finish_reason: str | None = None
     stop_reason: Any = None  # the stop string, from vLLM and TensorRT-LLM
-    matched_stop: Any = None  # the same, from SGLang
+    matched_stop: Any = None  # the stop string, from SGLang
 
 
 class _Chunk(Struct):
@@ -113,10 +113,10 @@ _DECODER = msgspec.json.Decoder(_Chunk)
 
 
 class Completion:
-    """One block is open at a time. Chat lets calls interleave, so some may wait for the end."""
+    """Opens one block at a time. Tool calls that interleave are buffered until the reply ends."""
 
     def __init__(self, request_id: str) -> None:
-        self.keeps_thoughts = True
+        self.keeps_reasoning = True
         self.blocks: list[Block] = []
         self.usage = Usage()
         self.finish_reason: str | None = None
@@ -128,8 +128,8 @@ class Completion:
         self._late_text = Block(Kind.TEXT)
         self._characters = 0
 
-    def read(self, data: bytes) -> Iterator[Step]:
-        """Takes a chunk or a whole reply. Raises ApiError if it tells of a failure."""
+    def read(self, data: bytes) -> Iterator[BlockEvent]:
+        """Reads a chunk or a whole reply. Raises ApiError if the engine reports an error in it."""
         try:
             chunk = _DECODER.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -140,94 +140,88 @@ class Completion:
         for choice in chunk.choices or ():
             if not choice.index:
                 yield from self._read_delta(choice.delta or choice.message or _Delta())
-                self._read_ending(choice)
+                self._read_finish_reason(choice)
         if len(self.blocks) + len(self._waiting) > MAX_BLOCKS:
             raise bad_reply(f"has more than {MAX_BLOCKS:,} parts")
 
-    def end(self) -> Iterator[Step]:
+    def end(self) -> Iterator[BlockEvent]:
         late = [self._late_text] if self._late_text.text.strip() else []
         for block in [*self._waiting, *late]:
             block.pieces = block.pieces or ["{}"]  # a call without arguments
-            yield from self._begin(block)
+            yield from self._start(block)
         if self._open:
-            self._open.is_cut = self.finish_reason == "length"
+            self._open.is_truncated = self.finish_reason == "length"
         yield from self._close()
 
-    def _read_delta(self, delta: _Delta) -> Iterator[Step]:
-        if self.keeps_thoughts and (thought := delta.reasoning_content or delta.reasoning):
-            yield from self._write(Kind.THOUGHT, thought)
+    def _read_delta(self, delta: _Delta) -> Iterator[BlockEvent]:
+        reasoning = delta.reasoning_content or delta.reasoning
+        if self.keeps_reasoning and reasoning:
+            yield from self._write(Kind.REASONING, reasoning)
         if text := delta.content or delta.refusal:
             yield from self._write(Kind.TEXT, text)
         for position, call in enumerate(delta.tool_calls or ()):
             yield from self._read_call(position if call.index is None else call.index, call)
 
-    def _read_ending(self, choice: _Choice) -> None:
+    def _read_finish_reason(self, choice: _Choice) -> None:
         self.finish_reason = choice.finish_reason or self.finish_reason
         if self.finish_reason in ("abort", "error"):
             raise bad_reply(f"ended with `{self.finish_reason}`")
-        if isinstance(stop := choice.stop_reason or choice.matched_stop, str):
+        stop = choice.stop_reason or choice.matched_stop
+        if isinstance(stop, str):
             self.stop_string = stop
 
-    def _write(self, kind: Kind, piece: str) -> Iterator[Step]:
+    def _write(self, kind: Kind, piece: str) -> Iterator[BlockEvent]:
         if self._calls:
-            # A call may be under way, and what parsers leave between calls is mostly white space.
+            # Text after a tool call has begun is buffered, since the call may not be complete.
             if kind is Kind.TEXT:
-                yield from self._grow(self._late_text, piece)
+                yield from self._append(self._late_text, piece)
             return
         if self._open is None or self._open.kind is not kind:
-            yield from self._begin(Block(kind))
-        yield from self._grow(self.blocks[-1], piece)
+            yield from self._start(Block(kind))
+        yield from self._append(self.blocks[-1], piece)
 
-    def _read_call(self, index: int, call: _Call) -> Iterator[Step]:
+    def _read_call(self, index: int, call: _Call) -> Iterator[BlockEvent]:
         function, block = call.function or _Function(), self._calls.get(index)
         # Some engines give every call index 0.
         if block is None or (function.name and call.id and call.id != block.call_id):
-            made_up = f"call_{self._request_id[-12:]}{len(self.blocks) + len(self._waiting)}"
-            block = self._calls[index] = Block(Kind.CALL, call_id=call.id or made_up)
+            generated_id = f"call_{self._request_id[-12:]}{len(self.blocks) + len(self._waiting)}"
+            block = self._calls[index] = Block(Kind.CALL, call_id=call.id or generated_id)
             self._waiting.append(block)
         if function.name and function.name != block.name and not block.pieces:
             block.name += function.name
         arguments = function.arguments
-        if piece := as_arguments(arguments) if isinstance(arguments, dict) else arguments:
-            # The name is whole once the arguments start.
-            if not block.pieces and self._waiting[:1] == [block] and self._may_close():
-                yield from self._begin(self._waiting.pop(0))
-            yield from self._grow(block, piece)
+        piece = as_arguments(arguments) if isinstance(arguments, dict) else arguments
+        if piece:  # a call's name is complete once its arguments start
+            if not block.pieces and self._waiting[:1] == [block] and self._open_block_is_complete():
+                yield from self._start(self._waiting.pop(0))
+            yield from self._append(block, piece)
 
-    def _may_close(self) -> bool:
+    def _open_block_is_complete(self) -> bool:
         block = self._open
         return not block or block.kind is not Kind.CALL or parse_arguments(block.text) is not None
 
-    def _begin(self, block: Block) -> Iterator[Step]:
+    def _start(self, block: Block) -> Iterator[BlockEvent]:
         yield from self._close()
-        self._open, block.number = block, len(self.blocks)
+        self._open, block.index = block, len(self.blocks)
         self.blocks.append(block)
-        yield Opened(block)
+        yield BlockStart(block)
         if block.pieces:
-            yield Grew(block, block.text)
+            yield BlockDelta(block, block.text)
 
-    def _grow(self, block: Block, piece: str) -> Iterator[Step]:
+    def _append(self, block: Block, piece: str) -> Iterator[BlockEvent]:
         self._characters += len(piece)
         if self._characters > MAX_REPLY_CHARACTERS:
             raise bad_reply(f"is longer than {MAX_REPLY_CHARACTERS >> 20} MB")
         if block is self._open:
             block.pieces.append(piece)
-            yield Grew(block, piece)
-        elif block.number < 0:
+            yield BlockDelta(block, piece)
+        elif block.index < 0:
             block.pieces.append(piece)
 
-    def _close(self) -> Iterator[Step]:
-        if block := self._open:
-            self._open = None
-            yield Closed(block)
-
-
-def parse_arguments(text: str) -> dict[str, Any] | None:
-    """None unless the text is a whole JSON object."""
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return None
+    def _close(self) -> Iterator[BlockEvent]:
+        if self._open:
+            yield BlockStop(self._open)
+        self._open = None
 
 
 def bad_reply(fault: str) -> ApiError:

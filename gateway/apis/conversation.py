@@ -1,6 +1,6 @@
-"""Builds chat messages from another API's history, so that each turn extends the one before.
+"""Builds chat messages from another API's history, keeping the prefix of earlier turns.
 
-Nothing moves to the top, and nothing depends on what comes after it.
+No message is moved to the top, and none is changed by a later one, so cached prefixes stay valid.
 """
 
 import re
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 # Claude Code opens its system prompt with this line, and changes it with every request.
 _BILLING = "x-anthropic-billing-header:"
 _BILLING_LINE = re.compile(rf"^[ \t]*{_BILLING}.*\n?", re.MULTILINE)
-_BREAK = "\n\n"
+_SEPARATOR = "\n\n"
 
 
 class Image(NamedTuple):
@@ -33,19 +33,19 @@ Part = str | Image
 class _Turn:
     role: str
     parts: list[Part] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     call_id: str | None = None
 
 
 class Conversation:
-    """Neighbours of one role become one message, as many chat templates demand."""
+    """Merges adjacent messages of one role, as many chat templates require."""
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
 
     def system(self, parts: list[Part]) -> None:
-        """Templates move a late system message to the top or refuse it, so it becomes a user's."""
+        """A late system message becomes user text: templates move it to the top, or reject it."""
         kept = [_without_billing(part) for part in parts]
         is_late = bool(self._turns) and self._turns[-1].role != "system"
         if any(kept):
@@ -57,9 +57,9 @@ class Conversation:
     def assistant(self, parts: list[Part]) -> None:
         self._turn("assistant").parts += parts
 
-    def thought(self, text: str) -> None:
+    def reasoning(self, text: str) -> None:
         if text:
-            self._turn("assistant").thoughts.append(text)
+            self._turn("assistant").reasoning.append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         function = {"name": name, "arguments": arguments or "{}"}
@@ -67,7 +67,7 @@ class Conversation:
         self._turn("assistant").calls.append(call)
 
     def result(self, call_id: str, parts: list[Part]) -> None:
-        """Results must follow their calls at once, and hold only text: the rest comes after."""
+        """Adds a tool result right after its call. Its images follow in a user message."""
         texts: list[Part] = [part for part in parts if isinstance(part, str)]
         position = len(self._turns)
         match self._turns[-2:]:
@@ -87,7 +87,7 @@ class Conversation:
 
 
 def check_size(count: int, limit: int, what: str) -> None:
-    """Translation holds up every other request while it runs, so sizes are checked first."""
+    """Refuses an oversized request before translation, which blocks the event loop."""
     if count > limit:
         raise BadRequest(f"The request has more than {limit:,} {what}. Send fewer.")
 
@@ -102,7 +102,7 @@ def function_tool(
 
 
 def without_strict(tools: list[Json]) -> list[Json] | None:
-    """None if no tool is strict."""
+    """The tools without `strict`, or None if no tool has it."""
     functions = [tool["function"] for tool in tools]
     if not any("strict" in each for each in functions):
         return None
@@ -110,13 +110,21 @@ def without_strict(tools: list[Json]) -> list[Json] | None:
 
 
 def unreadable_result(kind: str) -> str:
-    """To refuse a tool's result would end an agent's run: it sends its whole history each turn."""
+    """A placeholder for a tool result. An error would recur on every later turn of an agent."""
     return f"[The tool gave content of type {kind}, which cannot be shown.]"
 
 
 def as_arguments(value: object) -> str:
-    """JSON with the spacing that models write."""
+    """Encodes a tool call's arguments, with the spacing that models generate."""
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """Decodes a tool call's arguments. Returns None unless they are a complete JSON object."""
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _without_billing(part: Part) -> Part:
@@ -125,10 +133,10 @@ def _without_billing(part: Part) -> Part:
 
 def _message(turn: _Turn) -> Json:
     message: Json = {"role": turn.role, "content": _content([part for part in turn.parts if part])}
-    if turn.thoughts:
-        message["reasoning_content"] = _BREAK.join(turn.thoughts)
+    if turn.reasoning:
+        message["reasoning_content"] = _SEPARATOR.join(turn.reasoning)
     if turn.calls:
-        # TGI overlooks the calls of a message that has content, even an empty one.
+        # TGI ignores the calls of a message that has content, even an empty one.
         message |= {"content": message["content"] or None, "tool_calls": turn.calls}
     if turn.call_id is not None:
         message["tool_call_id"] = turn.call_id
@@ -138,7 +146,7 @@ def _message(turn: _Turn) -> Json:
 def _content(parts: list[Part]) -> str | list[Json]:
     texts = [part for part in parts if isinstance(part, str)]
     if len(texts) == len(parts):
-        return _BREAK.join(texts)
+        return _SEPARATOR.join(texts)
     return [
         {"type": "text", "text": part}
         if isinstance(part, str)

@@ -15,7 +15,7 @@ def model_card(routing_table: RoutingTable, endpoints: Endpoints, key: DevKey, n
 
 
 def _card(name: str, rules: list[Rule], endpoints: Endpoints) -> object:
-    """The window is the smallest that a request for this name may meet."""
+    """An alias's model object. `max_model_len` is the smallest among its endpoints."""
     windows = (
         endpoint.models.get(rule.upstream_model or name) or endpoint.window
         for rule in rules

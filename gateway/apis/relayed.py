@@ -1,4 +1,4 @@
-"""The APIs that engines speak themselves, beside chat."""
+"""The APIs other than chat that are passed to the engine without translation."""
 
 from gateway.apis.api import ClientApi
 from gateway.dialects.dialect import COMPLETIONS, EMBEDDINGS, RERANK

@@ -1,13 +1,13 @@
-"""A chat reply, its stream and its errors, as the Messages API gives them."""
+"""Translates a chat reply, its stream and its errors to the Messages API."""
 
 from collections.abc import Iterator
 
 import msgspec
 
-from gateway.apis.completion import Block, Closed, Grew, Kind, Opened, Step, parse_arguments
-from gateway.apis.conversation import Json
+from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
+from gateway.apis.conversation import Json, parse_arguments
 from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
-from gateway.apis.translated import Translated
+from gateway.apis.translated import TranslatedApi
 from gateway.errors import ApiError, BadRequest, ContextLengthExceeded
 from gateway.prompt.fields import Fields
 from gateway.prompt.sessions import session_in_metadata
@@ -24,13 +24,13 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _DELTAS = {
-    Kind.THOUGHT: ("thinking_delta", "thinking"),
+    Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.TEXT: ("text_delta", "text"),
     Kind.CALL: ("input_json_delta", "partial_json"),
 }
 
 
-class Messages(Translated):
+class Messages(TranslatedApi):
     needs_max_tokens = True
 
     def __init__(self, fields: Fields, request_id: str) -> None:
@@ -39,39 +39,36 @@ class Messages(Translated):
             raise BadRequest("`max_tokens` is required: the longest reply wanted.", "max_tokens")
         super().__init__(fields, request_id, OWN_FIELDS, chat)
         self.session = self.session or session_in_metadata(fields)
-        self.completion.keeps_thoughts = thinks(fields) is not False
+        self.completion.keeps_reasoning = thinks(fields) is not False
         self._stop_sequences: list[str] = chat["stop"] or []
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         content = [_whole_block(block) for block in self.completion.blocks]
         return {**self._head(), "content": content, **self._stop(), "usage": self._usage()}
 
-    def opening(self) -> Iterator[Json]:
+    def start_events(self) -> Iterator[Json]:
         """Engines count tokens at a stream's end, so `message_delta` brings all the counts."""
-        yield {"type": "message_start", "message": self.whole() | {"stop_reason": None}}
+        yield {"type": "message_start", "message": self.response_body() | {"stop_reason": None}}
 
-    def show(self, step: Step) -> Iterator[Json]:
-        index = step.block.number
-        match step:
-            case Opened(block):
-                yield {
-                    "type": "content_block_start",
-                    "index": index,
-                    "content_block": _empty(block),
-                }
-            case Grew(block, piece):
+    def block_events(self, change: BlockEvent) -> Iterator[Json]:
+        index = change.block.index
+        match change:
+            case BlockStart(block):
+                empty = _empty(block)
+                yield {"type": "content_block_start", "index": index, "content_block": empty}
+            case BlockDelta(block, piece):
                 kind, name = _DELTAS[block.kind]
                 yield _delta(index, {"type": kind, name: piece})
-            case Closed(block):
-                if block.kind is Kind.THOUGHT:
+            case BlockStop(block):
+                if block.kind is Kind.REASONING:
                     yield _delta(index, {"type": "signature_delta", "signature": SIGNATURE})
                 yield {"type": "content_block_stop", "index": index}
 
-    def closing(self) -> Iterator[Json]:
+    def end_events(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def failing(self, error: ApiError) -> Iterator[Json]:
+    def error_events(self, error: ApiError) -> Iterator[Json]:
         yield _error(error)
 
     @classmethod
@@ -108,7 +105,7 @@ class Messages(Translated):
 
 
 class CountTokens(Messages):
-    """The gateway has no tokenizer: this is the estimate that it routes by."""
+    """Answers with the estimate that routing uses, since the gateway has no tokenizer."""
 
     needs_max_tokens = False
 
@@ -117,7 +114,7 @@ class CountTokens(Messages):
 
 
 def _empty(block: Block) -> Json:
-    if block.kind is Kind.THOUGHT:
+    if block.kind is Kind.REASONING:
         return {"type": "thinking", "thinking": "", "signature": ""}
     if block.kind is Kind.TEXT:
         return {"type": "text", "text": ""}
@@ -125,7 +122,7 @@ def _empty(block: Block) -> Json:
 
 
 def _whole_block(block: Block) -> Json:
-    if block.kind is Kind.THOUGHT:
+    if block.kind is Kind.REASONING:
         return _empty(block) | {"thinking": block.text, "signature": SIGNATURE}
     if block.kind is Kind.TEXT:
         return _empty(block) | {"text": block.text}
@@ -142,7 +139,7 @@ def _delta(index: int, delta: Json) -> Json:
 def _error(error: ApiError) -> Json:
     message = error.message
     if isinstance(error, ContextLengthExceeded):
-        # Claude Code shortens its history on these very words, and on no others.
+        # Claude Code shortens its history only if the message has this wording.
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.window} maximum"
     fallback = "api_error" if error.status >= 500 else "invalid_request_error"
     details = {"type": _ERROR_TYPES.get(error.status, fallback), "message": message}

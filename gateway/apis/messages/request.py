@@ -1,4 +1,4 @@
-"""A Messages request as a chat request."""
+"""Translates a Messages request to a chat request."""
 
 from typing import Annotated, Any, Literal
 
@@ -21,7 +21,7 @@ from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
 from gateway.prompt.messages import MAX_MESSAGES
 
-# Translated here, or of use only on Anthropic's own servers.
+# Fields that are not passed on: they are translated, or apply only to Anthropic's servers.
 OWN_FIELDS = frozenset(
     {"messages", "system", "tools", "tool_choice", "thinking", "stop_sequences", "max_tokens"}
     | {"output_config", "output_format", "stream_options", "metadata", "cache_control", "betas"}
@@ -91,7 +91,7 @@ _COUNT = Annotated[int, Meta(ge=1)]
 
 
 def to_chat(fields: Fields) -> Json:
-    """Chat's fields. A value of None is one to leave out."""
+    """The chat request's fields. A field whose value is None is omitted."""
     messages = _messages(fields)
     output = read(fields, "output_config", _Output) or _Output()
     chat: Json = {
@@ -129,7 +129,8 @@ def _messages(fields: Fields) -> list[Json]:
             _add_user(conversation, _blocks(message.content), place)
         else:
             _add_assistant(conversation, _blocks(message.content))
-    if not (history and (messages := conversation.messages())):
+    messages = conversation.messages()
+    if not (history and messages):
         raise BadRequest("`messages` is required: a list of at least one message.", "messages")
     return messages
 
@@ -137,8 +138,10 @@ def _messages(fields: Fields) -> list[Json]:
 def _check_count(contents: list[object]) -> None:
     count = 0
     while contents:
-        if isinstance(blocks := contents.pop(), list):
-            check_size(count := count + len(blocks), MAX_PARTS, "content blocks")
+        blocks = contents.pop()
+        if isinstance(blocks, list):
+            count += len(blocks)
+            check_size(count, MAX_PARTS, "content blocks")
             contents += [block.content for block in blocks]
             contents += [each.source.content for each in blocks if isinstance(each.source, _Source)]
 
@@ -157,12 +160,12 @@ def _add_user(conversation: Conversation, blocks: list[_Block], place: str) -> N
 
 
 def _add_assistant(conversation: Conversation, blocks: list[_Block]) -> None:
-    """Redacted thinking and the work of hosted tools mean nothing to another model."""
+    """Skips redacted thinking and hosted tools' blocks, which other models cannot read."""
     for block in blocks:
         if block.type == "text":
             conversation.assistant([block.text or ""])
         elif block.type == "thinking":
-            conversation.thought(block.thinking)
+            conversation.reasoning(block.thinking)
         elif block.type == "tool_use":
             if not (block.id and block.name):
                 raise BadRequest("Each tool_use in `messages` needs `id` and `name`.", "messages")
@@ -206,7 +209,7 @@ def _readable(block: _Block) -> list[Part] | None:
 
 
 def _tools(fields: Fields) -> Json:
-    """Anthropic's built-in tools come without a schema, so no other model could call them."""
+    """The chat fields for tools. Anthropic's built-in tools have no schema, and are omitted."""
     listed: list[_Tool] = read(fields, "tools", list[_Tool]) or []
     check_size(len(listed), MAX_TOOLS, "tools")
     own = [tool for tool in listed if tool.type in (None, "custom") or tool.input_schema]

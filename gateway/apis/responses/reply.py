@@ -1,14 +1,14 @@
-"""A chat reply and its stream, as the Responses API gives them."""
+"""Translates a chat reply and its stream to the Responses API."""
 
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.apis.completion import Block, Closed, Grew, Kind, Opened, Step
+from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
 from gateway.apis.conversation import Json
 from gateway.apis.responses.request import OWN_FIELDS, to_chat
-from gateway.apis.responses.tools import Toolbox, unwrap_input
-from gateway.apis.translated import Translated
+from gateway.apis.responses.tools import ToolSet, unwrap_input
+from gateway.apis.translated import TranslatedApi
 from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields, read
 
@@ -26,19 +26,19 @@ _ECHOED: Json = {
     "top_p": None,
 }
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+_ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 
 
-class Responses(Translated):
+class Responses(TranslatedApi):
     def __init__(self, fields: Fields, request_id: str) -> None:
-        self._toolbox = Toolbox()
-        super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields, self._toolbox))
+        self._tool_set = ToolSet()
+        super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields, self._tool_set))
         self._id = request_id.removeprefix("req_")
         self._created_at = int(time.time())
         given = {name: read(fields, name, Any) for name in _ECHOED}
         self._echoed = _ECHOED | {name: value for name, value in given.items() if value is not None}
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         reason = _INCOMPLETE.get(self.completion.finish_reason or "")
         return self._response("incomplete" if reason else "completed") | {
             "incomplete_details": reason and {"reason": reason},
@@ -46,30 +46,30 @@ class Responses(Translated):
             "usage": self._usage(),
         }
 
-    def opening(self) -> Iterator[Json]:
+    def start_events(self) -> Iterator[Json]:
         response = self._response("in_progress")
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
 
-    def show(self, step: Step) -> Iterator[Json]:
-        match step:
-            case Opened(block):
+    def block_events(self, change: BlockEvent) -> Iterator[Json]:
+        match change:
+            case BlockStart(block):
                 item = self._item(block, "", "in_progress")
                 if block.kind is not Kind.CALL:
                     item["content"] = []
                 yield _item_event("added", block, item)
                 if block.kind is not Kind.CALL:
                     yield self._event(block, "content_part.added", part=_part(block, ""))
-            case Grew(block, piece) if not self._is_custom(block):
+            case BlockDelta(block, piece) if not self._is_custom(block):
                 yield self._event(block, f"{self._channel(block)}.delta", delta=piece)
-            case Closed(block):
-                yield from self._show_end(block)
+            case BlockStop(block):
+                yield from self._block_stop_events(block)
 
-    def closing(self) -> Iterator[Json]:
-        response = self.whole()
+    def end_events(self) -> Iterator[Json]:
+        response = self.response_body()
         yield {"type": f"response.{response['status']}", "response": response}
 
-    def failing(self, error: ApiError) -> Iterator[Json]:
+    def error_events(self, error: ApiError) -> Iterator[Json]:
         """OpenAI's clients raise on the first event, and Codex reads the second."""
         code = error.code if isinstance(error, ContextLengthExceeded) else "server_error"
         details = {"code": code, "message": error.message, "param": error.param}
@@ -77,16 +77,16 @@ class Responses(Translated):
         yield {"type": "response.failed", "response": self._response("failed") | {"error": details}}
 
     def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
-        """Codex takes any 400 for a bad request, and knows an overflow only inside a stream."""
+        """Codex recognises a context overflow only in a stream, and not in a 400 reply."""
         return self.interrupt(overflow) if self.streams else None
 
-    def numbered(self, event: Json, number: int) -> Json:
+    def with_sequence_number(self, event: Json, number: int) -> Json:
         return event | {"sequence_number": number}
 
-    def _show_end(self, block: Block) -> Iterator[Json]:
+    def _block_stop_events(self, block: Block) -> Iterator[Json]:
         item, channel = self._whole_item(block), self._channel(block)
         if self._is_custom(block):
-            # Its text lies inside JSON, which can be read only when it is whole.
+            # A custom tool's input is wrapped in JSON, which can be decoded only when complete.
             yield self._event(block, f"{channel}.delta", delta=item["input"])
             yield self._event(block, f"{channel}.done", input=item["input"])
         elif block.kind is Kind.CALL:
@@ -98,7 +98,7 @@ class Responses(Translated):
 
     def _event(self, block: Block, what: str, **more: object) -> Json:
         event = {"type": f"response.{what}", "item_id": self._item_id(block), **more}
-        event["output_index"] = block.number
+        event["output_index"] = block.index
         if block.kind is not Kind.CALL:
             event["content_index"] = 0
         if what.startswith("output_text"):
@@ -111,21 +111,21 @@ class Responses(Translated):
         return "output_text" if block.kind is Kind.TEXT else "reasoning_text"
 
     def _is_custom(self, block: Block) -> bool:
-        return block.kind is Kind.CALL and self._toolbox.origin(block.name).is_custom
+        return block.kind is Kind.CALL and self._tool_set.origin(block.name).is_custom
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.number}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
     def _whole_item(self, block: Block) -> Json:
-        return self._item(block, block.text, "incomplete" if block.is_cut else "completed")
+        return self._item(block, block.text, "incomplete" if block.is_truncated else "completed")
 
     def _item(self, block: Block, text: str, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
-        if block.kind is Kind.THOUGHT:
+        if block.kind is Kind.REASONING:
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block, text)]}
         if block.kind is Kind.TEXT:
             return {**item, "type": "message", "role": "assistant", "content": [_part(block, text)]}
-        origin = self._toolbox.origin(block.name)
+        origin = self._tool_set.origin(block.name)
         item |= {"call_id": block.call_id, "name": origin.name}
         if origin.namespace:
             item["namespace"] = origin.namespace
@@ -156,16 +156,16 @@ class Responses(Translated):
             "input_tokens": prompt,
             "input_tokens_details": cache,
             "output_tokens": reply,
-            "output_tokens_details": {"reasoning_tokens": usage.thought_tokens or 0},
+            "output_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens or 0},
             "total_tokens": prompt + reply,
         }
 
 
 def _part(block: Block, text: str) -> Json:
-    if block.kind is Kind.THOUGHT:
+    if block.kind is Kind.REASONING:
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": []}
 
 
 def _item_event(change: str, block: Block, item: Json) -> Json:
-    return {"type": f"response.output_item.{change}", "output_index": block.number, "item": item}
+    return {"type": f"response.output_item.{change}", "output_index": block.index, "item": item}

@@ -1,4 +1,4 @@
-"""A Responses request as a chat request."""
+"""Translates a Responses request to a chat request."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,14 +14,14 @@ from gateway.apis.conversation import (
     check_size,
     unreadable_result,
 )
-from gateway.apis.responses.tools import Tool, Toolbox, flat_name, wrap_input
+from gateway.apis.responses.tools import Tool, ToolSet, flat_name, wrap_input
 from gateway.apis.translated import reasoning_fields, tool_fields
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
 from gateway.prompt.messages import MAX_MESSAGES
 
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
-# Translated here, or of use only on OpenAI's own servers.
+# Fields that are not passed on: they are translated, or apply only to OpenAI's servers.
 OWN_FIELDS = frozenset(
     {"input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
     | {"reasoning", "text", "stream_options", "store", "include", "metadata", "client_metadata"}
@@ -29,7 +29,7 @@ OWN_FIELDS = frozenset(
     | {"max_tool_calls", "safety_identifier", "service_tier", "top_logprobs", "truncation", "user"}
     | set(_STATEFUL_FIELDS)
 )
-# Items that tell of hosted tools and of OpenAI's own settings, which no other model knows.
+# Types of item for hosted tools and OpenAI's own settings, which other models cannot read.
 _HOSTED_ITEMS = (
     *("_call", "_output", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
     *("configuration_update", "current_time_reminder", "reasoning_deadline"),
@@ -91,25 +91,25 @@ _CHOICE = Literal["auto", "none", "required"] | _Choice
 _COUNT = Annotated[int, Meta(ge=1)]
 
 
-def to_chat(fields: Fields, toolbox: Toolbox) -> Json:
-    """Chat's fields, of which those that are None are to be left out. Fills the toolbox."""
+def to_chat(fields: Fields, tool_set: ToolSet) -> Json:
+    """The chat request's fields; those that are None are omitted. Fills `tool_set`."""
     for name in _STATEFUL_FIELDS:
         if read(fields, name, Any):
             raise _stateless(f"`{name}`", name)
-    toolbox.add(read(fields, "tools", list[Tool]) or ())
-    messages = _messages(fields, toolbox)
+    tool_set.add(read(fields, "tools", list[Tool]) or ())
+    messages = _messages(fields, tool_set)
     effort = (read(fields, "reasoning", _Reasoning) or _Reasoning()).effort
     parallel = read(fields, "parallel_tool_calls", bool)
     return {
         "messages": messages,
         "max_tokens": read(fields, "max_output_tokens", _COUNT),
         "response_format": _response_format(fields),
-        **tool_fields(toolbox.functions, _tool_choice(fields, toolbox), parallel),
+        **tool_fields(tool_set.functions, _tool_choice(fields, tool_set), parallel),
         **reasoning_fields(False if effort == "none" else None, effort),
     }
 
 
-def _messages(fields: Fields, toolbox: Toolbox) -> list[Json]:
+def _messages(fields: Fields, tool_set: ToolSet) -> list[Json]:
     conversation = Conversation()
     conversation.system([read(fields, "instructions", str) or ""])
     items: str | list[_Item] | None = read(fields, "input", _INPUT)
@@ -119,10 +119,11 @@ def _messages(fields: Fields, toolbox: Toolbox) -> list[Json]:
     check_size(sum(len(each) for each in contents if isinstance(each, list)), MAX_PARTS, "parts")
     for number, item in enumerate(items or ()):
         if item.type == "additional_tools":
-            toolbox.add(item.tools or ())
+            tool_set.add(item.tools or ())
         else:
             _add(conversation, item, f"input[{number}]")
-    if not (items and (messages := conversation.messages())):
+    messages = conversation.messages()
+    if not (items and messages):
         raise BadRequest("`input` is required: a text, or a list of at least one message.", "input")
     return messages
 
@@ -137,7 +138,7 @@ def _add(conversation: Conversation, item: _Item, place: str) -> None:
             conversation.system(_parts(item.content, place))
         case _Item(type="reasoning"):
             for part in _listed(item.content or item.summary):
-                conversation.thought(part.text or "")
+                conversation.reasoning(part.text or "")
         case _Item(type="function_call", call_id=str(call_id), name=str(name), arguments=str()):
             conversation.call(call_id, flat_name(name, item.namespace), item.arguments)
         case _Item(type="custom_tool_call", call_id=str(call_id), name=str(name), input=str()):
@@ -187,13 +188,14 @@ def _readable(part: _Part) -> Part | None:
     return part.refusal if part.text is None else part.text
 
 
-def _tool_choice(fields: Fields, toolbox: Toolbox) -> str | Json | None:
+def _tool_choice(fields: Fields, tool_set: ToolSet) -> str | Json | None:
     choice: str | _Choice | None = read(fields, "tool_choice", _CHOICE)
     if not isinstance(choice, _Choice):
         return choice
     if choice.type == "allowed_tools":
-        return choice.mode  # to narrow the list itself would change the prompt's first tokens
-    if (name := flat_name(choice.name, choice.namespace)) not in toolbox:
+        return choice.mode  # a shorter list of tools would change the prompt's prefix
+    name = flat_name(choice.name, choice.namespace)
+    if name not in tool_set:
         message = "`tool_choice` must name a function or custom tool that is in `tools`."
         raise BadRequest(message, "tool_choice")
     return {"type": "function", "function": {"name": name}}

@@ -1,12 +1,18 @@
-"""The Responses API's kinds of tool as chat's one kind, and the way back."""
+"""Maps the Responses API's types of tool to chat functions, and calls back to those types."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gateway.apis.completion import parse_arguments
-from gateway.apis.conversation import MAX_TOOLS, Json, as_arguments, check_size, function_tool
+from gateway.apis.conversation import (
+    MAX_TOOLS,
+    Json,
+    as_arguments,
+    check_size,
+    function_tool,
+    parse_arguments,
+)
 from gateway.errors import BadRequest
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -27,20 +33,20 @@ class Tool(Struct, gc=False):
     tools: "list[Tool] | None" = None
 
 
-class Origin(NamedTuple):
+class ClientTool(NamedTuple):
     """A tool as the client knows it."""
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False  # it takes free text, not JSON
+    is_custom: bool = False  # a custom tool takes free text, not JSON
 
 
-class Toolbox:
-    """Hosted tools, such as web search, run on OpenAI's servers. They are left out."""
+class ToolSet:
+    """A request's tools as chat functions. Hosted tools, such as web search, are omitted."""
 
     def __init__(self) -> None:
         self.functions: list[Json] = []
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str, ClientTool] = {}
         self._listed = 0
 
     def add(self, tools: Sequence[Tool], namespace: str | None = None) -> None:
@@ -50,18 +56,18 @@ class Toolbox:
             if tool.type == "namespace":
                 self.add(tool.tools or (), tool.name)
             elif tool.type in ("function", "custom"):
-                self._add(tool, Origin(tool.name, namespace, tool.type == "custom"))
+                self._add(tool, ClientTool(tool.name, namespace, tool.type == "custom"))
             elif not tool.type:
                 raise BadRequest("Each of `tools` needs a `type`, such as `function`.", "tools")
 
     def __contains__(self, name: str) -> bool:
         return name in self._origins
 
-    def origin(self, name: str) -> Origin:
-        """A model may call a tool that does not exist: the client is the one to tell it so."""
-        return self._origins.get(name) or Origin(name)
+    def origin(self, name: str) -> ClientTool:
+        """The tool behind a function name. An unknown name passes, for the client to report."""
+        return self._origins.get(name) or ClientTool(name)
 
-    def _add(self, tool: Tool, origin: Origin) -> None:
+    def _add(self, tool: Tool, origin: ClientTool) -> None:
         if not tool.name:
             raise BadRequest(f"Each {tool.type} in `tools` needs a `name` beside `type`.", "tools")
         name = flat_name(tool.name, origin.namespace)

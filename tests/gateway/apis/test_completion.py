@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.apis.completion import Closed, Completion, Grew, Opened
+from gateway.apis.completion import BlockDelta, BlockStart, BlockStop, Completion
 from gateway.errors import ApiError
 from tests.gateway.apis.replies import call_delta as call
 
@@ -18,11 +18,11 @@ def shown(deltas):
         steps += completion.read(json.dumps({"choices": [{"delta": delta}]}).encode())
     blocks, current = [], None
     for step in [*steps, *completion.end()]:
-        assert current is (None if isinstance(step, Opened) else step.block)
-        current = None if isinstance(step, Closed) else step.block
-        if isinstance(step, Opened):
+        assert current is (None if isinstance(step, BlockStart) else step.block)
+        current = None if isinstance(step, BlockStop) else step.block
+        if isinstance(step, BlockStart):
             blocks.append([step.block.name, ""])
-        elif isinstance(step, Grew):
+        elif isinstance(step, BlockDelta):
             blocks[-1][1] += step.piece
     assert current is None
     assert len({block.call_id for block in completion.blocks}) == len(blocks)
