@@ -13,7 +13,7 @@ from typing import Any
 from kombu.transport import redis
 from redis.connection import Connection, parse_url
 
-from bus.connection import time_outs
+from bus.connection import timeouts
 from bus.topics import COUNTS, TASKS_IGNORED
 
 CONTENT_TYPE = "application/x-ace-signed"
@@ -27,7 +27,7 @@ class Channel(redis.Channel):
 
     def __init__(self, connection: Any, **options: Any) -> None:
         url = connection.client.transport_options["redis_url"]
-        self._address: dict[str, Any] = {"db": 0} | time_outs(url)
+        self._address: dict[str, Any] = {"db": 0} | timeouts(url)
         self._address |= parse_url(url)  # type: ignore[no-untyped-call]
         self.connection_class = self._address.pop("connection_class", Connection)
         super().__init__(connection, **options)

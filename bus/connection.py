@@ -34,8 +34,8 @@ class _Cancellable(AbstractConnection):
                 raise asyncio.CancelledError
 
 
-def _secured(model: SSLConnection) -> type[SSLConnection]:
-    class Secured(SSLConnection):
+def _tls_connection_class(model: SSLConnection) -> type[SSLConnection]:
+    class TlsConnection(SSLConnection):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
             # redis-py would load the system's certificates each time, and stall the event loop.
@@ -46,10 +46,10 @@ def _secured(model: SSLConnection) -> type[SSLConnection]:
             assert self._writer is not None
             read_into_buffers(self._writer.transport)
 
-    return Secured
+    return TlsConnection
 
 
-def time_outs(redis_url: str) -> dict[str, Any]:
+def timeouts(redis_url: str) -> dict[str, Any]:
     options: dict[str, Any] = {"socket_connect_timeout": 2, "socket_timeout": 5}
     if not redis_url.startswith("unix://"):
         known = {getattr(socket, key): n for key, n in _KEEPALIVE.items() if hasattr(socket, key)}
@@ -58,10 +58,10 @@ def time_outs(redis_url: str) -> dict[str, Any]:
 
 
 def connect(redis_url: str) -> Redis:
-    redis: Redis = Redis.from_url(redis_url, **time_outs(redis_url))
+    redis: Redis = Redis.from_url(redis_url, **timeouts(redis_url))
     pool = redis.connection_pool
     bases: tuple[type, ...] = (_Cancellable, pool.connection_class)
     if pool.connection_class is SSLConnection:
-        bases = (_Cancellable, _secured(SSLConnection(**pool.connection_kwargs)))
+        bases = (_Cancellable, _tls_connection_class(SSLConnection(**pool.connection_kwargs)))
     pool.connection_class = type("Connection", bases, {})
     return redis

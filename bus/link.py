@@ -65,7 +65,7 @@ class Link:
 
     async def latest(self, stream: Stream[T]) -> T | None:
         entries = await self.redis.xrevrange(stream.key, count=1)
-        messages = self._open(stream, entries[0][1]) if entries else []
+        messages = self._decode(stream, entries[0][1]) if entries else []
         return messages[-1] if messages else None
 
     async def oldest(self, stream: Stream[T], count: int) -> list[tuple[bytes, list[T]]]:
@@ -75,7 +75,7 @@ class Link:
         """
         entries = []
         for entry_id, fields in await self.redis.xrange(stream.key, count=count):
-            messages = self._open(stream, fields)
+            messages = self._decode(stream, fields)
             if self.codec.is_too_new(stream.key, fields.get(_FIELD, b"")):
                 break
             entries.append((entry_id, messages))
@@ -104,42 +104,44 @@ class Link:
             connected = True
             for entry_id, fields in found[0][1] if found else ():
                 cursor = entry_id
-                if messages := self._open(stream, fields):
+                if messages := self._decode(stream, fields):
                     yield messages
 
-    async def announce(self, roster: Heartbeats[T], name: str, heartbeat: T) -> bool:
+    async def announce(self, heartbeats: Heartbeats[T], name: str, heartbeat: T) -> bool:
         """Returns whether the heartbeat before it was still there."""
-        raw = self.codec.encode(roster.key, heartbeat)
+        raw = self.codec.encode(heartbeats.key, heartbeat)
         async with self.redis.pipeline() as pipeline:
-            pipeline.exists(f"{roster.key}:{name}")
-            pipeline.set(f"{roster.key}:{name}", raw, px=int(roster.lifetime_seconds * 1000))
-            pipeline.zadd(roster.key, {name: 0})
+            pipeline.exists(f"{heartbeats.key}:{name}")
+            pipeline.set(
+                f"{heartbeats.key}:{name}", raw, px=int(heartbeats.lifetime_seconds * 1000)
+            )
+            pipeline.zadd(heartbeats.key, {name: 0})
             return bool((await pipeline.execute())[0])
 
-    async def withdraw(self, roster: Heartbeats[T], name: str) -> None:
-        await self.redis.delete(f"{roster.key}:{name}")
+    async def withdraw(self, heartbeats: Heartbeats[T], name: str) -> None:
+        await self.redis.delete(f"{heartbeats.key}:{name}")
 
-    async def present(self, roster: Heartbeats[T]) -> list[T]:
+    async def present(self, heartbeats: Heartbeats[T]) -> list[T]:
         """The heartbeats that have not expired, in order of name."""
-        names: list[bytes] = await self.redis.zrange(roster.key, 0, -1)
+        names: list[bytes] = await self.redis.zrange(heartbeats.key, 0, -1)
         if not names:
             return []
-        raws = await self.redis.mget([roster.key.encode() + b":" + name for name in names])
+        raws = await self.redis.mget([heartbeats.key.encode() + b":" + name for name in names])
         if gone := [name for name, raw in zip(names, raws, strict=True) if raw is None]:
-            await self.redis.zrem(roster.key, *gone)
+            await self.redis.zrem(heartbeats.key, *gone)
         beats: list[T | None] = [
-            self.codec.decode(roster.key, raw, roster.schema) for raw in raws if raw
+            self.codec.decode(heartbeats.key, raw, heartbeats.schema) for raw in raws if raw
         ]
         return [beat for beat in beats if beat is not None]
 
-    async def write_note(self, notes: ExpiringValues[T], name: str, note: T) -> None:
-        key = f"{notes.key}:{name}"
-        await self.redis.set(key, self.codec.encode(key, note), ex=int(notes.lifetime_seconds))
+    async def set_value(self, values: ExpiringValues[T], name: str, value: T) -> None:
+        key = f"{values.key}:{name}"
+        await self.redis.set(key, self.codec.encode(key, value), ex=int(values.lifetime_seconds))
 
-    async def read_note(self, notes: ExpiringValues[T], name: str) -> T | None:
-        key = f"{notes.key}:{name}"
+    async def get_value(self, values: ExpiringValues[T], name: str) -> T | None:
+        key = f"{values.key}:{name}"
         raw = await self.redis.get(key)
-        return self.codec.decode(key, raw, notes.schema) if raw else None
+        return self.codec.decode(key, raw, values.schema) if raw else None
 
     async def count(self, name: str) -> None:
         await self.redis.hincrby(COUNTS, name)  # type: ignore[misc]
@@ -154,7 +156,7 @@ class Link:
         entries = await self.redis.xrevrange(stream.key, count=1)
         return entries[0][0] if entries else _START
 
-    def _open(self, stream: Stream[T], fields: dict[bytes, bytes]) -> list[T]:
+    def _decode(self, stream: Stream[T], fields: dict[bytes, bytes]) -> list[T]:
         schema = list[stream.schema]  # type: ignore[name-defined]
         return self.codec.decode(stream.key, fields.get(_FIELD, b""), schema) or []
 

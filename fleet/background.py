@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from fleet.clients.bus import open_link
 from fleet.clients.gateway import configured_gateway_url
 from fleet.deployments.reconcile import reconcile_forever
-from fleet.live.forest import forest
 from fleet.live.observer import Observer
-from fleet.pins.keeper import Keeper
+from fleet.live.tree_mirrors import tree_mirrors
+from fleet.pins.reconciler import PinReconciler
 from fleet.usage.sharing import sample_forever
 
 Job = Callable[[], Awaitable[None]]
@@ -25,9 +25,9 @@ async def run_background(own_url: str) -> None:
     async with open_link() as link, asyncio.TaskGroup() as tasks:
         jobs: dict[str, Job] = {
             "reconciler": lambda: reconcile_forever(link),
-            "sampler": lambda: sample_forever(forest),
-            "observer": lambda: Observer(link, forest).run(),
-            "keeper of pins": lambda: Keeper(link, forest, gateway_url).run(),
+            "sampler": lambda: sample_forever(tree_mirrors),
+            "observer": lambda: Observer(link, tree_mirrors).run(),
+            "pin reconciler": lambda: PinReconciler(link, tree_mirrors, gateway_url).run(),
         }
         for name, job in jobs.items():
             tasks.create_task(_keep_running(name, job))

@@ -81,7 +81,7 @@ def run_plans() -> None:
 
 
 @worker_shutting_down.connect
-def _put_plans_back(**details: object) -> None:
+def _requeue_plans(**details: object) -> None:
     """Celery waits for running tasks, and a plan may take minutes."""
     runner.stopping.set()
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from replay.client import Result, Target
-from replay.run import Pace, replay
-from replay.skills import borrowed_keys
+from replay.run import LoadProfile, replay
+from replay.skills import temporary_keys
 from replay.summary import Summary, summarize
 from replay.workload import Conversation
 
@@ -16,7 +16,7 @@ class Bench:
     """It keeps results as they come, so that an interrupted run can still be reported."""
 
     conversations: Sequence[Conversation]
-    pace: Pace = field(default_factory=Pace)
+    load: LoadProfile = field(default_factory=LoadProfile)
     on_request: Callable[[], None] = lambda: None
     results: dict[str, list[Result]] = field(default_factory=dict)
 
@@ -25,10 +25,10 @@ class Bench:
             self.results.setdefault(name, []).append(result)
             self.on_request()
 
-        await replay(self.conversations, target, self.pace, keep)
+        await replay(self.conversations, target, self.load, keep)
 
     async def compare_skills(self, target: Target, control: str, token: str, tenant: str) -> None:
-        async with borrowed_keys(control, token, tenant) as keys:
+        async with temporary_keys(control, token, tenant) as keys:
             for name, key in keys.items():
                 await self.run(cold(replace(target, key=key)), name)
 

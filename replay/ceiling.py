@@ -18,11 +18,11 @@ class Reuse:
 
 
 @dataclass(slots=True)
-class _Branch:
+class _TrieNode:
     """The messages that have followed one history."""
 
     texts: list[str] = field(default_factory=list)  # sorted
-    after: dict[str, "_Branch"] = field(default_factory=dict)
+    after: dict[str, "_TrieNode"] = field(default_factory=dict)
 
     def add(self, text: str) -> int:
         """Returns the longest head that it shares with an earlier one, which is a neighbour."""
@@ -31,13 +31,13 @@ class _Branch:
         at = bisect.bisect(self.texts, text)
         neighbours = self.texts[max(0, at - 1) : at + 1]
         self.texts.insert(at, text)
-        self.after[text] = _Branch()
+        self.after[text] = _TrieNode()
         return max((len(commonprefix([text, each])) for each in neighbours), default=0)  # noqa: RUF071
 
 
 def ceilings(turns: Sequence[Turn]) -> list[Reuse]:
     """For turns in the order that they were sent."""
-    root, found = _Branch(), []
+    root, found = _TrieNode(), []
     for turn in turns:
         tools = [json.dumps(turn.conversation.tools)] if turn.conversation.tools else []
         branch, reusable, total = root, 0, 0

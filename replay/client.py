@@ -13,7 +13,7 @@ from bus.sse import DONE, read_data
 from replay.workload import Turn
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
-_HOPELESS = {401: "--key", 403: "--key", 404: "--url and --model", 405: "--url"}
+_FLAG_BY_FATAL_STATUS = {401: "--key", 403: "--key", 404: "--url and --model", 405: "--url"}
 
 
 class TargetError(Exception):
@@ -65,7 +65,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
     @property
-    def says_something(self) -> bool:
+    def has_output(self) -> bool:
         return bool(self.finish_reason or (self.delta and any(msgspec.structs.astuple(self.delta))))
 
 
@@ -140,7 +140,7 @@ class Client:
         self._reached = True
         if reply.status != 200:
             result.error = f"{reply.status}: {_message(await reply.content.read(4096))}"
-            if flag := _HOPELESS.get(reply.status):
+            if flag := _FLAG_BY_FATAL_STATUS.get(reply.status):
                 raise TargetError(f"{self._url} answered {result.error} Check {flag}.")
             return
         finished = False
@@ -150,7 +150,7 @@ class Client:
                 return
             for choice in event.choices or ():
                 finished |= bool(choice.finish_reason)
-                if result.first_token is None and choice.says_something:
+                if result.first_token is None and choice.has_output:
                     result.first_token = time.perf_counter() - result.began
             if usage := event.usage:
                 result.prompt_tokens = usage.prompt_tokens

@@ -9,7 +9,7 @@ from replay.workload import Conversation
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class LoadProfile:
     concurrency: int = 1
     think_time: float = 0.0  # seconds between a reply and the conversation's next turn
 
@@ -17,7 +17,7 @@ class Pace:
 async def replay(
     conversations: Sequence[Conversation],
     target: Target,
-    pace: Pace,
+    load: LoadProfile,
     on_result: Callable[[Result], None],
 ) -> None:
     """Each turn carries the recorded replies, so every server is sent the same prompts."""
@@ -27,12 +27,12 @@ async def replay(
         for conversation in unplayed:
             for turn in conversation.turns():
                 if turn.number > 1:
-                    await asyncio.sleep(pace.think_time)
+                    await asyncio.sleep(load.think_time)
                 on_result(await client.send(turn))
 
     try:
         async with Client(target) as client, asyncio.TaskGroup() as users:
-            for _ in range(min(pace.concurrency, len(conversations))):
+            for _ in range(min(load.concurrency, len(conversations))):
                 users.create_task(user(client))
     except* TargetError as errors:
         raise errors.exceptions[0] from None

@@ -25,7 +25,7 @@ PROPAGATION_SECONDS = 1  # until every gateway knows a new key
 
 
 @asynccontextmanager
-async def borrowed_keys(control: str, token: str, tenant: str) -> AsyncIterator[dict[str, str]]:
+async def temporary_keys(control: str, token: str, tenant: str) -> AsyncIterator[dict[str, str]]:
     """Yields each setting's key, and revokes them all afterwards."""
     headers = {"Authorization": f"Bearer {token.strip()}"}
     async with AsyncExitStack() as stack:

@@ -160,4 +160,4 @@ class WorkerAgent:
         if version != engine.log_tail.version or time.monotonic() > sent_at + _RESEND_LOG_SECONDS:
             self._logs_sent[engine] = (engine.log_tail.version, time.monotonic())
             note = EngineLog(engine.log_tail.lines())
-            await self._link.write_note(LOGS, engine.placement.name, note)
+            await self._link.set_value(LOGS, engine.placement.name, note)

@@ -111,16 +111,16 @@ def _replay(
     """The results, and whether the replay reached its end."""
     from replay.bench import Bench, cold
     from replay.client import Target, TargetError
-    from replay.run import Pace
+    from replay.run import LoadProfile
     from replay.skills import SETTINGS
 
     target = Target(*(options[name] for name in ("url", "key", "model", "max_tokens", "timeout")))
-    pace = Pace(options["concurrency"], options["think_time"])
+    load = LoadProfile(options["concurrency"], options["think_time"])
     requests = sum(len(each.turns()) for each in conversations)
     requests *= len(SETTINGS) if compare_skills else 1
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=requests, show_pos=True, file=sys.stderr, hidden=hidden) as bar:
-        bench = Bench(conversations, pace, on_request=lambda: bar.update(1))
+        bench = Bench(conversations, load, on_request=lambda: bar.update(1))
         if compare_skills:
             control = Target(options["control_url"] or target.url).root
             work = bench.compare_skills(target, control, options["admin_token"], options["tenant"])

@@ -49,5 +49,5 @@ def apply(file: BinaryIO, dry_run: bool, prune: bool, **which: Any) -> None:
     except yaml_file.Unreadable as error:
         raise click.ClickException(report.unreadable(name, error)) from None
     except Refused as refused:
-        raise click.ClickException(report.mistakes(name, read, refused.found)) from None
+        raise click.ClickException(report.errors(name, read, refused.found)) from None
     click.echo("\n".join(report.outcome(outcome, str(fleet), dry_run)))

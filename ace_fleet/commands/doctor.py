@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from ace_fleet.commands import options
-from ace_fleet.doctor.findings import Finding, Role, SetUp
+from ace_fleet.doctor.findings import CheckOptions, Finding, Role
 from ace_fleet.environment import setting
 
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -26,11 +26,11 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as a JSON array.")
 def doctor(role: Role | None, data_dir: Path, host: str, port: int, as_json: bool) -> None:
     """Check a set-up, and say what to fix. Exits with 1 if anything fails."""
-    from ace_fleet.doctor.examination import examine
+    from ace_fleet.doctor.checks import run_checks
 
     role = role or ("fleet" if setting("REDIS_URL") else "up")
     findings = []
-    for finding in examine(SetUp(role, data_dir, host, port)):
+    for finding in run_checks(CheckOptions(role, data_dir, host, port)):
         findings.append(finding)
         if not as_json:
             _show(finding)

@@ -112,11 +112,11 @@ def worker(
             port=held.enter_context(listener).getsockname()[1],
             executables=runtimes,
         )
-        _introduce(name, settings.advertise, settings.port)
+        _print_address(name, settings.advertise, settings.port)
         sys.exit(serve(settings, listener, redis_url, secret))
 
 
-def _introduce(name: str, address: str, port: int) -> None:
+def _print_address(name: str, address: str, port: int) -> None:
     click.echo(f"Worker {name} gives gateways the address {address}; /metrics is on port {port}.")
     if address in LOOPBACK_NAMES:
         click.echo("Only this machine reaches that. For others, pass --host or --advertise.")

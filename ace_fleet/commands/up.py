@@ -91,7 +91,7 @@ def up(
     **engine_options: Any,
 ) -> None:
     """Run the whole fleet on this machine."""
-    from ace_fleet.launch.up import Plan, run_up
+    from ace_fleet.launch.up import UpConfig, run_up
 
     if prefill_engines >= engines:
         raise click.UsageError("--prefill-engines must be below --engines: one must write replies.")
@@ -104,7 +104,7 @@ def up(
         model = str(Path(model).expanduser().resolve(strict=True))
     os.environ["ACE_RUNTIMES"] = ",".join(f"{name}={path}" for name, path in runtimes.items())
     run_up(
-        Plan(
+        UpConfig(
             host=host,
             port=port,
             data_dir=data_dir,

@@ -19,7 +19,7 @@ from ace_fleet.environment import setting
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-_PATIENCE = aiohttp.ClientTimeout(total=600, connect=10)
+_TIMEOUT = aiohttp.ClientTimeout(total=600, connect=10)
 
 Document = dict[str, Any]
 
@@ -76,7 +76,7 @@ class Remote:
         )
         try:
             async with aiohttp.request(
-                method, url, headers=headers, allow_redirects=False, timeout=_PATIENCE, **request
+                method, url, headers=headers, allow_redirects=False, timeout=_TIMEOUT, **request
             ) as reply:
                 body = await reply.json() if reply.content_type == "application/json" else {}
         except aiohttp.ClientConnectorError as error:
@@ -125,12 +125,12 @@ class Local:
 
     def apply(self, document: Document, **options: bool) -> Document:
         with self._database():
-            from fleet.configuration.document import Mistakes, apply
+            from fleet.configuration.document import DocumentErrors, apply
 
             try:
                 return asdict(apply(document, **options))
-            except Mistakes as mistakes:
-                raise Refused(mistakes.found) from None
+            except DocumentErrors as errors:
+                raise Refused(errors.found) from None
 
     @contextmanager
     def _database(self) -> Iterator[None]:

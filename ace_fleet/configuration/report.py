@@ -18,7 +18,7 @@ def unreadable(name: str, error: Unreadable) -> str:
     return f"Nothing was changed.\n{name}:{error.line}: {_printable(str(error))}"
 
 
-def mistakes(name: str, file: File, found: Mapping[str, list[str]]) -> str:
+def errors(name: str, file: File, found: Mapping[str, list[str]]) -> str:
     lines = ["Nothing was changed."]
     for place in sorted(found, key=file.line_of):
         field = re.sub(r"\.(\d+)\b", r"[\1]", place)

@@ -8,7 +8,7 @@ from msgspec import Struct
 Role = Literal["up", "control", "gateway", "worker", "fleet"]
 
 
-class SetUp(NamedTuple):
+class CheckOptions(NamedTuple):
     role: Role
     data_dir: Path
     host: str

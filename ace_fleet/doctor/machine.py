@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from click import ClickException
 
-from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
+from ace_fleet.doctor.findings import CheckOptions, Finding, fail, ok, refused, warn
 from ace_fleet.installation import DISTRIBUTION, install_engine_extra
 from ace_fleet.launch.listener import listen
 from workers.machine.devices import count_cores, find_devices
@@ -85,13 +85,13 @@ def disk(folder: Path) -> Finding:
     return ok("disk", detail)
 
 
-def port(set_up: SetUp) -> Finding:
+def port(options: CheckOptions) -> Finding:
     """A role on its own may be what holds its port. A running `up` is not asked about here."""
     try:
-        listen(set_up.host, set_up.port).close()
+        listen(options.host, options.port).close()
     except ClickException as error:
         found = refused("port", error.message)
-        if set_up.role == "up":
+        if options.role == "up":
             return found
-        return warn("port", found.detail, f"All is well if this {set_up.role} has it. {found.fix}")
-    return ok("port", f"Port {set_up.port} on {set_up.host} is free.")
+        return warn("port", found.detail, f"All is well if this {options.role} has it. {found.fix}")
+    return ok("port", f"Port {options.port} on {options.host} is free.")

@@ -17,11 +17,11 @@ from workers.machine.ports import LOOPBACK_NAMES
 
 MAX_SKEW_SECONDS = 10  # a heartbeat may be as old, and a grant lasts for 60
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seen:
+class FleetState:
     now: float  # by Redis's clock, which every other is held against
     own_clock: float
     published: bool  # a catalog is there, whether or not this secret opens it
@@ -32,23 +32,23 @@ class Seen:
 
 def fleet(redis_url: str, secret: Secret) -> Iterator[Finding]:
     try:
-        seen = asyncio.run(_look(redis_url, secret))
+        state = asyncio.run(_read_state(redis_url, secret))
     except (BusError, OSError) as error:
         fix = "Start it, or correct the address, password or TLS settings in REDIS_URL."
         yield fail("redis", f"It does not answer: {str(error) or 'timed out.'}", fix)
         return
     yield ok("redis", "It answers.")
-    yield from judge(seen)
+    yield from check_fleet(state)
 
 
-async def _look(redis_url: str, secret: Secret) -> Seen:
-    async with asyncio.timeout(_PATIENCE_SECONDS), Link(redis_url, secret) as link:
+async def _read_state(redis_url: str, secret: Secret) -> FleetState:
+    async with asyncio.timeout(_TIMEOUT_SECONDS), Link(redis_url, secret) as link:
         gateways = await link.present(GATEWAYS)
         catalog = await link.latest(CATALOG)
         if catalog and any(each.catalog_version != catalog.version for each in gateways):
             await asyncio.sleep(2)  # a change may be on its way to them
             gateways = await link.present(GATEWAYS)
-        return Seen(
+        return FleetState(
             now=(await link.redis.time())[0],
             own_clock=time.time(),
             published=bool(await link.redis.exists(CATALOG.key)),
@@ -58,9 +58,9 @@ async def _look(redis_url: str, secret: Secret) -> Seen:
         )
 
 
-def judge(seen: Seen) -> Iterator[Finding]:
-    if (catalog := seen.catalog) is None:
-        if seen.published:
+def check_fleet(state: FleetState) -> Iterator[Finding]:
+    if (catalog := state.catalog) is None:
+        if state.published:
             fix = "Use the same ACE_SECRET_KEY, and the same version, as control."
             yield fail("catalog", "Redis holds one that this process cannot read.", fix)
         else:
@@ -69,35 +69,35 @@ def judge(seen: Seen) -> Iterator[Finding]:
         return
     yield ok("catalog", f"Keys: {len(catalog.keys)}. Routing rules: {len(catalog.rules)}.")
     sections = {
-        "gateways": (_gateways(seen, catalog), f"{len(seen.gateways)} on the latest catalog."),
-        "workers": (_workers(seen, catalog), f"{len(seen.workers)} present."),
-        "clocks": (_clocks(seen), f"All are within {MAX_SKEW_SECONDS} s of Redis's."),
+        "gateways": (_gateways(state, catalog), f"{len(state.gateways)} on the latest catalog."),
+        "workers": (_workers(state, catalog), f"{len(state.workers)} present."),
+        "clocks": (_clocks(state), f"All are within {MAX_SKEW_SECONDS} s of Redis's."),
     }
-    for check, (troubles, otherwise) in sections.items():
-        yield from list(troubles) or [ok(check, otherwise)]
-    if seen.gateways:
-        yield from _endpoints(seen.gateways)
+    for check, (problems, otherwise) in sections.items():
+        yield from list(problems) or [ok(check, otherwise)]
+    if state.gateways:
+        yield from _endpoints(state.gateways)
 
 
-def _gateways(seen: Seen, catalog: Catalog) -> Iterator[Finding]:
-    if not seen.gateways:
+def _gateways(state: FleetState, catalog: Catalog) -> Iterator[Finding]:
+    if not state.gateways:
         fix = "Start `ace-fleet gateway`, with this REDIS_URL and ACE_SECRET_KEY."
         yield fail("gateways", "None is present, so nothing serves /v1.", fix)
-    for gateway in seen.gateways:
+    for gateway in state.gateways:
         if gateway.catalog_version != catalog.version:
             fix = "If this lasts, read its log, and see that it runs control's version."
             yield warn("gateways", f"{gateway.name} is not on the latest catalog.", fix)
 
 
-def _workers(seen: Seen, catalog: Catalog) -> Iterator[Finding]:
+def _workers(state: FleetState, catalog: Catalog) -> Iterator[Finding]:
     needed = {placement.worker for placement in catalog.placements}
-    for name in sorted(needed - {worker.name for worker in seen.workers}):
+    for name in sorted(needed - {worker.name for worker in state.workers}):
         fix = f"Start `ace-fleet worker --name {name}`, or edit the deployment."
         yield fail("workers", f"Engines are placed on {name}, which is absent.", fix)
     served = {destination.name for destination in catalog.destinations if destination.hosted}
-    if not seen.workers and served and not needed:
+    if not state.workers and served and not needed:
         yield warn("workers", "None is present for the deployments.", "Start `ace-fleet worker`.")
-    for engine in (engine for worker in seen.workers for engine in worker.engines):
+    for engine in (engine for worker in state.workers for engine in worker.engines):
         detail = f"Engine {engine.name} is {engine.status.state}. {engine.status.detail}".strip()
         if engine.status.state == "failed":
             yield fail("workers", detail, "Its log is on the deployment's page in the console.")
@@ -105,14 +105,14 @@ def _workers(seen: Seen, catalog: Catalog) -> Iterator[Finding]:
             yield warn("workers", detail, "Wait for it.")
 
 
-def _clocks(seen: Seen) -> Iterator[Finding]:
+def _clocks(state: FleetState) -> Iterator[Finding]:
     clocks = {
-        "this machine": seen.own_clock,
-        **{f"gateway {gateway.name}": gateway.at for gateway in seen.gateways},
-        **{f"worker {worker.name}": worker.at for worker in seen.workers},
+        "this machine": state.own_clock,
+        **{f"gateway {gateway.name}": gateway.at for gateway in state.gateways},
+        **{f"worker {worker.name}": worker.at for worker in state.workers},
     }
     for whose, clock in clocks.items():
-        if abs(skew := clock - seen.now) > MAX_SKEW_SECONDS:
+        if abs(skew := clock - state.now) > MAX_SKEW_SECONDS:
             side = "ahead of" if skew > 0 else "behind"
             detail = f"The clock of {whose} is {abs(skew):.0f} s {side} Redis's."
             yield fail("clocks", detail, "Run NTP on both: keys, grants and pins expire by it.")

@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.1
 _BAR_CELLS = 20
 
 
-class Progress:
+class StartupProgress:
     """Redraws a download in place on a terminal. Elsewhere, prints a line for each tenth."""
 
     def __init__(self) -> None:
@@ -42,15 +42,15 @@ class Progress:
         if self._terminal:
             click.echo("\r\033[K", nl=False)
 
-    def _once(self, line: str, *step: object) -> None:
-        if step not in self._shown:
-            self._shown.add(step)
+    def _once(self, line: str, *key: object) -> None:
+        if key not in self._shown:
+            self._shown.add(key)
             self.end_line()
             click.echo(line)
 
 
 async def wait_for_engines(link: Link, worker: str, deployment: str, count: int) -> None:
-    progress = Progress()
+    progress = StartupProgress()
     while True:
         engines = await _engines(link, worker, deployment)
         for engine in engines:

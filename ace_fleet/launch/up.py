@@ -32,7 +32,7 @@ _MAX_SOCKET_FOLDER = 70  # a unix socket's whole path must fit in about 100 byte
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class UpConfig:
     host: str
     port: int
     data_dir: Path
@@ -46,18 +46,18 @@ class Plan:
 class Up:
     """Whatever can be refused is refused in the constructor, before any process starts."""
 
-    def __init__(self, plan: Plan, resources: ExitStack) -> None:
-        self._plan = plan
-        self._folder = DataFolder(plan.data_dir)
+    def __init__(self, config: UpConfig, resources: ExitStack) -> None:
+        self._config = config
+        self._folder = DataFolder(config.data_dir)
         resources.enter_context(self._folder.locked())
-        self._listener: socket.socket = resources.enter_context(listen(plan.host, plan.port))
+        self._listener: socket.socket = resources.enter_context(listen(config.host, config.port))
         self._redis = None if setting("REDIS_URL") else _private_redis(resources)
         os.environ["ACE_DATA_DIR"] = str(self._folder.path)
         secret = setting("ACE_SECRET_KEY") or self._folder.secret() or self._folder.new_secret()
         os.environ["ACE_SECRET_KEY"] = secret
         self._link = Link(require_redis_url(), require_secret())
         try:
-            generated = control.prepare(plan.host)
+            generated = control.prepare(config.host)
         except click.ClickException:
             self._folder.discard_new_secret()
             raise
@@ -69,12 +69,12 @@ class Up:
         key = quick_start.first_dev_key()
         self._credentials = self._folder.hold_credentials({_DEV_KEY: key} if key else {})
         self._deployment = quick_start.deploy_local(
-            model=plan.model,
-            alias=plan.alias,
-            replicas=plan.engines,
+            model=config.model,
+            alias=config.alias,
+            replicas=config.engines,
             worker=WORKER,
-            options=plan.options,
-            prefill_replicas=plan.prefill_engines,
+            options=config.options,
+            prefill_replicas=config.prefill_engines,
         )
 
     async def run(self) -> None:
@@ -99,20 +99,20 @@ class Up:
             await running.enter_async_context(control.serving(children, self._listener, *flags))
 
             if self._deployment:
-                await wait_for_engines(link, WORKER, self._deployment, self._plan.engines)
+                await wait_for_engines(link, WORKER, self._deployment, self._config.engines)
             await wait_until_ready(local_url(self._listener))
-            self._greet()
+            self._print_welcome()
             await asyncio.Event().wait()
 
-    def _greet(self) -> None:
+    def _print_welcome(self) -> None:
         url = local_url(self._listener)
         click.secho("\nACE Fleet is ready.", bold=True)
         control.show_console(url, self._credentials)
         if not self._deployment:
             click.echo("Add your engine in the console, under Settings → Custom OSS Fleet, with")
-            click.echo(f"the model alias `{self._plan.alias}`. Then:\n")
+            click.echo(f"the model alias `{self._config.alias}`. Then:\n")
         message = {"role": "user", "content": "Hello!"}
-        body = json.dumps({"model": self._plan.alias, "messages": [message]})
+        body = json.dumps({"model": self._config.alias, "messages": [message]})
         key = self._credentials.get(_DEV_KEY, "$ACE_KEY")
         click.echo(
             f'curl {url}/v1/chat/completions -H "Authorization: Bearer {key}" '
@@ -129,6 +129,6 @@ def _private_redis(resources: ExitStack) -> Service:
     return Service("private Redis", private_redis_command(path))
 
 
-def run_up(plan: Plan) -> None:
+def run_up(config: UpConfig) -> None:
     with ExitStack() as resources:
-        run_until_signal(Up(plan, resources).run())
+        run_until_signal(Up(config, resources).run())

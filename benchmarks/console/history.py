@@ -17,7 +17,7 @@ from django.db.models import Max, Model
 
 from bus.misses import CandidateScore, Diagnosis, Span
 from fleet import models
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.planner.runner import run_waiting_plans
 from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.plans import PlanSerializer
@@ -50,7 +50,7 @@ def _url(destination: int, endpoint: int) -> str:
 
 
 def _configure() -> None:
-    with changing():
+    with config_transaction():
         models.UsageSettings(pk=1, price_per_million_tokens=0.2, retention_days=400).save()
         destinations = [
             models.Destination.objects.create(
@@ -76,7 +76,7 @@ def _deploy_and_plan() -> None:
         PlanSerializer(data={"trace": SimpleUploadedFile("trace.jsonl", b"".join(lines))}),
     ):
         serializer.is_valid(raise_exception=True)
-        with changing():
+        with config_transaction():
             serializer.save()
     run_waiting_plans()
 

@@ -37,7 +37,7 @@ def count_attempt(request: HttpRequest, username: str) -> None:
         raise TooManyAttempts(wait)
 
 
-def forgive(request: HttpRequest, username: str) -> None:
+def clear_attempts(request: HttpRequest, username: str) -> None:
     """The password was right."""
     PasswordAttempt.objects.filter(**_who(request, username)).delete()
 

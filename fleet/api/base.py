@@ -6,7 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ModelViewSet
 
-from fleet.catalog.publish import NOT_IN_FORCE, changing, publish
+from fleet.catalog.publish import NOT_IN_FORCE, config_transaction, publish
 from fleet.catalog.removal import remove
 
 
@@ -25,17 +25,17 @@ class ConfigurationViewSet(ModelViewSet[Any]):
     in_catalog = True  # otherwise a change is in force at once, with or without Redis
 
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with changing():
+        with config_transaction():
             response = super().create(request, *args, **kwargs)
         return self._published(response)
 
     def update(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with changing():
+        with config_transaction():
             response = super().update(request, *args, **kwargs)
         return self._published(response)
 
     def destroy(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with changing():
+        with config_transaction():
             remove(self.get_object())
         return self._published(Response(status=204))
 

@@ -10,15 +10,15 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from fleet.api.paging import single_page
-from fleet.live.forest import forest
-from fleet.serializers.cache import FlushSerializer, ForestSerializer, NodeQuery
+from fleet.live.tree_mirrors import tree_mirrors
+from fleet.serializers.cache import FlushSerializer, NodeQuery, TreesSerializer
 from fleet.serializers.requests import RequestSerializer
 
 
 class TreeView(APIView):
-    @extend_schema(responses=ForestSerializer)
+    @extend_schema(responses=TreesSerializer)
     def get(self, request: Request) -> HttpResponse:
-        return HttpResponse(forest.as_json(), content_type="application/json")
+        return HttpResponse(tree_mirrors.as_json(), content_type="application/json")
 
 
 class NodeRequestsView(GenericAPIView[Any]):

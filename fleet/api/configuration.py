@@ -36,7 +36,7 @@ class ConfigurationView(APIView):
         options.is_valid(raise_exception=True)
         try:
             outcome = document.apply(dict(request.data), **options.validated_data)
-        except document.Mistakes as mistakes:
-            return Response(mistakes.found, status=400)
+        except document.DocumentErrors as errors:
+            return Response(errors.found, status=400)
         response = Response(OutcomeSerializer(outcome).data)
         return response if options.validated_data["dry_run"] else published(response)

@@ -7,7 +7,7 @@ from rest_framework.viewsets import ViewSet
 
 from fleet.api.base import published
 from fleet.api.paging import SinglePage, single_page
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.endpoints.status import Presence, endpoints, find_endpoint
 from fleet.serializers.endpoints import DrainSerializer, EndpointSerializer
 
@@ -29,6 +29,6 @@ class EndpointViewSet(ViewSet):
     def partial_update(self, request: Request, pk: str) -> Response:
         serializer = DrainSerializer(find_endpoint(pk), data=request.data)
         serializer.is_valid(raise_exception=True)
-        with changing():
+        with config_transaction():
             endpoint = serializer.save()
         return published(Response(EndpointSerializer(endpoint).data))

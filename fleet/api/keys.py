@@ -7,7 +7,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from fleet.api.base import ConfigurationViewSet, published
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.models import DevKey
 from fleet.serializers.keys import DevKeySerializer, KeyChoice, SkillsChange, SkillsSerializer
 
@@ -20,7 +20,7 @@ class DevKeyViewSet(ConfigurationViewSet):
     @action(["post"], detail=True)
     def rotate(self, request: Request, pk: str) -> Response:
         """Replaces the secret at once. Only this reply holds the new one, as `key`."""
-        with changing():
+        with config_transaction():
             key = self.get_object()
             key.rotate()
         return published(Response(DevKeySerializer(key).data))
@@ -37,7 +37,7 @@ class SkillsView(APIView):
 
     def post(self, request: Request) -> Response:
         change = SkillsChange(data=request.data)
-        with changing():
+        with config_transaction():
             change.is_valid(raise_exception=True)
             key = change.update(change.validated_data["dev_key"], change.validated_data["skills"])
         return published(_skills(key))

@@ -9,7 +9,7 @@ _DETAIL = {"type": "object", "properties": {"detail": {"type": "string"}}}
 _BY_FIELD = {"type": "object", "additionalProperties": {}, "example": {"name": ["What is wrong."]}}
 _UNAUTHORIZED = {"401": ("No valid API token.", _DETAIL)}
 _READ_ONLY = {"403": ("The token is read-only.", _DETAIL)}
-_MISTAKE = {"400": ("A bad or unknown field. Nothing was changed.", _BY_FIELD)}
+_BAD_REQUEST = {"400": ("A bad or unknown field. Nothing was changed.", _BY_FIELD)}
 _IN_USE = {"409": ("It is in use. The detail names what uses it.", _DETAIL)}
 _REFUSALS = {"GET": _UNAUTHORIZED, "DELETE": _UNAUTHORIZED | _READ_ONLY | _IN_USE}
 
@@ -27,7 +27,7 @@ class Operations(AutoSchema):
         operation = super().get_operation(*route, **options)
         if operation is None:
             return None
-        refusals = _REFUSALS.get(self.method, _MISTAKE | _UNAUTHORIZED | _READ_ONLY)
+        refusals = _REFUSALS.get(self.method, _BAD_REQUEST | _UNAUTHORIZED | _READ_ONLY)
         for status, (meaning, body) in refusals.items():
             described = {"description": meaning, "content": {"application/json": {"schema": body}}}
             operation["responses"].setdefault(status, described)

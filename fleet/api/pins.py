@@ -7,7 +7,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleet.api.base import ConfigurationViewSet, published
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.pins.copies import PINS
 from fleet.serializers.pins import PinSerializer
 
@@ -27,7 +27,7 @@ class PinViewSet(ConfigurationViewSet):
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         """Answers once every engine that is up holds the prefix, or after 50 s as `warming`."""
         serializer = PinSerializer(data=request.data)
-        with changing():
+        with config_transaction():
             serializer.is_valid(raise_exception=True)
             serializer.save()
         serializer.confirm()

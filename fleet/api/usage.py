@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.models import UsageSettings
 from fleet.serializers.usage import (
     BreakdownPageQuery,
@@ -55,7 +55,7 @@ class UsageSettingsView(APIView):
         return Response(UsageSettingsSerializer(UsageSettings.current()).data)
 
     def patch(self, request: Request) -> Response:
-        with changing():
+        with config_transaction():
             change = UsageSettingsSerializer(UsageSettings.locked(), request.data)
             change.is_valid(raise_exception=True)
             change.save()

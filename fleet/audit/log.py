@@ -18,10 +18,10 @@ RETENTION = timedelta(days=365)
 MAX_ENTRIES = 100_000
 
 _request: ContextVar[HttpRequest | None] = ContextVar("request", default=None)
-_watching = ContextVar("watching", default=False)
+_auditing = ContextVar("watching", default=False)
 
 
-def remember_caller(get_response: View) -> View:
+def audit_middleware(get_response: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
         earlier = _request.set(request)
         try:
@@ -36,15 +36,15 @@ def remember_caller(get_response: View) -> View:
 def audited() -> Iterator[list[Change]]:
     """Logs what the block changes. The list is filled at the end of the outermost such block."""
     changes: list[Change] = []
-    if _watching.get():
+    if _auditing.get():
         yield changes
         return
     before = snapshot()
-    earlier = _watching.set(True)
+    earlier = _auditing.set(True)
     try:
         yield changes
     finally:
-        _watching.reset(earlier)
+        _auditing.reset(earlier)
     changes += differences(before, snapshot())
     record(*changes)
 

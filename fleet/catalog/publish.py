@@ -22,7 +22,7 @@ NOT_IN_FORCE = (
 
 
 @contextmanager
-def changing() -> Iterator[list[Change]]:
+def config_transaction() -> Iterator[list[Change]]:
     """Every change to the configuration runs inside this: all or nothing, in turn, and audited."""
     with transaction.atomic():
         models.Installation.objects.update(catalog_version=secrets.token_hex(8))  # locks the row

@@ -14,7 +14,7 @@ class InUse(Exception):
 
 
 def remove(target: Model) -> None:
-    """Call it inside `changing()`."""
+    """Call it inside `config_transaction()`."""
     try:
         match target:
             case DevKey():
@@ -28,7 +28,7 @@ def remove(target: Model) -> None:
                 )
             case Destination():
                 target.delete()
-                forget_drains(target.endpoints)
+                delete_orphaned_drains(target.endpoints)
             case Pin():  # locked first, so that no new copy of it slips in between
                 Pin.objects.select_for_update().filter(pk=target.pk).exists()
                 target.delete()
@@ -45,7 +45,7 @@ def remove(target: Model) -> None:
         ) from None
 
 
-def forget_drains(urls: list[str]) -> None:
+def delete_orphaned_drains(urls: list[str]) -> None:
     """An endpoint that is removed and later added again starts out serving."""
     lists = Destination.objects.values_list("endpoints", flat=True)
     Drain.objects.filter(url__in=set(urls).difference(*lists)).delete()

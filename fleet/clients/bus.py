@@ -13,7 +13,7 @@ from bus.secret import Secret
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 _opening = threading.Lock()
 
@@ -35,10 +35,10 @@ def on_bus(call: Callable[[Link], Awaitable[T]]) -> T:
 
     async def run() -> T:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 return await call(link)
         except TimeoutError:
-            raise BusError(f"Redis did not answer within {_PATIENCE_SECONDS} s.") from None
+            raise BusError(f"Redis did not answer within {_TIMEOUT_SECONDS} s.") from None
 
     return asyncio.run_coroutine_threadsafe(run(), loop).result()
 

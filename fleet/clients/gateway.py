@@ -3,7 +3,9 @@
 from django.conf import settings
 from django.http import HttpRequest
 
-WAY_OUT = "Set ACE_GATEWAY_URL, or ACE_GATEWAY_INTERNAL_URL, to an address that control can reach."
+GATEWAY_URL_HINT = (
+    "Set ACE_GATEWAY_URL, or ACE_GATEWAY_INTERNAL_URL, to an address that control can reach."
+)
 
 
 def configured_gateway_url() -> str:

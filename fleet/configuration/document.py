@@ -9,20 +9,20 @@ from django.db import transaction
 from rest_framework.exceptions import ValidationError
 
 from fleet.audit.changes import Change
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import InUse, remove
-from fleet.configuration.section import Entry, Section, says_the_same
+from fleet.configuration.section import Entry, Section, same_value
 from fleet.configuration.sections import LISTS, Rules, Usage
 from fleet.models import Deployment, DevKey, Installation, UsageSettings
 
 VERSION = 1
 MAX_ENTRIES = 10_000
-MAX_MISTAKES = 50
+MAX_ERRORS = 50
 
 _TITLES = [*(section.title for section in LISTS), Usage.title]
 
 
-class Mistakes(Exception):
+class DocumentErrors(Exception):
     """What is wrong, by its place in the document, such as `destinations.0.endpoints.1`."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Mistakes(Exception):
                 self.add(place, inner)
         else:
             self.found.setdefault(place, []).append(str(problem))
-        if len(self.found) >= MAX_MISTAKES:
+        if len(self.found) >= MAX_ERRORS:
             raise self
 
     @contextmanager
@@ -69,23 +69,23 @@ def export() -> dict[str, Any]:
 
 
 def apply(document: dict[str, Any], *, dry_run: bool, prune: bool) -> Outcome:
-    """All of it, or none and `Mistakes`. A dry run does the same work, then takes it back."""
-    run = _Run(document)
+    """All of it, or none and `DocumentErrors`. A dry run does the same work, then takes it back."""
+    run = _Apply(document)
     with transaction.atomic():
-        with changing() as run.outcome.changes:
+        with config_transaction() as run.outcome.changes:
             run.save_all()
-            run.settle_unlisted(prune)
+            run.handle_unlisted(prune)
         if dry_run:
             transaction.set_rollback(True)
             run.outcome.new_keys = []
     return run.outcome
 
 
-class _Run:
+class _Apply:
     def __init__(self, document: dict[str, Any]) -> None:
         self.outcome = Outcome()
         self._document = document
-        self._mistakes = Mistakes()
+        self._errors = DocumentErrors()
         self._unlisted: list[tuple[str, Any]] = []  # each with the title of its section
         self._implied: set[Any] = set()  # what a rule of the document creates by naming it
         self._needed: dict[Any, str] = {}  # what it only refers to, and from where
@@ -94,41 +94,41 @@ class _Run:
     def save_all(self) -> None:
         for kind in LISTS:
             if kind is Rules:
-                self._mistakes.check()  # a rule would fail again for each object that did
+                self._errors.check()  # a rule would fail again for each object that did
             if kind.title in self._document:
                 self._save(kind(), self._document[kind.title] or [])
         if given := self._document.get(Usage.title):
-            with self._mistakes.at(Usage.title):
+            with self._errors.at(Usage.title):
                 usage = Usage()
                 usage.save(None, usage.complete(given))
-        self._mistakes.check()
+        self._errors.check()
 
-    def settle_unlisted(self, prune: bool) -> None:
+    def handle_unlisted(self, prune: bool) -> None:
         for title, target in reversed(self._unlisted):  # rules go before what they refer to
             if target in self._implied:
                 continue
             if not prune:
                 self.outcome.unlisted.insert(0, f"{title}: {target}")
-            elif place := self._needed.get(_as_rules_see_it(target)):
-                self._mistakes.add(place, f"Pruning would delete it: add it to `{title}`.")
+            elif place := self._needed.get(_rule_target(target)):
+                self._errors.add(place, f"Pruning would delete it: add it to `{title}`.")
             else:
                 self._remove(title, target)
-        self._mistakes.check()
+        self._errors.check()
 
     def _remove(self, title: str, target: Any) -> None:
         if isinstance(target, DevKey) and target.rules.exists():  # revoking would delete them
             problem = f"“{target}” has routing rules. Add `routing_rules`, to prune them as well."
-            self._mistakes.add(title, problem)
+            self._errors.add(title, problem)
         try:
             remove(target)
         except InUse as refusal:
-            self._mistakes.add(title, refusal)
+            self._errors.add(title, refusal)
 
     def _check_outline(self) -> None:
-        add = self._mistakes.add
+        add = self._errors.add
         for title, content in self._document.items():
             if title == "version":
-                if not says_the_same(content, VERSION):
+                if not same_value(content, VERSION):
                     add(title, f"This ACE Fleet reads version {VERSION}. Upgrade it.")
             elif title not in _TITLES:
                 add(title, f"Unknown section. The sections are: {', '.join(_TITLES)}.")
@@ -138,22 +138,22 @@ class _Run:
                 add(title, "Expected a list, in which each entry starts with `- `.")
             elif len(content) > MAX_ENTRIES:
                 add(title, f"A section holds at most {MAX_ENTRIES:,} entries.")
-        self._mistakes.check()
+        self._errors.check()
 
     def _save(self, section: Section, listed: list[object]) -> None:
         entries: dict[str, Entry] = {}
         for position, given in enumerate(listed):
-            with self._mistakes.at(place := f"{section.title}.{position}"):
+            with self._errors.at(place := f"{section.title}.{position}"):
                 entries[place] = section.complete(given)
         stored = section.index(list(entries.values()))
         kept: dict[Hashable, Any] = {}
         for place, entry in entries.items():
-            with self._mistakes.at(place):
+            with self._errors.at(place):
                 identity = section.identity(entry)
                 if identity in kept:
                     raise ValidationError("An earlier entry means the same object. Keep one.")
                 target = stored.get(identity)
-                if target is None or not says_the_same(entry, section.describe(target)):
+                if target is None or not same_value(entry, section.describe(target)):
                     target = section.save(target, entry)
                 kept[identity] = target
                 if isinstance(section, Rules):
@@ -171,5 +171,5 @@ class _Run:
         self._needed[rule.dev_key] = f"{place}.dev_key"
 
 
-def _as_rules_see_it(target: Any) -> Any:
+def _rule_target(target: Any) -> Any:
     return target.destination if isinstance(target, Deployment) else target

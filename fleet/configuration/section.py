@@ -60,7 +60,7 @@ class Section:
         if unknown := [name for name in given if name not in known]:
             problem = f"Unknown field. The fields are: {', '.join(known)}."
             raise ValidationError(dict.fromkeys(unknown[:20], problem))
-        return _over(self.defaults, given)
+        return _merge(self.defaults, given)
 
     def save(self, target: Any, entry: Entry) -> Any:
         """`target` is None for an object that is new."""
@@ -88,15 +88,15 @@ def clean_name(given: object) -> str | None:
         return None
 
 
-def says_the_same(given: object, stored: object) -> bool:
+def same_value(given: object, stored: object) -> bool:
     """A file gives every value as text, so `5` and `"5"` are one."""
     match given, stored:
         case dict(fields), dict(kept):
             return fields.keys() == kept.keys() and all(
-                says_the_same(fields[name], kept[name]) for name in kept
+                same_value(fields[name], kept[name]) for name in kept
             )
         case list(items), list(kept_items):
-            return len(items) == len(kept_items) and all(map(says_the_same, items, kept_items))
+            return len(items) == len(kept_items) and all(map(same_value, items, kept_items))
         case str(), bool():
             return given == str(stored).lower()
         case str(), int() | float():
@@ -114,11 +114,11 @@ def _read(field: Field[Any, Any, Any, Any], target: Any) -> Any:
     return shown
 
 
-def _over(defaults: Entry, given: Entry) -> Entry:
+def _merge(defaults: Entry, given: Entry) -> Entry:
     merged = dict(defaults)
     for name, value in given.items():
         if isinstance(value, dict) and isinstance(defaults.get(name), dict):
-            merged[name] = _over(defaults[name], value)
+            merged[name] = _merge(defaults[name], value)
         elif value is not None:
             merged[name] = value
     return merged

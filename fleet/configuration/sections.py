@@ -79,7 +79,7 @@ class Keys(Section):
 
     def __init__(self) -> None:
         super().__init__()
-        self._namesakes = Counter(key.name for key in self.stored)
+        self._name_counts = Counter(key.name for key in self.stored)
         self._ambiguous: set[Hashable] = set()
 
     def identity(self, entry: Entry) -> Hashable:
@@ -87,7 +87,7 @@ class Keys(Section):
         return by, clean_name(entry.get(by))
 
     def describe(self, target: DevKey) -> Entry:
-        ref = target.ref if self._namesakes[target.name] > 1 else None
+        ref = target.ref if self._name_counts[target.name] > 1 else None
         return {"name": target.name, "ref": ref} | super().describe(target)
 
     def index(self, entries: list[Entry]) -> dict[Hashable, Any]:

@@ -28,5 +28,5 @@ def restart(deployment: Deployment) -> list[str]:
 
 
 def log_lines(deployment: Deployment, replica: int) -> tuple[str, ...]:
-    log = on_bus(lambda link: link.read_note(LOGS, deployment.engine_name(replica)))
+    log = on_bus(lambda link: link.get_value(LOGS, deployment.engine_name(replica)))
     return log.lines if log else ()

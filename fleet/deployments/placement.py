@@ -19,41 +19,41 @@ def choose_workers(
     """
     if deployment.worker:
         return [deployment.worker] * deployment.replicas
-    span = _span(deployment)
-    able = [w for w in live if deployment.runtime in w.runtimes and span <= max(_gpus(w), 1)]
+    span = _gpus_per_replica(deployment)
+    eligible = [w for w in live if deployment.runtime in w.runtimes and span <= max(_gpus(w), 1)]
     chosen = list(deployment.placed_on[: deployment.replicas])
 
     def taken_on(worker: WorkerHeartbeat) -> int:
         return chosen.count(worker.name) * span + elsewhere[worker.name]
 
-    def crowding(worker: WorkerHeartbeat) -> tuple[bool, int, float, str]:
+    def load(worker: WorkerHeartbeat) -> tuple[bool, int, float, str]:
         own, taken, gpus = chosen.count(worker.name), taken_on(worker), _gpus(worker)
         return taken + span > gpus, own, taken / max(gpus, 1), worker.name
 
     failing_on = {
         (worker.name, engine.name): worker
-        for worker in able
+        for worker in eligible
         for engine in worker.engines
         if engine.status.state == "failed"
     }
 
-    def is_squeezed_out(replica: int) -> bool:
+    def needs_own_gpu(replica: int) -> bool:
         """It fails on a GPU that it must share, as after a worker was lost, and another is free."""
         worker = failing_on and failing_on.get((chosen[replica], deployment.engine_name(replica)))
         if not worker or not 0 < _gpus(worker) < taken_on(worker):
             return False
-        return any(taken_on(other) + span <= _gpus(other) for other in able)
+        return any(taken_on(other) + span <= _gpus(other) for other in eligible)
 
-    if able:
-        unable = {*lost, *(worker.name for worker in live if worker not in able)}
+    if eligible:
+        ineligible = {*lost, *(worker.name for worker in live if worker not in eligible)}
         chosen += [""] * (deployment.replicas - len(chosen))
         for replica, name in enumerate(chosen):
-            if not name or name in unable or is_squeezed_out(replica):
-                chosen[replica] = min(able, key=crowding).name
+            if not name or name in ineligible or needs_own_gpu(replica):
+                chosen[replica] = min(eligible, key=load).name
     return chosen
 
 
-def _span(deployment: Deployment) -> int:
+def _gpus_per_replica(deployment: Deployment) -> int:
     """The devices that each replica takes."""
     return int(deployment.options.get("gpus") or 1)
 
@@ -68,7 +68,9 @@ def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> li
     changed = []
     for deployment in deployments:
         others = (each for each in deployments if each is not deployment)
-        elsewhere = Counter(worker for each in others for worker in each.placed_on * _span(each))
+        elsewhere = Counter(
+            worker for each in others for worker in each.placed_on * _gpus_per_replica(each)
+        )
         workers = choose_workers(deployment, live, elsewhere, lost)
         if workers != deployment.placed_on:
             deployment.placed_on = workers
@@ -77,18 +79,18 @@ def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> li
 
 
 def place(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> None:
-    """Call it inside `changing()`."""
+    """Call it inside `config_transaction()`."""
     Deployment.objects.bulk_update(misplaced(live, lost), ["placed_on"])
 
 
-class Absences:
+class AbsenceTimer:
     """Tells a worker that is lost from one that is only restarting."""
 
-    PATIENCE_SECONDS = 10.0  # after its heartbeat has expired
+    GRACE_SECONDS = 10.0  # after its heartbeat has expired
 
     def __init__(self) -> None:
         self._since: dict[str, float] = {}
 
     def lost(self, absent: Collection[str], now: float) -> set[str]:
         self._since = {name: self._since.get(name, now) for name in absent}
-        return {name for name, since in self._since.items() if now - since > self.PATIENCE_SECONDS}
+        return {name for name, since in self._since.items() if now - since > self.GRACE_SECONDS}

@@ -8,10 +8,10 @@ from django.db import Error as DatabaseError
 from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
 from bus.topics import CATALOG, WORKERS
-from fleet.catalog.publish import changing, publish
+from fleet.catalog.publish import config_transaction, publish
 from fleet.db.thread import SqlThread
-from fleet.deployments.placement import Absences, misplaced, place
-from fleet.endpoints.drains import end_outlived_drains, outlived_drains
+from fleet.deployments.placement import AbsenceTimer, misplaced, place
+from fleet.endpoints.drains import delete_stale_drains, stale_drains
 from fleet.models import Installation
 
 _PERIOD_SECONDS = 0.5
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 async def reconcile_forever(link: Link) -> None:
     loop = asyncio.get_running_loop()
     sql_thread = SqlThread("reconcile")
-    failing, absences = False, Absences()
+    failing, absences = False, AbsenceTimer()
     try:
         while True:
             try:
@@ -38,16 +38,16 @@ async def reconcile_forever(link: Link) -> None:
             except (BusError, DatabaseError) as error:
                 if not failing:
                     log.warning("Cannot check the published catalog; retrying: %s", error)
-                failing, absences = True, Absences()
+                failing, absences = True, AbsenceTimer()
             await asyncio.sleep(_PERIOD_SECONDS)
     finally:
         sql_thread.close()
 
 
 def _reconcile(published_version: str | None, live: list[WorkerHeartbeat], lost: set[str]) -> None:
-    if misplaced(live, lost) or outlived_drains(live):
-        with changing():
+    if misplaced(live, lost) or stale_drains(live):
+        with config_transaction():
             place(live, lost)
-            end_outlived_drains(live)
+            delete_stale_drains(live)
     if Installation.objects.exclude(catalog_version=published_version or "").exists():
         publish()

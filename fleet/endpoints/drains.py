@@ -14,7 +14,7 @@ def start_drain(endpoint: Endpoint) -> None:
     Drain.objects.update_or_create(url=endpoint.url, defaults=owner)
 
 
-def outlived_drains(workers: Sequence[WorkerHeartbeat]) -> list[int]:
+def stale_drains(workers: Sequence[WorkerHeartbeat]) -> list[int]:
     """Those of hosted engines that were stopped or have moved: another may be given their port."""
     urls = {(w.name, engine.name): engine.status.url for w in workers for engine in w.engines}
 
@@ -27,6 +27,6 @@ def outlived_drains(workers: Sequence[WorkerHeartbeat]) -> list[int]:
     return [drain.pk for drain in drains if drain.deployment and not holds(drain, drain.deployment)]
 
 
-def end_outlived_drains(workers: Sequence[WorkerHeartbeat]) -> None:
-    """Call it inside `changing()`."""
-    Drain.objects.filter(pk__in=outlived_drains(workers)).delete()
+def delete_stale_drains(workers: Sequence[WorkerHeartbeat]) -> None:
+    """Call it inside `config_transaction()`."""
+    Drain.objects.filter(pk__in=stale_drains(workers)).delete()

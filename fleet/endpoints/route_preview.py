@@ -10,7 +10,7 @@ from gateway.routing.rules import RoutingTable, in_order
 
 
 @dataclass(frozen=True)
-class Step:
+class RouteChoice:
     rule: int
     destination: str
     upstream_model: str
@@ -22,7 +22,7 @@ class Step:
 @dataclass(frozen=True)
 class Preview:
     model_alias: str = ""  # the alias that matched
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RouteChoice] = field(default_factory=list)
     refusal: str = ""  # what the gateway would answer instead
 
 
@@ -37,10 +37,12 @@ def preview(catalog: Catalog, key: DevKey, model: str, endpoints: list[Endpoint]
     urls = {rule: [e.url for e in usable if e.destination == rule.destination] for rule in rules}
     shares = _shares([rule for rule in rules if urls[rule]])
     steps = [
-        Step(r.id, r.destination, r.upstream_model or model, r.priority, shares.get(r, 0), urls[r])
+        RouteChoice(
+            r.id, r.destination, r.upstream_model or model, r.priority, shares.get(r, 0), urls[r]
+        )
         for r in rules
     ]
-    steps.sort(key=lambda step: (step.priority, -step.share, step.rule))
+    steps.sort(key=lambda choice: (choice.priority, -choice.share, choice.rule))
     return Preview(rules[0].model_alias, steps)
 
 

@@ -15,7 +15,7 @@ from django.db import Error as DatabaseError
 from django.http import HttpRequest, parse_cookie
 from django.http.request import split_domain_port, validate_host
 
-from fleet.live.forest import forest
+from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import ApiToken
 
 RECHECK_SECONDS = 15.0
@@ -41,9 +41,9 @@ class CacheConsumer(AsyncWebsocketConsumer):
 
     async def _feed(self) -> None:
         # The server raises one of these if the browser leaves while a frame is on its way.
-        with forest.watch() as watcher, suppress(OSError, RuntimeError):
+        with tree_mirrors.subscribe() as queue, suppress(OSError, RuntimeError):
             while True:
-                await self.send(await watcher.next_frame())
+                await self.send(await queue.next_frame())
 
     async def _recheck(self) -> None:
         """An open socket must not outlive the login or token that opened it."""

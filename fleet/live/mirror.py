@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import msgspec
 
 from bus.cache import Node, TreeReport
+from fleet.live.requests_by_node import RequestsByNode
 from fleet.live.thrash import Thrash
-from fleet.live.trails import Trails
 
 # The field of a Summary that counts each tier and retention.
 _TOTALS = {"device": "used_tokens"} | {
@@ -41,20 +41,20 @@ class Change(Summary, kw_only=True):
     nodes: Sequence[Node] = ()
 
 
-class Mirror:
+class TreeMirror:
     def __init__(self, url: str, *, exact: bool) -> None:
         self.summary = Summary(url=url, exact=exact)
         self.nodes: dict[int, Node] = {}
-        self.trails = Trails()
+        self.requests = RequestsByNode()
         self.pins: frozenset[str] = frozenset()  # the names of the engine's holds
         self._boot_id = ""
         self._expected: tuple[str, int] | None = None  # boot id and sequence; None after a gap
 
     @property
-    def in_step(self) -> bool:
+    def synced(self) -> bool:
         return self._expected is not None
 
-    def lose_step(self) -> None:
+    def mark_unsynced(self) -> None:
         self._expected = None
 
     def continues(self, report: TreeReport) -> bool:
@@ -67,16 +67,16 @@ class Mirror:
             removed = list(self.nodes.keys() - {node.node_id for node in nodes})
             nodes = [node for node in nodes if self.nodes.get(node.node_id) != node]
         if report.boot_id != self._boot_id:
-            self._boot_id, self.trails = report.boot_id, Trails()  # node ids begin anew
-        self.trails.follow(report)
+            self._boot_id, self.requests = report.boot_id, RequestsByNode()  # node ids begin anew
+        self.requests.apply(report)
         if whole or report.pins is not None:
             self.pins = frozenset(report.pins or ())
         summary = self.summary
         for node_id in removed:
-            _tally(summary, self.nodes.pop(node_id, None), -1)
+            _add_to_totals(summary, self.nodes.pop(node_id, None), -1)
         for node in nodes:
-            _tally(summary, self.nodes.get(node.node_id), -1)
-            _tally(summary, node, +1)
+            _add_to_totals(summary, self.nodes.get(node.node_id), -1)
+            _add_to_totals(summary, node, +1)
             self.nodes[node.node_id] = node
         summary.capacity_tokens = report.capacity_tokens
         summary.prompt_tokens, summary.cached_tokens = report.prompt_tokens, report.cached_tokens
@@ -87,7 +87,7 @@ class Mirror:
         return Tree(**msgspec.structs.asdict(self.summary), nodes=list(self.nodes.values()))
 
 
-def _tally(summary: Summary, node: Node | None, sign: int) -> None:
+def _add_to_totals(summary: Summary, node: Node | None, sign: int) -> None:
     if node is None:
         return
     for total in filter(None, (_TOTALS[node.tier], _TOTALS.get(node.retention))):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 WINDOW_SECONDS = 300
-LEAST_REQUESTS = 3
-LEAST_SHARE = 0.1  # of the prompt tokens that the endpoint was sent
-_STEP_SECONDS = 10
+MIN_REQUESTS = 3
+MIN_SHARE = 0.1  # of the prompt tokens that the endpoint was sent
+_BUCKET_SECONDS = 10
 
 
 class Thrash(Struct, frozen=True, kw_only=True):
@@ -21,47 +21,47 @@ class Thrash(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(slots=True)
-class _Step:
+class _Bucket:
     start: float
     requests: int = 0
     lost_tokens: int = 0
     prompt_tokens: int = 0
 
 
-class ThrashWatch:
+class ThrashDetector:
     def __init__(self) -> None:
-        self._steps: dict[str, deque[_Step]] = {}
+        self._buckets: dict[str, deque[_Bucket]] = {}
         self._flushed_at: dict[str, float] = {}
 
     def flushed(self, url: str, at: float) -> None:
         self._flushed_at[url] = at
 
     def served(self, url: str, at: float, prompt_tokens: int) -> None:
-        self._step(url, at).prompt_tokens += prompt_tokens
+        self._bucket(url, at).prompt_tokens += prompt_tokens
 
     def missed(self, url: str, at: float, lost_tokens: int, idle_seconds: float) -> None:
         if at - idle_seconds <= self._flushed_at.get(url, 0.0):
             return  # a larger cache would not have kept it
-        step = self._step(url, at)
-        step.requests += 1
-        step.lost_tokens += lost_tokens
+        bucket = self._bucket(url, at)
+        bucket.requests += 1
+        bucket.lost_tokens += lost_tokens
 
     def warnings(self, now: float) -> dict[str, Thrash]:
         found = {}
-        for url, steps in list(self._steps.items()):
-            while steps and steps[0].start < now - WINDOW_SECONDS:
-                steps.popleft()
-            if not steps:
-                del self._steps[url]
-            requests = sum(step.requests for step in steps)
-            lost = sum(step.lost_tokens for step in steps)
-            sent = max(lost, sum(step.prompt_tokens for step in steps))
-            if requests >= LEAST_REQUESTS and lost >= LEAST_SHARE * sent:
+        for url, buckets in list(self._buckets.items()):
+            while buckets and buckets[0].start < now - WINDOW_SECONDS:
+                buckets.popleft()
+            if not buckets:
+                del self._buckets[url]
+            requests = sum(bucket.requests for bucket in buckets)
+            lost = sum(bucket.lost_tokens for bucket in buckets)
+            sent = max(lost, sum(bucket.prompt_tokens for bucket in buckets))
+            if requests >= MIN_REQUESTS and lost >= MIN_SHARE * sent:
                 found[url] = Thrash(requests=requests, lost_tokens=lost, prompt_tokens=sent)
         return found
 
-    def _step(self, url: str, at: float) -> _Step:
-        steps = self._steps.setdefault(url, deque())
-        if not steps or at >= steps[-1].start + _STEP_SECONDS:
-            steps.append(_Step(at))
-        return steps[-1]
+    def _bucket(self, url: str, at: float) -> _Bucket:
+        buckets = self._buckets.setdefault(url, deque())
+        if not buckets or at >= buckets[-1].start + _BUCKET_SECONDS:
+            buckets.append(_Bucket(at))
+        return buckets[-1]

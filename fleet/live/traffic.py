@@ -11,7 +11,7 @@ MAX_REQUESTS = 20_000
 MAX_SEGMENTS = 1_000_000
 
 
-class Sent(Struct, frozen=True, gc=False):
+class SentRequest(Struct, frozen=True, gc=False):
     at: float
     tenant: str
     hashes: bytes  # this and the next: little-endian int64, one item a segment
@@ -22,7 +22,7 @@ class Sent(Struct, frozen=True, gc=False):
 
 class Traffic:
     def __init__(self) -> None:
-        self._sent: deque[Sent] = deque()
+        self._sent: deque[SentRequest] = deque()
         self._segments = 0
         self._lock = threading.Lock()
 
@@ -31,12 +31,14 @@ class Traffic:
         sizes = memoryview(chain.tokens).cast("q")
         counts = served.prompt_tokens or sum(sizes), served.completion_tokens or 0
         with self._lock:
-            self._sent.append(Sent(served.at, chain.tenant, chain.hashes, chain.tokens, *counts))
+            self._sent.append(
+                SentRequest(served.at, chain.tenant, chain.hashes, chain.tokens, *counts)
+            )
             self._segments += len(sizes)
             while len(self._sent) > MAX_REQUESTS or self._segments > MAX_SEGMENTS:
                 self._segments -= len(self._sent.popleft().hashes) // 8
 
-    def recent(self) -> list[Sent]:
+    def recent(self) -> list[SentRequest]:
         """Oldest first. May be called from any thread."""
         with self._lock:
             sent = list(self._sent)

@@ -8,7 +8,7 @@ from django.core.management import call_command
 from django.db import DatabaseError, connection
 
 from bus.secret import credential_digest
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.clients.bus import fleet_secret
 from fleet.db.schema import Schema
 from fleet.models import ApiToken, Installation, Role, UsageSettings, User
@@ -42,7 +42,7 @@ def prepare(admin_password: str | None, admin_token: str | None) -> Credentials:
             f"The database cannot be used: {' '.join(str(error).split())}. "
             "Check DATABASE_URL, or the data folder if that is not set."
         ) from error
-    with changing():
+    with config_transaction():
         Installation.objects.get_or_create(pk=1, defaults={"secret_fingerprint": _fingerprint()})
         UsageSettings.objects.get_or_create(pk=1)
         admin_token = (admin_token or "").strip()

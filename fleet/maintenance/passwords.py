@@ -3,7 +3,7 @@
 from django.db import connection
 from rest_framework.exceptions import ValidationError
 
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.db.schema import Schema
 from fleet.models import PasswordAttempt, Role, User
 from fleet.serializers.people import UserSerializer
@@ -17,7 +17,7 @@ def set_password(username: str, password: str) -> None:
     """Logins end, since each is bound to the password that it began with."""
     if Schema(connection).pending:
         raise Refused("The database is from an earlier version. Start the fleet once first.")
-    with changing():
+    with config_transaction():
         user = User.objects.filter(username__iexact=User.normalize_username(username)).first()
         if user is None:
             admins = ", ".join(map(str, User.objects.filter(role=Role.ADMIN)[:10]))

@@ -6,7 +6,7 @@ import msgspec
 
 from bus.catalog import EngineOptions
 from bus.runtimes import ACE
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.deployments.placement import place
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, Tenant
 from fleet.models.keys import DEFAULT_TENANT
@@ -15,7 +15,7 @@ from fleet.serializers.options import chosen
 
 def first_dev_key() -> str | None:
     """Issues a key, and returns its secret, only if there has never been one."""
-    with changing():
+    with config_transaction():
         if DevKey.objects.exists():
             return None
         return DevKey.issue(name="first-key", tenant=Tenant.named(DEFAULT_TENANT)).secret
@@ -31,7 +31,7 @@ def deploy_local(
     prefill_replicas: int = 0,
 ) -> str | None:
     """Brings `up`'s own deployment, rule and alias in line with its flags, and nothing else."""
-    with changing():
+    with config_transaction():
         deployment = Deployment.objects.filter(made_by_up=True).first()
         if model is None:
             _unroute(keeping=None)

@@ -14,11 +14,11 @@ from bus.link import Link
 from bus.presence import EngineState
 from bus.topics import CATALOG, TASKS_IGNORED, USAGE, USAGE_SET_ASIDE
 from fleet.endpoints.status import Presence, endpoints, replicas
-from fleet.live.forest import forest
+from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import Deployment, Installation
 from fleet.pins.copies import PINS
-from fleet.pins.standing import STATUSES, Standing
-from fleet.pins.targets import Reach
+from fleet.pins.status import STATUSES, PinStatus
+from fleet.pins.targets import PinTargets
 
 _REPLICA_STATES = ("pending", *get_args(EngineState))
 _ENDPOINT_STATES = ("healthy", "down", "checking", "draining", "drained")
@@ -50,7 +50,7 @@ def gauge(name: str, meaning: str, value: float) -> Metric:
 
 
 def of_process() -> Iterator[Metric]:
-    thrashing = sum(mirror.summary.thrash is not None for mirror in forest.mirrors.values())
+    thrashing = sum(mirror.summary.thrash is not None for mirror in tree_mirrors.mirrors.values())
     yield gauge("thrashing_endpoints", "Endpoints that evict what is soon asked for.", thrashing)
     ignored = CounterMetricFamily(
         "ace_control_bus_ignored", "Messages that it did not act on.", labels=["reason"]
@@ -83,11 +83,11 @@ def of_configuration(bus: BusState) -> list[Metric]:
     deployments = Deployment.objects.select_related("destination")
     engines = [(d.name, each.state) for d in deployments for each in replicas(d, presence)]
     checked = [(each.destination, each.state) for each in endpoints(presence)]
-    reach = Reach(presence)
-    standings = Counter(Standing.of(pin, reach).status for pin in PINS.prefetch_related("copies"))
+    targets = PinTargets(presence)
+    counts = Counter(PinStatus.of(pin, targets).status for pin in PINS.prefetch_related("copies"))
     pins = GaugeMetricFamily("ace_control_pins", "Pins of each status.", labels=["status"])
     for status in STATUSES:
-        pins.add_metric([status], standings[status])
+        pins.add_metric([status], counts[status])
     return [
         gauge("catalog_in_force", "1 while Redis holds the stored configuration.", in_force),
         _by_state("replicas", "deployment", engines, _REPLICA_STATES),

@@ -18,22 +18,22 @@ from fleet.db.thread import SqlThread
 from fleet.metrics import gauges
 from fleet.metrics.calls import call_families
 
-_PATIENCE_SECONDS = 3  # for each of three reads, within the ten that Prometheus allows
+_TIMEOUT_SECONDS = 3  # for each of three reads, within the ten that Prometheus allows
 
-Neighbours = Callable[[list[WorkerHeartbeat]], Iterable[Metric]]
+OtherRoles = Callable[[list[WorkerHeartbeat]], Iterable[Metric]]
 
 
 class Scraper:
-    def __init__(self, neighbours: Neighbours = lambda workers: ()) -> None:
+    def __init__(self, other_roles: OtherRoles = lambda workers: ()) -> None:
         """`neighbours` gives the families of other roles that share control's port."""
-        self._neighbours = neighbours
+        self._other_roles = other_roles
         self._sql = SqlThread("metrics")
         self._digests: tuple[str, ...] = ()  # as last read
 
     async def scrape(self, authorization: str) -> Scrape:
         database_up = False
         with suppress(DatabaseError, TimeoutError):
-            self._digests = await _soon(self._sql.call(token_digests))
+            self._digests = await _with_timeout(self._sql.call(token_digests))
             database_up = True
         if not database_up:
             self._digests = await _published_digests() or self._digests
@@ -45,22 +45,22 @@ class Scraper:
             families += gauges.of_bus(bus)
         if bus and database_up:
             with suppress(DatabaseError, TimeoutError):
-                families += await _soon(self._sql.call(gauges.of_configuration, bus))
+                families += await _with_timeout(self._sql.call(gauges.of_configuration, bus))
         families += [
             gauges.gauge("database_up", "1 while the database answers.", database_up),
             gauges.gauge("redis_up", "1 while Redis answers.", bus is not None),
-            *self._neighbours(bus.presence.workers if bus else []),
+            *self._other_roles(bus.presence.workers if bus else []),
         ]
         return exposition(families)
 
 
-_soon = partial(asyncio.wait_for, timeout=_PATIENCE_SECONDS)
+_with_timeout = partial(asyncio.wait_for, timeout=_TIMEOUT_SECONDS)
 
 
 async def _read_bus() -> gauges.BusState | None:
     try:
         async with open_link() as link:
-            return await _soon(gauges.BusState.read(link))
+            return await _with_timeout(gauges.BusState.read(link))
     except (BusError, TimeoutError):
         return None
 
@@ -69,6 +69,6 @@ async def _published_digests() -> tuple[str, ...]:
     """Those that gateways and workers go by."""
     with suppress(BusError, TimeoutError):
         async with open_link() as link:
-            if catalog := await _soon(link.latest(CATALOG)):
+            if catalog := await _with_timeout(link.latest(CATALOG)):
                 return catalog.token_digests
     return ()

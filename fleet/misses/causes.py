@@ -11,7 +11,7 @@ from fleet.misses.wording import ADVICE, TITLES
 from fleet.models import MissTally, RequestRecord
 
 DEFAULT_PERIOD = timedelta(days=7)
-CLIENTS_AN_HOUR = 10  # for each key; a User-Agent may hold an id, and differ every time
+CLIENTS_PER_HOUR = 10  # for each key; a User-Agent may hold an id, and differ every time
 CLIENTS_SHOWN = 3
 OTHER_CLIENTS = "(others)"
 
@@ -34,7 +34,7 @@ class Cause:
     clients: list[Client] = field(default_factory=list)  # the worst first
 
 
-def tally(records: Iterable[RequestRecord]) -> None:
+def count_misses(records: Iterable[RequestRecord]) -> None:
     """Call it once for each record, in the transaction that holds the usage lock."""
     misses = [each for each in records if each.miss_cause not in ("", "first_seen")]
     if not misses:
@@ -50,7 +50,7 @@ def tally(records: Iterable[RequestRecord]) -> None:
     for miss in misses:
         hour, client = _hour(miss.at), miss.user_agent
         named = clients.setdefault((miss.dev_key, hour), set())
-        if client not in named and len(named) >= CLIENTS_AN_HOUR:
+        if client not in named and len(named) >= CLIENTS_PER_HOUR:
             client = OTHER_CLIENTS
         named.add(client)
         key = (miss.dev_key, hour, miss.miss_cause, client)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from bus.engine import TOOLS
 from bus.misses import Change, ChangeKind, Line, MissEvidence
-from fleet.misses.recent import Recent
+from fleet.misses.lru import LruMap
 from gateway.prompt.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
 
-LINES_REMEMBERED = 80_000  # a line takes two keys
+MAX_LINE_KEYS = 80_000  # a line takes two keys
 # Less than this in a row is a stock phrase, which any two prompts may share.
-LEAST_RUN_TOKENS = 32
+MIN_RUN_TOKENS = 32
 
 
-class Sighting(NamedTuple):
+class LineMatch(NamedTuple):
     line: Line
     earlier_message: int | None  # where it last stood; None if it is new
     in_place: bool  # it stood just here, after the same segments
@@ -30,16 +30,16 @@ class Comparison(NamedTuple):
     change: Change | None = None
 
 
-class LineMemory:
+class LineHistory:
     def __init__(self) -> None:
-        self._messages: Recent[int] = Recent(LINES_REMEMBERED)
+        self._messages: LruMap[int] = LruMap(MAX_LINE_KEYS)
 
-    def sight(self, served: MissEvidence, hashes: Sequence[int], known: int) -> list[Sighting]:
+    def match(self, served: MissEvidence, hashes: Sequence[int], known: int) -> list[LineMatch]:
         """Remembers the prompt's lines. Returns those past its first `known` segments."""
         if not served.lines:
             return []
         ends = [(message, inf if offset is None else offset) for message, offset in served.places]
-        sightings, items, forgotten = [], [], False
+        matches, items, forgotten = [], [], False
         for line in served.lines:
             before = bisect_right(ends, (line.message, line.start))
             parent = hashes[before - 1] if before else served.arguments
@@ -48,14 +48,14 @@ class LineMemory:
             if before >= known:
                 in_place = self._messages.get(place) is not None
                 forgotten |= in_place and before > known  # lines may outlast their segments
-                sightings.append(Sighting(line, self._messages.get(line.hash), in_place))
+                matches.append(LineMatch(line, self._messages.get(line.hash), in_place))
         self._messages.update(items)
-        return [] if forgotten else sightings
+        return [] if forgotten else matches
 
 
-def compare(sightings: Sequence[Sighting]) -> Comparison:
-    first = next((n for n, each in enumerate(sightings) if not each.in_place), len(sightings))
-    unchanged, rest = _tokens(sightings[:first]), sightings[first:]
+def compare(matches: Sequence[LineMatch]) -> Comparison:
+    first = next((n for n, each in enumerate(matches) if not each.in_place), len(matches))
+    unchanged, rest = _tokens(matches[:first]), matches[first:]
     runs = list(_repeated_runs(rest))
     if not runs:
         return Comparison(unchanged)
@@ -75,17 +75,19 @@ def compare(sightings: Sequence[Sighting]) -> Comparison:
     return Comparison(unchanged, _tokens(changed), change)
 
 
-def _repeated_runs(sightings: Sequence[Sighting]) -> Iterator[tuple[int, int]]:
+def _repeated_runs(matches: Sequence[LineMatch]) -> Iterator[tuple[int, int]]:
     """Where each run of lines that were sent before begins, and its tokens."""
     start = 0
-    for is_new, group in groupby(sightings, lambda each: each.earlier_message is None):
+    for is_new, group in groupby(matches, lambda each: each.earlier_message is None):
         run = list(group)
-        if not is_new and (tokens := _tokens(run)) >= LEAST_RUN_TOKENS:
+        if not is_new and (tokens := _tokens(run)) >= MIN_RUN_TOKENS:
             yield start, tokens
         start += len(run)
 
 
-def _kind(rest: Sequence[Sighting], changed: Sequence[Sighting], resumes: Sighting) -> ChangeKind:
+def _kind(
+    rest: Sequence[LineMatch], changed: Sequence[LineMatch], resumes: LineMatch
+) -> ChangeKind:
     if rest[0].line.message == TOOLS:
         tools = [each for each in rest if each.line.message == TOOLS]
         known = all(each.earlier_message == TOOLS for each in tools)
@@ -101,7 +103,7 @@ def _end(line: Line) -> int:
     return line.start + (1 if line.message == TOOLS else line.length)
 
 
-def _tokens(sightings: Sequence[Sighting]) -> int:
-    size = sum(each.line.size + 1 for each in sightings)
-    messages = sum(each.line.start == 0 for each in sightings)
+def _tokens(matches: Sequence[LineMatch]) -> int:
+    size = sum(each.line.size + 1 for each in matches)
+    messages = sum(each.line.start == 0 for each in matches)
     return size // BYTES_PER_TOKEN + MESSAGE_TOKENS * messages

@@ -15,12 +15,12 @@ from fleet.misses.history import History
 # The news of an eviction or a restart comes by another stream, and may be a little behind.
 HOLD_SECONDS = 0.4
 _MAX_BATCHES_HELD = 500
-_JUDGED_A_TURN = 50  # the gateway may share this event loop
+_REQUESTS_PER_YIELD = 50  # the gateway may share this event loop
 
 log = logging.getLogger(__name__)
 
 
-async def judge_forever(
+async def classify_forever(
     link: Link, history: History, on_verdict: Callable[[MissEvidence, Verdict], None]
 ) -> None:
     """The replay rebuilds some of the memory after a restart. A repeated verdict does no harm."""
@@ -30,17 +30,17 @@ async def judge_forever(
         async for batch in link.follow(MISS_EVIDENCE, replay=True):
             await arrivals.put((time.monotonic(), batch))
 
-    async def judge(batch: list[MissEvidence]) -> None:
+    async def classify(batch: list[MissEvidence]) -> None:
         verdicts = []
         for number, served in enumerate(batch, 1):
             try:
-                verdict = history.judge(served, time.time())
+                verdict = history.classify(served, time.time())
                 if not served.request_id.startswith(WARM_UP_PREFIX):  # remembered, but no traffic
                     verdicts.append(verdict)
                     on_verdict(served, verdict)
             except Exception:
                 log.exception("Could not explain request %s.", served.request_id)
-            if number % _JUDGED_A_TURN == 0:
+            if number % _REQUESTS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         with suppress(BusError):  # those requests are then recorded as `unknown`
             await link.publish(VERDICTS, verdicts)
@@ -50,4 +50,4 @@ async def judge_forever(
         while True:
             arrived_at, batch = await arrivals.get()
             await asyncio.sleep(arrived_at + HOLD_SECONDS - time.monotonic())
-            await judge(batch)
+            await classify(batch)

@@ -10,7 +10,7 @@ from fleet.models import RequestRecord
 
 
 @dataclass(frozen=True)
-class Account:
+class Explanation:
     title: str
     explanation: str
     advice: str
@@ -20,11 +20,11 @@ class Account:
     why_chosen: str
 
 
-def account_of(record: RequestRecord) -> Account | None:
+def explanation_of(record: RequestRecord) -> Explanation | None:
     if record.diagnosis is None:
         return None
     diagnosis, cause = msgspec.convert(record.diagnosis, Diagnosis), record.miss_cause
-    return Account(
+    return Explanation(
         title=wording.TITLES.get(cause, "No miss"),
         explanation=wording.explain(cause, record.lost_tokens, diagnosis),
         advice=wording.ADVICE.get(cause, ""),

@@ -7,21 +7,21 @@ from typing import Literal, NamedTuple
 from bus.misses import Reason
 from fleet.misses.changes import Comparison
 
-LEAST_SHARED_TOKENS = 16  # within a first segment; every chat template shares a few
+MIN_SHARED_TOKENS = 16  # within a first segment; every chat template shares a few
 
-Fate = Literal["engine_restarted", "evicted", "held"]
+PrefixState = Literal["engine_restarted", "evicted", "held"]
 
 
-class Copy(NamedTuple):
+class CachedPrefix(NamedTuple):
     """An endpoint that was given more of this prompt to keep than the request reused."""
 
     endpoint: str
-    fate: Fate
+    state: PrefixState
     last_sent: float
 
 
 @dataclass(slots=True, kw_only=True)
-class Evidence:
+class MissInputs:
     endpoint: str
     cached_tokens: int | None
     obeys_skills: bool  # the engine is one of ours
@@ -29,58 +29,60 @@ class Evidence:
     segments: int
     sent_before: int  # leading segments that the tenant had sent
     fell_short: bool  # it reused less than those, by more than rounding
-    copies: Sequence[Copy]  # the longest first
+    copies: Sequence[CachedPrefix]  # the longest first
     comparison: Comparison
 
 
-class Finding(NamedTuple):
+class Decision(NamedTuple):
     reason: Reason | None
     cause: str = ""  # where it says more than the reason
-    copy: Copy | None = None
+    copy: CachedPrefix | None = None
 
 
-def decide(evidence: Evidence) -> Finding:
-    change = evidence.comparison.change
-    if not (change or _shares_a_prefix(evidence)):
-        return Finding("first_seen")
-    if _forbidden(evidence):
-        return Finding("skill_off")
-    if evidence.cached_tokens is None:
-        return Finding("unknown")
-    if evidence.fell_short:
-        return _explain_shortfall(evidence)
+def decide(inputs: MissInputs) -> Decision:
+    change = inputs.comparison.change
+    if not (change or _shares_a_prefix(inputs)):
+        return Decision("first_seen")
+    if _blocked_by_skills(inputs):
+        return Decision("skill_off")
+    if inputs.cached_tokens is None:
+        return Decision("unknown")
+    if inputs.fell_short:
+        return _explain_shortfall(inputs)
     if change:
-        return Finding("prompt_changed", change.kind)
-    return Finding(None)
+        return Decision("prompt_changed", change.kind)
+    return Decision(None)
 
 
-def _shares_a_prefix(evidence: Evidence) -> bool:
-    return bool(evidence.sent_before) or evidence.comparison.unchanged_tokens >= LEAST_SHARED_TOKENS
+def _shares_a_prefix(inputs: MissInputs) -> bool:
+    return bool(inputs.sent_before) or inputs.comparison.unchanged_tokens >= MIN_SHARED_TOKENS
 
 
-def _forbidden(evidence: Evidence) -> bool:
+def _blocked_by_skills(inputs: MissInputs) -> bool:
     """Whether text that was sent before lies past what the key's skills cover."""
-    covered, cached = evidence.covered, evidence.cached_tokens
-    if covered == evidence.segments:
+    covered, cached = inputs.covered, inputs.cached_tokens
+    if covered == inputs.segments:
         return False
-    if evidence.comparison.change:
-        return evidence.sent_before >= covered
-    if covered and evidence.sent_before <= covered:
+    if inputs.comparison.change:
+        return inputs.sent_before >= covered
+    if covered and inputs.sent_before <= covered:
         return False
     # An outside engine may reuse it all the same.
-    return evidence.obeys_skills or not cached or evidence.fell_short
+    return inputs.obeys_skills or not cached or inputs.fell_short
 
 
-def _explain_shortfall(evidence: Evidence) -> Finding:
-    if not evidence.copies:
-        return Finding("skill_off", "not_kept")
-    own = next((each for each in evidence.copies if each.endpoint == evidence.endpoint), None)
-    others = [each for each in evidence.copies if each is not own]
-    if own and own.fate != "held":
-        return Finding(own.fate, copy=own)
-    if holder := next((each for each in others if each.fate == "held"), None):
-        return Finding("rerouted", copy=holder)
+def _explain_shortfall(inputs: MissInputs) -> Decision:
+    if not inputs.copies:
+        return Decision("skill_off", "not_kept")
+    own = next((each for each in inputs.copies if each.endpoint == inputs.endpoint), None)
+    others = [each for each in inputs.copies if each is not own]
+    if own and own.state != "held":
+        return Decision(own.state, copy=own)
+    if holder := next((each for each in others if each.state == "held"), None):
+        return Decision("rerouted", copy=holder)
     if own:
-        return Finding("engine_mismatch", copy=own)
-    lost = min(others, key=lambda each: each.fate != "engine_restarted")
-    return Finding("engine_restarted" if lost.fate == "engine_restarted" else "evicted", copy=lost)
+        return Decision("engine_mismatch", copy=own)
+    lost = min(others, key=lambda each: each.state != "engine_restarted")
+    return Decision(
+        "engine_restarted" if lost.state == "engine_restarted" else "evicted", copy=lost
+    )

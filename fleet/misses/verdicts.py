@@ -13,13 +13,13 @@ from bus.misses import Verdict
 from bus.topics import VERDICTS
 from bus.usage import UsageRecord
 from fleet.clients.bus import on_bus
-from fleet.misses.causes import tally
+from fleet.misses.causes import count_misses
 from fleet.models import RequestRecord, UsageSettings
 from gateway.dialects.dialect import EMBEDDINGS, RERANK
 
 RECORD_WAITS_SECONDS = 3.0
 VERDICT_WAITS_SECONDS = 60.0
-_IDS_A_QUERY = 500
+_IDS_PER_QUERY = 500
 _FIELDS = ("miss_reason", "miss_cause", "lost_tokens", "diagnosis")
 
 Entry = tuple[bytes, list[UsageRecord]]
@@ -41,7 +41,7 @@ class Verdicts:
 
         def waits(record: UsageRecord) -> bool:
             age = now - record.at - record.duration_ms / 1000
-            awaited = _is_judged(record) and record.request_id not in self._unused
+            awaited = _expects_verdict(record) and record.request_id not in self._unused
             return awaited and abs(age) < RECORD_WAITS_SECONDS
 
         return list(takewhile(lambda entry: not any(map(waits, entry[1])), entries))
@@ -49,13 +49,13 @@ class Verdicts:
     def fields(self, record: UsageRecord) -> dict[str, object]:
         if verdict := self._unused.pop(record.request_id, None):
             return _fields(verdict)
-        return {"miss_reason": "unknown"} if _is_judged(record) else {}
+        return {"miss_reason": "unknown"} if _expects_verdict(record) else {}
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Gives late verdicts to their records, and lets go of those that are used or too old."""
         ids = list(self._unused)
-        for first in range(0, len(ids), _IDS_A_QUERY):
-            self._give_late(ids[first : first + _IDS_A_QUERY])
+        for first in range(0, len(ids), _IDS_PER_QUERY):
+            self._store_late(ids[first : first + _IDS_PER_QUERY])
         oldest = time.time() - VERDICT_WAITS_SECONDS
         done = [
             entry_id
@@ -65,7 +65,7 @@ class Verdicts:
         if done:
             on_bus(partial(Link.delete, stream=VERDICTS, entry_ids=done))
 
-    def _give_late(self, ids: list[str]) -> None:
+    def _store_late(self, ids: list[str]) -> None:
         stored = RequestRecord.objects.filter(request_id__in=ids)
         found = dict(stored.values_list("request_id", "diagnosis"))
         verdicts = {request_id: self._unused.pop(request_id) for request_id in found}
@@ -77,10 +77,10 @@ class Verdicts:
             for record in records:
                 vars(record).update(_fields(verdicts[record.request_id]))
             RequestRecord.objects.bulk_update(records, _FIELDS, batch_size=100)
-            tally(records)
+            count_misses(records)
 
 
-def _is_judged(record: UsageRecord) -> bool:
+def _expects_verdict(record: UsageRecord) -> bool:
     return record.ttft_ms is not None and record.api not in (EMBEDDINGS, RERANK)
 
 

@@ -76,15 +76,15 @@ def explain(cause: str, lost_tokens: int, diagnosis: Diagnosis) -> str:
 
 def why_chosen(considered: list[CandidateScore]) -> str:
     chosen = next(each for each in considered if each.standing == "chosen")
-    rivals = [each for each in considered if each.standing == "weighed"]
-    if not rivals:
+    others = [each for each in considered if each.standing == "weighed"]
+    if not others:
         return "It was the only endpoint available." if considered[1:] else "It is the only one."
-    held, most = chosen.held_tokens or 0, max(each.held_tokens or 0 for each in rivals)
+    held, most = chosen.held_tokens or 0, max(each.held_tokens or 0 for each in others)
     if held > most:
         return "It held the longest prefix of this prompt."
     if held < most:
         return "Another held more of this prompt, but waiting for it would have cost more."
-    if any(each.cost == chosen.cost for each in rivals):
+    if any(each.cost == chosen.cost for each in others):
         return "It tied on cost, and the prompt's hash settled it."
     return "None held more of this prompt, and it had the least load."
 

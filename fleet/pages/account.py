@@ -29,7 +29,7 @@ class ThrottledLogin(AuthenticationForm):
             return self.cleaned_data  # one is missing, so no password is tried
         throttle.count_attempt(self.request, self.cleaned_data["username"])
         cleaned = super().clean()
-        throttle.forgive(self.request, cleaned["username"])
+        throttle.clear_attempts(self.request, cleaned["username"])
         return cleaned
 
 

@@ -10,7 +10,7 @@ from django.shortcuts import redirect, render
 from django.views import View
 from django.views.decorators.http import require_POST
 
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.endpoints.status import find_endpoint
 from fleet.models import Destination, RoutingRule
 from fleet.pages import forms
@@ -24,7 +24,7 @@ _INPUTS = (
     forms.Input(
         "destination",
         "Name",
-        "Use a name again to add a replica.",
+        "Use a name again to add an endpoint.",
         placeholder="vllm-primary-cluster",
         required=True,
     ),
@@ -66,7 +66,7 @@ class FleetPage(View):
         return self._render(forms.from_stored(_INPUTS, {}))
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        with changing():
+        with config_transaction():
             serializer = BackendSerializer(data=forms.payload(_INPUTS, request.POST))
             rule = serializer.save() if serializer.is_valid() else None
         if rule is None:
@@ -74,7 +74,7 @@ class FleetPage(View):
         announce(request, f"Requests for {rule.model_alias} now go to {rule.destination}.")
         return redirect("fleet")
 
-    def _render(self, fields: list[forms.Filled]) -> HttpResponse:
+    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
         found = statuses(Destination.objects.order_by("name"))
         context = {"section": "fleet", "fields": fields, "statuses": found}
         polled = "HX-Request" in self.request.headers
@@ -85,7 +85,7 @@ class FleetPage(View):
 def drain(request: HttpRequest, endpoint_id: str) -> HttpResponse:
     serializer = DrainSerializer(find_endpoint(endpoint_id), {"draining": "drain" in request.POST})
     serializer.is_valid(raise_exception=True)
-    with changing():
+    with config_transaction():
         endpoint = serializer.save()
     outcome = "gets no new requests" if endpoint.draining else "takes requests again"
     announce(request, f"{endpoint.url} {outcome}.")

@@ -16,7 +16,7 @@ def connection(request: HttpRequest) -> HttpResponse:
     typed = {name: request.POST.get(name, "") for name in ("endpoint", "api_key")}
     test = ConnectionTestSerializer(data=typed)
     if not test.is_valid():
-        return _mistakes(request, test.errors)
+        return _errors(request, test.errors)
     finding = test.run()
     context = {"finding": finding, "engine": ENGINES.get(finding.engine)}
     return render(request, "backends/_finding.html", context)
@@ -30,10 +30,10 @@ def route(request: HttpRequest) -> HttpResponse:
         return render(request, "routing/_preview_form.html", choices)
     query = PreviewQuerySerializer(data=request.GET)
     if not query.is_valid():
-        return _mistakes(request, query.errors)
+        return _errors(request, query.errors)
     return render(request, "routing/_preview_steps.html", {"preview": query.run()})
 
 
-def _mistakes(request: HttpRequest, errors: dict[str, list[str]]) -> HttpResponse:
+def _errors(request: HttpRequest, errors: dict[str, list[str]]) -> HttpResponse:
     found = [f"{_LABELS.get(name, name)}: {causes[0]}" for name, causes in errors.items()]
-    return render(request, "parts/mistakes.html", {"mistakes": found})
+    return render(request, "parts/errors.html", {"errors": found})

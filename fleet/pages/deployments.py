@@ -13,7 +13,7 @@ from kombu.exceptions import OperationalError as BrokerError
 from bus.catalog import DType, Eviction, Quantization
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.deployments import actions
 from fleet.endpoints.status import Presence, Replica, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
@@ -62,7 +62,7 @@ _OPTION_NAMES = [option.name for option in _OPTIONS]
 
 
 @dataclass(frozen=True)
-class Shown:
+class DeploymentRow:
     deployment: Deployment
     replicas: list[Replica]
 
@@ -81,7 +81,7 @@ class Shown:
 
 def index(request: HttpRequest) -> HttpResponse:
     page, presence = page_of(request, _WITH_ALIASES.order_by("destination__name")), Presence.now()
-    rows = [Shown(each, replicas(each, presence)) for each in page]
+    rows = [DeploymentRow(each, replicas(each, presence)) for each in page]
     context = {"section": "deployments", "page": page, "rows": rows}
     return render(request, "deployments/index.html", context)
 
@@ -96,7 +96,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         lines = ("Redis cannot be reached, so neither can the log.",)
     context = {
         "section": "deployments",
-        "row": Shown(deployment, replicas(deployment, Presence.now())),
+        "row": DeploymentRow(deployment, replicas(deployment, Presence.now())),
         "options": chosen(deployment.options),
         "replica": replica,
         "engine": deployment.engine_name(replica),
@@ -107,7 +107,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 @require_POST
 def scale(request: HttpRequest, pk: int) -> HttpResponse:
-    with changing():
+    with config_transaction():
         deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
         change = {"replicas": request.POST.get("replicas")}
         serializer = DeploymentSerializer(deployment, change, partial=True)

@@ -11,7 +11,7 @@ from django.urls import URLPattern, path
 from django.views import View
 from rest_framework.serializers import Serializer
 
-from fleet.catalog.publish import NOT_IN_FORCE, changing, publish
+from fleet.catalog.publish import NOT_IN_FORCE, config_transaction, publish
 from fleet.catalog.removal import InUse, remove
 from fleet.pages import forms
 
@@ -63,21 +63,21 @@ class Editor(View):
         return self._render(target, forms.from_stored(self.inputs(target), stored))
 
     def post(self, request: HttpRequest, pk: int | None = None) -> HttpResponse:
-        with changing():
+        with config_transaction():
             target = self._find(pk)
             serializer = self.serializer(
                 target, self.payload(target), partial=bool(target), context={"request": request}
             )
             if not serializer.is_valid():
-                return self.refuse(target, serializer.errors)
+                return self.form_invalid(target, serializer.errors)
             serializer.save()
-        return self.conclude(target, serializer)
+        return self.form_valid(target, serializer)
 
-    def refuse(self, target: Any, errors: Any) -> HttpResponse:
+    def form_invalid(self, target: Any, errors: Any) -> HttpResponse:
         filled = forms.from_posted(self.inputs(target), self.request.POST, errors)
         return self._render(target, filled)
 
-    def conclude(self, target: Any, serializer: Serializer[Any]) -> HttpResponse:
+    def form_valid(self, target: Any, serializer: Serializer[Any]) -> HttpResponse:
         """The change has been stored. `target` is None if the object is new."""
         saved = serializer.instance
         announce(self.request, f"{'Saved' if target else 'Created'} {saved}.", self.in_catalog)
@@ -86,7 +86,7 @@ class Editor(View):
     def _find(self, pk: int | None) -> Any:
         return None if pk is None else get_object_or_404(self.objects, pk=pk)
 
-    def _render(self, target: Any, fields: list[forms.Filled]) -> HttpResponse:
+    def _render(self, target: Any, fields: list[forms.BoundInput]) -> HttpResponse:
         context = {"editor": self, "section": self.section, "target": target, "fields": fields}
         return render(self.request, self.template, context | self.context(target))
 
@@ -107,7 +107,7 @@ class Removal(View):
 
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
         try:
-            with changing():
+            with config_transaction():
                 target = get_object_or_404(self.editor.objects, pk=pk)
                 done = f"{self.editor.removal_verb}d {target}."
                 remove(target)

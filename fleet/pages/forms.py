@@ -39,7 +39,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Filled:
+class BoundInput:
     input: Input
     text: str
     errors: Sequence[str] = ()
@@ -57,14 +57,14 @@ def payload(inputs: Iterable[Input], posted: QueryDict) -> dict[str, object]:
     return body
 
 
-def from_stored(inputs: Iterable[Input], stored: Mapping[str, Any]) -> list[Filled]:
-    return [Filled(each, each.format(stored.get(each.name))) for each in inputs]
+def from_stored(inputs: Iterable[Input], stored: Mapping[str, Any]) -> list[BoundInput]:
+    return [BoundInput(each, each.format(stored.get(each.name))) for each in inputs]
 
 
-def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list[Filled]:
+def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list[BoundInput]:
     """Keeps what was typed, secrets aside, beside what is wrong with it."""
     return [
-        Filled(
+        BoundInput(
             each,
             "" if each.kind == "secret" else posted.get(each.name, ""),
             _sentences(errors.get(each.name, [])),

@@ -11,7 +11,7 @@ from django.views import View
 from django.views.decorators.http import require_POST
 
 from bus.catalog import Skills
-from fleet.catalog.publish import NOT_IN_FORCE, build_catalog, changing, publish
+from fleet.catalog.publish import NOT_IN_FORCE, build_catalog, config_transaction, publish
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey
@@ -21,7 +21,7 @@ from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of, tenant_names
 from fleet.pages.snippets import client_snippets
-from fleet.pages.usage import asked_for, usage_context
+from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
@@ -70,7 +70,7 @@ def index(request: HttpRequest) -> HttpResponse:
 
 def usage(request: HttpRequest, pk: int) -> HttpResponse:
     key = get_object_or_404(DevKey.objects.select_related("tenant"), pk=pk)
-    report = asked_for(request).report()
+    report = usage_query(request).report()
     context = {
         "section": "keys",
         "key": key,
@@ -87,7 +87,7 @@ class Rotation(View):
         return render(request, "keys/rotate.html", {"section": "keys", "key": key})
 
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
-        with changing():
+        with config_transaction():
             key = get_object_or_404(DevKey.unrevoked(), pk=pk)
             if request.POST.get("replaces") != key.hint:  # a reload must not end the new secret
                 messages.warning(request, f"{key} was already rotated, and is left as it is.")
@@ -108,7 +108,7 @@ def _show_secret(request: HttpRequest, key: DevKey) -> HttpResponse:
 def switch(request: HttpRequest, pk: int) -> HttpResponse:
     """Takes one skill at a time, so that a page left open cannot undo a change to the other."""
     change = {request.POST.get("skill", ""): "on" in request.POST}
-    with changing():
+    with config_transaction():
         key = get_object_or_404(DevKey.unrevoked(), pk=pk)
         serializer = SkillsSerializer(key, change)
         if not serializer.is_valid():

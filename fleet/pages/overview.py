@@ -7,11 +7,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
 
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
 from fleet.pages.editor import announce
-from fleet.pages.usage import asked_for, usage_context
+from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.usage import UsageSettingsSerializer
 from fleet.usage.reports import Report, names_of
 from fleet.usage.windows import DIMENSIONS, FLEET
@@ -44,7 +44,7 @@ _SETTINGS = (
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    query = asked_for(request)
+    query = usage_query(request)
     report, scope = query.report(), query.scope()
     context = {"section": "overview", **usage_context(report, scope)}
     if scope != FLEET:
@@ -79,7 +79,7 @@ class SettingsPage(View):
         return self._render(forms.from_stored(_SETTINGS, stored))
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        with changing():
+        with config_transaction():
             typed = forms.payload(_SETTINGS, request.POST)
             change = UsageSettingsSerializer(UsageSettings.locked(), typed)
             if not change.is_valid():
@@ -88,6 +88,6 @@ class SettingsPage(View):
         announce(request, "Saved the price and retention.", in_catalog=False)
         return redirect("overview")
 
-    def _render(self, fields: list[forms.Filled]) -> HttpResponse:
+    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
         context = {"section": "overview", "fields": fields}
         return render(self.request, "overview/settings.html", context)

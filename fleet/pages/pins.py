@@ -1,4 +1,4 @@
-"""The pages of pins: the list with each one's standing, and the form that makes one."""
+"""The pages of pins: the list with each one's status, and the form that makes one."""
 
 import json
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import names, page_of, tenant_names
 from fleet.pins.copies import PINS
-from fleet.pins.standing import Standing
-from fleet.pins.targets import Reach
+from fleet.pins.status import PinStatus
+from fleet.pins.targets import PinTargets
 from fleet.serializers.pins import PinSerializer, Refused
 
 _NAME = Input(
@@ -30,8 +30,8 @@ _LIFETIME = Input(
 
 def index(request: HttpRequest) -> HttpResponse:
     page = page_of(request, PINS.prefetch_related("copies").order_by("-id"))
-    reach = Reach(Presence.now())
-    rows = [(pin, Standing.of(pin, reach)) for pin in page]
+    targets = PinTargets(Presence.now())
+    rows = [(pin, PinStatus.of(pin, targets)) for pin in page]
     return render(request, "pins/index.html", {"section": "pins", "page": page, "rows": rows})
 
 
@@ -82,20 +82,20 @@ class PinEditor(Editor):
         return body
 
     def context(self, target: Pin | None) -> dict[str, Any]:
-        return {"standing": Standing.of(target, Reach(Presence.now()))} if target else {}
+        return {"pin_status": PinStatus.of(target, PinTargets(Presence.now()))} if target else {}
 
-    def conclude(self, target: Pin | None, serializer: Serializer[Any]) -> HttpResponse:
+    def form_valid(self, target: Pin | None, serializer: Serializer[Any]) -> HttpResponse:
         if target:
-            return super().conclude(target, serializer)
+            return super().form_valid(target, serializer)
         assert isinstance(serializer, PinSerializer)
         try:
-            standing = serializer.confirm()
+            pin_status = serializer.confirm()
         except Refused as refusal:
-            return self.refuse(None, {"messages": [refusal.detail]})
-        if standing.status == CopyState.PINNED:
-            announce(self.request, f"Pinned {standing.tokens or 0:,} tokens.")
+            return self.form_invalid(None, {"messages": [refusal.detail]})
+        if pin_status.status == CopyState.PINNED:
+            announce(self.request, f"Pinned {pin_status.tokens or 0:,} tokens.")
         else:
-            messages.info(self.request, f"Saved. {standing.detail}")
+            messages.info(self.request, f"Saved. {pin_status.detail}")
         return redirect(self.section)
 
 

@@ -69,7 +69,7 @@ class PlannerPage(View):
             return self._render(forms.from_posted(_INPUTS, request.POST, plan.errors))
         return redirect("planner-plan", plan.save().pk)
 
-    def _render(self, fields: list[forms.Filled]) -> HttpResponse:
+    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
         context = {
             "section": "planner",
             "fields": fields,

@@ -31,13 +31,13 @@ def sample_traffic(request: HttpRequest) -> HttpResponse:
     try:
         run = _start(request) if request.method == "POST" else samples.progress()
     except (BusError, BrokerError):
-        run = samples.Progress(state="failed", detail="Redis cannot be reached.")
+        run = samples.SampleProgress(state="failed", detail="Redis cannot be reached.")
     return render(request, "playground/_progress.html", {"run": run})
 
 
-def _start(request: HttpRequest) -> samples.Progress:
+def _start(request: HttpRequest) -> samples.SampleProgress:
     chosen = {name: request.POST[name] for name in ("dev_key", "model") if request.POST.get(name)}
     asked = SamplesSerializer(data=chosen)
     if not asked.is_valid():
-        return samples.Progress(state="failed", detail=next(iter(asked.errors.values()))[0])
+        return samples.SampleProgress(state="failed", detail=next(iter(asked.errors.values()))[0])
     return samples.start(gateway_url(request), **asked.validated_data)

@@ -9,14 +9,14 @@ from rest_framework.exceptions import NotFound
 from bus.misses import Span
 from fleet.misses import wording
 from fleet.misses.causes import ranked
-from fleet.misses.explanation import account_of
+from fleet.misses.explanation import explanation_of
 from fleet.models import DevKey, RequestRecord
 from fleet.pages.listing import ROWS
 from fleet.serializers.requests import NO_MISS, LogQuery
 from fleet.usage.request_log import LogPage
 
 _KEYS_OFFERED = 500
-_LEAST_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen
+_MIN_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen
 _STATES = {
     "reused": "Reused",
     "unreported": "Sent before; reuse not reported",
@@ -61,11 +61,11 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
     context: dict[str, Any] = {"section": "requests", "request_id": request_id}
     if record is None:
         return render(request, "requests/absent.html", context, status=404)
-    account = account_of(record)
+    diagnosis = explanation_of(record)
     context |= row_of(record) | {
         "key": DevKey.objects.filter(pk=record.dev_key).first(),
-        "account": account,
-        "bar": _bar(account.spans) if account else [],
+        "diagnosis": diagnosis,
+        "bar": _bar(diagnosis.spans) if diagnosis else [],
     }
     return render(request, "requests/detail.html", context)
 
@@ -86,7 +86,7 @@ def row_of(record: RequestRecord) -> dict[str, Any]:
 
 def _bar(spans: list[Span]) -> list[dict[str, Any]]:
     total = sum(span.tokens for span in spans)
-    widths = [max(_LEAST_WIDTH, 100 * span.tokens / total) for span in spans]
+    widths = [max(_MIN_WIDTH, 100 * span.tokens / total) for span in spans]
     scale = 100 / (sum(widths) or 1)
     return [
         {

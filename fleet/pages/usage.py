@@ -14,7 +14,7 @@ _REFRESH_SECONDS = {"live": 2, "1h": 5}
 _STEPS = {"live": "10 seconds", "1h": "minute", "24h": "30 minutes", "7d": "6 hours", "30d": "day"}
 
 
-def asked_for(request: HttpRequest) -> ScopeQuery:
+def usage_query(request: HttpRequest) -> ScopeQuery:
     known = ("window", *DIMENSIONS)
     query = ScopeQuery(data={name: text for name in known if (text := request.GET.get(name))})
     if not query.is_valid():

@@ -12,7 +12,7 @@ from fleet.models import Deployment
 
 
 @dataclass(frozen=True)
-class Shown:
+class WorkerRow:
     worker: WorkerHeartbeat
     deployment_ids: dict[str, int]
 
@@ -37,5 +37,5 @@ class Shown:
 
 def index(request: HttpRequest) -> HttpResponse:
     ids = dict(Deployment.objects.values_list("destination__name", "id"))
-    rows = [Shown(worker, ids) for worker in Presence.now().workers]
+    rows = [WorkerRow(worker, ids) for worker in Presence.now().workers]
     return render(request, "workers/index.html", {"section": "workers", "rows": rows})

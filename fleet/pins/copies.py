@@ -10,11 +10,11 @@ from django.utils import timezone
 from bus.engine import Hold
 from fleet.audit.changes import Change
 from fleet.audit.log import record
-from fleet.deployments.placement import Absences
+from fleet.deployments.placement import AbsenceTimer
 from fleet.endpoints.status import Presence
 from fleet.models import CopyState, Pin, PinCopy
 from fleet.pins.prefix import request_body
-from fleet.pins.targets import Reach, Target
+from fleet.pins.targets import PinTargets, Target
 from fleet.pins.warm_up import Outcome
 
 KEEP_WARM_SECONDS = 30.0
@@ -28,7 +28,7 @@ Reported = Mapping[str, Collection[str]]  # the holds that ACE engines say they 
 
 
 @dataclass(frozen=True)
-class Due:
+class DueWarmUp:
     copy: int
     target: Target
 
@@ -37,33 +37,33 @@ def any_stored() -> bool:
     return Pin.objects.exists() or PinCopy.objects.exists()
 
 
-class Ledger:
+class CopyTracker:
     """Heartbeats and reports lag, or go missing with Redis, so an absence must last to count."""
 
     def __init__(self) -> None:
-        self._absent_endpoints = Absences()
-        self._absent_holds = Absences()
+        self._absent_endpoints = AbsenceTimer()
+        self._absent_holds = AbsenceTimer()
 
-    def survey(self, presence: Presence, reported: Reported) -> dict[str, list[Due]]:
+    def reconcile(self, presence: Presence, reported: Reported) -> dict[str, list[DueWarmUp]]:
         """Brings the copies in line with pins and endpoints. Returns what is due, by URL."""
         _expire()
-        reach, now = Reach(presence), time.time()
-        self._redo_lost(reported, now)
+        targets, now = PinTargets(presence), time.time()
+        self._warm_lost_again(reported, now)
         copies = {(c.pin_id, c.endpoint): c for c in PinCopy.objects.exclude(pin=None)}
         due = defaultdict(list)
         for pin in PINS.order_by("id"):
-            for url, target in reach.targets(pin).items():
+            for url, target in targets.of(pin).items():
                 copy = copies.pop((pin.pk, url), None)
                 if not target.endpoint.healthy:
-                    _doubt(copy)
+                    _mark_cold(copy)
                 elif not target.endpoint.draining:
-                    copy = _on_terms(copy or PinCopy(pin=pin, endpoint=url), target.terms(pin))
+                    copy = _with_terms(copy or PinCopy(pin=pin, endpoint=url), target.terms(pin))
                     if copy.due_at is not None and copy.due_at <= now:
-                        due[url].append(Due(copy.pk, target))
-        self._disown(list(copies.values()), reach.urls, now)
+                        due[url].append(DueWarmUp(copy.pk, target))
+        self._orphan(list(copies.values()), targets.urls, now)
         return due
 
-    def _redo_lost(self, reported: Reported, now: float) -> None:
+    def _warm_lost_again(self, reported: Reported, now: float) -> None:
         """A restored database may count on holds that were let go since."""
         pinned = PinCopy.objects.filter(state=CopyState.PINNED)
         believed = pinned.filter(endpoint__in=reported).values_list("endpoint", "hold")
@@ -71,10 +71,10 @@ class Ledger:
         if lost := self._absent_holds.lost(absent, now):
             pinned.filter(hold__in=lost).update(state=CopyState.WARMING, due_at=0.0)
 
-    def _disown(self, strays: Sequence[PinCopy], present: Collection[str], now: float) -> None:
-        absent = {copy.endpoint for copy in strays if copy.endpoint not in present}
+    def _orphan(self, unwanted: Sequence[PinCopy], present: Collection[str], now: float) -> None:
+        absent = {copy.endpoint for copy in unwanted if copy.endpoint not in present}
         spared = absent - self._absent_endpoints.lost(absent, now)
-        if ended := [copy.pk for copy in strays if copy.endpoint not in spared]:
+        if ended := [copy.pk for copy in unwanted if copy.endpoint not in spared]:
             PinCopy.objects.filter(pk__in=ended).update(pin=None)
 
 
@@ -84,7 +84,7 @@ def _expire() -> None:
         record(Change("expired", "pin", f"{pin.model_alias} for {pin.tenant}"))
 
 
-def _on_terms(copy: PinCopy, terms: str) -> PinCopy:
+def _with_terms(copy: PinCopy, terms: str) -> PinCopy:
     if copy.pk is None:
         copy.terms = terms
         copy.save()
@@ -94,14 +94,14 @@ def _on_terms(copy: PinCopy, terms: str) -> PinCopy:
     return copy
 
 
-def _doubt(copy: PinCopy | None) -> None:
+def _mark_cold(copy: PinCopy | None) -> None:
     """An outside engine that is down may come back empty."""
     if copy and copy.state == CopyState.WARM:
         PinCopy.objects.filter(pk=copy.pk).update(state=CopyState.WARMING, due_at=0.0)
 
 
 @dataclass(frozen=True)
-class Order:
+class WarmUpRequest:
     """All that one warm-up sends."""
 
     hold: Hold
@@ -109,7 +109,7 @@ class Order:
     terms: str
 
 
-def order_for(due: Due) -> Order | None:
+def request_for(due: DueWarmUp) -> WarmUpRequest | None:
     """None if the pin has ended since the survey."""
     copy = PinCopy.objects.select_related("pin__model_alias").filter(pk=due.copy).first()
     if copy is None or (pin := copy.pin) is None:
@@ -118,14 +118,14 @@ def order_for(due: Due) -> Order | None:
     if seconds is not None and seconds <= 0:
         return None
     body = request_body(pin.encrypted_prefix, pin.model_alias.name)
-    return Order(Hold(copy.hold, seconds), body, due.target.terms(pin))
+    return WarmUpRequest(Hold(copy.hold, seconds), body, due.target.terms(pin))
 
 
-def settle(due: Due, order: Order, outcome: Outcome) -> None:
+def store_outcome(due: DueWarmUp, request: WarmUpRequest, outcome: Outcome) -> None:
     """An outcome counts only if the terms still are those that it was sent on."""
     lasts = outcome.state == CopyState.PINNED and due.target.boot_id
     pauses = {CopyState.FAILED: RETRY_SECONDS, CopyState.REFUSED: REFUSED_SECONDS}
-    PinCopy.objects.filter(pk=due.copy, terms=order.terms).update(
+    PinCopy.objects.filter(pk=due.copy, terms=request.terms).update(
         state=outcome.state,
         tokens=outcome.tokens,
         detail=outcome.detail,
@@ -133,7 +133,7 @@ def settle(due: Due, order: Order, outcome: Outcome) -> None:
     )
 
 
-def disowned() -> list[PinCopy]:
+def orphans() -> list[PinCopy]:
     return list(PinCopy.objects.filter(pin=None))
 
 
@@ -143,8 +143,8 @@ def unknown(reported: Reported) -> set[str]:
     return held.difference(PinCopy.objects.values_list("hold", flat=True))
 
 
-def forget(released: Sequence[PinCopy]) -> None:
+def delete_released(released: Sequence[PinCopy]) -> None:
     """The room that they leave may now fit a pin that was refused."""
     PinCopy.objects.filter(pk__in=[copy.pk for copy in released]).delete()
-    roomier = {copy.endpoint for copy in released if copy.state == CopyState.PINNED}
-    PinCopy.objects.filter(endpoint__in=roomier, state=CopyState.REFUSED).update(due_at=0.0)
+    freed = {copy.endpoint for copy in released if copy.state == CopyState.PINNED}
+    PinCopy.objects.filter(endpoint__in=freed, state=CopyState.REFUSED).update(due_at=0.0)

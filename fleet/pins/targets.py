@@ -24,12 +24,12 @@ class Target:
         return f"{self.boot_id} {pin.expires_at.timestamp() if pin.expires_at else ''}"
 
 
-class Reach:
+class PinTargets:
     """The fleet's rules and endpoints, as they are now."""
 
     def __init__(self, presence: Presence) -> None:
         rules = catalog_rules()
-        self._rulebook = RoutingTable(Catalog(rules=rules))
+        self._routing_table = RoutingTable(Catalog(rules=rules))
         self._boot_ids = {each.status.url: each.status.boot_id for each in presence.engines()}
         self._endpoints: dict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in endpoints(presence):
@@ -38,7 +38,7 @@ class Reach:
         self._keys_with_rules = list(ruled.values_list("id", "tenant_id"))
         self.urls = {each.url for listed in self._endpoints.values() for each in listed}
 
-    def targets(self, pin: models.Pin) -> dict[str, Target]:
+    def of(self, pin: models.Pin) -> dict[str, Target]:
         """By URL. A key of the tenant may have rules of its own, and those count too."""
         anyone = DevKey(id=0, name="pin", digest="", tenant=pin.tenant.name)
         own = (pk for pk, tenant in self._keys_with_rules if tenant == pin.tenant_id)
@@ -51,7 +51,7 @@ class Reach:
 
     def _reached(self, key: DevKey, alias: str) -> list[Endpoint]:
         try:
-            rules = self._rulebook.rules(key, alias)
+            rules = self._routing_table.rules(key, alias)
         except ApiError:
             return []
         return [endpoint for rule in rules for endpoint in self._endpoints[rule.destination]]

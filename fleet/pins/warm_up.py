@@ -10,7 +10,7 @@ from msgspec import Struct
 from bus.engine import Hold
 from bus.grant import Grants
 from fleet.clients.bus import fleet_secret
-from fleet.clients.gateway import WAY_OUT
+from fleet.clients.gateway import GATEWAY_URL_HINT
 from fleet.models import CopyState
 from fleet.pins.targets import Target
 
@@ -51,7 +51,7 @@ async def warm_up(gateway_url: str, target: Target, hold: Hold, body: bytes) -> 
         ):
             return _outcome(reply.status, msgspec.json.decode(await reply.read(), type=_Reply))
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL):
-        problem = f"No gateway answers at {gateway_url}. {WAY_OUT}"
+        problem = f"No gateway answers at {gateway_url}. {GATEWAY_URL_HINT}"
     except (aiohttp.ClientError, TimeoutError):
         problem = "The gateway broke off before the reply's end."
     except (msgspec.DecodeError, UnicodeDecodeError):

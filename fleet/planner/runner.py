@@ -11,7 +11,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from fleet.models import Plan
-from fleet.planner.sweep import Job, Point, Progress, sweeping
+from fleet.planner.sweep import Point, SweepJob, SweepProgress, run_sweep
 from gateway.simulator import Setup
 
 MAX_SECONDS = 3600
@@ -19,18 +19,18 @@ _SAVE_SECONDS = 0.5
 _ABANDONED = timedelta(minutes=2)  # of silence: its control plane died
 
 stopping = threading.Event()
-_turn = threading.Lock()
+_running = threading.Lock()
 
 
 def run_waiting_plans() -> None:
     """One at a time, so that Celery's other threads stay free to store usage."""
-    if not _turn.acquire(blocking=False):
+    if not _running.acquire(blocking=False):
         return
     try:
         while not stopping.is_set() and (plan := _claim()):
             _run(plan)
     finally:
-        _turn.release()
+        _running.release()
 
 
 def _claim() -> Plan | None:
@@ -52,7 +52,7 @@ def _run(plan: Plan) -> None:
     )
     points: list[dict[str, Any]] = []
     started = saved = time.monotonic()
-    with sweeping(Job(plan.block_tokens, setups), bytes(plan.trace)) as messages:
+    with run_sweep(SweepJob(plan.block_tokens, setups), bytes(plan.trace)) as messages:
         for message in messages:
             now = time.monotonic()
             if stopping.is_set():
@@ -63,7 +63,7 @@ def _run(plan: Plan) -> None:
                 return
             if isinstance(message, Point):
                 points.append(msgspec.structs.asdict(message))
-            elif isinstance(message, Progress) and now - saved >= _SAVE_SECONDS:
+            elif isinstance(message, SweepProgress) and now - saved >= _SAVE_SECONDS:
                 saved = now
                 if not _save(plan, progress=message.share, points=points):
                     return

@@ -21,7 +21,7 @@ MAX_REQUESTS = 100_000
 MAX_BLOCKS = 10_000_000
 
 
-class Job(Struct, frozen=True):
+class SweepJob(Struct, frozen=True):
     block_tokens: int
     setups: tuple[Setup, ...] = ()  # none: only read the trace
 
@@ -37,7 +37,7 @@ class Summary(Struct, frozen=True, tag=True):
     ceiling: float  # the hit rate if nothing were ever evicted
 
 
-class Progress(Struct, frozen=True, tag=True):
+class SweepProgress(Struct, frozen=True, tag=True):
     share: float
 
 
@@ -48,11 +48,11 @@ class Point(Struct, frozen=True, tag=True):
     imbalance: float
 
 
-Message = Refusal | Summary | Progress | Point
+Message = Refusal | Summary | SweepProgress | Point
 
 
 @contextmanager
-def sweeping(job: Job, trace: bytes) -> Iterator[Iterator[Message]]:
+def run_sweep(job: SweepJob, trace: bytes) -> Iterator[Iterator[Message]]:
     """Leaving the block ends the process. So does its parent's death, at its next message."""
     command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(job).decode()]
     with tempfile.TemporaryFile() as file:
@@ -78,30 +78,30 @@ def summarize(trace: Trace) -> Summary:
     return Summary(len(trace.requests), prompt_tokens, len(seen) * trace.block_tokens, ceiling)
 
 
-def _say(message: Message) -> None:
+def _send(message: Message) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
 def _replay(trace: Trace, setup: Setup, done: int, total: int) -> Point:
-    def tell(served: int) -> None:
-        _say(Progress((done + served / len(trace.requests)) / total))
+    def report_progress(served: int) -> None:
+        _send(SweepProgress((done + served / len(trace.requests)) / total))
 
-    outcome = simulate(trace, setup, tell)
+    outcome = simulate(trace, setup, report_progress)
     return Point(setup.engines, setup.capacity_tokens, outcome.total.hit_rate, outcome.imbalance)
 
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    job = msgspec.json.decode(sys.argv[1], type=Job)
+    job = msgspec.json.decode(sys.argv[1], type=SweepJob)
     try:
         trace = read_trace(sys.stdin.buffer, job.block_tokens, MAX_REQUESTS, MAX_BLOCKS)
     except TraceError as error:
-        _say(Refusal(str(error)))
+        _send(Refusal(str(error)))
         return
-    _say(summarize(trace))
+    _send(summarize(trace))
     os.nice(10)  # engines may share this machine
     for done, setup in enumerate(job.setups):
-        _say(_replay(trace, setup, done, len(job.setups)))
+        _send(_replay(trace, setup, done, len(job.setups)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from bus.catalog import DevKey
 from bus.grant import Grants
 from bus.sse import read_data
 from fleet.clients.bus import fleet_secret
-from fleet.clients.gateway import WAY_OUT
+from fleet.clients.gateway import GATEWAY_URL_HINT
 from gateway.upstream.token_counts import TokenCounts, reported_in
 
 _TIMEOUT = aiohttp.ClientTimeout(total=600, sock_connect=5)
@@ -84,13 +84,15 @@ class Caller:
                 async for event in _events(reply, sent_at):
                     yield event
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL):
-            yield Failed(f"No gateway answers at {self.gateway_url}. {WAY_OUT}")
+            yield Failed(f"No gateway answers at {self.gateway_url}. {GATEWAY_URL_HINT}")
         except (aiohttp.ClientError, TimeoutError):
             yield Failed("The gateway broke off before the reply's end.")
 
     async def _refusal(self, reply: aiohttp.ClientResponse) -> Failed:
         error = _parse(await reply.content.read(_MAX_ERROR_BYTES)).error
-        return Failed(error.message if error else f"{self.gateway_url} is no gateway. {WAY_OUT}")
+        return Failed(
+            error.message if error else f"{self.gateway_url} is no gateway. {GATEWAY_URL_HINT}"
+        )
 
 
 async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:

@@ -15,7 +15,7 @@ from bus.link import BusError, Link
 from bus.topics import CONTROL_QUEUE, ExpiringValues
 from fleet.clients.bus import on_bus, open_link
 from fleet.playground.chat import Caller, Done, Failed, Text
-from fleet.playground.script import Step, sample_script
+from fleet.playground.script import SampleTurn, sample_script
 
 TASK = "fleet.send_samples"
 MAX_SECONDS = 90
@@ -25,7 +25,7 @@ _USER_AGENT = "ace-fleet-samples"
 _LATEST = "latest"
 
 
-class Progress(Struct, kw_only=True):
+class SampleProgress(Struct, kw_only=True):
     state: Literal["idle", "running", "done", "failed"] = "idle"
     detail: str = ""
     model: str = ""
@@ -36,19 +36,19 @@ class Progress(Struct, kw_only=True):
 
 
 # It outlasts a run, so a run that died unseen blocks the next one only briefly.
-_PROGRESS = ExpiringValues("ace:samples", Progress, lifetime_seconds=MAX_SECONDS + 30)
+_PROGRESS = ExpiringValues("ace:samples", SampleProgress, lifetime_seconds=MAX_SECONDS + 30)
 
 
-def progress() -> Progress:
-    return on_bus(lambda link: link.read_note(_PROGRESS, _LATEST)) or Progress()
+def progress() -> SampleProgress:
+    return on_bus(lambda link: link.get_value(_PROGRESS, _LATEST)) or SampleProgress()
 
 
-def start(gateway_url: str, key: DevKey, model: str) -> Progress:
+def start(gateway_url: str, key: DevKey, model: str) -> SampleProgress:
     """While a run goes on, asking again only reports on it."""
     if (current := progress()).state == "running":
         return current
-    started = Progress(state="running", model=model, total=len(_script()))
-    on_bus(lambda link: link.write_note(_PROGRESS, _LATEST, started))
+    started = SampleProgress(state="running", model=model, total=len(_script()))
+    on_bus(lambda link: link.set_value(_PROGRESS, _LATEST, started))
     arguments = [gateway_url, msgspec.to_builtins(key), model]
     current_app.send_task(TASK, arguments, queue=CONTROL_QUEUE, expires=30, retry=False)
     return started
@@ -56,23 +56,25 @@ def start(gateway_url: str, key: DevKey, model: str) -> Progress:
 
 async def send(gateway_url: str, key: DevKey, model: str) -> None:
     script = _script()
-    run = Progress(state="running", model=model, total=len(script))
+    run = SampleProgress(state="running", model=model, total=len(script))
     async with open_link() as link:
         try:
             async with asyncio.timeout(MAX_SECONDS):
-                await _play(script, Caller(gateway_url, key, _USER_AGENT), run, link)
+                await _send_turns(script, Caller(gateway_url, key, _USER_AGENT), run, link)
         except TimeoutError:
             run.state = "done" if run.sent else "failed"
             run.detail = f"Stopped after {MAX_SECONDS} s."
-        await _tell(link, run)
+        await _publish_progress(link, run)
 
 
-async def _play(script: list[Step], caller: Caller, run: Progress, link: Link) -> None:
+async def _send_turns(
+    script: list[SampleTurn], caller: Caller, run: SampleProgress, link: Link
+) -> None:
     histories: list[list[dict[str, str]]] = []
-    for step in script:
-        opening = [{"role": "system", "content": step.system}]
-        before = opening if step.after is None else histories[step.after]
-        messages = [*before, {"role": "user", "content": step.question}]
+    for turn in script:
+        opening = [{"role": "system", "content": turn.system}]
+        before = opening if turn.after is None else histories[turn.after]
+        messages = [*before, {"role": "user", "content": turn.question}]
         request = {"model": run.model, "messages": messages, "max_tokens": REPLY_TOKENS}
         reply = ""
         async for event in caller.chat(request):
@@ -88,14 +90,14 @@ async def _play(script: list[Step], caller: Caller, run: Progress, link: Link) -
             return
         histories.append([*messages, {"role": "assistant", "content": reply}])
         run.sent += 1
-        await _tell(link, run)
+        await _publish_progress(link, run)
     run.state = "done"
 
 
-async def _tell(link: Link, run: Progress) -> None:
+async def _publish_progress(link: Link, run: SampleProgress) -> None:
     with suppress(BusError):
-        await link.write_note(_PROGRESS, _LATEST, run)
+        await link.set_value(_PROGRESS, _LATEST, run)
 
 
-def _script() -> list[Step]:
+def _script() -> list[SampleTurn]:
     return sample_script(secrets.randbits(32), datetime.now(UTC))

@@ -51,13 +51,13 @@ _STAMPED = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class SampleTurn:
     question: str
     system: str = ""  # opens a conversation
     after: int | None = None  # or goes on from that step's reply
 
 
-def sample_script(seed: int, now: datetime) -> list[Step]:
+def sample_script(seed: int, now: datetime) -> list[SampleTurn]:
     """Conversations that take turns, a branch in each subject, and a prompt that always misses."""
     random = Random(seed)
 
@@ -65,12 +65,14 @@ def sample_script(seed: int, now: datetime) -> list[Step]:
         return random.choice(_QUESTIONS[system]).format(random.randrange(1000, 10_000))
 
     subjects = [SHOP, REVIEWER] * _CONVERSATIONS
-    steps = [Step(ask(system), system) for system in subjects]
+    turns = [SampleTurn(ask(system), system) for system in subjects]
     for _ in range(_TURNS - 1):
-        last_turns = range(len(steps) - len(subjects), len(steps))
-        steps += [Step(ask(s), after=last) for s, last in zip(subjects, last_turns, strict=True)]
-    steps += [Step(ask(subjects[first]), after=first) for first in (0, 1)]
+        last_turns = range(len(turns) - len(subjects), len(turns))
+        turns += [
+            SampleTurn(ask(s), after=last) for s, last in zip(subjects, last_turns, strict=True)
+        ]
+    turns += [SampleTurn(ask(subjects[first]), after=first) for first in (0, 1)]
     for tick in range(_STAMPED):
         stamp = f"The time is {now:%Y-%m-%d %H:%M:%S}.{tick}."
-        steps.append(Step(ask(SHOP), f"{stamp}\n{SHOP}"))
-    return steps
+        turns.append(SampleTurn(ask(SHOP), f"{stamp}\n{SHOP}"))
+    return turns

@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from drf_spectacular.utils import extend_schema_serializer
 from rest_framework import serializers
 
 from bus.cache import Flush, Retention, Tier
@@ -10,11 +11,11 @@ from bus.topics import FLUSHES
 from fleet.audit.changes import Change
 from fleet.audit.log import record
 from fleet.clients.bus import on_bus
-from fleet.live.forest import forest
+from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import Destination, RequestRecord, Tenant
 from fleet.serializers.fields import EndpointURL, Name, Strict
 
-_REQUESTS_OF_A_NODE = 20
+_REQUESTS_PER_NODE = 20
 
 
 class NodeSerializer(serializers.Serializer[Any]):
@@ -56,7 +57,8 @@ class TreeSerializer(serializers.Serializer[Any]):
     nodes = NodeSerializer(many=True)
 
 
-class ForestSerializer(serializers.Serializer[Any]):
+@extend_schema_serializer(component_name="Forest")
+class TreesSerializer(serializers.Serializer[Any]):
     """Only describes the reply, which is encoded far faster without it."""
 
     endpoints = TreeSerializer(many=True)
@@ -68,7 +70,7 @@ class NodeQuery(serializers.Serializer[Any]):
 
     def records(self) -> list[RequestRecord]:
         url, node_id = self.validated_data["endpoint"], self.validated_data["node_id"]
-        ids = forest.requests_through(url, node_id, _REQUESTS_OF_A_NODE)
+        ids = tree_mirrors.requests_through(url, node_id, _REQUESTS_PER_NODE)
         found = RequestRecord.objects.in_bulk(ids, field_name="request_id")
         return [found[each] for each in ids if each in found]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from drf_spectacular.utils import extend_schema_serializer
 from rest_framework import serializers
 
 from bus.catalog import Catalog, Destination
@@ -58,7 +59,8 @@ class PreviewQuerySerializer(Strict):
         return preview(build_catalog(), key, model, endpoints(Presence.now()))
 
 
-class StepSerializer(Strict):
+@extend_schema_serializer(component_name="Step")
+class RouteChoiceSerializer(Strict):
     rule = serializers.IntegerField()
     destination = serializers.CharField()
     upstream_model = serializers.CharField()
@@ -69,5 +71,5 @@ class StepSerializer(Strict):
 
 class PreviewSerializer(Strict):
     model_alias = serializers.CharField()
-    steps = StepSerializer(many=True)
+    steps = RouteChoiceSerializer(many=True)
     refusal = serializers.CharField(help_text="What the gateway would answer instead.")

@@ -10,7 +10,7 @@ from bus.catalog import Role
 from bus.presence import EngineState
 from bus.runtimes import ACE, MODEL_SOURCE, RUNTIMES
 from fleet.deployments.placement import place
-from fleet.endpoints.drains import end_outlived_drains
+from fleet.endpoints.drains import delete_stale_drains
 from fleet.endpoints.status import Presence, overall_state, replicas
 from fleet.models import Deployment, Destination
 from fleet.serializers.fields import Choice, Name, Strict
@@ -96,7 +96,7 @@ class DeploymentSerializer(Strict):
         validated_data.pop("name", None)
         super().update(instance, validated_data)
         place(self.presence.workers)
-        end_outlived_drains(self.presence.workers)
+        delete_stale_drains(self.presence.workers)
         instance.refresh_from_db()
         return instance
 

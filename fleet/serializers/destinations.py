@@ -4,7 +4,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from fleet.catalog.removal import forget_drains
+from fleet.catalog.removal import delete_orphaned_drains
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
@@ -64,5 +64,5 @@ class DestinationSerializer(Strict):
     def update(self, instance: Destination, validated_data: dict[str, Any]) -> Destination:
         before = instance.endpoints
         super().update(instance, validated_data)
-        forget_drains(before)
+        delete_orphaned_drains(before)
         return instance

@@ -8,7 +8,7 @@ from django.contrib.auth.validators import UnicodeUsernameValidator
 from rest_framework import serializers
 
 from fleet.access import throttle
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import LAST_ADMIN
 from fleet.models import ApiToken, Role, User
 from fleet.serializers.fields import Choice, Name, Strict, unique_name
@@ -80,14 +80,14 @@ class PasswordChangeSerializer(Strict):
         throttle.count_attempt(request, request.user.username)
         if not request.user.check_password(password):
             raise serializers.ValidationError("That is not your password.")
-        throttle.forgive(request, request.user.username)
+        throttle.clear_attempts(request, request.user.username)
         return password
 
     def create(self, validated_data: dict[str, Any]) -> Any:
         """Signs the user out everywhere but here."""
         request = self.context["request"]
         request.user.set_password(validated_data["new_password"])
-        with changing():
+        with config_transaction():
             request.user.save(update_fields=["password"])
         if not getattr(request, "auth", None):
             update_session_auth_hash(request, request.user)

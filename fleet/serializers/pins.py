@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from django.utils import timezone
+from drf_spectacular.utils import extend_schema_serializer
 from rest_framework import serializers
 from rest_framework.exceptions import APIException
 
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import remove
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.status import Presence
@@ -17,8 +18,8 @@ from fleet.models import CopyState, ModelAlias, Pin, Tenant
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pins import prefix
 from fleet.pins.copies import PINS
-from fleet.pins.standing import STATUSES, Standing, once_warmed
-from fleet.pins.targets import Reach
+from fleet.pins.status import STATUSES, PinStatus, wait_until_warm
+from fleet.pins.targets import PinTargets
 from fleet.serializers.fields import Name, Strict
 from gateway.errors import BadRequest
 
@@ -26,7 +27,7 @@ MAX_PINS = 200
 MAX_TTL_SECONDS = 10 * 365 * 86_400
 
 _OBJECTS = "Give a JSON list of objects, as in a chat request."
-_FIXED = "A pin keeps its alias, tenant and text. Create another, then delete this one."
+_IMMUTABLE = "A pin keeps its alias, tenant and text. Create another, then delete this one."
 
 
 class Refused(APIException):
@@ -47,7 +48,8 @@ class Objects(serializers.ListField):
         return data
 
 
-class HeldSerializer(Strict):
+@extend_schema_serializer(component_name="Held")
+class EndpointPinStatusSerializer(Strict):
     url = serializers.CharField()
     destination = serializers.CharField()
     status = serializers.ChoiceField(STATUSES)
@@ -69,22 +71,24 @@ class PinSerializer(Strict):
     tool_count = serializers.IntegerField(read_only=True)
     expires_at = serializers.DateTimeField(read_only=True, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)
-    status = serializers.ChoiceField(STATUSES, source="standing.status", read_only=True)
-    detail = serializers.CharField(source="standing.detail", read_only=True)
-    guaranteed = serializers.BooleanField(source="standing.guaranteed", read_only=True)
-    tokens = serializers.IntegerField(source="standing.tokens", read_only=True, allow_null=True)
-    endpoints = HeldSerializer(source="standing.endpoints", many=True, read_only=True)
+    status = serializers.ChoiceField(STATUSES, source="pin_status.status", read_only=True)
+    detail = serializers.CharField(source="pin_status.detail", read_only=True)
+    guaranteed = serializers.BooleanField(source="pin_status.guaranteed", read_only=True)
+    tokens = serializers.IntegerField(source="pin_status.tokens", read_only=True, allow_null=True)
+    endpoints = EndpointPinStatusSerializer(
+        source="pin_status.endpoints", many=True, read_only=True
+    )
 
     _is_new = False
 
     @cached_property
-    def reach(self) -> Reach:
-        return Reach(Presence.now())
+    def targets(self) -> PinTargets:
+        return PinTargets(Presence.now())
 
     def to_representation(self, instance: Pin) -> dict[str, Any]:
         related = {"model_alias": instance.model_alias, "tenant": instance.tenant}
-        standing = Standing.of(instance, self.reach)
-        return super().to_representation(vars(instance) | related | {"standing": standing})
+        pin_status = PinStatus.of(instance, self.targets)
+        return super().to_representation(vars(instance) | related | {"pin_status": pin_status})
 
     def validate_model_alias(self, name: str) -> str:
         if not ModelAlias.objects.filter(name=name).exists():
@@ -93,17 +97,17 @@ class PinSerializer(Strict):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if self.instance:
-            return self._unfixed(attrs)
+            return self._validate_update(attrs)
         try:
             text = prefix.encoded(attrs["messages"], attrs.get("tools") or [])
         except BadRequest as error:
             raise serializers.ValidationError({error.param or "messages": error.message}) from None
         return {"tenant": DEFAULT_TENANT, "ttl_seconds": None} | attrs | {"text": text}
 
-    def _unfixed(self, attrs: dict[str, Any]) -> dict[str, Any]:
+    def _validate_update(self, attrs: dict[str, Any]) -> dict[str, Any]:
         for name in ("model_alias", "tenant", "messages", "tools"):
             if name in attrs and attrs[name] != str(getattr(self.instance, name, "")):
-                raise serializers.ValidationError({str(name): _FIXED})
+                raise serializers.ValidationError({str(name): _IMMUTABLE})
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Pin:
@@ -135,12 +139,12 @@ class PinSerializer(Strict):
         instance.save()
         return instance
 
-    def confirm(self) -> Standing:
-        """Waits for the engines, so call it after `changing()`. A refusal undoes a new pin."""
+    def confirm(self) -> PinStatus:
+        """Waits for the engines, so call it outside the transaction. Deletes a refused new pin."""
         assert isinstance(self.instance, Pin)
-        standing = once_warmed(self.instance.pk)
-        if standing.status == CopyState.REFUSED and self._is_new:
-            with changing():
+        pin_status = wait_until_warm(self.instance.pk)
+        if pin_status.status == CopyState.REFUSED and self._is_new:
+            with config_transaction():
                 remove(self.instance)
-            raise Refused(f"Nothing was pinned. {standing.detail}")
-        return standing
+            raise Refused(f"Nothing was pinned. {pin_status.detail}")
+        return pin_status

@@ -14,7 +14,7 @@ from fleet.audit.log import record
 from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.planner.recording import as_trace, fitting_block_tokens
-from fleet.planner.sweep import Job, Refusal, Summary, sweeping
+from fleet.planner.sweep import Refusal, Summary, SweepJob, run_sweep
 from fleet.serializers.fields import MAX_COUNT, Name, Strict
 from gateway.simulator.replay import MAX_ENGINES
 from gateway.simulator.routers import ROUTERS
@@ -142,7 +142,7 @@ def _recorded(attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(trace: bytes, block_tokens: int) -> Summary:
-    with sweeping(Job(block_tokens), trace) as messages:
+    with run_sweep(SweepJob(block_tokens), trace) as messages:
         match next(messages, None):
             case Summary() as summary:
                 return summary

@@ -6,7 +6,7 @@ from rest_framework import serializers
 from rest_framework.exceptions import NotFound
 
 from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
-from fleet.misses.explanation import account_of
+from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
 from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL
 from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log
@@ -48,7 +48,7 @@ class DiagnosisSerializer(serializers.Serializer[Any]):
     why_chosen = serializers.CharField()
 
     def get_attribute(self, instance: Any) -> Any:
-        return account_of(instance)
+        return explanation_of(instance)
 
 
 class RequestSerializer(serializers.ModelSerializer[RequestRecord]):

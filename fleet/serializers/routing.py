@@ -48,8 +48,8 @@ class RuleSerializer(Strict):
             problem = f"This key belongs to tenant “{key.tenant}”, so the rule would never apply."
             raise serializers.ValidationError({"dev_key": problem})
         _check_destination(str(name), attrs.get("endpoint"))
-        if self.instance and (twin := self._twin(attrs)):
-            problem = f"This would repeat {twin}. Change that one's weight instead."
+        if self.instance and (duplicate := self._duplicate(attrs)):
+            problem = f"This would repeat {duplicate}. Change that one's weight instead."
             raise serializers.ValidationError({"destination": problem})
         return attrs | {"destination": str(name)}
 
@@ -64,7 +64,7 @@ class RuleSerializer(Strict):
     def update(self, instance: RoutingRule, validated_data: dict[str, Any]) -> Any:
         return super().update(instance, _resolve(validated_data))
 
-    def _twin(self, attrs: dict[str, Any]) -> RoutingRule | None:
+    def _duplicate(self, attrs: dict[str, Any]) -> RoutingRule | None:
         """Another rule that is what this one would become."""
         alias, destination, upstream, tenant, key = (self._after(attrs, f) for f in _IDENTITY)
         same = RoutingRule.objects.filter(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fleet.models import UsageSettings
-from fleet.usage.histogram import Timed
+from fleet.usage.histogram import LatencyKind
 from fleet.usage.totals import Totals
 
 _SAMPLED = ("fleet", "endpoint", "tenant")  # a tree knows neither aliases nor keys
@@ -51,7 +51,7 @@ def figures(
     cached = totals.cached_tokens if totals.reported_tokens else None
     price, token_bytes = settings.price_per_million_tokens, settings.kv_bytes_per_token
     kv_tokens = _mean_shared_tokens(totals, dimension, fleet)
-    pace_is_known = totals.prefill_saved_ms > 0 or cached == 0
+    cost_is_known = totals.prefill_saved_ms > 0 or cached == 0
     return Figures(
         requests=totals.requests,
         failed=totals.failed,
@@ -65,7 +65,7 @@ def figures(
         hit_rate=None if cached is None else cached / totals.reported_tokens,
         ttft_ms=_first_token(totals, whole_replies),
         estimates=Estimates(
-            prefill_seconds_saved=totals.prefill_saved_ms / 1000 if pace_is_known else None,
+            prefill_seconds_saved=totals.prefill_saved_ms / 1000 if cost_is_known else None,
             cost_saved=None if cached is None or price is None else cached * price / 1e6,
             kv_tokens_saved=kv_tokens,
             kv_bytes_saved=kv_tokens * token_bytes
@@ -77,12 +77,16 @@ def figures(
 
 def has_only_whole_replies(totals: Totals) -> bool:
     return bool(totals.times.cells.any()) and not (
-        totals.times.count(Timed.HIT) or totals.times.count(Timed.MISS)
+        totals.times.count(LatencyKind.HIT) or totals.times.count(LatencyKind.MISS)
     )
 
 
 def _first_token(totals: Totals, whole_replies: bool) -> FirstToken:
-    hit, miss = (Timed.WHOLE_HIT, Timed.WHOLE_MISS) if whole_replies else (Timed.HIT, Timed.MISS)
+    hit, miss = (
+        (LatencyKind.WHOLE_HIT, LatencyKind.WHOLE_MISS)
+        if whole_replies
+        else (LatencyKind.HIT, LatencyKind.MISS)
+    )
     at = totals.times.percentile
     return FirstToken(at(hit, 50), at(hit, 99), at(miss, 50), at(miss, 99), whole_replies)
 

@@ -11,7 +11,7 @@ _GROWTH = 1.08  # so a bucket's middle is within 4% of any time in it
 _BUCKETS = 256  # to nine hours
 
 
-class Timed(IntEnum):
+class LatencyKind(IntEnum):
     """A reply that is not streamed shows only when its last token came, so it is kept apart."""
 
     HIT = 0
@@ -20,7 +20,7 @@ class Timed(IntEnum):
     WHOLE_MISS = 3
 
 
-def cell_of(kind: Timed, ms: float) -> int:
+def cell_of(kind: LatencyKind, ms: float) -> int:
     bucket = int(math.log(max(ms, _SHORTEST_MS), _GROWTH) - math.log(_SHORTEST_MS, _GROWTH))
     return kind * _BUCKETS + min(bucket, _BUCKETS - 1)
 
@@ -29,12 +29,12 @@ class Histograms:
     """One for each kind of time."""
 
     def __init__(self) -> None:
-        self.cells = np.zeros(len(Timed) * _BUCKETS, np.int64)
+        self.cells = np.zeros(len(LatencyKind) * _BUCKETS, np.int64)
 
-    def count(self, kind: Timed) -> int:
+    def count(self, kind: LatencyKind) -> int:
         return int(self.cells.reshape(-1, _BUCKETS)[kind].sum())
 
-    def percentile(self, kind: Timed, percent: int) -> float | None:
+    def percentile(self, kind: LatencyKind, percent: int) -> float | None:
         running = self.cells.reshape(-1, _BUCKETS)[kind].cumsum()
         if not running[-1]:
             return None

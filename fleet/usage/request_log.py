@@ -12,10 +12,10 @@ from fleet.models import RequestRecord
 
 # Each has an index. With several, the first of these picks the rows that the others sift.
 FILTERS = ("status", "miss_reason", "dev_key", "tenant", "model_alias", "endpoint")
-MAX_SIFTED = 10_000
-MAX_SIFT_SECONDS = 0.1  # rows that are not in memory cost a disk read each
+MAX_SCANNED = 10_000
+MAX_SCAN_SECONDS = 0.1  # rows that are not in memory cost a disk read each
 
-_SIFTED_AT_ONCE = 100
+_SCAN_BATCH = 100
 _INDEXED_PAIR = ("dev_key", "miss_reason")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -52,15 +52,15 @@ def read_log(filters: Mapping[str, Any], cursor: Cursor | None, limit: int) -> L
         rows = rows.filter(at__lte=cursor.at).exclude(at=cursor.at, pk__gte=cursor.pk)
     rows = rows.order_by("-at", "-pk")
     if rest := {name: filters[name] for name in names if name not in indexed}:
-        return _sift(rows, rest, limit)
+        return _scan(rows, rest, limit)
     records = list(rows[: limit + 1])
     return LogPage(records[:limit], _after(records[limit - 1]) if records[limit:] else None)
 
 
-def _sift(rows: QuerySet[RequestRecord], filters: Mapping[str, Any], limit: int) -> LogPage:
+def _scan(rows: QuerySet[RequestRecord], filters: Mapping[str, Any], limit: int) -> LogPage:
     """Left to SQL, filters that rarely meet would read millions of rows to fill a page."""
-    wanted, deadline = tuple(filters.values()), time.monotonic() + MAX_SIFT_SECONDS
-    candidates = rows.values_list("pk", *filters)[:MAX_SIFTED].iterator(_SIFTED_AT_ONCE)
+    wanted, deadline = tuple(filters.values()), time.monotonic() + MAX_SCAN_SECONDS
+    candidates = rows.values_list("pk", *filters)[:MAX_SCANNED].iterator(_SCAN_BATCH)
     matches: list[int] = []
     last = None
     for count, row in enumerate(candidates, 1):
@@ -69,7 +69,7 @@ def _sift(rows: QuerySet[RequestRecord], filters: Mapping[str, Any], limit: int)
         if len(matches) > limit:
             last = matches[limit - 1]
             break
-        if count == MAX_SIFTED or (count % _SIFTED_AT_ONCE == 0 and time.monotonic() > deadline):
+        if count == MAX_SCANNED or (count % _SCAN_BATCH == 0 and time.monotonic() > deadline):
             last = row[0]
             break
     found = RequestRecord.objects.in_bulk([*matches[:limit], last])

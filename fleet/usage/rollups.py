@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from django.db import connection
 
 from fleet.models import RequestRecord, Rollup
-from fleet.usage.pace import learn_paces
+from fleet.usage.prefill_cost import fit_prefill_costs
 from fleet.usage.totals import COLUMNS, Totals
 from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
 
@@ -22,12 +22,12 @@ _UPSERT = (
 
 
 def roll_up(records: Sequence[RequestRecord], now: float) -> None:
-    paces = learn_paces(records)
+    costs = fit_prefill_costs(records)
     additions: dict[tuple[Scope, float], Totals] = defaultdict(Totals)
     for record in records:
         at = WINDOWS["live"].start_of(record.at.timestamp())  # its step divides all the others
         for scope in FLEET, *(Scope(name, str(getattr(record, name))) for name in DIMENSIONS):
-            additions[scope, at].count(record, paces.get(record.endpoint, 0.0))
+            additions[scope, at].count(record, costs.get(record.endpoint, 0.0))
     add_to_rollups(additions, now)
 
 

@@ -10,7 +10,7 @@ from django.db import Error as DatabaseError
 from django.db import connection, transaction
 
 from bus.cache import Node
-from fleet.live.forest import Forest
+from fleet.live.tree_mirrors import TreeMirrors
 from fleet.models import UsageSettings
 from fleet.usage.rollups import add_to_rollups
 from fleet.usage.totals import Totals
@@ -38,8 +38,8 @@ def shared_tokens(nodes: Sequence[Node]) -> Counter[str]:
     return shared
 
 
-def sample(forest: Forest, now: float) -> None:
-    trees = [tree for tree in forest.trees() if tree.nodes]
+def sample(tree_mirrors: TreeMirrors, now: float) -> None:
+    trees = [tree for tree in tree_mirrors.trees() if tree.nodes]
     if not trees:
         return
     additions: dict[tuple[Scope, float], Totals] = defaultdict(Totals)
@@ -53,15 +53,15 @@ def sample(forest: Forest, now: float) -> None:
         add_to_rollups(additions, now)
 
 
-async def sample_forever(forest: Forest) -> None:
+async def sample_forever(tree_mirrors: TreeMirrors) -> None:
     while True:
         await asyncio.sleep(WINDOWS["live"].step)
-        await asyncio.to_thread(_sample_now, forest)
+        await asyncio.to_thread(_sample_now, tree_mirrors)
 
 
-def _sample_now(forest: Forest) -> None:
+def _sample_now(tree_mirrors: TreeMirrors) -> None:
     try:
-        sample(forest, time.time())
+        sample(tree_mirrors, time.time())
     except DatabaseError as error:
         log.debug("A sample of the trees was dropped: %s", error)
     finally:

@@ -14,14 +14,14 @@ from bus.link import Link
 from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
 from bus.usage import UsageRecord, cleaned
 from fleet.clients.bus import on_bus
-from fleet.misses.causes import tally
+from fleet.misses.causes import count_misses
 from fleet.misses.verdicts import Verdicts
 from fleet.models import RequestRecord, UsageSettings
 from fleet.usage.retention import WRITERS_GAP_SECONDS
 from fleet.usage.rollups import roll_up
 
 _ENTRIES_AT_ONCE = 200
-_RECORDS_A_TRANSACTION = 1000
+_RECORDS_PER_TRANSACTION = 1000
 _YEAR_9000 = 221_845_392_000
 _REFUSALS = (DataError, IntegrityError, ValueError, OverflowError)  # of a record; not an outage
 
@@ -33,16 +33,16 @@ def store_waiting_usage() -> None:
         entries = on_bus(lambda link: link.oldest(USAGE, _ENTRIES_AT_ONCE))
         verdicts = Verdicts()
         entries = verdicts.ready(entries)
-        judged = [(each, verdicts.fields(each)) for _, records in entries for each in records]
-        for first in range(0, len(judged), _RECORDS_A_TRANSACTION):
+        classified = [(each, verdicts.fields(each)) for _, records in entries for each in records]
+        for first in range(0, len(classified), _RECORDS_PER_TRANSACTION):
             if first:
                 time.sleep(WRITERS_GAP_SECONDS)
-            _store_or_set_aside(judged[first : first + _RECORDS_A_TRANSACTION])
+            _store_or_set_aside(classified[first : first + _RECORDS_PER_TRANSACTION])
         # Deleting is the acknowledgement. A crash before it repeats the write, which is ignored.
         if stored := [entry_id for entry_id, _ in entries]:
             on_bus(partial(Link.delete, stream=USAGE, entry_ids=stored))
         if len(entries) < _ENTRIES_AT_ONCE:
-            verdicts.settle()
+            verdicts.finish()
             return
 
 
@@ -56,19 +56,19 @@ def store(rows: Sequence[RequestRecord]) -> None:
         new = [row for request_id, row in by_id.items() if request_id not in known]
         RequestRecord.objects.bulk_create(new, batch_size=500)
         roll_up(new, time.time())
-        tally(new)
+        count_misses(new)
 
 
-def _store_or_set_aside(judged: Sequence[tuple[UsageRecord, dict[str, object]]]) -> None:
+def _store_or_set_aside(classified: Sequence[tuple[UsageRecord, dict[str, object]]]) -> None:
     """Halves what SQL refuses until it has the record at fault, which would block all the rest."""
     try:
-        store([_row(record, verdict) for record, verdict in judged])
+        store([_row(record, verdict) for record, verdict in classified])
     except _REFUSALS as error:
-        if half := len(judged) // 2:
-            _store_or_set_aside(judged[:half])
-            _store_or_set_aside(judged[half:])
+        if half := len(classified) // 2:
+            _store_or_set_aside(classified[:half])
+            _store_or_set_aside(classified[half:])
             return
-        record = judged[0][0]
+        record = classified[0][0]
         log.error("Set aside in %s, as SQL refuses it: %r: %s", USAGE_REFUSED.key, record, error)
         on_bus(lambda link: link.publish(USAGE_REFUSED, [record]))
         on_bus(lambda link: link.count(USAGE_SET_ASIDE))

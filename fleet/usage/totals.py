@@ -5,7 +5,7 @@ from typing import Any
 
 from bus.usage import HUNG_UP
 from fleet.models import RequestRecord
-from fleet.usage.histogram import Histograms, Timed, cell_of
+from fleet.usage.histogram import Histograms, LatencyKind, cell_of
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Totals:
         self.cached_tokens += cached
         self.prefill_saved_ms += cached * prefill_ms_per_token
         if record.ttft_ms is not None:
-            self.times.cells[cell_of(_timed(record, is_hit), record.ttft_ms)] += 1
+            self.times.cells[cell_of(_latency_kind(record, is_hit), record.ttft_ms)] += 1
 
     def add(self, other: "Totals") -> None:
         for name in _SUMS:
@@ -66,7 +66,7 @@ def tokens_waited_for(record: RequestRecord) -> int:
     return 0 if record.stream else max(0, (record.completion_tokens or 0) - 1)
 
 
-def _timed(record: RequestRecord, is_hit: bool) -> Timed:
+def _latency_kind(record: RequestRecord, is_hit: bool) -> LatencyKind:
     if tokens_waited_for(record):
-        return Timed.WHOLE_HIT if is_hit else Timed.WHOLE_MISS
-    return Timed.HIT if is_hit else Timed.MISS
+        return LatencyKind.WHOLE_HIT if is_hit else LatencyKind.WHOLE_MISS
+    return LatencyKind.HIT if is_hit else LatencyKind.MISS

@@ -49,7 +49,7 @@ def test_an_operator_adds_a_backend_flips_a_skill_and_sees_an_eviction(fleet):
 
 
 @pytest.mark.slow
-def test_a_newcomer_brings_the_overview_to_life_with_one_button(tmp_path):
+def test_one_button_fills_the_overview_with_sample_traffic(tmp_path):
     with RunningFleet(tmp_path, "--no-engine") as fleet, MockEngine().in_thread() as backend:
         rule = {"destination": "mine", "endpoint": backend.url, "model_alias": "default"}
         fleet.admin("routing_rules", rule)

@@ -58,14 +58,14 @@ async def test_usage_in_a_newer_format_waits_for_the_upgrade(
     assert [records for _, records in await link.oldest(USAGE, 10)] == [[RECORD]] * 3
 
 
-async def test_a_stranger_cannot_hold_usage_up_with_a_high_format(link):
+async def test_an_unsigned_entry_with_a_high_format_does_not_block_usage(link):
     await link.redis.xadd(USAGE.key, {b"m": b"\xff" + FORMAT_1[1:]})
     await link.publish(USAGE, [RECORD])
     assert [records for _, records in await link.oldest(USAGE, 10)] == [[], [RECORD]]
 
 
 @pytest.mark.parametrize("raw", [b"", b"\x01", FORMAT_1[:33], FORMAT_1[:-1], FORMAT_1 + b"\0"])
-def test_a_torn_message_is_ignored(secret, raw):
+def test_a_truncated_message_is_ignored(secret, raw):
     reader = Codec(secret)
     assert reader.decode(USAGE.key, raw, UsageRecord) is None
     assert reader.ignored == {"unsigned": 1}

@@ -25,7 +25,7 @@ from bus.presence import (
 from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Heartbeats
 from fleet.background import run_background
 from fleet.clients.bus import on_bus
-from fleet.live.forest import Forest, forest
+from fleet.live.tree_mirrors import TreeMirrors, tree_mirrors
 from tests.parts import wait_for
 
 PASSWORD = "a password for tests"
@@ -40,7 +40,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
 
     def __enter__(self):
-        vars(forest).update(vars(Forest()))
+        vars(tree_mirrors).update(vars(TreeMirrors()))
         self.background = None
         site = Site(self.url, gateway=None, engines_serve=lambda: True)
         config = uvicorn.Config(site, port=self.port, lifespan="off", log_config=None)

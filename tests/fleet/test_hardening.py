@@ -125,7 +125,7 @@ def test_a_connection_test_obeys_the_guard_for_a_name_as_it_resolves(api, monkey
     assert (found["connected"], "link-local or metadata" in found["detail"]) == (False, True)
 
 
-def test_a_strangers_endless_body_is_cut_off(server, monkeypatch):
+def test_an_unauthenticated_endless_body_is_cut_off(server, monkeypatch):
     monkeypatch.setattr(body_limit, "MAX_BYTES", 1000)
     for size, headers, status in ((1001, {}, 413), (2, {"Authorization": f"Bearer {TOKEN}"}, 400)):
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from fleet.live.traffic import Sent
+from fleet.live.traffic import SentRequest
 
 # Four prompts of two blocks, asked in turn three times: 4,096 tokens hold them all.
 TRACE = "".join(
@@ -17,4 +17,4 @@ TRACE = "".join(
 def sent(at, *segments):
     """Each segment is a hash and its estimated tokens. The engine counted twice as many."""
     hashes, tokens = (np.array(column, "<i8") for column in zip(*segments, strict=True))
-    return Sent(at, "default", hashes.tobytes(), tokens.tobytes(), 2 * int(tokens.sum()), 7)
+    return SentRequest(at, "default", hashes.tobytes(), tokens.tobytes(), 2 * int(tokens.sum()), 7)

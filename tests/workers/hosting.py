@@ -54,7 +54,7 @@ class RunningWorker:
         await eventually(lambda: self.rig.gateways[0].healthy_endpoints("pool") == count)
 
     async def log(self, name="pool-0"):
-        note = await self.rig.link.read_note(LOGS, name)
+        note = await self.rig.link.get_value(LOGS, name)
         return "\n".join(note.lines) if note else ""
 
 

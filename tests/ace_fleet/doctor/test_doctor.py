@@ -1,6 +1,6 @@
 import socket
 
-from ace_fleet.doctor.running import Seen, judge
+from ace_fleet.doctor.running import FleetState, check_fleet
 from benchmarks.rig.process import free_port
 from bus.catalog import Catalog, Placement
 from bus.presence import (
@@ -63,7 +63,7 @@ def test_it_names_each_process_that_is_absent_stale_failed_cut_off_or_on_another
     failed = EngineStatus(state="failed", detail="No such model.")
     engine = HostedEngine(name="d-0", deployment="d", model="m", device="cpu", status=failed)
     placement = Placement(name="d-1", deployment="d", worker="gone", model="m")
-    seen = Seen(
+    state = FleetState(
         now=1000,
         own_clock=1001,
         published=True,
@@ -71,12 +71,12 @@ def test_it_names_each_process_that_is_absent_stale_failed_cut_off_or_on_another
         gateways=[GatewayHeartbeat(name="g", catalog_version="old", endpoints=(down,), at=998)],
         workers=[WorkerHeartbeat(name="w", host="h", engines=(engine,), at=1090)],
     )
-    troubles = [each for each in judge(seen) if each.level != "ok"]
-    assert [each.detail for each in troubles] == [
+    problems = [each for each in check_fleet(state) if each.level != "ok"]
+    assert [each.detail for each in problems] == [
         "g is not on the latest catalog.",
         "Engines are placed on gone, which is absent.",
         "Engine d-0 is failed. No such model.",
         "The clock of worker w is 90 s ahead of Redis's.",
         "http://127.0.0.1:9 is down for g: Shut.",
     ]
-    assert "--advertise" in troubles[-1].fix
+    assert "--advertise" in problems[-1].fix

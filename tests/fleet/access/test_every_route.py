@@ -15,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 
 from fleet.asgi import application
 from fleet.live.consumer import UnknownSocket
-from tests.fleet.access.test_strangers import cookie, socket
+from tests.fleet.access.test_websocket_auth import cookie, socket
 from tests.fleet.control import TOKEN
 from tests.fleet.people import add_user, client, sign_in
 

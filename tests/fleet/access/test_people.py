@@ -10,7 +10,7 @@ from fleet.access import throttle
 from fleet.live import consumer
 from fleet.maintenance.bootstrap import Credentials, prepare
 from fleet.models import ApiToken, PasswordAttempt, User
-from tests.fleet.access.test_strangers import cookie, socket
+from tests.fleet.access.test_websocket_auth import cookie, socket
 from tests.fleet.control import PASSWORD
 from tests.fleet.people import add_user, client, sign_in, signed_out
 
@@ -147,7 +147,7 @@ def test_one_address_cannot_try_name_after_name(database, monkeypatch):
     assert [guess(f"user{n}").status_code for n in range(4)] == [200, 200, 200, 429]
 
 
-def test_a_borrowed_login_cannot_guess_the_password(api):
+def test_password_change_attempts_are_throttled(api):
     change = {"current_password": "wrong", "new_password": NEW_PASSWORD}
     with ThreadPoolExecutor(4) as threads:
         replies = list(threads.map(lambda _: api.call("POST", "password", change), range(20)))

@@ -11,7 +11,7 @@ def test_one_call_makes_destination_alias_and_rule_and_publishes_them(api):
     assert [(r.id, r.destination) for r in published.rules] == [(rule["id"], "gpus")]
 
 
-def test_saying_a_rule_again_adds_the_endpoint_but_no_second_rule(api):
+def test_posting_a_rule_again_adds_the_endpoint_but_no_second_rule(api):
     first = api.create("routing_rules", **BACKEND)
     again = api.create("routing_rules/", **BACKEND | {"endpoint": "127.0.0.1:9002"})
     assert again["id"] == first["id"]

@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from fleet.audit import log
 from fleet.audit.snapshot import WATCHED
-from fleet.catalog.publish import changing
+from fleet.catalog.publish import config_transaction
 from fleet.models import ApiToken, AuditEntry, Destination, DevKey, User
 from tests.fleet.control import BACKEND, OUTSIDE, PASSWORD
 from tests.fleet.people import add_user
@@ -39,7 +39,7 @@ def test_rest_pages_and_commands_are_logged_alike(api, console):
         *("dev_key", "bot"),
         *({"rpm": 10}, {"rpm": 20}),
     )
-    with changing(), changing():
+    with config_transaction(), config_transaction():
         DevKey.objects.update(rpm=None)
     assert latest(api, "user", "via", "after") == ("", "command", {"rpm": None})
     api.call("DELETE", f"dev_keys/{key}")

@@ -156,14 +156,14 @@ def test_prune_refuses_what_is_still_used(cli):
     assert (catalog(), RoutingRule.objects.count()) == (before, 1)
 
 
-def test_pruning_one_of_two_namesakes_revokes_that_one(cli, api):
+def test_pruning_one_of_two_keys_with_one_name_revokes_that_one(cli, api):
     kept = [api.create("dev_keys", name="twin") for _ in range(2)][1]
     assert "Several keys" in cli("apply", "-", text="dev_keys: [{name: twin}]", status=1)
     cli("apply", "-", "--prune", text=without(cli("export"), "dev_keys", 0))
     assert [key["id"] for key in api.list("dev_keys")] == [kept["id"]]
 
 
-def test_a_rule_cannot_be_made_the_twin_of_another(api):
+def test_a_rule_cannot_be_made_a_duplicate_of_another(api):
     api.create("routing_rules", **BACKEND)
     other = f"routing_rules/{api.create('routing_rules', **BACKEND, tenant='t')['id']}"
     assert api.patch(other, weight=2)["weight"] == 2
@@ -192,7 +192,7 @@ def test_a_mistake_names_its_line_and_field_and_changes_nothing(cli, old, new, s
     assert cli("export") == before
 
 
-def test_a_file_is_refused_in_the_words_of_rest(cli, api):
+def test_a_file_is_refused_with_the_same_errors_as_rest(cli, api):
     rest = api.call("POST", "destinations", {"name": "d", "endpoints": [OUTSIDE, "ftp://h"]}).body
     text = f"destinations:\n- name: d\n  endpoints:\n  - {OUTSIDE}\n  - ftp://h\n"
     said = cli("apply", "-", text=text, status=1)

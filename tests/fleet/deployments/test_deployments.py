@@ -15,7 +15,7 @@ from bus.runtimes import RUNTIMES
 from bus.secret import credential_digest
 from bus.tasks import celery_settings
 from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
-from fleet.deployments.placement import Absences, choose_workers
+from fleet.deployments.placement import AbsenceTimer, choose_workers
 from fleet.models import Deployment
 from fleet.serializers.options import OptionsSerializer, options_of
 from tests.fleet.control import OUTSIDE, TOKEN, announce, bus, catalog, flushes, worker_runs
@@ -66,7 +66,7 @@ def test_a_replica_moves_only_from_a_worker_that_is_lost_or_lacks_its_runtime():
 
 
 def test_a_worker_is_lost_only_after_one_long_absence():
-    absences = Absences()
+    absences = AbsenceTimer()
     seen = [
         absences.lost(absent, at) for absent, at in (("w", 0), ("", 100), ("w", 200), ("w", 330))
     ]
@@ -128,7 +128,7 @@ def test_a_drain_ends_with_its_engine(api, background, ending):
 
 def test_each_replica_has_its_own_log(api):
     path = f"deployments/{api.create('deployments', name='d', model='m', replicas=2)['id']}/logs"
-    bus(lambda link: link.write_note(LOGS, "d-1", EngineLog(("one", "two"))))
+    bus(lambda link: link.set_value(LOGS, "d-1", EngineLog(("one", "two"))))
     assert api.get(path) == {"engine": "d-0", "lines": []}
     assert api.get(f"{path}?replica=1") == {"engine": "d-1", "lines": ["one", "two"]}
     assert "replica" in api.call("GET", f"{path}?replica=x").body

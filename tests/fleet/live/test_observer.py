@@ -12,8 +12,8 @@ from websockets.sync.client import connect
 from bus.cache import Answered, Chain, Dispatched, Restarted, TreeReport
 from bus.misses import CandidateScore, MissEvidence
 from bus.topics import INDEX, MISS_EVIDENCE
-from fleet.live import observer, watcher
-from fleet.live.forest import Forest
+from fleet.live import frame_queue, observer
+from fleet.live.tree_mirrors import TreeMirrors
 from tests.fleet.control import (
     OUTSIDE,
     TOKEN,
@@ -105,11 +105,11 @@ def test_joining_in_mid_flow_loses_and_doubles_nothing(server, api, engine):
 def serve(request_id, hashes, cached_tokens):
     chain = Chain("acme", array("q", hashes).tobytes(), array("q", [100] * len(hashes)).tobytes())
     shared = {"request_id": request_id, "gateway": "g", "endpoint": OUTSIDE, "at": time.time()}
-    facts = [
+    events = [
         Dispatched(**shared, chain=chain, capacity_tokens=400),
         Answered(**shared, prompt_tokens=100 * len(hashes), cached_tokens=cached_tokens),
     ]
-    bus(lambda link: link.publish(INDEX, facts))
+    bus(lambda link: link.publish(INDEX, events))
 
 
 def test_an_outside_engine_is_estimated_from_what_it_was_sent(server, api):
@@ -130,14 +130,16 @@ def test_an_outside_engine_is_estimated_from_what_it_was_sent(server, api):
 
 
 async def test_a_stalled_browser_starts_over_and_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(watcher, "MAX_BACKLOG_BYTES", 2000)
-    forest = Forest()
-    with forest.watch() as stalled, forest.watch() as reading:
+    monkeypatch.setattr(frame_queue, "MAX_BACKLOG_BYTES", 2000)
+    tree_mirrors = TreeMirrors()
+    with tree_mirrors.subscribe() as stalled, tree_mirrors.subscribe() as reading:
         await stalled.next_frame()
         await reading.next_frame()
         for number in range(100):
             known = {"endpoint": "e", "boot_id": "b", "at": 0, "capacity_tokens": 1}
-            forest.apply(TreeReport(**known, sequence=number, nodes=(node(number),)), exact=True)
+            tree_mirrors.apply(
+                TreeReport(**known, sequence=number, nodes=(node(number),)), exact=True
+            )
             assert json.loads(await reading.next_frame())["type"] == "events"
         assert len(json.loads(await stalled.next_frame())["endpoints"][0]["nodes"]) == 100
 

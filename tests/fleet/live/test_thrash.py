@@ -1,10 +1,10 @@
 """When an endpoint is said to thrash."""
 
-from fleet.live.thrash import WINDOW_SECONDS, Thrash, ThrashWatch
+from fleet.live.thrash import WINDOW_SECONDS, Thrash, ThrashDetector
 
 
 def test_it_takes_several_misses_that_matter_and_ends_when_they_do():
-    watch = ThrashWatch()
+    watch = ThrashDetector()
     watch.flushed("flushed", 90)
     for url, misses, sent in (("once", 1, 0), ("busy", 5, 10**6), ("flushed", 5, 0), ("hit", 3, 0)):
         watch.served(url, 100, 4000 + sent)

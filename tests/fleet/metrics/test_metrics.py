@@ -59,7 +59,7 @@ def test_an_unsigned_catalog_is_ignored_and_counted(server):
     assert after[("catalog_in_force",)] == 0
 
 
-def test_callers_cannot_mint_series(server, api):
+def test_callers_cannot_create_new_series(server, api):
     def series(number):
         api.call("SEARCH" if number else "PURGE", f"made-up-{number}")
         api.call("GET", f"dev_keys/{number}")

@@ -27,9 +27,9 @@ class Court(Rig):
         await eventually(published)
         history = History()
         for event in [*await everything(INDEX), *self.state.unsent]:
-            history.hear(event)
+            history.apply(event)
         served = sorted(await everything(MISS_EVIDENCE), key=lambda each: each.ended_at)
-        return {each.request_id: history.judge(each, 0) for each in served}[wanted]
+        return {each.request_id: history.classify(each, 0) for each in served}[wanted]
 
     async def judged(self, *messages, **options):
         return await self.verdict(await self.chat(*messages, **options))

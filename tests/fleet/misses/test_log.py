@@ -69,7 +69,7 @@ def walk(api, query):
 
 
 def test_every_filter_pages_through_each_match_once(api, monkeypatch):
-    monkeypatch.setattr(request_log, "MAX_SIFTED", 7)
+    monkeypatch.setattr(request_log, "MAX_SCANNED", 7)
     RequestRecord.objects.bulk_create(
         RequestRecord(
             request_id=str(number),

@@ -3,7 +3,7 @@
 import pytest
 
 from bus.catalog import Skills
-from fleet.misses.recent import Recent
+from fleet.misses.lru import LruMap
 from tests.gateway.rig import dev_key, prose
 from tests.messages import assistant, system, user
 from tests.parts import eventually
@@ -100,7 +100,7 @@ async def test_a_restart(rig):
 
 
 @pytest.mark.parametrize("absence", ["draining", "failed"])
-async def test_the_holder_is_away(rig, absence):
+async def test_a_request_is_rerouted_when_the_endpoint_with_its_prefix_is_unavailable(rig, absence):
     await rig.start(engines=2)
     home = (await rig.chat(*FIRST)).endpoint
     if absence == "draining":
@@ -114,15 +114,15 @@ async def test_the_holder_is_away(rig, absence):
 
 
 def test_memory_is_bounded_and_forgets_the_oldest():
-    recent = Recent(100)
+    recent = LruMap(100)
     for key in range(1, 10_000):
-        recent.keep([0, key], key)
+        recent.touch([0, key], key)
         assert min(key + 1, 100) <= len(recent) <= 101
     assert (recent.get(0), recent.get(5), recent.get(9_950)) == (1, None, 9_950)
 
 
 def test_what_is_remembered_of_a_prompt_is_a_prefix_of_it():
-    recent, prompt = Recent(100), range(60)
-    recent.keep(prompt, "sent")
-    recent.keep(range(100, 170), "another")
+    recent, prompt = LruMap(100), range(60)
+    recent.touch(prompt, "sent")
+    recent.touch(range(100, 170), "another")
     assert [key for key in prompt if recent.get(key)] == list(range(30))

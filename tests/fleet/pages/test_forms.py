@@ -18,7 +18,7 @@ def test_every_empty_page_teaches_the_next_step(console):
         assert 'class="card empty"' in console.get(f"/{section}/").text, section
 
 
-def test_a_mistake_keeps_the_text_and_gives_the_words_of_rest(console, api):
+def test_an_invalid_form_keeps_its_text_and_shows_the_rest_error(console, api):
     typed = {"name": "gpus", "endpoints": f"{OUTSIDE}\r\nftp://h", "api_key": "upstream-secret"}
     page = html.unescape(console.post("/destinations/new/", typed).text)
     rest = api.call("POST", "destinations", {"name": "gpus", "endpoints": [OUTSIDE, "ftp://h"]})

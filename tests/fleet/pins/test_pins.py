@@ -11,10 +11,10 @@ from playwright.sync_api import expect
 from bus.cache import Unpin
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import USAGE, WORKERS
-from fleet.deployments.placement import Absences
+from fleet.deployments.placement import AbsenceTimer
 from fleet.live.traffic import traffic
 from fleet.models import Pin, PinCopy
-from fleet.pins import copies, standing
+from fleet.pins import copies, status
 from tests.browser import assert_accessible
 from tests.fleet.control import BACKEND, ReportingEngine, announce, bus, commands, every_row
 from tests.mock_engine import MockEngine, render
@@ -116,8 +116,8 @@ def test_a_pin_is_on_every_engine_again_after_a_restart_and_gone_when_deleted(ho
     assert [each["action"] for each in api.list("audit_log?kind=pin")] == ["deleted", "created"]
 
 
-def test_what_an_engine_reports_corrects_a_restored_ledger(hosted, api, monkeypatch):
-    monkeypatch.setattr(Absences, "PATIENCE_SECONDS", 0.1)
+def test_what_an_engine_reports_corrects_a_restored_database(hosted, api, monkeypatch):
+    monkeypatch.setattr(AbsenceTimer, "GRACE_SECONDS", 0.1)
     engine, reporter = hosted.join(), ReportingEngine()
     await_healthy(api, 1)
     api.create("cache/pins", **PIN)
@@ -156,7 +156,7 @@ def test_a_lifetime_reaches_the_engine_can_be_changed_and_ends_the_pin(hosted, a
 
 
 def test_a_slow_prefill_answers_as_warming_and_a_pin_follows_its_alias(hosted, api, monkeypatch):
-    monkeypatch.setattr(standing, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(status, "MAX_WAIT_SECONDS", 0.2)
     engine = hosted.join()
     await_healthy(api, 1)
     prefilled = threading.Event()
@@ -195,7 +195,7 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
     assert traffic.recent() == seen_before
 
 
-def test_a_pin_deleted_while_redis_is_down_is_let_go_once_it_returns(
+def test_a_pin_deleted_while_redis_is_down_is_released_once_it_returns(
     fragile_redis, api, background
 ):
     api.create("model_aliases", name="chat")

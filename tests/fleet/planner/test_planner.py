@@ -106,7 +106,7 @@ def test_a_running_plan_holds_one_thread_and_stops_when_deleted(console, api, lo
     assert Plan.objects.get().status == "done"
 
 
-def test_a_shutdown_puts_the_plan_back(long_plan):
+def test_a_shutdown_requeues_the_plan(long_plan):
     runner.stopping.set()
     long_plan.result(timeout=60)
     assert Plan.objects.get().status == "queued"

@@ -10,9 +10,9 @@ import pytest
 from django.db import OperationalError, connection
 
 from bus.cache import TreeReport
-from fleet.live.forest import Forest
+from fleet.live.tree_mirrors import TreeMirrors
 from fleet.models import RequestRecord, Rollup
-from fleet.usage.pace import Pace, Reply
+from fleet.usage.prefill_cost import PrefillCostModel, Reply
 from fleet.usage.retention import prune
 from fleet.usage.sharing import sample, shared_tokens
 from fleet.usage.store import store
@@ -76,7 +76,7 @@ def test_unreported_reuse_is_unknown_and_never_zero(api, console):
     assert totals(api)["hit_rate"] == 0.45
 
 
-def test_savings_follow_the_endpoints_pace_and_the_price(api):
+def test_savings_follow_the_endpoints_prefill_cost_and_the_price(api):
     store_a_miss_and_a_hit()
     assert totals(api)["estimates"]["cost_saved"] is None
     api.patch("usage/settings", price_per_million_tokens=2)
@@ -85,11 +85,11 @@ def test_savings_follow_the_endpoints_pace_and_the_price(api):
     assert saved["cost_saved"] == pytest.approx(0.0018)
 
 
-def test_the_pace_leaves_out_overhead_and_the_writing_of_replies():
-    dice, pace = random.Random(2), Pace()
+def test_prefill_cost_leaves_out_overhead_and_decode_time():
+    dice, model = random.Random(2), PrefillCostModel()
     sizes = [(dice.randrange(4000), dice.randrange(300)) for _ in range(500)]
-    pace.learn([Reply(x, w, 80 + 0.3 * x + 25 * w + dice.expovariate(0.02)) for x, w in sizes])
-    assert pace.ms_per_token == pytest.approx(0.3, rel=0.05)
+    model.fit([Reply(x, w, 80 + 0.3 * x + 25 * w + dice.expovariate(0.02)) for x, w in sizes])
+    assert model.ms_per_token == pytest.approx(0.3, rel=0.05)
 
 
 def test_whole_replies_stand_in_only_while_nothing_is_streamed(api):
@@ -127,12 +127,12 @@ def test_sharing_counts_each_further_sequence_through_a_node():
 
 
 def test_kv_saved_is_the_mean_of_the_samples_and_keys_get_their_share(api):
-    forest = Forest()
+    tree_mirrors = TreeMirrors()
     for leaves in (2, 4):
         nodes = (node(1, tokens=1000), *(node(2 + leaf, 1) for leaf in range(leaves)))
         known = {"boot_id": "b", "sequence": 0, "at": 0, "capacity_tokens": 9000}
-        forest.apply(TreeReport(endpoint="http://a", nodes=nodes, **known), exact=True)
-        sample(forest, time.time())
+        tree_mirrors.apply(TreeReport(endpoint="http://a", nodes=nodes, **known), exact=True)
+        sample(tree_mirrors, time.time())
     store([served(cached_tokens=750), served(cached_tokens=250, dev_key=2)])
     api.patch("usage/settings", kv_bytes_per_token=10)
     for query, tokens in {"": 2000, "endpoint=http://a": 2000, "dev_key=2": 500}.items():
@@ -150,7 +150,7 @@ def test_pruning_drops_old_requests_and_keeps_their_sums(api):
     assert set(Rollup.objects.values_list("step", flat=True)) == {DAY}
 
 
-def test_a_bad_question_or_setting_names_its_field(api):
+def test_a_bad_query_or_setting_names_its_field(api):
     for query, field in {
         "usage?window=2h": "window",
         "usage?tenant=a&dev_key=1": "dev_key",

@@ -2,8 +2,8 @@
 
 import { duration, fromTemplate, hostOf, plural, show } from "../format.js";
 
-const MOST_ROWS_HIGHLIGHTED = 5;
-const RUSH_PAUSE_MS = 400; // nobody reads a list that is replaced more often
+const MAX_ROWS_HIGHLIGHTED = 5;
+const BURST_PAUSE_MS = 400; // nobody reads a list that is replaced more often
 
 const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 
@@ -11,7 +11,7 @@ export class Feed {
   #list;
   #rows = new Map(); // by the eviction's number
   #latest = [];
-  #resting = false;
+  #paused = false;
 
   constructor(list) {
     this.#list = list;
@@ -21,9 +21,9 @@ export class Feed {
   show(evictions) {
     this.#latest = evictions;
     const arrivals = evictions.filter(({ number }) => !this.#rows.has(number)).length;
-    if (this.#resting || (!arrivals && evictions.length === this.#rows.size)) return;
-    const rush = arrivals > MOST_ROWS_HIGHLIGHTED;
-    const rows = new Map(evictions.map((each) => [each.number, this.#rows.get(each.number) ?? row(each, !rush)]));
+    if (this.#paused || (!arrivals && evictions.length === this.#rows.size)) return;
+    const burst = arrivals > MAX_ROWS_HIGHLIGHTED;
+    const rows = new Map(evictions.map((each) => [each.number, this.#rows.get(each.number) ?? row(each, !burst)]));
     for (const [number, element] of this.#rows) if (!rows.has(number)) element.remove();
     let below = null;
     for (const element of rows.values()) {
@@ -31,12 +31,12 @@ export class Feed {
       below = element;
     }
     this.#rows = rows;
-    this.#resting = rush;
-    if (rush) setTimeout(() => this.#resume(), RUSH_PAUSE_MS);
+    this.#paused = burst;
+    if (burst) setTimeout(() => this.#resume(), BURST_PAUSE_MS);
   }
 
   #resume() {
-    this.#resting = false;
+    this.#paused = false;
     this.show(this.#latest);
   }
 }

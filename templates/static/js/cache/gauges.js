@@ -57,7 +57,7 @@ export function showThrash(list, endpoints) {
       period: duration(thrash.seconds),
       requests: plural(thrash.requests, "request"),
       share: percent(thrash.lost_tokens, thrash.prompt_tokens),
-      knob: exact ? "raise its deployment's kv_tokens or host_kv_tokens" : "give the engine more memory for its KV cache",
+      remedy: exact ? "raise its deployment's kv_tokens or host_kv_tokens" : "give the engine more memory for its KV cache",
     });
   });
 }

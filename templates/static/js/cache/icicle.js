@@ -5,10 +5,10 @@ import { AXIS_HEIGHT, outline, paintAxis, paintBar, paintCaption, paintEvent } f
 
 const MOVE_MS = 300;
 const FADE_MS = 1200;
-const MOST_BARS_ANIMATED = 600;
-const MOST_EVENTS_SHOWN = 60; // in a busier tree they would be noise
+const MAX_BARS_ANIMATED = 600;
+const MAX_EVENTS_SHOWN = 60; // in a busier tree they would be noise
 
-const stillness = matchMedia("(prefers-reduced-motion: reduce)");
+const reducedMotion = matchMedia("(prefers-reduced-motion: reduce)");
 
 export class Icicle {
   bars = new Map(); // by key
@@ -34,11 +34,11 @@ export class Icicle {
   show(scene) {
     const now = performance.now();
     const progress = this.#progress(now);
-    const calm = scene.bars.length <= MOST_BARS_ANIMATED && scene.events.length <= MOST_EVENTS_SHOWN;
-    this.#animated = calm && !stillness.matches;
+    const small = scene.bars.length <= MAX_BARS_ANIMATED && scene.events.length <= MAX_EVENTS_SHOWN;
+    this.#animated = small && !reducedMotion.matches;
     const events = (this.#animated ? scene.events : []).map(({ kind, endpoint, node_id }) => {
       const key = keyOf(endpoint, node_id);
-      return { kind, key, ghost: kind === "evict" && this.bars.get(key), at: now };
+      return { kind, key, evictedBar: kind === "evict" && this.bars.get(key), at: now };
     });
     const inserted = new Set(events.filter(({ kind }) => kind === "insert").map(({ key }) => key));
     const bars = new Map(scene.bars.map((bar) => [keyOf(bar.url, bar.id), bar]));
@@ -46,7 +46,7 @@ export class Icicle {
       const before = this.bars.get(key);
       bar.from = before ? boxAt(before, progress) : { ...boxAt(bar, 1), width: inserted.has(key) ? 0 : bar.width };
     }
-    this.#events = this.#animated ? [...this.#events, ...events].slice(-MOST_EVENTS_SHOWN) : [];
+    this.#events = this.#animated ? [...this.#events, ...events].slice(-MAX_EVENTS_SHOWN) : [];
     [this.bars, this.#scene, this.#shownAt] = [bars, scene, now];
     this.#palette = this.#colours.palette(this.#canvas);
     this.#repaint();
@@ -70,34 +70,34 @@ export class Icicle {
 
   #paint(now) {
     const { axis, captions, selected } = this.#scene;
-    const [pen, palette, progress] = [this.#cleanPen(), this.#palette, this.#progress(now)];
-    paintAxis(pen, palette, axis, this.size.width, this.size.height);
-    for (const caption of captions) paintCaption(pen, palette, caption);
+    const [ctx, palette, progress] = [this.#clearedContext(), this.#palette, this.#progress(now)];
+    paintAxis(ctx, palette, axis, this.size.width, this.size.height);
+    for (const caption of captions) paintCaption(ctx, palette, caption);
     const strength = (at) => 1 - (now - at) / FADE_MS;
     // What was evicted lies beneath what remains, so that no living node looks evicted.
-    for (const { kind, ghost, at } of this.#events) {
-      if (ghost) paintEvent(pen, palette, kind, ghost, strength(at));
+    for (const { kind, evictedBar, at } of this.#events) {
+      if (evictedBar) paintEvent(ctx, palette, kind, evictedBar, strength(at));
     }
     for (const bar of this.bars.values()) {
-      paintBar(pen, palette, this.#colours.swatchOf(bar), bar, boxAt(bar, progress));
+      paintBar(ctx, palette, this.#colours.swatchOf(bar), bar, boxAt(bar, progress));
     }
     for (const { kind, key, at } of this.#events) {
       const bar = this.bars.get(key);
-      if (bar) paintEvent(pen, palette, kind, boxAt(bar, progress), strength(at));
+      if (bar) paintEvent(ctx, palette, kind, boxAt(bar, progress), strength(at));
     }
     const chosen = selected && this.bars.get(keyOf(selected.url, selected.id));
-    if (chosen) outline(pen, boxAt(chosen, progress), palette["heat-0"].label);
+    if (chosen) outline(ctx, boxAt(chosen, progress), palette["heat-0"].label);
   }
 
-  #cleanPen() {
+  #clearedContext() {
     const canvas = this.#canvas;
     const width = Math.round(canvas.clientWidth * devicePixelRatio);
     const height = Math.round(canvas.clientHeight * devicePixelRatio);
     if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-    const pen = canvas.getContext("2d");
-    pen.reset();
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    return pen;
+    const ctx = canvas.getContext("2d");
+    ctx.reset();
+    ctx.scale(devicePixelRatio, devicePixelRatio);
+    return ctx;
   }
 }
 

@@ -2,7 +2,7 @@
 // as the branches through it. What is too small to see is merged, so that the number of bars
 // depends on the canvas and not on the tree.
 
-import { marksOf } from "./tree.js";
+import { flagsOf } from "./tree.js";
 
 const TALLEST_ROW = 44;
 const THINNEST_ROW = 3;
@@ -16,15 +16,15 @@ export const keyOf = (url, id) => `${id} ${url}`;
  * Sizes are in CSS pixels.
  */
 export function layOut(trees, { width, height, tenant, focus }) {
-  const wanted = ({ facts }) => !tenant || facts.tenant === tenant;
-  const all = trees.map((tree) => ({ ...tree, tops: tree.measure().filter(wanted), start: 0 }));
+  const wanted = ({ data }) => !tenant || data.tenant === tenant;
+  const all = trees.map((tree) => ({ ...tree, roots: tree.measure().filter(wanted), start: 0 }));
   const zoomed = focus && zoom(all, focus);
   const bands = zoomed ? [zoomed] : all;
-  const reach = (zoomed && focus.span) || bands.flatMap(({ tops }) => tops).reduce((most, top) => Math.max(most, top.reach), 64);
-  const axis = { start: bands[0]?.start ?? 0, ...ticks(reach, width) };
+  const longestPath = (zoomed && focus.span) || bands.flatMap(({ roots }) => roots).reduce((most, top) => Math.max(most, top.longestPath), 64);
+  const axis = { start: bands[0]?.start ?? 0, ...ticks(longestPath, width) };
   const captioned = bands.length > 1 && bands.length * CAPTION_HEIGHT < height / 2;
   const room = height - (captioned ? bands.length * CAPTION_HEIGHT : 0);
-  const rows = bands.map(({ tops }) => tops.reduce((sum, top) => sum + top.branches, 0));
+  const rows = bands.map(({ roots }) => roots.reduce((sum, top) => sum + top.branches, 0));
   const allRows = rows.reduce((sum, each) => sum + each, 0) || 1;
 
   const [bars, captions] = [[], []];
@@ -41,13 +41,13 @@ export function layOut(trees, { width, height, tenant, focus }) {
   return { bars, captions, axis, zoomed: Boolean(zoomed) };
 }
 
-function place({ summary: { url }, tops, start: offset }, scale, bars) {
-  const pending = [{ siblings: tops, start: 0, row: 0 }];
+function place({ summary: { url }, roots, start: offset }, scale, bars) {
+  const pending = [{ siblings: roots, start: 0, row: 0 }];
   while (pending.length) {
     let { siblings, start, row } = pending.pop();
     for (const group of rowsOf(siblings, scale.y)) {
       const { last, length, ...bar } = group.length > 1 ? bundle(group) : run(group[0], scale.x);
-      const { node_id: id, tenant, tier, retention, parent, last_accessed } = group[0].facts;
+      const { node_id: id, tenant, tier, retention, parent, last_accessed } = group[0].data;
       const [x, y] = [start * scale.x, scale.top + row * scale.y];
       const [width, height] = [length * scale.x, bar.branches * scale.y];
       bars.push({ url, id, tenant, tier, retention, parent, last_accessed, start: offset + start, x, y, width, height, ...bar });
@@ -60,8 +60,8 @@ function place({ summary: { url }, tops, start: offset }, scale, bars) {
 /** Null once all that was in focus has been evicted. */
 function zoom(bands, { url, ids }) {
   const band = bands.find(({ summary }) => summary.url === url);
-  const tops = Array.from(ids, (id) => band?.nodes.get(id)).filter(Boolean);
-  return tops.length ? { ...band, tops, start: tops[0].start } : null;
+  const roots = Array.from(ids, (id) => band?.nodes.get(id)).filter(Boolean);
+  return roots.length ? { ...band, roots, start: roots[0].start } : null;
 }
 
 /** The siblings in order: each alone, or as many together as it takes to be seen. */
@@ -82,37 +82,37 @@ function rowsOf(siblings, rowHeight) {
 
 /** One node, with as many only children after it as it takes to be seen. */
 function run(node, tokenWidth) {
-  let [last, length, members, marks] = [node, node.facts.tokens, 1, marksOf(node.facts)];
+  let [last, length, members, flags] = [node, node.data.tokens, 1, flagsOf(node.data)];
   while (last.children.size === 1) {
     const [next] = last.children;
-    if ((length + next.facts.tokens) * tokenWidth >= NARROWEST_BAR) break;
+    if ((length + next.data.tokens) * tokenWidth >= NARROWEST_BAR) break;
     last = next;
-    length += next.facts.tokens;
+    length += next.data.tokens;
     members += 1;
-    marks |= marksOf(next.facts);
+    flags |= flagsOf(next.data);
   }
-  return { last, length, members, marks, tokens: length, branches: node.branches, hits: node.facts.hits, ids: null };
+  return { last, length, members, flags, tokens: length, branches: node.branches, hits: node.data.hits, ids: null };
 }
 
 /** Whole subtrees that share one thin row, drawn as long as the longest. */
 function bundle(group) {
-  const bar = { last: null, length: 0, members: 0, marks: 0, tokens: 0, branches: 0, hits: 0, ids: null };
+  const bar = { last: null, length: 0, members: 0, flags: 0, tokens: 0, branches: 0, hits: 0, ids: null };
   for (const node of group) {
-    bar.length = Math.max(bar.length, node.reach);
+    bar.length = Math.max(bar.length, node.longestPath);
     bar.members += node.members;
-    bar.marks |= node.marks;
+    bar.flags |= node.flags;
     bar.tokens += node.total;
     bar.branches += node.branches;
-    bar.hits = Math.max(bar.hits, node.hottest);
+    bar.hits = Math.max(bar.hits, node.maxHits);
   }
-  bar.ids = Float64Array.from(group, (node) => node.facts.node_id); // to zoom to; quick to pass on
+  bar.ids = Float64Array.from(group, (node) => node.data.node_id); // to zoom to; quick to pass on
   return bar;
 }
 
 /** Round numbers, so that the scale holds still while the tree grows a little. */
-function ticks(reach, width) {
-  const roughStep = Math.max(1, reach / Math.max(2, width / 90));
+function ticks(longestPath, width) {
+  const roughStep = Math.max(1, longestPath / Math.max(2, width / 90));
   const magnitude = 10 ** Math.floor(Math.log10(roughStep));
   const step = magnitude * [1, 2, 5, 10].find((factor) => factor * magnitude >= roughStep);
-  return { step, span: step * Math.ceil(reach / step) };
+  return { step, span: step * Math.ceil(longestPath / step) };
 }

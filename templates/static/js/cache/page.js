@@ -7,7 +7,7 @@ import { Feed } from "./feed.js";
 import { showGauges, showThrash, showTotals } from "./gauges.js";
 import { Icicle } from "./icicle.js";
 import { keyOf } from "./layout.js";
-import { attachPointing } from "./pointing.js";
+import { attachInteraction } from "./interaction.js";
 import { follow } from "./socket.js";
 
 const byId = (id) => document.getElementById(id);
@@ -46,7 +46,7 @@ const actions = {
     sendView();
   },
 };
-const refreshTip = attachPointing(icicle, canvas, document.querySelector(".tip"), actions);
+const refreshTip = attachInteraction(icicle, canvas, document.querySelector(".tip"), actions);
 
 worker.onmessage = ({ data: scene }) => {
   const { endpoints, tenants } = scene;

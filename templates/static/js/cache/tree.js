@@ -1,63 +1,63 @@
 // One endpoint's tree, with sums over each subtree. A change makes only the path above it stale,
 // so keeping up costs what changed, not what there is. Nothing recurses: a chain may be very deep.
 
-export const MARKS = { locked: 1, session: 2, protected: 4, pinned: 8 };
+export const FLAGS = { locked: 1, session: 2, protected: 4, pinned: 8 };
 
-export const marksOf = ({ ref_count, retention }) => (ref_count ? MARKS.locked : 0) | (MARKS[retention] ?? 0);
+export const flagsOf = ({ ref_count, retention }) => (ref_count ? FLAGS.locked : 0) | (FLAGS[retention] ?? 0);
 
 class Node {
-  above = null;
+  parent = null;
   children = new Set();
   stale = false;
 
   // Over the node and all under it.
   branches = 1;
-  reach = 0;
+  longestPath = 0;
   members = 1;
   total = 0;
   oldest = 0; // a split makes a new id, but leaves this alone: branches keep their order
-  hottest = 0;
-  marks = 0;
+  maxHits = 0;
+  flags = 0;
 
-  /** `facts` is the node as the server sends it. */
-  constructor(facts) {
-    this.facts = facts;
+  /** `data` is the node as the server sends it. */
+  constructor(data) {
+    this.data = data;
   }
 
   get start() {
     let tokens = 0;
-    for (let node = this.above; node; node = node.above) tokens += node.facts.tokens;
+    for (let node = this.parent; node; node = node.parent) tokens += node.data.tokens;
     return tokens;
   }
 
-  moveUnder(above) {
-    if (above !== this.above) {
-      this.above?.children.delete(this);
-      this.above?.#touch();
-      above?.children.add(this);
-      this.above = above;
+  setParent(parent) {
+    if (parent !== this.parent) {
+      this.parent?.children.delete(this);
+      this.parent?.#touch();
+      parent?.children.add(this);
+      this.parent = parent;
     }
     this.stale = true;
-    above?.#touch();
+    parent?.#touch();
   }
 
   sumUp() {
-    const { node_id, tokens, hits } = this.facts;
-    let [branches, reach, members, total, oldest, hottest, marks] = [0, 0, 1, tokens, node_id, hits, marksOf(this.facts)];
+    const { node_id, tokens, hits } = this.data;
+    let [branches, longestPath, members, total, oldest, maxHits, flags] = [0, 0, 1, tokens, node_id, hits, flagsOf(this.data)];
     for (const child of this.children) {
       branches += child.branches;
       members += child.members;
       total += child.total;
-      marks |= child.marks;
-      reach = Math.max(reach, child.reach);
+      flags |= child.flags;
+      longestPath = Math.max(longestPath, child.longestPath);
       oldest = Math.min(oldest, child.oldest);
-      hottest = Math.max(hottest, child.hottest);
+      maxHits = Math.max(maxHits, child.maxHits);
     }
-    Object.assign(this, { branches: branches || 1, reach: reach + tokens, members, total, oldest, hottest, marks, stale: false });
+    Object.assign(this, { branches: branches || 1, longestPath: longestPath + tokens, members, total, oldest, maxHits, flags, stale: false });
   }
 
   #touch() {
-    for (let node = this; node && !node.stale; node = node.above) node.stale = true;
+    for (let node = this; node && !node.stale; node = node.parent) node.stale = true;
   }
 }
 
@@ -69,15 +69,15 @@ export class Tree {
   apply({ nodes, removed = [], ...summary }) {
     this.summary = summary;
     for (const id of removed) {
-      this.nodes.get(id)?.moveUnder(null);
+      this.nodes.get(id)?.setParent(null);
       this.nodes.delete(id);
     }
-    for (const facts of nodes) {
-      const known = this.nodes.get(facts.node_id);
-      if (known) known.facts = facts;
-      else this.nodes.set(facts.node_id, new Node(facts));
+    for (const data of nodes) {
+      const known = this.nodes.get(data.node_id);
+      if (known) known.data = data;
+      else this.nodes.set(data.node_id, new Node(data));
     }
-    for (const { node_id, parent } of nodes) this.nodes.get(node_id).moveUnder(this.nodes.get(parent) ?? this.#root);
+    for (const { node_id, parent } of nodes) this.nodes.get(node_id).setParent(this.nodes.get(parent) ?? this.#root);
   }
 
   /** Brings the sums up to date, and returns the nodes at the top. */

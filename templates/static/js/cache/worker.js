@@ -1,24 +1,24 @@
 // Parses frames and lays trees out, off the page's thread. Answers with scenes, ready to draw.
 
-import { Forest } from "./forest.js";
+import { TreeMirrors } from "./mirrors.js";
 import { layOut } from "./layout.js";
 
 const SHORTEST_PAUSE_MS = 100;
 const LONGEST_PAUSE_MS = 150;
 const EVICTIONS_SHOWN = 50;
 
-const forest = new Forest();
+const mirrors = new TreeMirrors();
 let view = null;
 let timer = null;
-let restUntil = 0;
+let pauseUntil = 0;
 
 onmessage = ({ data }) => {
   if (typeof data === "string") {
-    forest.apply(JSON.parse(data));
-    timer ??= setTimeout(sendScene, restUntil - performance.now());
+    mirrors.apply(JSON.parse(data));
+    timer ??= setTimeout(sendScene, pauseUntil - performance.now());
   } else {
     view = data;
-    if (restUntil) sendScene();
+    if (pauseUntil) sendScene();
   }
 };
 
@@ -27,27 +27,27 @@ function sendScene() {
   clearTimeout(timer);
   timer = null;
   if (!view.hidden) postMessage(scene());
-  forest.events = [];
+  mirrors.events = [];
   const took = performance.now() - began;
-  restUntil = began + took + Math.min(Math.max(4 * took, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
+  pauseUntil = began + took + Math.min(Math.max(4 * took, SHORTEST_PAUSE_MS), LONGEST_PAUSE_MS);
 }
 
 function scene() {
-  const trees = [...forest.trees.values()].sort((a, b) => a.summary.url.localeCompare(b.summary.url));
+  const trees = [...mirrors.trees.values()].sort((a, b) => a.summary.url.localeCompare(b.summary.url));
   const wanted = (url, tenant) => (view.endpoint || url) === url && (view.tenant || tenant) === tenant;
   const shown = trees.filter(({ summary }) => wanted(summary.url, view.tenant));
   return {
     ...layOut(shown, view),
     endpoints: trees.map(({ summary, nodes }) => ({ ...summary, nodes: nodes.size })),
-    tenants: [...forest.tenants],
-    evictions: forest.evictions.filter((each) => wanted(each.endpoint, each.tenant)).slice(-EVICTIONS_SHOWN),
-    events: forest.events,
+    tenants: [...mirrors.tenants],
+    evictions: mirrors.evictions.filter((each) => wanted(each.endpoint, each.tenant)).slice(-EVICTIONS_SHOWN),
+    events: mirrors.events,
     selected: view.selected && describe(view.selected),
   };
 }
 
 function describe({ url, id }) {
-  const node = forest.trees.get(url)?.nodes.get(id);
+  const node = mirrors.trees.get(url)?.nodes.get(id);
   if (!node) return { url, id, gone: true };
-  return { ...node.facts, url, id, start: node.start, members: node.members, total: node.total };
+  return { ...node.data, url, id, start: node.start, members: node.members, total: node.total };
 }

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from fleet.endpoints.status import Presence
 from fleet.models import CopyState, Pin, PinCopy
 from fleet.pins.copies import KEEP_WARM_SECONDS, PINS
-from fleet.pins.targets import Reach, Target
+from fleet.pins.targets import PinTargets, Target
 
 WAITING = "waiting"
 STATUSES = ("refused", "failed", "warming", "warm", "pinned", WAITING)  # the first that any has
 
-PATIENCE_SECONDS = 50.0  # less than the minute after which proxies and clients give up
+MAX_WAIT_SECONDS = 50.0  # less than the minute after which proxies and clients give up
 _SETTLING_SECONDS = 8.0  # for a gateway to check a new endpoint, and for one more try
 _POLL_SECONDS = 0.1
 
@@ -23,7 +23,7 @@ _NO_GUARANTEE = (
 
 
 @dataclass(frozen=True)
-class Held:
+class EndpointPinStatus:
     url: str
     destination: str
     status: str
@@ -33,13 +33,15 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Standing:
-    endpoints: list[Held]
+class PinStatus:
+    endpoints: list[EndpointPinStatus]
 
     @classmethod
-    def of(cls, pin: Pin, reach: Reach) -> "Standing":
+    def of(cls, pin: Pin, targets: PinTargets) -> "PinStatus":
         copies = {copy.endpoint: copy for copy in pin.copies.all()}
-        return cls([_held(pin, each, copies.get(url)) for url, each in reach.targets(pin).items()])
+        return cls(
+            [_endpoint_status(pin, each, copies.get(url)) for url, each in targets.of(pin).items()]
+        )
 
     @property
     def status(self) -> str:
@@ -70,31 +72,33 @@ class Standing:
         return _NO_ENGINE if status == WAITING else ""
 
 
-def _held(pin: Pin, target: Target, copy: PinCopy | None) -> Held:
+def _endpoint_status(pin: Pin, target: Target, copy: PinCopy | None) -> EndpointPinStatus:
     endpoint = target.endpoint
     where = endpoint.url, endpoint.destination
     current = copy if copy and copy.terms == target.terms(pin) else None
     if not endpoint.healthy:
-        return Held(*where, WAITING, None, endpoint.detail, endpoint.state == "checking")
+        return EndpointPinStatus(
+            *where, WAITING, None, endpoint.detail, endpoint.state == "checking"
+        )
     if current and (current.state == CopyState.PINNED or not endpoint.draining):
-        return Held(*where, current.state, current.tokens, current.detail)
+        return EndpointPinStatus(*where, current.state, current.tokens, current.detail)
     if endpoint.draining:
-        return Held(*where, WAITING, detail="It is being drained.")
-    return Held(*where, CopyState.WARMING)
+        return EndpointPinStatus(*where, WAITING, detail="It is being drained.")
+    return EndpointPinStatus(*where, CopyState.WARMING)
 
 
-def once_warmed(pin_id: int) -> Standing:
+def wait_until_warm(pin_id: int) -> PinStatus:
     """Waits until every engine that is up has answered, one has refused, or patience ends."""
     began = time.monotonic()
     while pin := PINS.filter(pk=pin_id).first():
         presence = Presence.now()
-        standing, waited = Standing.of(pin, Reach(presence)), time.monotonic() - began
-        warming = any(each.status == CopyState.WARMING for each in standing.endpoints)
+        pin_status, waited = PinStatus.of(pin, PinTargets(presence)), time.monotonic() - began
+        warming = any(each.status == CopyState.WARMING for each in pin_status.endpoints)
         unsettled = presence.gateways and any(
-            each.unchecked or each.status == CopyState.FAILED for each in standing.endpoints
+            each.unchecked or each.status == CopyState.FAILED for each in pin_status.endpoints
         )
-        patience = PATIENCE_SECONDS if warming else _SETTLING_SECONDS if unsettled else 0.0
-        if standing.status == CopyState.REFUSED or waited >= patience:
-            return standing
+        timeout = MAX_WAIT_SECONDS if warming else _SETTLING_SECONDS if unsettled else 0.0
+        if pin_status.status == CopyState.REFUSED or waited >= timeout:
+            return pin_status
         time.sleep(_POLL_SECONDS)
-    return Standing([])
+    return PinStatus([])

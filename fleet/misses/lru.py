@@ -10,7 +10,7 @@ T = TypeVar("T")
 _SPARE_SHARE = 0.01
 
 
-class Recent(Generic[T]):
+class LruMap(Generic[T]):
     """Keeps the last `size` keys, and up to a hundredth more.
 
     Of one write the last key is forgotten first, so what stays of a prompt is a prefix of it.
@@ -35,6 +35,6 @@ class Recent(Generic[T]):
             for key in list(islice(values, excess)):
                 del values[key]
 
-    def keep(self, keys: Iterable[int], value: T) -> None:
+    def touch(self, keys: Iterable[int], value: T) -> None:
         """Renews these keys. Only those that have no value get this one."""
         self.update((key, self._values.get(key, value)) for key in keys)

@@ -8,27 +8,33 @@ from bus.cache import Node, TreeReport
 REQUESTS_KEPT = 2_000
 
 
-class Trails:
+class RequestsByNode:
     """A request is filed under the node that it ended on. A split leaves that id on the lower
     half, so it stays right; when the node is evicted, its requests move up to what is left."""
 
     def __init__(self) -> None:
         self._ends: deque[tuple[str, int]] = deque(maxlen=REQUESTS_KEPT)
-        self._heirs: dict[int, int | None] = {}  # an evicted node's parent
+        self._evicted_parent: dict[int, int | None] = {}  # an evicted node's parent
 
-    def follow(self, report: TreeReport) -> None:
+    def apply(self, report: TreeReport) -> None:
         self._ends.extend(report.requests)
-        self._heirs |= {each.node_id: each.parent for each in report.events if each.kind == "evict"}
-        if len(self._heirs) > 4 * REQUESTS_KEPT:
-            ends = [(request, end) for request, at in self._ends if (end := self._heir(at))]
-            self._ends, self._heirs = deque(ends, maxlen=REQUESTS_KEPT), {}
+        self._evicted_parent |= {
+            each.node_id: each.parent for each in report.events if each.kind == "evict"
+        }
+        if len(self._evicted_parent) > 4 * REQUESTS_KEPT:
+            ends = [
+                (request, end)
+                for request, at in self._ends
+                if (end := self._surviving_ancestor(at))
+            ]
+            self._ends, self._evicted_parent = deque(ends, maxlen=REQUESTS_KEPT), {}
 
     def through(self, node_id: int, nodes: Mapping[int, Node], limit: int) -> list[str]:
         """Newest first."""
         passes: dict[int | None, bool] = {None: False, node_id: True}
         found: dict[str, None] = {}
         for request, end in reversed(self._ends):
-            at, path = self._heir(end), []
+            at, path = self._surviving_ancestor(end), []
             while at not in passes:
                 path.append(at)
                 at = nodes[at].parent if at is not None and at in nodes else None
@@ -39,7 +45,7 @@ class Trails:
                 break
         return list(found)
 
-    def _heir(self, node_id: int | None) -> int | None:
-        while node_id in self._heirs:
-            node_id = self._heirs[node_id]
+    def _surviving_ancestor(self, node_id: int | None) -> int | None:
+        while node_id in self._evicted_parent:
+            node_id = self._evicted_parent[node_id]
         return node_id

@@ -10,7 +10,7 @@ from bus.link import BusError, Link
 from bus.topics import COMMANDS
 from fleet.db.thread import SqlThread
 from fleet.endpoints.status import Presence
-from fleet.live.forest import Forest
+from fleet.live.tree_mirrors import TreeMirrors
 from fleet.pins import copies
 from fleet.pins.warm_up import warm_up
 
@@ -19,36 +19,38 @@ _PERIOD_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class PinReconciler:
     """Endpoints are warmed side by side, and each is given one pin at a time, the oldest first."""
 
-    def __init__(self, link: Link, forest: Forest, gateway_url: str) -> None:
-        self._forest = forest
+    def __init__(self, link: Link, tree_mirrors: TreeMirrors, gateway_url: str) -> None:
+        self._tree_mirrors = tree_mirrors
         self._link = link
         self._gateway_url = gateway_url
-        self._ledger = copies.Ledger()
+        self._tracker = copies.CopyTracker()
         self._sql = SqlThread("pins")
         self._busy: set[str] = set()  # URLs
-        self._under_way: set[int] = set()  # copies
+        self._in_flight: set[int] = set()  # copies
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 while True:
                     try:
-                        await self._round()
+                        await self._reconcile()
                     except (BusError, DatabaseError) as error:
                         log.debug("Pins wait for Redis or the database: %s", error)
                     await asyncio.sleep(_PERIOD_SECONDS)
         finally:
             self._sql.close()
 
-    async def _round(self) -> None:
-        reported = self._forest.pins()
+    async def _reconcile(self) -> None:
+        reported = self._tree_mirrors.pins()
         if not (any(reported.values()) or await self._sql.call(copies.any_stored)):
             return
         busy = set(self._busy)  # what the survey says of these is stale if they finish meanwhile
-        due = await self._sql.call(self._ledger.survey, await Presence.read(self._link), reported)
+        due = await self._sql.call(
+            self._tracker.reconcile, await Presence.read(self._link), reported
+        )
         await self._release(reported)
         for url in due.keys() - busy:
             self._busy.add(url)
@@ -56,22 +58,24 @@ class Keeper:
 
     async def _release(self, reported: copies.Reported) -> None:
         """Not while its warm-up is under way, which would pin it again."""
-        under_way = set(self._under_way)
-        ended = [c for c in await self._sql.call(copies.disowned) if c.pk not in under_way]
+        in_flight = set(self._in_flight)
+        ended = [c for c in await self._sql.call(copies.orphans) if c.pk not in in_flight]
         if holds := {copy.hold for copy in ended} | await self._sql.call(copies.unknown, reported):
             await self._link.publish(COMMANDS, [Unpin(name=hold) for hold in holds])
-            await self._sql.call(copies.forget, ended)
+            await self._sql.call(copies.delete_released, ended)
 
-    async def _warm(self, url: str, batch: list[copies.Due]) -> None:
+    async def _warm(self, url: str, batch: list[copies.DueWarmUp]) -> None:
         try:
             for due in batch:
-                self._under_way.add(due.copy)
-                if order := await self._sql.call(copies.order_for, due):
-                    outcome = await warm_up(self._gateway_url, due.target, order.hold, order.body)
-                    await self._sql.call(copies.settle, due, order, outcome)
-                self._under_way.remove(due.copy)
+                self._in_flight.add(due.copy)
+                if request := await self._sql.call(copies.request_for, due):
+                    outcome = await warm_up(
+                        self._gateway_url, due.target, request.hold, request.body
+                    )
+                    await self._sql.call(copies.store_outcome, due, request, outcome)
+                self._in_flight.remove(due.copy)
         except DatabaseError as error:
             log.debug("Pins wait for the database: %s", error)
         finally:
-            self._under_way -= {due.copy for due in batch}
+            self._in_flight -= {due.copy for due in batch}
             self._busy.remove(url)

@@ -8,23 +8,23 @@ from contextlib import contextmanager
 import msgspec
 
 from bus.cache import TreeReport
-from fleet.live.mirror import Change, Mirror, Tree
+from fleet.live.frame_queue import FrameQueue
+from fleet.live.mirror import Change, Tree, TreeMirror
 from fleet.live.thrash import Thrash
-from fleet.live.watcher import Watcher
 
 _EVICTIONS_KEPT = 50
 
 
-class Forest:
+class TreeMirrors:
     """Changed only on the event loop, and a change and its frame are one step: a watcher sees
     each change once, in its snapshot or after it. What only reads may run on any thread.
     """
 
     def __init__(self) -> None:
-        self.mirrors: dict[str, Mirror] = {}
+        self.mirrors: dict[str, TreeMirror] = {}
         self._names: Mapping[str, str] = {}
         self._evictions: deque[dict[str, object]] = deque(maxlen=_EVICTIONS_KEPT)
-        self._watchers: set[Watcher] = set()
+        self._queues: set[FrameQueue] = set()
         self._lock = threading.Lock()
 
     def apply(self, report: TreeReport, *, exact: bool) -> bool:
@@ -34,9 +34,9 @@ class Forest:
         whole = report.whole or report.sequence == 0
         if not (continues or whole):
             if mirror:
-                mirror.lose_step()
+                mirror.mark_unsynced()
             return False
-        mirror = mirror or Mirror(report.endpoint, exact=exact)
+        mirror = mirror or TreeMirror(report.endpoint, exact=exact)
         # Events cannot explain a tree that was replaced, so browsers get a snapshot instead.
         replaced = not continues and bool(mirror.nodes or (report.whole and report.nodes))
         with self._lock:
@@ -52,7 +52,7 @@ class Forest:
             self._send_events(events, change)
         return True
 
-    def name(self, destinations: Mapping[str, str]) -> None:
+    def set_destinations(self, destinations: Mapping[str, str]) -> None:
         """Takes each endpoint's destination, by URL."""
         self._names = destinations
         for url, mirror in self.mirrors.items():
@@ -60,7 +60,7 @@ class Forest:
                 mirror.summary.destination = destinations[url]
                 self._send_summary(mirror)
 
-    def warn(self, thrashing: Mapping[str, Thrash]) -> None:
+    def set_thrashing(self, thrashing: Mapping[str, Thrash]) -> None:
         for url, mirror in self.mirrors.items():
             if mirror.summary.thrash != thrashing.get(url):
                 mirror.summary.thrash = thrashing.get(url)
@@ -77,22 +77,22 @@ class Forest:
     def pins(self) -> dict[str, frozenset[str]]:
         """The holds that each ACE engine says it has, by URL."""
         with self._lock:
-            known = (each for each in self.mirrors.values() if each.summary.exact and each.in_step)
+            known = (each for each in self.mirrors.values() if each.summary.exact and each.synced)
             return {each.summary.url: each.pins for each in known}
 
     def requests_through(self, url: str, node_id: int, limit: int) -> list[str]:
         with self._lock:
             mirror = self.mirrors.get(url)
-            return mirror.trails.through(node_id, mirror.nodes, limit) if mirror else []
+            return mirror.requests.through(node_id, mirror.nodes, limit) if mirror else []
 
     @contextmanager
-    def watch(self) -> Iterator[Watcher]:
-        watcher = Watcher(self._snapshot)
-        self._watchers.add(watcher)
+    def subscribe(self) -> Iterator[FrameQueue]:
+        queue = FrameQueue(self._snapshot)
+        self._queues.add(queue)
         try:
-            yield watcher
+            yield queue
         finally:
-            self._watchers.remove(watcher)
+            self._queues.remove(queue)
 
     def trees(self) -> list[Tree]:
         with self._lock:
@@ -103,23 +103,23 @@ class Forest:
         return _frame(type="snapshot", endpoints=self.trees(), recent_evictions=evictions)
 
     def _send_snapshot(self) -> None:
-        if self._watchers:
+        if self._queues:
             self._send(self._snapshot())
 
-    def _send_summary(self, mirror: Mirror) -> None:
+    def _send_summary(self, mirror: TreeMirror) -> None:
         self._send_events([], Change(**msgspec.structs.asdict(mirror.summary)))
 
     def _send_events(self, events: list[dict[str, object]], change: Change) -> None:
-        if self._watchers:
+        if self._queues:
             self._send(_frame(type="events", events=events, changes=[change]))
 
     def _send(self, frame: str) -> None:
-        for watcher in self._watchers:
-            watcher.offer(frame)
+        for queue in self._queues:
+            queue.put(frame)
 
 
 def _frame(**content: object) -> str:
     return msgspec.json.encode(content).decode()
 
 
-forest = Forest()
+tree_mirrors = TreeMirrors()

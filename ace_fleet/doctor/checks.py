@@ -9,35 +9,35 @@ from click import ClickException
 
 from ace_fleet.data_folder import DataFolder, Running
 from ace_fleet.doctor import machine, running, stored
-from ace_fleet.doctor.findings import Finding, SetUp, fail, ok, refused, warn
+from ace_fleet.doctor.findings import CheckOptions, Finding, fail, ok, refused, warn
 from ace_fleet.environment import require_redis_url, setting
 from ace_fleet.launch.redis_server import installed_redis_server
 from bus.secret import Secret
 
 
-def examine(set_up: SetUp) -> Iterator[Finding]:
+def run_checks(options: CheckOptions) -> Iterator[Finding]:
     logging.getLogger("bus").setLevel(logging.ERROR)  # the findings say it better
-    role, hosts_engines = set_up.role, set_up.role in ("up", "worker")
+    role, hosts_engines = options.role, options.role in ("up", "worker")
     yield machine.python()
     if hosts_engines or role == "fleet":
         yield from machine.engine(needed=role == "worker" and not setting("ACE_RUNTIMES"))
     yield machine.memory(hosts_engines=hosts_engines)
     if hosts_engines or role == "fleet":
-        yield machine.disk(set_up.data_dir)
+        yield machine.disk(options.data_dir)
     try:
-        yield from _fleet(set_up, DataFolder(set_up.data_dir))
+        yield from _fleet(options, DataFolder(options.data_dir))
     except ClickException as error:
         yield refused("data folder", error.message)
 
 
-def _fleet(set_up: SetUp, folder: DataFolder) -> Iterator[Finding]:
-    role = set_up.role
+def _fleet(options: CheckOptions, folder: DataFolder) -> Iterator[Finding]:
+    role = options.role
     of_up = role == "up" or (role == "fleet" and folder.database.exists())
     up = folder.running() if of_up else None
     if up:
         yield _ready("port", up.url, "Read what `up` prints: an engine may still be loading.")
     elif role in ("up", "control", "gateway"):
-        yield machine.port(set_up)
+        yield machine.port(options)
     if role == "control":
         yield _gateway_url()
     secret = yield from stored.secret(folder if of_up else None)

@@ -3,9 +3,9 @@
 import { Tree } from "./tree.js";
 
 const EVICTIONS_KEPT = 500;
-const MOST_EVENTS = 300; // between two scenes; more could not be told apart
+const MAX_EVENTS = 300; // between two scenes; more could not be told apart
 
-export class Forest {
+export class TreeMirrors {
   trees = new Map(); // by URL
   tenants = new Set(); // in the order first seen, which gives each a lasting colour
   evictions = [];
@@ -20,7 +20,7 @@ export class Forest {
     for (const change of frame.endpoints ?? frame.changes) this.#change(change);
     for (const event of frame.recent_evictions ?? frame.events) {
       if (event.kind === "evict") this.evictions.push({ ...event, number: ++this.#evictionCount });
-      if (frame.events && this.events.length < MOST_EVENTS) this.events.push(event);
+      if (frame.events && this.events.length < MAX_EVENTS) this.events.push(event);
     }
     if (this.evictions.length > 2 * EVICTIONS_KEPT) this.evictions = this.evictions.slice(-EVICTIONS_KEPT);
   }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 MAX_BACKLOG_BYTES = 32 * 2**20
 
 
-class Watcher:
+class FrameQueue:
     """Never makes the sender wait. One that falls too far behind starts over from a snapshot."""
 
     def __init__(self, snapshot: Callable[[], str]) -> None:
@@ -17,7 +17,7 @@ class Watcher:
         self._needs_snapshot = True
         self._arrived = asyncio.Event()
 
-    def offer(self, frame: str) -> None:
+    def put(self, frame: str) -> None:
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             self._frames.clear()
             self._backlog_bytes = 0

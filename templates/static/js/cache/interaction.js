@@ -4,8 +4,8 @@ import { count, duration, kept, plural } from "../format.js";
 
 const EDGE = 0.01; // bars that touch may differ by this much
 
-// For each key, whether `other` lies that way from `bar`, and how far.
-const WAYS = {
+// For each key, whether `other` lies in that direction from `bar`, and how far.
+const DIRECTIONS = {
   ArrowRight: (bar, other) => other.x > bar.x && inRow(other, bar.y) && other.x,
   ArrowLeft: (bar, other) => other.x < bar.x && inRow(other, bar.y) && -other.x - 1,
   ArrowDown: (bar, other) => other.y >= bar.y + bar.height - EDGE && other.y * 1e4 + Math.abs(other.x - bar.x),
@@ -13,7 +13,7 @@ const WAYS = {
 };
 
 /** Returns a function to call when the bars have moved. */
-export function attachPointing(icicle, canvas, tip, { selected, select, zoomIn, zoomOut }) {
+export function attachInteraction(icicle, canvas, tip, { selected, select, zoomIn, zoomOut }) {
   let pointer = null;
   const under = ({ x, y }) => [...icicle.bars.values()].find((bar) => inRow(bar, y) && x >= bar.x && x < bar.x + Math.max(bar.width, 3));
   const at = ({ offsetX, offsetY }) => ({ x: offsetX, y: offsetY });
@@ -43,9 +43,9 @@ export function attachPointing(icicle, canvas, tip, { selected, select, zoomIn, 
     if (event.key === "Enter" && bar) zoomIn(bar);
     if (event.key === "Escape") zoomOut();
     describe((pointer = null));
-    if (!(event.key in WAYS)) return;
+    if (!(event.key in DIRECTIONS)) return;
     event.preventDefault();
-    const next = bar ? (neighbour(icicle.bars, bar, WAYS[event.key]) ?? bar) : icicle.bars.values().next().value;
+    const next = bar ? (neighbour(icicle.bars, bar, DIRECTIONS[event.key]) ?? bar) : icicle.bars.values().next().value;
     select(next);
     if (next) describe(next, { x: next.x, y: next.y + Math.min(next.height, 28) - 12 });
   };
@@ -54,10 +54,10 @@ export function attachPointing(icicle, canvas, tip, { selected, select, zoomIn, 
 
 const inRow = (bar, y) => y >= bar.y - EDGE && y < bar.y + bar.height - EDGE;
 
-function neighbour(bars, bar, way) {
+function neighbour(bars, bar, direction) {
   let [nearest, least] = [null, Infinity];
   for (const other of bars.values()) {
-    const distance = way(bar, other);
+    const distance = direction(bar, other);
     if (distance !== false && distance < least) [nearest, least] = [other, distance];
   }
   return nearest;

@@ -9,7 +9,7 @@ import numpy as np
 from fleet.models import PrefillPace, RequestRecord
 from fleet.usage.totals import tokens_waited_for
 
-_REMEMBERED_REPLIES = 5000
+_DECAY_REPLIES = 5000
 _MIN_SPREAD_TOKENS = 16  # prompts that differ by less say nothing of the slope
 
 
@@ -19,7 +19,7 @@ class Reply(NamedTuple):
     first_byte_ms: float
 
 
-class Pace:
+class PrefillCostModel:
     """Least squares for `first byte = overhead + pace * computed + c * written`.
 
     It keeps only the sums of products, in which older replies fade.
@@ -28,9 +28,9 @@ class Pace:
     def __init__(self, moments: Sequence[Sequence[float]] | None = None) -> None:
         self.moments = np.array(moments, float) if moments else np.zeros((4, 4))
 
-    def learn(self, replies: Sequence[Reply]) -> None:
+    def fit(self, replies: Sequence[Reply]) -> None:
         rows = np.array([(1, *reply) for reply in replies], float)
-        self.moments *= np.exp(-len(replies) / _REMEMBERED_REPLIES)
+        self.moments *= np.exp(-len(replies) / _DECAY_REPLIES)
         self.moments += rows.T @ rows
 
     @property
@@ -46,7 +46,7 @@ class Pace:
         return float(max(0.0, min(slope, means[2] / means[0])))
 
 
-def learn_paces(records: Iterable[RequestRecord]) -> dict[str, float]:
+def fit_prefill_costs(records: Iterable[RequestRecord]) -> dict[str, float]:
     """Milliseconds a token, by endpoint. Call it under the usage lock."""
     replies = defaultdict(list)
     for record in records:
@@ -57,13 +57,16 @@ def learn_paces(records: Iterable[RequestRecord]) -> dict[str, float]:
     stored = dict(
         PrefillPace.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")
     )
-    paces = {endpoint: Pace(stored.get(endpoint)) for endpoint in replies}
-    for endpoint, pace in paces.items():
-        pace.learn(replies[endpoint])
+    models = {endpoint: PrefillCostModel(stored.get(endpoint)) for endpoint in replies}
+    for endpoint, model in models.items():
+        model.fit(replies[endpoint])
     PrefillPace.objects.bulk_create(
-        [PrefillPace(endpoint=url, moments=pace.moments.tolist()) for url, pace in paces.items()],
+        [
+            PrefillPace(endpoint=url, moments=model.moments.tolist())
+            for url, model in models.items()
+        ],
         update_conflicts=True,
         unique_fields=["endpoint"],
         update_fields=["moments", "updated_at"],
     )
-    return {endpoint: pace.ms_per_token for endpoint, pace in paces.items()}
+    return {endpoint: model.ms_per_token for endpoint, model in models.items()}

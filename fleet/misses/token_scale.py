@@ -5,25 +5,27 @@ from itertools import accumulate
 
 from bus.misses import MissEvidence
 
-DENSEST = 0.7  # a prefix of prose may take this share of its estimate, however dense the rest
+MIN_TOKEN_RATIO = (
+    0.7  # a prefix of prose may take this share of its estimate, however dense the rest
+)
 
 
-class Ruler:
+class TokenScale:
     def __init__(self, served: MissEvidence, counted: Callable[[int], int | None]) -> None:
         """`counted` gives the tokens of so many segments, if an engine ever counted them."""
         self.estimates = [0, *accumulate(memoryview(served.chain.tokens).cast("q"))]
         self.total = served.prompt_tokens or self.estimates[-1]
-        self.scale = self.total / self.estimates[-1]
+        self.ratio = self.total / self.estimates[-1]
         self._counted = counted
 
     def tokens(self, segments: int) -> int:
         known = self._known(segments)
-        return round(self.estimates[segments] * self.scale) if known is None else known
+        return round(self.estimates[segments] * self.ratio) if known is None else known
 
     def at_least(self, segments: int) -> int:
         known = self._known(segments)
         if known is None:
-            return round(self.estimates[segments] * min(self.scale, 1) * DENSEST)
+            return round(self.estimates[segments] * min(self.ratio, 1) * MIN_TOKEN_RATIO)
         return known
 
     def _known(self, segments: int) -> int | None:
