@@ -7,6 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+CHANGELOG = ROOT / "CHANGELOG.md"
+INDEX = ROOT / "docs" / "README.md"
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
@@ -26,7 +28,7 @@ def links(page):
         yield link, (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, CHANGELOG, *PAGES], ids=lambda page: page.name)
 def test_links_resolve(page):
     broken = [
         link
@@ -36,5 +38,5 @@ def test_links_resolve(page):
     assert not broken
 
 
-def test_the_readme_leads_to_every_page():
-    assert not set(PAGES) - {target for _, target, _ in links(README)}
+def test_the_index_leads_to_every_page():
+    assert not set(PAGES) - {INDEX} - {target for _, target, _ in links(INDEX)}
