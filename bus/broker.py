@@ -1,41 +1,54 @@
-"""Kombu's Redis transport, made fit for outages and strangers.
+"""Celery's broker: kombu's Redis transport, set up from REDIS_URL.
 
-It reads REDIS_URL as the rest of the bus does: kombu's own reading of `rediss://` checks no
-certificate. Its calls time out. And whatever else lies in a queue is dropped, where kombu would
-end the worker over it.
+The two subclasses drop and count any queue entry that is not a signed task. No option of kombu or
+Celery does that: a malformed entry would end the worker.
 """
 
 import base64
 import logging
+from collections.abc import Callable
 from queue import Empty
 from typing import Any
+from urllib.parse import quote
 
-from kombu.transport import redis
-from redis.connection import Connection, parse_url
+from kombu.transport import TRANSPORT_ALIASES, redis
+from kombu.utils.url import as_url
+from redis.connection import parse_url
 
 from bus.connection import timeouts
 from bus.topics import COUNTS, TASKS_IGNORED
 
 CONTENT_TYPE = "application/x-ace-signed"
+TRANSPORT_ALIASES["ace"] = "bus.broker:Transport"
 
 log = logging.getLogger(__name__)
 
 
+def broker_settings(redis_url: str, decode: Callable[[bytes], object]) -> dict[str, Any]:
+    """Parses the URL with redis-py. kombu has no `unix://`, and checks no certificate by itself."""
+    given = {"db": 0} | timeouts(redis_url) | parse_url(redis_url)  # type: ignore[no-untyped-call]
+    login = given.get("username"), given.get("password")
+    if "path" in given:
+        url = as_url("ace+socket", None, None, *login, quote(given["path"][1:]))
+        url += f"?virtual_host={given['db']}"
+    else:
+        url = as_url("redis", given.get("host"), given.get("port"), *login, str(given["db"]))
+    tls = {"ssl_cert_reqs": "required"} | {k: v for k, v in given.items() if k.startswith("ssl_")}
+    return {
+        "broker_read_url": url,  # CELERY_BROKER_URL in the environment would override `broker_url`
+        "broker_write_url": url,
+        "broker_use_ssl": redis_url.startswith("rediss://") and tls,
+        "broker_transport": "ace",
+        "broker_transport_options": {
+            **{name: value for name, value in given.items() if name.startswith("socket_")},
+            "ack_emulation": False,  # it would run the tasks of a dead worker again, an hour late
+            "health_check_interval": 0,  # TCP keepalive finds a lost server
+            "decode": decode,
+        },
+    }
+
+
 class Channel(redis.Channel):
-    # It would keep each task in Redis until it starts, to run those of a dead worker an hour late.
-    ack_emulation = False
-
-    def __init__(self, connection: Any, **options: Any) -> None:
-        url = connection.client.transport_options["redis_url"]
-        self._address: dict[str, Any] = {"db": 0} | timeouts(url)
-        self._address |= parse_url(url)  # type: ignore[no-untyped-call]
-        self.connection_class = self._address.pop("connection_class", Connection)
-        super().__init__(connection, **options)
-
-    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
-        polled = super()._connparams(asynchronous)["connection_class"]  # type: ignore[misc]
-        return self._address | {"connection_class": polled}
-
     def _brpop_read(self, **options: Any) -> Any:
         try:
             return super()._brpop_read(**options)  # type: ignore[misc]
@@ -47,7 +60,7 @@ class Channel(redis.Channel):
 
 
 class Transport(redis.Transport):
-    """Its options are `redis_url`, and `decode`, which raises ValueError for a forged body."""
+    """The transport option `decode` checks a task's body, and raises ValueError if it is forged."""
 
     Channel = Channel
     client: Any

@@ -12,7 +12,7 @@ from celery.worker.state import maybe_shutdown
 from kombu import Connection
 from kombu.serialization import register
 
-from bus.broker import CONTENT_TYPE
+from bus.broker import CONTENT_TYPE, broker_settings
 from bus.codec import Codec
 from bus.secret import Secret
 
@@ -53,9 +53,7 @@ def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
 
     register(_SERIALIZER, encode, decode, content_type=CONTENT_TYPE, content_encoding="binary")
     return {
-        "broker_url": "redis://localhost",  # kombu warns without one; the transport ignores it
-        "broker_transport": "bus.broker:Transport",
-        "broker_transport_options": {"redis_url": redis_url, "decode": decode},
+        **broker_settings(redis_url, decode),
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "broker_channel_error_retry": True,  # a Redis that refuses writes must not end a worker
