@@ -1,9 +1,11 @@
-"""Django's PostgreSQL back end, with a time-out on every call.
+"""Django's PostgreSQL back end, with a timeout on every call.
 
 The server's own limits end a slow statement, and free the locks of a client that has vanished.
-A frozen server enforces none, so the client gives up a little later by itself.
+A frozen server enforces none, and its kernel still answers TCP keepalives, so no libpq option
+detects it. The client therefore gives up a little later by itself.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import psycopg
@@ -15,11 +17,14 @@ SILENCE_SECONDS = STATEMENT_SECONDS + 5
 IDLE_TRANSACTION_SECONDS = 30
 
 
-class _Impatient(psycopg.Connection[Any]):
+class _TimeoutConnection(psycopg.Connection[Any]):
+    times_out = True
+
     def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
-        """Every exchange with the server passes through here."""
+        """psycopg waits for every reply of the server here."""
+        options.setdefault("timeout", SILENCE_SECONDS if self.times_out else None)
         try:
-            return super().wait(gen, *args, **{"timeout": SILENCE_SECONDS} | options)
+            return super().wait(gen, *args, **options)
         except psycopg.OperationalError:
             if self.info.transaction_status != TransactionStatus.ACTIVE:
                 raise
@@ -28,19 +33,17 @@ class _Impatient(psycopg.Connection[Any]):
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
-    def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
-        connection = super().get_new_connection(conn_params)
-        connection.__class__ = _Impatient  # Django has no setting for the class
-        return connection
+    # The DB-API module that Django connects through.
+    Database: Any = SimpleNamespace(**vars(psycopg) | {"connect": _TimeoutConnection.connect})
 
     def init_connection_state(self) -> None:
         super().init_connection_state()
         self._limit(STATEMENT_SECONDS, IDLE_TRANSACTION_SECONDS)
 
     def prepare_database(self) -> None:
-        """Only `migrate` calls this, and an index on a large table may take any time."""
+        """Lifts the timeouts for `migrate` and backups, which may take any time."""
         self._limit(0, 0)
-        self.connection.__class__ = psycopg.Connection
+        self.connection.times_out = False
 
     def _limit(self, statement_seconds: int, idle_seconds: int) -> None:
         with self.cursor() as cursor:
