@@ -24,9 +24,6 @@ _LOW_DISK, _NO_DISK = 2 * _GB, _GB // 10
 
 def python() -> Finding:
     here = f"ACE Fleet {version(DISTRIBUTION)} on Python {platform.python_version()}"
-    if sys.prefix == sys.base_prefix:
-        fix = "Give it a virtual environment: its `kernels` clashes with Hugging Face's."
-        return warn("python", f"{here}, outside a virtual environment.", fix)
     return ok("python", f"{here}, in {sys.prefix}.")
 
 
@@ -54,7 +51,8 @@ def _compiler() -> Finding:
 
 
 def _gpu() -> Finding:
-    if (devices := find_devices()) == ("cpu",):
+    devices = find_devices()
+    if devices == ("cpu",):
         return ok("gpu", f"None is visible, so engines share {count_cores()} CPU cores.")
     import torch
 
@@ -86,7 +84,7 @@ def disk(folder: Path) -> Finding:
 
 
 def port(options: CheckOptions) -> Finding:
-    """A role on its own may be what holds its port. A running `up` is not asked about here."""
+    """Checks that the port is free. For a single role it only warns: that role may hold it."""
     try:
         listen(options.host, options.port).close()
     except ClickException as error:
