@@ -7,8 +7,8 @@ from bus.tasks import celery_settings
 
 
 def start_celery() -> Celery:
-    """Makes the app that `fleet` sends its tasks through."""
-    app = Celery("fleet", fixups=[])  # Django's would connect to SQL anew for each task
+    """Creates the default Celery app, through which `fleet` sends its tasks."""
+    app = Celery("fleet", fixups=[])  # Django's fixup would reconnect to SQL for each task
     app.conf.update(celery_settings(require_redis_url(), require_secret()))
     app.set_default()
     return app

@@ -31,17 +31,18 @@ class Running(msgspec.Struct, frozen=True):
     url: str
     redis_url: str
     pid: int
-    started_at: float  # tells it from a later process with its id
+    started_at: float  # guards against pid reuse
 
 
 class DataFolder:
-    """Making one writes nothing. It refuses a folder that a later version has laid out."""
+    """The data folder. The constructor writes nothing, and refuses a later version's layout."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.database = path / "fleet.sqlite3"
         self._secret_is_new = False
-        if (found := self._read("format") or str(FORMAT)) != str(FORMAT):
+        found = self._read("format") or str(FORMAT)
+        if found != str(FORMAT):
             raise ClickException(
                 f"{path} has format {found[:20]}, and this version of ACE Fleet reads {FORMAT}. "
                 "Install the version that wrote it, or pass another --data-dir."
@@ -57,7 +58,7 @@ class DataFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Two fleets never share a folder. The lock ends with its process, however that ends."""
+        """Locks the folder against a second `up`. The lock is released when the process exits."""
         self.create()
         with self._explained():
             lock = (self.path / "up.lock").open("a")
@@ -92,17 +93,18 @@ class DataFolder:
         self._write("secret_key", secret)
 
     def new_secret(self) -> str:
-        self.keep_secret(secret := secrets.token_hex(32))
+        secret = secrets.token_hex(32)
+        self.keep_secret(secret)
         self._secret_is_new = True
         return secret
 
     def discard_new_secret(self) -> None:
-        """The database turned out to belong to a secret that is kept elsewhere."""
+        """Deletes a secret that was just generated, when the database was made with another."""
         if self._secret_is_new:
             (self.path / "secret_key").unlink()
 
     def hold_credentials(self, new: dict[str, str]) -> dict[str, str]:
-        """Returns these and earlier ones: a start that fails must not swallow the only copy."""
+        """Saves credentials until shown, so that a failed start loses none. Returns them all."""
         held: dict[str, str] = json.loads(self._read("unshown_credentials.json") or "{}") | new
         if new:
             self._write("unshown_credentials.json", json.dumps(held))
@@ -132,9 +134,10 @@ class DataFolder:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A private file that takes the place of `path` once it is whole, and on the disk."""
+    """Yields a private temporary file, then syncs it and atomically renames it to `path`."""
     with tempfile.TemporaryDirectory(prefix=".ace-", dir=path.parent) as scratch:
-        (draft := Path(scratch, path.name)).touch(0o600)
+        draft = Path(scratch, path.name)
+        draft.touch(0o600)
         with draft.open("wb") as file:
             yield file
             file.flush()

@@ -12,7 +12,7 @@ from ace_fleet.environment import require_secret, setting, start_django
 
 @contextmanager
 def opened_database(folder: DataFolder) -> Iterator[None]:
-    """DATABASE_URL or else the folder's, unless it has another secret or a later schema."""
+    """Opens DATABASE_URL or the folder's database. Refuses another secret or a later schema."""
     os.environ["ACE_DATA_DIR"] = str(folder.path)
     os.environ["ACE_SECRET_KEY"] = setting("ACE_SECRET_KEY") or folder.secret() or ""
     require_secret()

@@ -23,7 +23,8 @@ def require_secret() -> Secret:
 
 
 def require_redis_url() -> str:
-    if not (url := setting("REDIS_URL")):
+    url = setting("REDIS_URL")
+    if not url:
         raise ClickException("Set REDIS_URL to the fleet's Redis, such as redis://localhost:6379/0")
     try:
         redis.Redis.from_url(url)
@@ -35,7 +36,7 @@ def require_redis_url() -> str:
 
 
 def start_django() -> None:
-    """Settings are read now, so the environment must be complete."""
+    """Sets up Django. This reads the settings, so the environment must be complete."""
     import django
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "ace_fleet.settings"

@@ -10,7 +10,7 @@ DISTRIBUTION = "ace-fleet"
 
 
 def install_engine_extra() -> str:
-    """Names the wheel, repository or checkout that pip noted at the install (PEP 610)."""
+    """The pip command for the `engine` extra, from the source of this install (PEP 610)."""
     origin = json.loads(metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}")
     source = origin.get("url")
     if vcs := origin.get("vcs_info"):

@@ -41,7 +41,8 @@ def _database() -> dict[str, Any]:
 
 def _console() -> SplitResult:
     """Where browsers reach the console through a proxy, spelt as they spell an origin."""
-    if not (url := setting("ACE_CONSOLE_URL").lower().rstrip("/")):
+    url = setting("ACE_CONSOLE_URL").lower().rstrip("/")
+    if not url:
         return urlsplit("")
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?", url, re.ASCII):
         raise ClickException("Write ACE_CONSOLE_URL as https://fleet.example.com, with no path.")
@@ -57,7 +58,8 @@ DATABASES = {"default": _database()}
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]"]
 ALLOWED_HOSTS += setting("ACE_ALLOWED_HOSTS").replace(",", " ").split()
 
-if (_CONSOLE := _console()).netloc:
+_CONSOLE = _console()
+if _CONSOLE.netloc:
     ALLOWED_HOSTS.append(split_domain_port(_CONSOLE.netloc)[0])
     CSRF_TRUSTED_ORIGINS = [_CONSOLE.geturl()]
 if _CONSOLE.scheme == "https":
@@ -175,6 +177,6 @@ SPECTACULAR_SETTINGS = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    # A refused request is the client's news; only the server's own failures are logged.
+    # Log only server errors, not 4xx responses.
     "loggers": {"django": {"handlers": [], "level": "ERROR"}},
 }

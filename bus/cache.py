@@ -1,4 +1,4 @@
-"""Facts about who holds what: for the gateways' index, and for the live view of each tree."""
+"""Cache messages: events for the gateways' index, tree reports, and commands to engines."""
 
 import secrets
 from typing import Literal
@@ -31,7 +31,7 @@ class Dispatched(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Answered(Struct, frozen=True, kw_only=True, tag=True):
-    """That request ended. A count that the engine did not report is None."""
+    """A dispatched request ended. A count that the engine did not report is None."""
 
     request_id: str
     gateway: str
@@ -50,7 +50,7 @@ class Restarted(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Load(Struct, frozen=True, kw_only=True, tag=True):
-    """What one gateway has running, for the others. It replaces that gateway's last."""
+    """One gateway's load, for its peers. It replaces that gateway's previous Load."""
 
     gateway: str
     endpoints: dict[str, tuple[int, int]]  # requests in flight, and tokens still to prefill
@@ -60,7 +60,7 @@ class Load(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class EngineReport(Struct, frozen=True, kw_only=True):
-    """Each kind of report is numbered from 0 at boot, so that a reader sees a gap."""
+    """The base of an engine's reports. Each kind is numbered from 0 at boot, to reveal gaps."""
 
     endpoint: str
     boot_id: str

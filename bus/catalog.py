@@ -94,7 +94,7 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 class Catalog(Struct, frozen=True, kw_only=True):
-    """Readers swap it in whole, and take whichever came last: a restore may go back in time."""
+    """The configuration. Readers use the last one published, which a restore may make older."""
 
     version: str = ""
     keys: tuple[DevKey, ...] = ()

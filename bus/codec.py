@@ -19,7 +19,7 @@ Reason = Literal["unsigned", "newer_format", "malformed"]
 FORMAT = 1
 _HEADER_BYTES = 1 + 32
 
-ignored: Counter[Reason] = Counter()  # what this process found in Redis, and did not take
+ignored: Counter[Reason] = Counter()  # messages that this process ignored, by reason
 
 log = logging.getLogger(__name__)
 

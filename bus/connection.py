@@ -10,7 +10,7 @@ from redis.asyncio.connection import AbstractConnection, SSLConnection
 
 from bus.tls import read_into_buffers
 
-# A blocked reader sends nothing, so only these tell it that the server's machine has gone.
+# TCP keepalive, by which a blocked reader notices that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
 

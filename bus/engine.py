@@ -32,11 +32,11 @@ class Hold(Struct, frozen=True):
     """Keep a prefix under this name, in place of what the name held before."""
 
     name: str
-    seconds: float | None = None  # None: until it is let go
+    seconds: float | None = None  # None: until it is released
 
 
 class CacheDirective(Struct, frozen=True, kw_only=True):
-    """Travels in the request body, as DIRECTIVE_FIELD. Engines know no skills, only this."""
+    """Tells an engine how to cache a request. It is sent in the body, as DIRECTIVE_FIELD."""
 
     namespace: str  # KV is never shared across namespaces
     tenant: str  # a label for the console
@@ -45,11 +45,12 @@ class CacheDirective(Struct, frozen=True, kw_only=True):
     reuse_marks: int | None = None
     # Protect the prompt up to the end of this many marks, once that prefix recurs.
     protect_marks: int = 0
-    request_id: str = ""  # a label too
+    request_id: str = ""  # shown in the console
     session: Hold | None = None  # on all that is kept of the prompt and the reply
     pin: Hold | None = None  # on the prompt, up to its last mark
     pull_from: str = ""  # the URL of an ACE engine that holds more of the prompt
-    most_cached: int | None = None  # `pull_from` has just prefilled the rest, which is no hit
+    # Upper bound on the reported `cached_tokens`: what `pull_from` has just prefilled is no hit.
+    most_cached: int | None = None
 
 
 class Call(Struct, frozen=True):

@@ -20,7 +20,7 @@ class Grant(Struct, frozen=True):
     key: DevKey  # whose tenant, skills, rules and limits apply
     expires_at: float
     endpoint: str = ""  # the request goes to this URL or nowhere
-    pin: Hold | None = None  # it pins or warms its prompt, and is nobody's usage
+    pin: Hold | None = None  # the request pins or warms its prompt, and is not counted as usage
 
 
 class Grants:
@@ -34,7 +34,7 @@ class Grants:
         return GRANT_PREFIX + base64.urlsafe_b64encode(signed).decode()
 
     def redeem(self, credential: str, now: float) -> Grant | None:
-        """None if it is damaged, expired, or signed with another secret."""
+        """The grant, or None if it is damaged, expired, or signed with another secret."""
         try:
             signed = base64.urlsafe_b64decode(credential.removeprefix(GRANT_PREFIX))
         except ValueError:

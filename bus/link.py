@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Link:
-    """Every call but `follow` raises BusError while Redis is away, and works once it is back."""
+    """A bus connection. Every call but `follow` raises BusError while Redis is down."""
 
     def __init__(self, redis_url: str, secret: Secret) -> None:
         self.redis = connect(redis_url)
@@ -71,7 +71,7 @@ class Link:
     async def oldest(self, stream: Stream[T], count: int) -> list[tuple[bytes, list[T]]]:
         """The first entries with their ids, for a consumer that deletes what it has stored.
 
-        They end before one that is too new, which so waits for the consumer's upgrade.
+        Stops at an entry in a newer format, which stays until the consumer is upgraded.
         """
         entries = []
         for entry_id, fields in await self.redis.xrange(stream.key, count=count):
@@ -108,7 +108,7 @@ class Link:
                     yield messages
 
     async def announce(self, heartbeats: Heartbeats[T], name: str, heartbeat: T) -> bool:
-        """Returns whether the heartbeat before it was still there."""
+        """Publishes a heartbeat, and returns whether the previous one had not yet expired."""
         raw = self.codec.encode(heartbeats.key, heartbeat)
         async with self.redis.pipeline() as pipeline:
             pipeline.exists(f"{heartbeats.key}:{name}")
@@ -147,7 +147,7 @@ class Link:
         await self.redis.hincrby(COUNTS, name)  # type: ignore[misc]
 
     async def counts(self) -> dict[str, int]:
-        """They begin at zero again when Redis does."""
+        """The shared counters. They reset when Redis restarts."""
         names = [USAGE_SET_ASIDE, TASKS_IGNORED]
         found = await self.redis.hmget(COUNTS, names)  # type: ignore[misc]
         return {name: int(count or 0) for name, count in zip(names, found, strict=True)}

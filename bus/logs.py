@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")
 
-# Set it, and each line that the task logs carries it. So does `extra={"request_id": …}`.
+# Added to each line that the current task logs. `extra={"request_id": …}` does the same.
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _OUR_PACKAGES = ("ace_fleet", "bus", "fleet", "gateway", "ace_kernels", "workers", "__main__")
-# What is on a record besides the caller's `extra`; then what Django, Celery and uvicorn add.
+# Attributes of a log record that are not `extra` fields: logging's, Django's, Celery's, uvicorn's.
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "request", "data", "color_message"}
 
 
@@ -54,7 +54,8 @@ class _Lines(logging.Formatter):
 
     def fields(self, record: logging.LogRecord) -> dict[str, object]:
         extra = {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
-        return {"request_id": current, **extra} if (current := request_id.get()) else extra
+        current = request_id.get()
+        return {"request_id": current, **extra} if current else extra
 
 
 class _JsonLines(_Lines):

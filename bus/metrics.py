@@ -33,7 +33,7 @@ def may_scrape(authorization: str, token_digests: Collection[str]) -> bool:
 
 
 def exposition(families: Iterable[Metric]) -> Scrape:
-    """The families, and this process's own figures."""
+    """Renders the metrics, with this process's own, in Prometheus's text format."""
     return Scrape(200, _TEXT, generate_latest(_Collected([*families, *_process.collect()])))
 
 

@@ -65,7 +65,7 @@ class MissEvidence(Struct, array_like=True, gc=False):
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """Where a prompt leaves what was sent before, though more of that follows."""
+    """Where a prompt differs from an earlier one, when the text after that repeats."""
 
     kind: ChangeKind
     message: int  # or TOOLS
@@ -75,7 +75,7 @@ class Change(Struct, frozen=True, kw_only=True):
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """A stretch of the prompt. `lost` was sent before; `repeated` was too, behind a change."""
+    """A part of the prompt. `lost` was sent before; `repeated` was too, but follows a change."""
 
     state: SpanState
     message: int  # the first and the last that it touches
@@ -84,7 +84,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Stored with the request, as JSON: add to it, but rename nothing."""
+    """The details of a miss. It is stored as JSON, so add fields but never rename them."""
 
     spans: list[Span]
     considered: list[CandidateScore]

@@ -24,7 +24,7 @@ class EngineFigures(Struct, frozen=True, kw_only=True):
 
 
 class EngineStatus(Struct, frozen=True, kw_only=True):
-    """An engine writes one to its worker, as a line of JSON, whenever it changes."""
+    """An engine's status, which it writes to its worker as a line of JSON on each change."""
 
     state: EngineState = "starting"
     detail: str = ""  # one line for a person; when failed, the cause and the way out

@@ -7,7 +7,7 @@ from bus.catalog import EngineOptions
 
 ACE = "ace"
 
-# Neither can begin with a dash, so neither can be taken for a flag.
+# Neither pattern allows a leading dash, so a value cannot be taken for a flag.
 MODEL_SOURCE = re.compile(r"~?/.+|\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?", re.ASCII)
 PARSER_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 
@@ -21,7 +21,7 @@ class Runtime(NamedTuple):
 _SIZES = ("kv_tokens", "max_running")
 _TORCH = ("dtype", "gpus", "max_model_len", "memory_fraction", "tool_parser", "reasoning_parser")
 
-# A name is also that of the runtime's dialect, and of its file in workers/runtimes/.
+# A runtime's name is also the name of its dialect.
 RUNTIMES = {
     ACE: Runtime("ACE", "", EngineOptions.__struct_fields__),
     "vllm": Runtime("vLLM", "vllm", (*_SIZES, *_TORCH, "eager")),

@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 
 class Consumer(consumer.Consumer):
     def ensure_connected(self, conn: Connection) -> Connection:
-        """Tries each second. Celery's own pauses grow to half a minute, and usage would wait."""
+        """Retries each second. Celery's backoff grows to 30 s, which would delay usage records."""
         conn.ensure_connection(
             callback=maybe_shutdown, interval_start=_RETRY_SECONDS, interval_step=0
         )
         return conn
 
     def on_connection_error_after_connected(self, exc: Exception) -> None:
-        """One line in place of a traceback, and a pause: Redis may connect, but refuse all else."""
+        """Logs one line, and pauses: Redis may accept connections but refuse commands."""
         log.warning("Tasks wait for Redis: %s", exc)
         super().on_connection_error_after_connected(exc)
         time.sleep(_RETRY_SECONDS)
@@ -75,7 +75,7 @@ def celery_settings(redis_url: str, secret: Secret) -> dict[str, Any]:
 def run_worker(app: Celery, queue: str) -> int:
     """Takes tasks from one queue until SIGINT or SIGTERM, and returns the exit status."""
     warnings.simplefilter("ignore", SecurityWarning)  # about root and pickle; we accept no pickle
-    # It reconnects by itself, so the traceback that it logs at each outage is noise.
+    # The consumer reconnects by itself, so its traceback at each outage is noise.
     logging.getLogger("celery.worker.consumer").setLevel(logging.ERROR)
     worker = app.Worker(
         queues=[queue],

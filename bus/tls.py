@@ -1,7 +1,7 @@
 """Reads a TLS connection without fragmenting the heap.
 
 For a plain protocol, asyncio and uvloop allocate 256 KB for each read and shrink it in place. The
-stubs pin glibc's heap, which then grows with every request. A buffered protocol avoids that path.
+remnants pin glibc's heap, which then grows with each request. A buffered protocol avoids that.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Puts what a tree tells its listener into the words of the bus.
+"""Converts a radix tree's nodes and events into bus messages.
 
 The bus and the tree do not import each other, so `Row` and `RowEvent` give the shapes of
 `radix_cache.NodeRow` and `radix_cache.Event`.

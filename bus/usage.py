@@ -11,7 +11,7 @@ _MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 
 
 class UsageRecord(Struct, frozen=True, kw_only=True):
-    """May be delivered twice; `request_id` keeps it from being stored twice."""
+    """One request's usage. It may be delivered twice; `request_id` deduplicates it."""
 
     request_id: str
     at: float
@@ -33,7 +33,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
 
 
 def cleaned(record: UsageRecord) -> UsageRecord:
-    """Clients and engines choose these values, and msgpack and SQL each refuse some."""
+    """Clamps the values that clients and engines control to what msgpack and SQL accept."""
     return UsageRecord(**{name: _clean(value) for name, value in structs.asdict(record).items()})
 
 

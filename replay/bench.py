@@ -13,7 +13,7 @@ from replay.workload import Conversation
 
 @dataclass(frozen=True, slots=True)
 class Bench:
-    """It keeps results as they come, so that an interrupted run can still be reported."""
+    """A benchmark. It keeps results as they come, so an interrupted run can be reported."""
 
     conversations: Sequence[Conversation]
     load: LoadProfile = field(default_factory=LoadProfile)

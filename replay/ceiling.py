@@ -11,7 +11,7 @@ from replay.workload import Message, Turn
 
 @dataclass(frozen=True, slots=True)
 class Reuse:
-    """In characters, which need no tokenizer."""
+    """How much of a prompt is reusable, in characters, so that no tokenizer is needed."""
 
     reusable: int
     total: int
@@ -25,7 +25,7 @@ class _TrieNode:
     after: dict[str, "_TrieNode"] = field(default_factory=dict)
 
     def add(self, text: str) -> int:
-        """Returns the longest head that it shares with an earlier one, which is a neighbour."""
+        """Adds a text, and returns the length of its longest prefix shared with an earlier one."""
         if text in self.after:
             return len(text)
         at = bisect.bisect(self.texts, text)
@@ -36,7 +36,7 @@ class _TrieNode:
 
 
 def ceilings(turns: Sequence[Turn]) -> list[Reuse]:
-    """For turns in the order that they were sent."""
+    """The best possible reuse of each turn. `turns` are in the order sent."""
     root, found = _TrieNode(), []
     for turn in turns:
         tools = [json.dumps(turn.conversation.tools)] if turn.conversation.tools else []

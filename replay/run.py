@@ -20,7 +20,7 @@ async def replay(
     load: LoadProfile,
     on_result: Callable[[Result], None],
 ) -> None:
-    """Each turn carries the recorded replies, so every server is sent the same prompts."""
+    """Replays conversations with their recorded replies, so all servers get the same prompts."""
     unplayed = iter(conversations)
 
     async def user(client: Client) -> None:

@@ -1,4 +1,4 @@
-"""Borrow a dev key for each setting of the skills, from an ACE Fleet's control plane."""
+"""Creates a temporary dev key for each setting of the skills, through the REST API."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,7 +20,7 @@ MEANINGS = {
     "static": "reuses tools and system prompts",
     "radix": "reuses any shared prefix",
 }
-KEY_LIFETIME = timedelta(days=1)  # should the replay be killed before it revokes them
+KEY_LIFETIME = timedelta(days=1)  # in case the replay is killed before it revokes the keys
 PROPAGATION_SECONDS = 1  # until every gateway knows a new key
 
 

@@ -15,7 +15,7 @@ MOST_ERRORS = 5
 
 
 class Figures(Struct, frozen=True, kw_only=True):
-    """Of the requests that were served. None: there was nothing to measure."""
+    """Figures over the requests that were served. None means that there was nothing to measure."""
 
     requests: int
     ttft_p50_ms: float | None

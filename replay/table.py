@@ -35,7 +35,7 @@ _ROWS: dict[str, Callable[[Summary], str]] = {
 
 
 def as_table(runs: Mapping[str, Summary], title: str) -> str:
-    """A lone run has the name ""."""
+    """Formats runs side by side. A single run has the name ""."""
     whole = [[label, *map(cell, runs.values())] for label, cell in _ROWS.items()]
     meanings = [f"{name} {MEANINGS[name]}" for name in runs if name in MEANINGS]
     notes = [note for name, run in runs.items() for note in _notes(name, run)]

@@ -50,7 +50,8 @@ def parse_conversations(lines: Iterable[tuple[int, str]]) -> list[Conversation]:
             conversations.append(_parse(line))
         except (msgspec.DecodeError, RecursionError) as error:
             raise WorkloadError(f"line {number}: {error}. Each line is like {_EXAMPLE}") from None
-        if (requests := requests + len(conversations[-1].turns())) > MAX_REQUESTS:
+        requests = requests + len(conversations[-1].turns())
+        if requests > MAX_REQUESTS:
             raise WorkloadError(
                 f"line {number}: a workload may have {MAX_REQUESTS:,} requests. Replay a part."
             )
@@ -66,7 +67,8 @@ def _parse(line: str) -> Conversation:
         raise msgspec.DecodeError("this is a trace with no text, which `ace-fleet simulate` takes")
     conversation = msgspec.convert(fields, Conversation)
     for index, message in enumerate(conversation.messages):
-        if (role := message.get("role")) is None:
+        role = message.get("role")
+        if role is None:
             raise msgspec.DecodeError(f"message {index} has no role")
         if role not in ROLES:  # a reply under another name would not count as a request
             raise msgspec.DecodeError(

@@ -1,1 +1,1 @@
-"""`backup` and `restore`: the archive, and what is done with it."""
+"""The `backup` and `restore` commands, and their archive format."""

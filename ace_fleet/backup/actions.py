@@ -1,4 +1,4 @@
-"""Backs a fleet up, and restores one. Whatever can be refused is refused before the first write."""
+"""Backs up and restores a fleet. All checks run before the first write."""
 
 import os
 from datetime import UTC, datetime
@@ -52,7 +52,8 @@ def restore(folder: DataFolder, source: Path, *, keep_current: bool) -> None:
 
 
 def _adopt_secret(backup: archive.Archive, own_secret: str | None) -> None:
-    if not (secret := own_secret or backup.secret):
+    secret = own_secret or backup.secret
+    if not secret:
         raise ClickException(
             f"{backup.path} does not hold its fleet's secret. Set ACE_SECRET_KEY to it."
         )
@@ -67,8 +68,9 @@ def _adopt_secret(backup: archive.Archive, own_secret: str | None) -> None:
 
 def _keep_current(folder: DataFolder) -> None:
     folder.create()
-    _write(undo := folder.path / _dated("before-restore"), None)
-    echo(f"What this replaces is kept in {undo}.")
+    previous = folder.path / _dated("before-restore")
+    _write(previous, None)
+    echo(f"What this replaces is kept in {previous}.")
 
 
 def _write(target: Path, enclosed_secret: str | None) -> None:
@@ -76,7 +78,8 @@ def _write(target: Path, enclosed_secret: str | None) -> None:
 
     try:
         with TemporaryDirectory(prefix=".ace-backup-", dir=target.parent) as scratch:
-            copy_out(database := Path(scratch, "fleet.sqlite3").absolute())
+            database = Path(scratch, "fleet.sqlite3").absolute()
+            copy_out(database)
             archive.write(target, database, require_secret(), enclosed_secret)
     except OSError as error:
         raise ClickException(f"Cannot write {target}: {error.strerror}.") from None

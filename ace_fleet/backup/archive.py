@@ -81,7 +81,8 @@ class Archive:
     def unpack(self, folder: Path) -> Path:
         """Returns the database, once it has proved to be the one that the manifest names."""
         with self._opened() as archive:
-            if (size := archive.getinfo(_DATABASE).file_size) > shutil.disk_usage(folder).free:
+            size = archive.getinfo(_DATABASE).file_size
+            if size > shutil.disk_usage(folder).free:
                 raise ClickException(
                     f"Unpacking needs {size >> 20:,} MB in {folder.parent}. Make room, or set "
                     "TMPDIR to a folder that has it."

@@ -28,7 +28,7 @@ def _finite(context: click.Context, option: click.Parameter, seconds: float) -> 
 
 
 def _plot_path(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Checked before the replay, which may take hours."""
+    """Checks the plot's path before the replay, which may take hours."""
     if path and (path.suffix.lower() not in _PLOT_FORMATS or not path.parent.is_dir()):
         raise click.BadParameter(f"name a {', '.join(_PLOT_FORMATS)} file in a folder that exists")
     if path and find_spec("matplotlib") is None:
@@ -140,7 +140,8 @@ def _replay(
 def _plot(played: "Bench", runs: Mapping[str, "Summary"], title: str, path: Path) -> None:
     from replay.plot import save_plot
 
-    if not (served := {name: run for name, run in runs.items() if run.requests}):
+    served = {name: run for name, run in runs.items() if run.requests}
+    if not served:
         raise click.ClickException(f"No request was served, so {path} was not drawn.")
     try:
         save_plot(served, played.results, title, path)

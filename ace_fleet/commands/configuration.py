@@ -1,4 +1,4 @@
-"""The two commands and their flags. They import what they need only when run."""
+"""The `export` and `apply` commands and their flags."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +27,7 @@ def export(file: BinaryIO, **which: Any) -> None:
     from ace_fleet.configuration import yaml_file
     from ace_fleet.configuration.fleets import find_fleet
 
-    text = yaml_file.write(find_fleet(**which).export())  # first, so that a failure spares FILE
+    text = yaml_file.write(find_fleet(**which).export())  # a failed export leaves FILE alone
     file.write(text)
 
 

@@ -50,5 +50,5 @@ def _show(finding: Finding) -> None:
 
 
 def _printable(text: str) -> str:
-    """Names and engines' errors are others' text, and must not drive the terminal."""
+    """Removes control characters, which names and engines' errors may contain."""
     return "".join(each if each.isprintable() else " " for each in text)

@@ -44,7 +44,8 @@ def gateway(host: str, port: int, processes: int) -> None:
 
 
 def _reachable(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    if not (name := (value or "").strip().strip("[]").lower()):
+    name = (value or "").strip().strip("[]").lower()
+    if not name:
         return None
     with suppress(ValueError):
         if ipaddress.ip_address(name).is_unspecified:

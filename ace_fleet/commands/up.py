@@ -22,7 +22,7 @@ _DEFAULTS = EngineOptions()
 
 def _share(name: str, help: str) -> Callable[[options.Command], options.Command]:
     def number(context: click.Context, option: click.Parameter, value: float) -> float:
-        if math.isnan(value):  # it passes every range
+        if math.isnan(value):  # NaN passes click's range check
             raise click.BadParameter("give a number from 0 to 0.9")
         return value
 
@@ -100,7 +100,8 @@ def up(
             f"Hosting a model needs the `engine` extra: run `{install_engine_extra()}`, "
             "or pass --no-engine to route to engines of your own."
         )
-    with suppress(OSError, RuntimeError):  # then it is a hub id, or the engine says what is wrong
+    # Not a local path: a hub id, or the engine will report it.
+    with suppress(OSError, RuntimeError):
         model = str(Path(model).expanduser().resolve(strict=True))
     os.environ["ACE_RUNTIMES"] = ",".join(f"{name}={path}" for name, path in runtimes.items())
     run_up(

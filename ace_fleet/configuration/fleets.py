@@ -25,14 +25,14 @@ Document = dict[str, Any]
 
 
 class Refused(Exception):
-    """The document has mistakes, by their places in it."""
+    """The fleet refused the document. `found` has the errors by path."""
 
     def __init__(self, found: dict[str, list[str]]) -> None:
         self.found = found
 
 
 def find_fleet(url: str | None, token: str | None, data_dir: Path | None) -> "Remote | Local":
-    """With no flag at all, it is the fleet that a plain `ace-fleet up` started."""
+    """Chooses the fleet. With no flags, it is the one that a plain `ace-fleet up` started."""
     if data_dir and (url is not None or token):
         raise ClickException("Give --data-dir, or else --url and its token, but not both.")
     if url is not None or token:
@@ -109,7 +109,7 @@ def _console_url(typed: str) -> URL:
 
 
 class Local:
-    """Whoever can read the data folder needs no token. A running fleet takes up the change."""
+    """A fleet reached through its database, with no token. A running one picks up changes."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = DataFolder(folder)

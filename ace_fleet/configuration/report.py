@@ -66,5 +66,5 @@ def _shown(value: object) -> str:
 
 
 def _printable(text: str) -> str:
-    """A message may quote the file, which must not be able to steer the terminal."""
+    """Escapes control characters, since a message may quote the file."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

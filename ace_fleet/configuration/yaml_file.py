@@ -36,7 +36,7 @@ class File:
     lines: dict[str, int]  # by place, such as `destinations.0.name`
 
     def line_of(self, place: str) -> int:
-        """For a field that is missing, the line of what should have held it."""
+        """The line of a path. For a missing field, the line of its nearest parent."""
         while place and place not in self.lines:
             place = place.rpartition(".")[0]
         return self.lines.get(place, 1)
@@ -136,7 +136,8 @@ class _Reader:
     def _list(self, place: str, depth: int) -> list[Any]:
         items: list[Any] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            self._lines[inner := f"{place}.{len(items)}"] = _line(event)
+            inner = f"{place}.{len(items)}"
+            self._lines[inner] = _line(event)
             items.append(self._value(event, inner, depth))
         return items
 

@@ -1,4 +1,4 @@
-"""Chooses the checks that a role needs, and runs each one that those before it allow."""
+"""Runs the checks that a role needs, skipping those whose prerequisites failed."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from bus.secret import Secret
 
 
 def run_checks(options: CheckOptions) -> Iterator[Finding]:
-    logging.getLogger("bus").setLevel(logging.ERROR)  # the findings say it better
+    logging.getLogger("bus").setLevel(logging.ERROR)  # the findings already report these problems
     role, hosts_engines = options.role, options.role in ("up", "worker")
     yield machine.python()
     if hosts_engines or role == "fleet":

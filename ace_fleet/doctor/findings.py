@@ -27,7 +27,7 @@ def ok(check: str, detail: str) -> Finding:
 
 
 def warn(check: str, detail: str, fix: str) -> Finding:
-    """The fleet can serve, though not as well as it might."""
+    """A finding that degrades the fleet, but does not stop it from serving."""
     return Finding("warn", check, detail, fix)
 
 
@@ -36,6 +36,6 @@ def fail(check: str, detail: str, fix: str) -> Finding:
 
 
 def refused(check: str, message: str) -> Finding:
-    """From a refusal of the kind that a start gives: its last sentence is the way out."""
+    """Makes a failure from a start-up error message, whose last sentence is the fix."""
     cause, _, fix = message.rpartition(". ")
     return fail(check, f"{cause}." if cause else "It is missing, or not valid.", fix)

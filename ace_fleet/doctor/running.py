@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class FleetState:
-    now: float  # by Redis's clock, which every other is held against
+    now: float  # by Redis's clock, the reference for all others
     own_clock: float
     published: bool  # a catalog is there, whether or not this secret opens it
     catalog: Catalog | None
@@ -59,7 +59,8 @@ async def _read_state(redis_url: str, secret: Secret) -> FleetState:
 
 
 def check_fleet(state: FleetState) -> Iterator[Finding]:
-    if (catalog := state.catalog) is None:
+    catalog = state.catalog
+    if catalog is None:
         if state.published:
             fix = "Use the same ACE_SECRET_KEY, and the same version, as control."
             yield fail("catalog", "Redis holds one that this process cannot read.", fix)
@@ -112,14 +113,15 @@ def _clocks(state: FleetState) -> Iterator[Finding]:
         **{f"worker {worker.name}": worker.at for worker in state.workers},
     }
     for whose, clock in clocks.items():
-        if abs(skew := clock - state.now) > MAX_SKEW_SECONDS:
+        skew = clock - state.now
+        if abs(skew) > MAX_SKEW_SECONDS:
             side = "ahead of" if skew > 0 else "behind"
             detail = f"The clock of {whose} is {abs(skew):.0f} s {side} Redis's."
             yield fail("clocks", detail, "Run NTP on both: keys, grants and pins expire by it.")
 
 
 def _endpoints(gateways: list[GatewayHeartbeat]) -> Iterator[Finding]:
-    """Asks the gateways, since it is they who must reach an endpoint."""
+    """Checks the endpoints by what the gateways report, since they must reach them."""
     views: dict[str, dict[str, EndpointStatus]] = defaultdict(dict)
     for gateway in gateways:
         for endpoint in gateway.endpoints:

@@ -15,9 +15,10 @@ _FEWEST_DISTINCT_CHARACTERS = 8
 
 
 def secret(folder: DataFolder | None) -> Generator[Finding, None, Secret | None]:
-    """With a folder, the one that `up` generated there counts too."""
+    """Checks and returns the secret: ACE_SECRET_KEY, or else the one in `folder`."""
     given = setting("ACE_SECRET_KEY")
-    if not (text := given or (folder and folder.secret())):
+    text = given or (folder and folder.secret())
+    if not text:
         if folder and not folder.database.exists():
             yield ok("secret", "`up` will generate one.")
         else:

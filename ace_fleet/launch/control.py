@@ -49,7 +49,7 @@ def show_console(url: str, credentials: dict[str, str]) -> None:
 async def serving(
     children: Children, listener: socket.socket, *web_flags: str
 ) -> AsyncIterator[None]:
-    """The web server ends first, so that the usage of its last requests is still stored."""
+    """Runs the task worker and web server. The server stops first, so its usage is stored."""
     tasks = Service("task worker", python_module("ace_fleet.launch.task_worker"))
     web = Service(
         "web server",

@@ -34,5 +34,5 @@ def local_url(listener: socket.socket) -> str:
 
 
 def allowed_hosts(host: str) -> str:
-    """On loopback, only local names: another name there means DNS rebinding."""
+    """The default ALLOWED_HOSTS. On loopback it has only local names, against DNS rebinding."""
     return "localhost,127.0.0.1,[::1]" if host in LOOPBACK_NAMES else "*"

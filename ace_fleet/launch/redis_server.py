@@ -15,7 +15,7 @@ def installed_redis_server() -> str | None:
 
 
 def find_redis_server() -> Path:
-    """One on PATH, or else conda-forge's Valkey, installed once into the user's cache."""
+    """A Redis server on PATH, or else conda-forge's Valkey, installed into the user's cache."""
     if found := installed_redis_server():
         return Path(found)
     prefix = user_cache_path("ace-fleet") / "valkey"
@@ -34,7 +34,7 @@ def find_redis_server() -> Path:
 
 
 def private_redis_command(socket: Path) -> list[str]:
-    """No TCP port and no files: SQL is the truth, and control fills an empty Redis again."""
+    """The command for a Redis with no TCP port and no persistence. Control refills it from SQL."""
     return [
         str(find_redis_server()),
         *("--port", "0"),

@@ -81,7 +81,7 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
 
 
 class _Stop:
-    """The first signal stops gently. A later Ctrl-C exits at once, and the guard ends the rest."""
+    """The first signal stops gracefully. A later Ctrl-C exits at once, and children are killed."""
 
     def __init__(self, task: asyncio.Future[None]) -> None:
         self._task = task

@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class _Schedule(Scheduler):
-    """In memory: it writes no file."""
+    """A Celery beat scheduler that keeps its state in memory."""
 
     def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
-        """The next run does the work of a missed one, so an outage needs no traceback a second."""
+        """Logs a failed send quietly, since the next run does the work of a missed one."""
         try:
             self.apply_async(entry, producer=producer, advance=False)
         except SchedulingError as error:
@@ -56,7 +56,7 @@ def _keep_connections() -> None:
 
 
 def _store_last_usage() -> None:
-    """`up` ends its private Redis next, with whatever still waits there."""
+    """Stores the remaining usage before `up` stops its private Redis."""
     from fleet.clients.bus import on_bus
     from fleet.misses.verdicts import RECORD_WAITS_SECONDS
     from fleet.tasks import store_usage

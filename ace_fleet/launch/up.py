@@ -44,7 +44,7 @@ class UpConfig:
 
 
 class Up:
-    """Whatever can be refused is refused in the constructor, before any process starts."""
+    """One run of `up`. The constructor makes every check, before any process starts."""
 
     def __init__(self, config: UpConfig, resources: ExitStack) -> None:
         self._config = config

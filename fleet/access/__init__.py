@@ -1,1 +1,1 @@
-"""Who may do what: roles, the guards on every call, and a way back in."""
+"""Access control: roles, login throttling, body limits and browser security headers."""

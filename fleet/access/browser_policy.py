@@ -1,4 +1,4 @@
-"""Tells browsers to run only the console's own files, and to keep no page."""
+"""Middleware that sets the Content-Security-Policy and Cache-Control headers."""
 
 from collections.abc import Callable
 

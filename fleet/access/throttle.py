@@ -12,7 +12,7 @@ from fleet.clients.bus import fleet_secret
 from fleet.models import PasswordAttempt
 
 WINDOW = timedelta(minutes=5)
-# Nothing is counted against a user alone, or a stranger could lock the admin out.
+# There is no limit per username alone, since anyone could then lock the admin out.
 PER_USER_AND_ADDRESS = 10
 PER_ADDRESS = 50
 
@@ -38,7 +38,7 @@ def count_attempt(request: HttpRequest, username: str) -> None:
 
 
 def clear_attempts(request: HttpRequest, username: str) -> None:
-    """The password was right."""
+    """Forgets the failed attempts, after a correct password."""
     PasswordAttempt.objects.filter(**_who(request, username)).delete()
 
 

@@ -1,4 +1,4 @@
-"""Recognises an API token. A dev key is a stranger here."""
+"""Authenticates REST calls by API token. Dev keys are not accepted here."""
 
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.exceptions import AuthenticationFailed

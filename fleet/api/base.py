@@ -1,4 +1,4 @@
-"""What all configuration shares: a change is validated, stored and published before the reply."""
+"""The base view set for configuration: it validates, stores and publishes before replying."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fleet.catalog.removal import remove
 
 
 def published(response: Response) -> Response:
-    """Publishes the catalog. If Redis is away, the reply says that the change must wait."""
+    """Publishes the catalog. If Redis is down, adds a warning to the response."""
     if not publish():
         response.data = {**(response.data or {}), "in_force": False, "warning": NOT_IN_FORCE}
         if response.status_code == 204:
@@ -22,7 +22,7 @@ def published(response: Response) -> Response:
 class ConfigurationViewSet(ModelViewSet[Any]):
     http_method_names = ("get", "head", "post", "patch", "delete")
     lookup_value_regex = r"\d{1,18}"
-    in_catalog = True  # otherwise a change is in force at once, with or without Redis
+    in_catalog = True  # False: changes need no publish, and apply even without Redis
 
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         with config_transaction():

@@ -1,4 +1,4 @@
-"""/destinations/test and /routing_rules/preview: two questions that change nothing."""
+"""/destinations/test and /routing_rules/preview: two checks that store nothing."""
 
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request

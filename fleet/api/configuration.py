@@ -16,7 +16,7 @@ from fleet.serializers.configuration import (
 
 
 class DocumentParser(JSONObjectParser):
-    max_bytes = 16 * 2**20  # the largest file, in the longer spelling of JSON
+    max_bytes = 16 * 2**20  # the largest YAML file still fits as JSON
 
 
 class ConfigurationView(APIView):

@@ -40,7 +40,8 @@ class TraceExport(APIView):
         """Recent traffic as a Mooncake trace, which `ace-fleet simulate` reads."""
         query = TraceQuery(data=request.query_params)
         query.is_valid(raise_exception=True)
-        if not (recent := traffic.recent()):
+        recent = traffic.recent()
+        if not recent:
             raise NotFound(NO_TRAFFIC)
         trace = as_trace(recent, query.validated_data["block_tokens"])
         return HttpResponse(trace, "application/jsonl", headers=_saved_as("trace.jsonl"))

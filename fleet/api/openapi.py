@@ -1,4 +1,4 @@
-"""Describes the REST API in OpenAPI, with the conventions that its views leave unsaid."""
+"""Adds authentication and the shared error responses to the OpenAPI document."""
 
 from typing import Any
 
@@ -35,5 +35,5 @@ class Operations(AutoSchema):
 
 
 def without_trailing_slashes(endpoints: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """Paths work either way, and are shown as the docs spell them."""
+    """Lists each path without its optional trailing slash, as the manual does."""
     return [(path.rstrip("/"), *rest) for path, *rest in endpoints]

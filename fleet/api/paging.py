@@ -21,7 +21,7 @@ class OldestFirst(CursorPagination):
     def paginate_queryset(self, *args: Any, **kwargs: Any) -> list[Any] | None:
         try:
             return super().paginate_queryset(*args, **kwargs)
-        except (ValueError, ValidationError):  # it decodes, but not to a position
+        except (ValueError, ValidationError):  # the cursor decodes, but is not a position
             raise NotFound(self.invalid_cursor_message) from None
 
 

@@ -36,7 +36,7 @@ class JSONObjectParser(BaseParser):
 
 
 class AlwaysJSON(BaseContentNegotiation):
-    """`curl -d` labels JSON as a form, and a browser asks for HTML."""
+    """Ignores Content-Type and Accept: `curl -d` labels JSON as a form, and browsers want HTML."""
 
     def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
         return next(iter(parsers))

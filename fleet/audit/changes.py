@@ -1,4 +1,4 @@
-"""Tells how two snapshots of the configuration differ, without giving away a secret."""
+"""Compares two snapshots of the configuration, with secrets masked."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Reference:
-    """Another object. Renaming that one does not change those that refer to it."""
+    """A foreign key, compared by id, so that renaming its target does not count as a change."""
 
     id: int
     name: str = field(compare=False)
@@ -43,7 +43,8 @@ class Change:
 
 def differences(before: Snapshot, after: Snapshot) -> Iterator[Change]:
     for (kind, pk), new in after.items():
-        if (old := before.get((kind, pk))) is None:
+        old = before.get((kind, pk))
+        if old is None:
             yield Change("created", kind, new.name, after=_whole(new))
         elif changed := [name for name in new.fields if new.fields[name] != old.fields[name]]:
             was = {name: _shown(old.fields[name]) for name in changed}

@@ -1,4 +1,4 @@
-"""Writes changes to the audit log, in the name of whoever is being served."""
+"""Writes changes to the audit log, attributed to the current request's user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +50,7 @@ def audited() -> Iterator[list[Change]]:
 
 
 def record(*changes: Change) -> None:
-    """Call it yourself only for an act that leaves the configuration as it is, such as a flush."""
+    """Logs changes. Call it directly only for actions that `audited` cannot see, like a flush."""
     if not changes:
         return
     now, caller = timezone.now(), _caller()

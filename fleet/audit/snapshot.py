@@ -1,4 +1,4 @@
-"""Reads everything that the audit log watches. A new field of a watched model joins by itself."""
+"""Takes a snapshot of the audited models. A new model field is included automatically."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from fleet import models
 from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
 
-# Columns that the fleet keeps for itself, and those of Django's user that it has no use for.
+# Columns that are not audited.
 _BOOKKEEPING = {"id", "created_at", "made_by_up", "placed_on", "hint", "ref", "last_login"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}

@@ -23,7 +23,7 @@ NOT_IN_FORCE = (
 
 @contextmanager
 def config_transaction() -> Iterator[list[Change]]:
-    """Every change to the configuration runs inside this: all or nothing, in turn, and audited."""
+    """Wraps every configuration change, to make it atomic, serialized and audited."""
     with transaction.atomic():
         models.Installation.objects.update(catalog_version=secrets.token_hex(8))  # locks the row
         with audited() as changes:
@@ -31,7 +31,7 @@ def config_transaction() -> Iterator[list[Change]]:
 
 
 def publish() -> bool:
-    """Returns False if Redis is away. The background loop then publishes once it is back."""
+    """Publishes the catalog. Returns False if Redis is down; the reconciler then retries."""
     try:
         with transaction.atomic():
             # The lock keeps an older catalog from overtaking a newer one on the way to Redis.

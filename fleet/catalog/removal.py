@@ -29,7 +29,7 @@ def remove(target: Model) -> None:
             case Destination():
                 target.delete()
                 delete_orphaned_drains(target.endpoints)
-            case Pin():  # locked first, so that no new copy of it slips in between
+            case Pin():  # lock the pin first, so that no PinCopy is added meanwhile
                 Pin.objects.select_for_update().filter(pk=target.pk).exists()
                 target.delete()
             case User(is_last_admin=True):
@@ -46,6 +46,6 @@ def remove(target: Model) -> None:
 
 
 def delete_orphaned_drains(urls: list[str]) -> None:
-    """An endpoint that is removed and later added again starts out serving."""
+    """Deletes the drains of URLs that no destination lists, so that a re-added URL serves."""
     lists = Destination.objects.values_list("endpoints", flat=True)
     Drain.objects.filter(url__in=set(urls).difference(*lists)).delete()

@@ -1,4 +1,4 @@
-"""The bus, as views and tasks reach it: one short blocking call at a time."""
+"""Blocking access to the bus, for views and tasks."""
 
 import asyncio
 import threading
@@ -29,7 +29,7 @@ def open_link() -> Link:
 
 
 def on_bus(call: Callable[[Link], Awaitable[T]]) -> T:
-    """Runs on an event loop of its own, so that it takes no turn from the gateway's."""
+    """Runs a bus call on a separate event loop, so that it does not delay the gateway's."""
     with _opening:
         loop, link = _loop(), _link(settings.REDIS_URL, settings.SECRET_KEY)
 
@@ -52,5 +52,5 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _link(*settings_used: str) -> Link:
-    """Kept open: a TLS connection costs more CPU than a hundred calls on it."""
+    """The cached connection. A TLS handshake costs more CPU than a hundred calls."""
     return open_link()

@@ -9,13 +9,13 @@ GATEWAY_URL_HINT = (
 
 
 def configured_gateway_url() -> str:
-    """Empty under `up`, whose gateway shares control's own port."""
+    """The gateway's base URL. Empty under `up`, where the gateway shares control's port."""
     configured: str = settings.GATEWAY_INTERNAL_URL or settings.GATEWAY_URL
     return configured.rstrip("/").removesuffix("/v1")
 
 
 def gateway_url(request: HttpRequest) -> str:
-    """Under `up`, the socket that this request came in on: never the Host, which clients choose."""
+    """The configured gateway, or else this server's socket. The Host header is not trusted."""
     if configured := configured_gateway_url():
         return configured
     host, port = request.META["SERVER_NAME"], request.META["SERVER_PORT"]

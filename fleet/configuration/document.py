@@ -23,7 +23,7 @@ _TITLES = [*(section.title for section in LISTS), Usage.title]
 
 
 class DocumentErrors(Exception):
-    """What is wrong, by its place in the document, such as `destinations.0.endpoints.1`."""
+    """Validation errors by their path in the document, such as `destinations.0.endpoints.1`."""
 
     def __init__(self) -> None:
         self.found: dict[str, list[str]] = {}
@@ -69,7 +69,7 @@ def export() -> dict[str, Any]:
 
 
 def apply(document: dict[str, Any], *, dry_run: bool, prune: bool) -> Outcome:
-    """All of it, or none and `DocumentErrors`. A dry run does the same work, then takes it back."""
+    """Applies the document atomically, or raises DocumentErrors. A dry run is rolled back."""
     run = _Apply(document)
     with transaction.atomic():
         with config_transaction() as run.outcome.changes:
@@ -87,14 +87,14 @@ class _Apply:
         self._document = document
         self._errors = DocumentErrors()
         self._unlisted: list[tuple[str, Any]] = []  # each with the title of its section
-        self._implied: set[Any] = set()  # what a rule of the document creates by naming it
-        self._needed: dict[Any, str] = {}  # what it only refers to, and from where
+        self._implied: set[Any] = set()  # objects that a rule creates by naming them
+        self._needed: dict[Any, str] = {}  # objects that a rule refers to, with its path
         self._check_outline()
 
     def save_all(self) -> None:
         for kind in LISTS:
             if kind is Rules:
-                self._errors.check()  # a rule would fail again for each object that did
+                self._errors.check()  # each invalid object would also fail its rules
             if kind.title in self._document:
                 self._save(kind(), self._document[kind.title] or [])
         if given := self._document.get(Usage.title):
@@ -143,7 +143,8 @@ class _Apply:
     def _save(self, section: Section, listed: list[object]) -> None:
         entries: dict[str, Entry] = {}
         for position, given in enumerate(listed):
-            with self._errors.at(place := f"{section.title}.{position}"):
+            place = f"{section.title}.{position}"
+            with self._errors.at(place):
                 entries[place] = section.complete(given)
         stored = section.index(list(entries.values()))
         kept: dict[Hashable, Any] = {}

@@ -14,13 +14,13 @@ Entry = dict[str, Any]
 
 
 class Section:
-    """Reads the stored objects when it is made, so it sees what earlier sections have saved."""
+    """Loads its objects when constructed, so that it sees what earlier sections have saved."""
 
     title: ClassVar[str]
     objects: ClassVar[QuerySet[Any]]
     serializer: ClassVar[type[Serializer[Any]]]
     extras: ClassVar[Entry] = {}  # fields that REST does not take here, with their defaults
-    always_written: ClassVar[tuple[str, ...]] = ()  # even at their defaults
+    always_written: ClassVar[tuple[str, ...]] = ()  # fields exported even at their defaults
 
     def __init__(self) -> None:
         self._fields = {n: f for n, f in self.serializer().fields.items() if not f.read_only}
@@ -31,11 +31,11 @@ class Section:
         self.warnings: list[str] = []
 
     def identity(self, entry: Entry) -> Hashable:
-        """Equal for an entry and for the description of the object that it means."""
+        """The key that matches an entry of the document to a stored object."""
         return clean_name(entry.get("name"))
 
     def describe(self, target: Any) -> Entry:
-        """Every field but the secret ones."""
+        """The object as an entry of the document, without its secrets."""
         return {name: _read(field, target) for name, field in self._readable.items()}
 
     def export(self) -> list[Entry]:
@@ -53,7 +53,7 @@ class Section:
         return {self.identity(self.describe(target)): target for target in self.stored}
 
     def complete(self, given: object) -> Entry:
-        """A field that is left out, or blank, has its default."""
+        """Checks an entry's field names, and fills in the defaults of missing or blank fields."""
         known = [*self._fields, *self.extras]
         if not isinstance(given, dict):
             raise ValidationError(f"Expected fields, such as `{known[0]}: …`.")
@@ -81,7 +81,7 @@ class Section:
 
 
 def clean_name(given: object) -> str | None:
-    """As it would be stored. None if it is no name, which the serializer will then explain."""
+    """The name as it would be stored. None if it is invalid, which the serializer then reports."""
     try:
         return str(Name(max_length=2000).run_validation(given))
     except ValidationError:
@@ -89,7 +89,7 @@ def clean_name(given: object) -> str | None:
 
 
 def same_value(given: object, stored: object) -> bool:
-    """A file gives every value as text, so `5` and `"5"` are one."""
+    """Compares values. The YAML reader gives only text, so `5` equals `"5"`."""
     match given, stored:
         case dict(fields), dict(kept):
             return fields.keys() == kept.keys() and all(

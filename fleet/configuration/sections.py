@@ -1,4 +1,4 @@
-"""What is particular to each section of the document."""
+"""The sections of the configuration document, one class for each kind of object."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -44,7 +44,7 @@ class Deployments(Section):
     title = "deployments"
     objects = Deployment.objects.select_related("destination")
     serializer = DeploymentSerializer
-    extras: ClassVar[Entry] = {"allowed_fields": []}  # all that its destination leaves open
+    extras: ClassVar[Entry] = {"allowed_fields": []}  # its destination's one editable field
 
     def describe(self, target: Deployment) -> Entry:
         return super().describe(target) | {"allowed_fields": target.destination.allowed_fields}
@@ -68,8 +68,8 @@ class Aliases(Section):
 
 
 class Keys(Section):
-    """Keys may share a name. Those that do are told apart by `ref`, which no other fleet
-    could confuse as it might an id, and no edit of the file as it might a position."""
+    """Dev keys may share a name, and are then told apart by `ref`. An id would differ between
+    fleets, and a position would change when the file is edited."""
 
     title = "dev_keys"
     objects = DevKey.unrevoked()
@@ -159,7 +159,7 @@ class Rules(Section):
 
 
 class Usage(Section):
-    """One object. A field left out keeps its value: a default could cut retention short."""
+    """The usage settings. An omitted field keeps its value: a default could shorten retention."""
 
     title = "usage"
     objects = UsageSettings.objects.all()

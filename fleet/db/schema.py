@@ -16,7 +16,7 @@ class Schema:
 
     @property
     def too_new(self) -> str:
-        """Why this version must leave the database alone, if it must."""
+        """An error message if a later version has migrated the database, and otherwise ""."""
         if not self.unknown:
             return ""
         return (

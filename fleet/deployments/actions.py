@@ -1,4 +1,4 @@
-"""What can be asked of a deployment's running engines: a restart, and their logs."""
+"""Restarts a deployment's engines, and reads their logs."""
 
 from celery import current_app
 
@@ -8,11 +8,11 @@ from fleet.audit.log import record
 from fleet.clients.bus import on_bus
 from fleet.models import Deployment
 
-_TASK_SECONDS = 60  # a worker that returns later has started its engines anew anyway
+_TASK_SECONDS = 60  # a worker that is down for longer restarts its engines anyway
 
 
 def restart(deployment: Deployment) -> list[str]:
-    """Returns the live workers, each of which hands the task on when its own engines are back."""
+    """Starts a rolling restart, and returns its workers. Each passes the task on to the next."""
     live = on_bus(lambda link: link.present(WORKERS))
     workers = [worker.name for worker in live if worker.name in deployment.placed_on]
     if workers:

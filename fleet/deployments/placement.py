@@ -13,7 +13,7 @@ def choose_workers(
     elsewhere: Counter[str],
     lost: Collection[str] = (),
 ) -> list[str]:
-    """A placed replica stays while it can run, since moving it would empty its cache.
+    """The worker of each replica. A replica stays where it can run: moving empties its cache.
 
     `elsewhere` counts the devices that other deployments take on each worker.
     """
@@ -38,7 +38,7 @@ def choose_workers(
     }
 
     def needs_own_gpu(replica: int) -> bool:
-        """It fails on a GPU that it must share, as after a worker was lost, and another is free."""
+        """Whether the replica fails on a shared GPU while another worker has a free one."""
         worker = failing_on and failing_on.get((chosen[replica], deployment.engine_name(replica)))
         if not worker or not 0 < _gpus(worker) < taken_on(worker):
             return False
@@ -54,7 +54,6 @@ def choose_workers(
 
 
 def _gpus_per_replica(deployment: Deployment) -> int:
-    """The devices that each replica takes."""
     return int(deployment.options.get("gpus") or 1)
 
 
@@ -63,7 +62,7 @@ def _gpus(worker: WorkerHeartbeat) -> int:
 
 
 def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> list[Deployment]:
-    """The deployments whose replicas should be placed otherwise: changed, but not yet saved."""
+    """The deployments whose placement should change, with `placed_on` updated but not saved."""
     deployments = list(Deployment.objects.order_by("id"))
     changed = []
     for deployment in deployments:
@@ -84,7 +83,7 @@ def place(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> None:
 
 
 class AbsenceTimer:
-    """Tells a worker that is lost from one that is only restarting."""
+    """Reports a name as lost once it has been absent for GRACE_SECONDS, longer than a restart."""
 
     GRACE_SECONDS = 10.0  # after its heartbeat has expired
 

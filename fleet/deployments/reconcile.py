@@ -1,4 +1,4 @@
-"""Keeps Redis's catalog equal to SQL's, and deployments in step with the workers that live."""
+"""Keeps the catalog in Redis equal to the database, and replicas placed on live workers."""
 
 import asyncio
 import logging
@@ -29,7 +29,8 @@ async def reconcile_forever(link: Link) -> None:
                 catalog = await link.latest(CATALOG)
                 live = await link.present(WORKERS)
                 needed = {each.worker for each in catalog.placements} if catalog else set()
-                # With none heard from, the fault may be ours, and the first one back would get all.
+                # If no worker is present, Redis may be at fault. Moving replicas then would put
+                # them all on the first worker to return.
                 absent = needed - {worker.name for worker in live} if live else set()
                 lost = absences.lost(absent, loop.time())
                 version = catalog.version if catalog else None

@@ -33,13 +33,13 @@ class Finding:
     models: list[str] = field(default_factory=list)
     max_model_len: int | None = None
     kv_capacity_tokens: int | None = None
-    reuses_prefix: bool | None = None  # None: it could not be seen
+    reuses_prefix: bool | None = None  # None: unknown
     missing_flags: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
 
 async def examine(address: Address) -> Finding:
-    """It calls through the gateway's own transport. Of the replies, only names and counts leave."""
+    """Tests an endpoint through the gateway's transport. Returns no reply text, only figures."""
     finding = Finding(address.url)
     transport = transport_for(address.url, address.url, address.credential)
     try:

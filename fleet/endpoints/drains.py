@@ -1,4 +1,4 @@
-"""Draining an endpoint, and ending the drain when that endpoint is no more."""
+"""Starts an endpoint's drain, and deletes the drains of endpoints that are gone."""
 
 from collections.abc import Sequence
 
@@ -15,12 +15,12 @@ def start_drain(endpoint: Endpoint) -> None:
 
 
 def stale_drains(workers: Sequence[WorkerHeartbeat]) -> list[int]:
-    """Those of hosted engines that were stopped or have moved: another may be given their port."""
+    """The drains of replicas that have stopped or moved. Another engine may get the same port."""
     urls = {(w.name, engine.name): engine.status.url for w in workers for engine in w.engines}
 
     def holds(drain: Drain, deployment: Deployment) -> bool:
         places = [(p.worker, p.name) for p in placements(deployment) if p.name == drain.replica]
-        # While it starts, or its worker is not heard from, nothing is known of its URL.
+        # The URL is unknown while the replica starts or its worker is absent. Keep the drain.
         return any(urls.get(place, "") in ("", drain.url) for place in places)
 
     drains = Drain.objects.exclude(deployment=None).select_related("deployment__destination")

@@ -19,7 +19,7 @@ _SKILL_ROWS = {
 
 
 def caveats(engines: Iterable[str]) -> list[tuple[str, str]]:
-    """For a destination's page: each promise that its engines keep in part, and what happens."""
+    """For a destination's page: each feature that its engines support only in part, and how."""
     found: list[tuple[str, str | None]] = []
     for dialect in (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines)):
         found.append(("Tenants", dialect.tenant_caveat))

@@ -1,4 +1,4 @@
-"""Where a key's request would go, asked of the gateway's own rules without sending it."""
+"""Previews where a request would be routed, using the gateway's routing table."""
 
 import time
 from dataclasses import dataclass, field

@@ -30,7 +30,7 @@ class Presence:
 
     @classmethod
     def now(cls) -> "Presence":
-        """Nobody is present while Redis is away, so that pages and lists still answer."""
+        """The current heartbeats. Empty while Redis is down, so that pages and lists still work."""
         try:
             return on_bus(cls.read)
         except BusError:
@@ -95,7 +95,7 @@ def endpoints(presence: Presence) -> list[Endpoint]:
 
 
 def _entries(destination: Destination, presence: Presence) -> dict[str, str]:
-    """Its URLs, each with the name of the hosted engine that has it."""
+    """A destination's URLs, each with its replica's name, or "" for an outside engine."""
     if not destination.hosted:
         return dict.fromkeys(destination.endpoints, "")
     engines = (engine for engine in presence.engines() if engine.deployment == destination.name)
@@ -131,7 +131,7 @@ def _endpoint(
 
 
 def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
-    """One for each replica asked for, whether or not it runs yet; then those still stopping."""
+    """The status of each desired replica, running or not, followed by those still stopping."""
     running = {(w.name, e.name): e for w in presence.workers for e in w.engines}
     found = []
     for number in range(deployment.replicas):
@@ -159,7 +159,8 @@ def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
         return "Waiting for a worker to join."
     if deployment.runtime == ACE:
         return "Waiting for a worker that has the `engine` extra installed."
-    gpus = f"has {count} GPUs and " if (count := deployment.options.get("gpus") or 1) > 1 else ""
+    count = deployment.options.get("gpus") or 1
+    gpus = f"has {count} GPUs and " if count > 1 else ""
     return f"Waiting for a worker that {gpus}was started with --runtime {deployment.runtime}."
 
 

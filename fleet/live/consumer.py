@@ -72,7 +72,7 @@ def _admits(headers: Mapping[str, str]) -> bool:
 
 
 def _same_origin(headers: Mapping[str, str]) -> bool:
-    """Browsers send the cookie from any site's page, so the cookie alone proves nothing."""
+    """Checks the Origin header, since browsers send the session cookie from any site's page."""
     host = headers.get("host", "").lower()
     if headers.get("origin") in settings.CSRF_TRUSTED_ORIGINS:  # a proxy may rewrite the host
         return True

@@ -1,4 +1,4 @@
-"""Outside engines report no tree, so this makes their reports from the gateways' own index."""
+"""Builds tree reports for outside engines, which send none, from the gateways' index events."""
 
 import time
 from collections import defaultdict
@@ -38,7 +38,7 @@ class Estimates:
         self._now = 0.0
 
     def apply(self, index_events: Iterable[wire.IndexEvent]) -> list[wire.TreeReport]:
-        """Returns a report for each shown endpoint that the facts are about."""
+        """Applies the events, and returns a report for each shown endpoint that they affect."""
         urls = set()
         for event in index_events:
             if isinstance(event, wire.MarksReport | wire.Load) or event.endpoint in self._hosted:
@@ -56,7 +56,7 @@ class Estimates:
         return [self._report(url) for url in urls if self._states[url].next_report]
 
     def show(self, outside: Collection[str], hosted: Collection[str]) -> list[wire.TreeReport]:
-        """Takes the endpoints that exist now. Returns a first report for each new outside one."""
+        """Sets the current endpoints, and returns a first report for each new outside one."""
         self._hosted = hosted
         self._index.expire(time.time())
         now = time.monotonic()
@@ -74,7 +74,6 @@ class Estimates:
             state.touched, state.pending_events, state.requests = set(), [], []
 
     def _record_request(self, event: wire.Dispatched) -> None:
-        """Notes the node that the request ends on."""
         state, tree = self._states[event.endpoint], self._index.endpoints[event.endpoint].tree
         if state.next_report and event.chain.hashes:
             match = tree.match(Prefix(event.chain.hashes, event.chain.tenant))

@@ -1,4 +1,4 @@
-"""The frames that wait for one browser."""
+"""The queue of WebSocket frames for one subscriber."""
 
 import asyncio
 from collections import deque
@@ -8,7 +8,7 @@ MAX_BACKLOG_BYTES = 32 * 2**20
 
 
 class FrameQueue:
-    """Never makes the sender wait. One that falls too far behind starts over from a snapshot."""
+    """Never blocks the sender. A subscriber that falls too far behind gets a new snapshot."""
 
     def __init__(self, snapshot: Callable[[], str]) -> None:
         self._snapshot = snapshot

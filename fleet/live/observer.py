@@ -1,4 +1,4 @@
-"""Follows the bus, keeps the forest equal to what the endpoints hold, and has misses judged."""
+"""Reads the bus to keep the tree mirrors current, and to classify cache misses."""
 
 import asyncio
 import math
@@ -79,7 +79,7 @@ class Observer:
         for url, mirror in self._tree_mirrors.mirrors.items():
             self._seen_at[url] = time.monotonic()
             if mirror.summary.exact:
-                mirror.mark_unsynced()  # an idle engine would never show what was lost
+                mirror.mark_unsynced()  # an idle engine sends no report that would reveal the gap
 
     async def _update_endpoints(self, presence: Presence) -> None:
         engines = [engine for engine in presence.engines() if engine.status.state == "ready"]
@@ -102,7 +102,8 @@ class Observer:
         del self._seen_at[url]
         self._asked_at.pop(url, None)
         self._estimates.hide(url)
-        if (cache := self._history.cache(url)).exact:  # it has stopped, and its cache with it
+        cache = self._history.cache(url)
+        if cache.exact:  # the engine stopped, and lost its cache
             cache.restarted(time.time())
         if url in self._tree_mirrors.mirrors:
             self._tree_mirrors.forget(url)
@@ -112,5 +113,5 @@ class Observer:
         due = [url for url in urls if now - self._asked_at.get(url, -math.inf) > _ASK_AGAIN_SECONDS]
         if due:
             self._asked_at |= dict.fromkeys(due, now)
-            with suppress(BusError):  # the next roll call asks again
+            with suppress(BusError):  # the next poll asks again
                 await self._link.publish(COMMANDS, [SendSnapshot(endpoint=url) for url in due])

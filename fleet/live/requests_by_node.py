@@ -9,8 +9,8 @@ REQUESTS_KEPT = 2_000
 
 
 class RequestsByNode:
-    """A request is filed under the node that it ended on. A split leaves that id on the lower
-    half, so it stays right; when the node is evicted, its requests move up to what is left."""
+    """Each request is stored under its last node. A split leaves that node's id on the lower
+    half, so the id stays valid. An evicted node's requests pass to its nearest ancestor."""
 
     def __init__(self) -> None:
         self._ends: deque[tuple[str, int]] = deque(maxlen=REQUESTS_KEPT)

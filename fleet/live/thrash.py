@@ -12,7 +12,7 @@ _BUCKET_SECONDS = 10
 
 
 class Thrash(Struct, frozen=True, kw_only=True):
-    """Over the last `seconds`."""
+    """An endpoint's misses from eviction over the last `seconds`."""
 
     seconds: int = WINDOW_SECONDS
     requests: int  # that missed because of its evictions
@@ -41,7 +41,7 @@ class ThrashDetector:
 
     def missed(self, url: str, at: float, lost_tokens: int, idle_seconds: float) -> None:
         if at - idle_seconds <= self._flushed_at.get(url, 0.0):
-            return  # a larger cache would not have kept it
+            return  # a flush removed the prefix, so a larger cache would not have kept it
         bucket = self._bucket(url, at)
         bucket.requests += 1
         bucket.lost_tokens += lost_tokens

@@ -14,7 +14,7 @@ MAX_SEGMENTS = 1_000_000
 class SentRequest(Struct, frozen=True, gc=False):
     at: float
     tenant: str
-    hashes: bytes  # this and the next: little-endian int64, one item a segment
+    hashes: bytes  # like `tokens`: little-endian int64, one item per segment
     tokens: bytes  # estimates
     prompt_tokens: int  # the engine's count, if it gave one
     completion_tokens: int
@@ -39,7 +39,7 @@ class Traffic:
                 self._segments -= len(self._sent.popleft().hashes) // 8
 
     def recent(self) -> list[SentRequest]:
-        """Oldest first. May be called from any thread."""
+        """The recent requests, oldest first. Thread-safe."""
         with self._lock:
             sent = list(self._sent)
         return sorted(sent, key=lambda each: each.at)

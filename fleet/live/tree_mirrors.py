@@ -1,4 +1,4 @@
-"""Every endpoint's tree as this process knows it, and the frames that tell browsers of it."""
+"""Mirrors every endpoint's prefix tree, and streams the changes to WebSocket subscribers."""
 
 import threading
 from collections import deque
@@ -16,8 +16,8 @@ _EVICTIONS_KEPT = 50
 
 
 class TreeMirrors:
-    """Changed only on the event loop, and a change and its frame are one step: a watcher sees
-    each change once, in its snapshot or after it. What only reads may run on any thread.
+    """Write only on the event loop; read on any thread. A change and its frame are made
+    together, so a subscriber sees each change once: in its snapshot, or in a later frame.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class TreeMirrors:
         self._lock = threading.Lock()
 
     def apply(self, report: TreeReport, *, exact: bool) -> bool:
-        """Returns False after a gap. The last tree then stands until a whole report comes."""
+        """Returns False after a sequence gap. The last tree is then kept until a snapshot comes."""
         mirror = self.mirrors.get(report.endpoint)
         continues = mirror is not None and mirror.continues(report)
         whole = report.whole or report.sequence == 0
@@ -53,7 +53,7 @@ class TreeMirrors:
         return True
 
     def set_destinations(self, destinations: Mapping[str, str]) -> None:
-        """Takes each endpoint's destination, by URL."""
+        """`destinations` maps an endpoint's URL to the name of its destination."""
         self._names = destinations
         for url, mirror in self.mirrors.items():
             if mirror.summary.destination != destinations.get(url, mirror.summary.destination):
@@ -75,7 +75,7 @@ class TreeMirrors:
         return msgspec.json.encode({"endpoints": self.trees()})
 
     def pins(self) -> dict[str, frozenset[str]]:
-        """The holds that each ACE engine says it has, by URL."""
+        """The names of the pins that each ACE engine reports, by URL."""
         with self._lock:
             known = (each for each in self.mirrors.values() if each.summary.exact and each.synced)
             return {each.summary.url: each.pins for each in known}

@@ -30,7 +30,7 @@ _BATCH_ROWS = 2_000
 
 
 class TooNew(Exception):
-    """The copy has a migration that this version lacks."""
+    """The backup has a migration that this version lacks."""
 
 
 def holds_a_fleet() -> bool:
@@ -39,14 +39,14 @@ def holds_a_fleet() -> bool:
 
 
 def copy_out(file: Path) -> None:
-    """The database as of one moment, without holding up its writers."""
+    """Writes a consistent snapshot of the database to `file`, without blocking writers."""
     if connection.vendor == "sqlite":
         with connection.cursor() as cursor:
             cursor.execute("VACUUM INTO %s", [str(file)])
     with _opened(file) as copy:
         if connection.vendor != "sqlite":
             _copy_out_rows(copy)
-        with copy.cursor() as cursor:  # a login's key is a credential, and stored as it is
+        with copy.cursor() as cursor:  # session keys are credentials, stored in plain text
             cursor.execute("PRAGMA secure_delete = ON")
             cursor.execute("DELETE FROM django_session")
 
@@ -90,7 +90,7 @@ def _models(registry: Apps) -> list[type[Model]]:
 def _copy_rows(
     model: type[Model], source: BaseDatabaseWrapper, target: BaseDatabaseWrapper
 ) -> None:
-    """In plain SQL, since `bulk_create` would stamp each `created_at` with the present."""
+    """Copies with plain SQL, since `bulk_create` would overwrite each `created_at`."""
     fields, quote = model._meta.concrete_fields, target.ops.quote_name
     columns = ", ".join(quote(str(field.column)) for field in fields)
     places = ", ".join(["%s"] * len(fields))
@@ -106,7 +106,7 @@ def _copy_rows(
 
 
 def _advance_sequences(models: list[type[Model]]) -> None:
-    """Never backwards: a rollback would not undo that."""
+    """Moves each id sequence past the restored rows. Never back: `setval` is not rolled back."""
     with connection.cursor() as cursor:
         for meta in (model._meta for model in models if isinstance(model._meta.pk, AutoField)):
             table, key = map(connection.ops.quote_name, (meta.db_table, str(meta.pk.column)))

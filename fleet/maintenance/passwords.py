@@ -1,4 +1,4 @@
-"""Lets whoever can reach the database back in, when a password is lost."""
+"""Resets a lost password, for someone with access to the database."""
 
 from django.db import connection
 from rest_framework.exceptions import ValidationError
@@ -10,11 +10,11 @@ from fleet.serializers.people import UserSerializer
 
 
 class Refused(Exception):
-    """The message gives the cause and the way out."""
+    """The password was not changed. The message gives the cause and the fix."""
 
 
 def set_password(username: str, password: str) -> None:
-    """Logins end, since each is bound to the password that it began with."""
+    """Sets a user's password. Django then invalidates that user's sessions."""
     if Schema(connection).pending:
         raise Refused("The database is from an earlier version. Start the fleet once first.")
     with config_transaction():
@@ -27,4 +27,4 @@ def set_password(username: str, password: str) -> None:
         except ValidationError as error:
             raise Refused(" ".join(["Choose another password.", *map(str, error.detail)])) from None
         user.save()
-        PasswordAttempt.objects.all().delete()  # the tries that led here must not lock them out
+        PasswordAttempt.objects.all().delete()  # earlier failed attempts must not lock the user out

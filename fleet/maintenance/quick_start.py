@@ -66,7 +66,7 @@ def _unroute(*, keeping: RoutingRule | None) -> None:
 
 
 def _retire(deployment: Deployment) -> None:
-    if deployment.destination.rules.exists():  # the user's own, which need their destination
+    if deployment.destination.rules.exists():  # the user's own rules still need the destination
         deployment.replicas = 0
         deployment.save()
     else:

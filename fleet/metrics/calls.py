@@ -59,7 +59,7 @@ def _new_id() -> str:
 
 
 def _count(request: HttpRequest, status: int, seconds: float) -> None:
-    """By the view's name, never the path: a caller must not be able to mint series."""
+    """Labels by view name, not by path, so that callers cannot create new time series."""
     route = request.resolver_match.view_name if request.resolver_match else "unknown"
     method = request.method if request.method in HTTPMethod.__members__ else "other"
     _calls.labels(route, method, status).inc()

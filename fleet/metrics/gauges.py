@@ -77,7 +77,7 @@ def of_bus(bus: BusState) -> Iterator[Metric]:
 
 
 def of_configuration(bus: BusState) -> list[Metric]:
-    """Reads SQL."""
+    """The metrics that need the database."""
     presence = bus.presence
     in_force = Installation.objects.filter(catalog_version=bus.catalog_version).exists()
     deployments = Deployment.objects.select_related("destination")

@@ -1,4 +1,4 @@
-"""Answers `GET /metrics`, also while Redis or the database is away: that is when it matters."""
+"""Serves `GET /metrics`, even while Redis or the database is down."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -25,7 +25,7 @@ OtherRoles = Callable[[list[WorkerHeartbeat]], Iterable[Metric]]
 
 class Scraper:
     def __init__(self, other_roles: OtherRoles = lambda workers: ()) -> None:
-        """`neighbours` gives the families of other roles that share control's port."""
+        """`other_roles` gives the metrics of the roles that share control's port."""
         self._other_roles = other_roles
         self._sql = SqlThread("metrics")
         self._digests: tuple[str, ...] = ()  # as last read
@@ -66,7 +66,7 @@ async def _read_bus() -> gauges.BusState | None:
 
 
 async def _published_digests() -> tuple[str, ...]:
-    """Those that gateways and workers go by."""
+    """The token digests in the published catalog, which gateways and workers also use."""
     with suppress(BusError, TimeoutError):
         async with open_link() as link:
             if catalog := await _with_timeout(link.latest(CATALOG)):

@@ -1,1 +1,1 @@
-"""Why a request missed: what is remembered, how it is judged, and how the verdict is told."""
+"""Classifies cache misses from the history of requests, and explains them in words."""

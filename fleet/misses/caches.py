@@ -1,4 +1,4 @@
-"""What is known of each endpoint's cache: what it was given, and what it has lost since."""
+"""The history of each endpoint's cache: which prefixes it was sent, and which it has lost."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ FULL_AT = 0.8  # of a stated capacity: replies take room too
 
 
 class LastUse(NamedTuple):
-    """A request that left its prompt there, and the endpoint's two clocks at its end."""
+    """When an endpoint last cached a segment, with its prompt-token counters at that time."""
 
     at: float
     sent: int
@@ -29,23 +29,23 @@ class LastUse(NamedTuple):
 
 
 class SharedMaps:
-    """Shared by all endpoints, so that memory does not grow with the fleet."""
+    """The maps that all endpoints share, so that memory does not grow with the fleet."""
 
     def __init__(self) -> None:
         self.last_uses: LruMap[LastUse] = LruMap(MAX_LAST_USES)
-        self.depths: LruMap[int] = LruMap(MAX_MARKS)  # a mark's tokens, by an ACE engine
-        self.drops: LruMap[float] = LruMap(MAX_MARKS)  # when one reported a mark gone
+        self.depths: LruMap[int] = LruMap(MAX_MARKS)  # each mark's position in tokens
+        self.drops: LruMap[float] = LruMap(MAX_MARKS)  # when each mark was evicted
 
 
 class CacheHistory:
     def __init__(self, url: str, maps: SharedMaps) -> None:
         self.url = url
-        self.boot_id = ""  # only ACE engines tell theirs
+        self.boot_id = ""  # only ACE engines report one
         self.restarted_at = 0.0
         self._maps = maps
         self._seed = hash(url)
         self._sent = self._computed = 0  # prompt tokens so far
-        self._min_capacity = 0  # it has held at least this many
+        self._min_capacity = 0  # in tokens, as proven by past hits
         self._block = 0
 
     @property
@@ -53,7 +53,7 @@ class CacheHistory:
         return bool(self.boot_id)
 
     def rounding_tolerance(self, cached_tokens: int) -> int:
-        """A shortfall under this is rounding. Engines that count whole blocks show their size."""
+        """The shortfall that block rounding explains. Block size is inferred from hits."""
         if self.exact:
             return HEADER_TOKENS  # a recurrent model resumes at the checkpoint before it
         block = gcd(self._block, cached_tokens)
@@ -73,7 +73,7 @@ class CacheHistory:
             self._maps.depths.update(zip(marks, accumulate(sizes), strict=True))
 
     def last_use(self, hashes: Sequence[int]) -> tuple[int, LastUse | None]:
-        """How many of these segments it was given to keep, and when the last of them."""
+        """How many leading segments this endpoint has cached, and the last one's latest use."""
         last_uses, seed = self._maps.last_uses, self._seed
         depth = bisect_left(hashes, True, key=lambda each: last_uses.get(each ^ seed) is None)
         return depth, last_uses.get(hashes[depth - 1] ^ seed) if depth else None
@@ -103,7 +103,7 @@ class CacheHistory:
         indexed: bool,
         tokens: int,
     ) -> PrefixState:
-        """What became of a prefix of so many `tokens`, which this endpoint failed to reuse."""
+        """Why this endpoint failed to reuse a prefix of `tokens` tokens that it had cached."""
         if use.at < self.restarted_at <= served.ended_at:
             return "engine_restarted"
         if self.exact:
@@ -116,7 +116,7 @@ class CacheHistory:
     def prefix_state_elsewhere(
         self, served: MissEvidence, use: LastUse, seen: CandidateScore | None, wanted_tokens: int
     ) -> PrefixState:
-        """The same for a request that went to another endpoint, by what routing saw of this one."""
+        """The state of a prefix on this endpoint, when the request was routed to another."""
         if seen and seen.standing in ("down", "failed"):
             return "held"
         if use.at < self.restarted_at <= served.ended_at:
@@ -126,7 +126,7 @@ class CacheHistory:
         return "held"
 
     def _could_have_evicted(self, served: MissEvidence, use: LastUse, tokens: int) -> bool:
-        """Tokens leave only to make room: enough must have come since to fill the cache."""
+        """Whether enough tokens have arrived since `use` to fill the cache and evict the prefix."""
         if served.capacity_tokens and tokens > served.capacity_tokens:
             return True
         lost = tokens - (served.cached_tokens or 0)
@@ -134,7 +134,7 @@ class CacheHistory:
         return 2 * self.computed_since(use) >= lost and self._sent - use.sent + tokens > room
 
     def _update_min_capacity(self, hashes: Sequence[int], tokens: int, cached_tokens: int) -> None:
-        """A prompt that was reused nearly whole had outlasted all that was computed since."""
+        """A nearly full hit proves that the cache holds it plus all that was computed since."""
         if cached_tokens > FULL_AT * tokens and (use := self.last_use(hashes)[1]):
             outlasted = cached_tokens + self.computed_since(use)
             self._min_capacity = max(self._min_capacity, outlasted)

@@ -35,7 +35,7 @@ class Cause:
 
 
 def count_misses(records: Iterable[RequestRecord]) -> None:
-    """Call it once for each record, in the transaction that holds the usage lock."""
+    """Adds the misses to MissTally. Call it once per record, while holding the usage lock."""
     misses = [each for each in records if each.miss_cause not in ("", "first_seen")]
     if not misses:
         return
@@ -76,7 +76,7 @@ def count_misses(records: Iterable[RequestRecord]) -> None:
 
 
 def ranked(dev_key: int | None = None, since: datetime | None = None) -> list[Cause]:
-    """Of one key, or of all. `since` counts from the start of its hour."""
+    """The miss causes of one key or of all, worst first. `since` is rounded down to the hour."""
     rows = MissTally.objects.filter(hour__gte=_hour(since or timezone.now() - DEFAULT_PERIOD))
     if dev_key is not None:
         rows = rows.filter(dev_key=dev_key)

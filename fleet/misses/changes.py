@@ -12,20 +12,20 @@ from fleet.misses.lru import LruMap
 from gateway.prompt.segments import BYTES_PER_TOKEN, MESSAGE_TOKENS
 
 MAX_LINE_KEYS = 80_000  # a line takes two keys
-# Less than this in a row is a stock phrase, which any two prompts may share.
+# A shorter run of repeated lines is a stock phrase, which any two prompts may share.
 MIN_RUN_TOKENS = 32
 
 
 class LineMatch(NamedTuple):
     line: Line
-    earlier_message: int | None  # where it last stood; None if it is new
-    in_place: bool  # it stood just here, after the same segments
+    earlier_message: int | None  # the message that last held this line; None if it is new
+    in_place: bool  # it was at this position, after the same segments
 
 
 class Comparison(NamedTuple):
-    """What follows the segments that were sent before, in estimated tokens."""
+    """How the part of a prompt after its known segments compares, in estimated tokens."""
 
-    unchanged_tokens: int = 0  # a prefix still, though less than a segment
+    unchanged_tokens: int = 0  # a shared prefix that is shorter than a segment
     changed_tokens: int = 0
     change: Change | None = None
 

@@ -1,4 +1,4 @@
-"""The observer's part in explaining misses: from served requests to verdicts on the bus."""
+"""Reads miss evidence from the bus, classifies each request, and publishes the verdicts."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from bus.misses import MissEvidence, Verdict
 from bus.topics import MISS_EVIDENCE, VERDICTS
 from fleet.misses.history import History
 
-# The news of an eviction or a restart comes by another stream, and may be a little behind.
+# Classification waits this long, since evictions and restarts arrive on another stream.
 HOLD_SECONDS = 0.4
 _MAX_BATCHES_HELD = 500
 _REQUESTS_PER_YIELD = 50  # the gateway may share this event loop
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 async def classify_forever(
     link: Link, history: History, on_verdict: Callable[[MissEvidence, Verdict], None]
 ) -> None:
-    """The replay rebuilds some of the memory after a restart. A repeated verdict does no harm."""
+    """Replays the stream first, to rebuild the history. Duplicate verdicts are harmless."""
     arrivals: asyncio.Queue[tuple[float, list[MissEvidence]]] = asyncio.Queue(_MAX_BATCHES_HELD)
 
     async def listen() -> None:
@@ -35,7 +35,8 @@ async def classify_forever(
         for number, served in enumerate(batch, 1):
             try:
                 verdict = history.classify(served, time.time())
-                if not served.request_id.startswith(WARM_UP_PREFIX):  # remembered, but no traffic
+                # A pin's warm-up only adds history.
+                if not served.request_id.startswith(WARM_UP_PREFIX):
                     verdicts.append(verdict)
                     on_verdict(served, verdict)
             except Exception:

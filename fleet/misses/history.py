@@ -1,4 +1,4 @@
-"""Remembers what each tenant sent and where, and from that gathers the evidence on a request.
+"""The history of what each tenant sent to each endpoint, from which misses are classified.
 
 Hashes differ from tenant to tenant, so one bounded memory serves them all.
 """
@@ -52,7 +52,7 @@ class History:
             self.cache(fact.endpoint).restarted(fact.at)
 
     def classify(self, served: MissEvidence, now: float) -> Verdict:
-        """Also adds the request to the past of those that follow."""
+        """Classifies a request, then adds it to the history."""
         hashes = memoryview(served.chain.hashes).cast("q").tolist()
         cache = self.cache(served.endpoint)
         cache.restarted(served.refused_at or 0.0)
@@ -96,10 +96,10 @@ class History:
     def _compare(self, served: MissEvidence, hashes: list[int], known: int) -> Comparison:
         matches = self._lines.match(served, hashes, known)
         if known == len(hashes) or self._first_sent.get(hashes[known]):
-            return Comparison()  # if its lines are known, that is from a request that overtook it
+            return Comparison()  # its lines are known only from a later request
         end = self._prompt_ends.get(hashes[known - 1]) if known else None
         if end and not end.continued:
-            # A conversation goes on. Whatever its new turns quote, nothing has changed.
+            # This prompt continues a conversation. Text that its new turns quote is no change.
             self._prompt_ends.update([(hashes[known - 1], end._replace(continued=True))])
             return Comparison()
         return compare(matches) if matches else Comparison()

@@ -1,4 +1,4 @@
-"""A map that forgets what has gone longest without being written."""
+"""A bounded map that evicts the least recently written keys."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -13,7 +13,7 @@ _SPARE_SHARE = 0.01
 class LruMap(Generic[T]):
     """Keeps the last `size` keys, and up to a hundredth more.
 
-    Of one write the last key is forgotten first, so what stays of a prompt is a prefix of it.
+    Within one write, the last key is evicted first, so a prompt always keeps a prefix.
     """
 
     def __init__(self, size: int) -> None:
@@ -31,10 +31,11 @@ class LruMap(Generic[T]):
         for key, value in reversed(dict(items).items()):
             values.pop(key, None)
             values[key] = value
-        if (excess := len(values) - self._size) > _SPARE_SHARE * self._size:
+        excess = len(values) - self._size
+        if excess > _SPARE_SHARE * self._size:
             for key in list(islice(values, excess)):
                 del values[key]
 
     def touch(self, keys: Iterable[int], value: T) -> None:
-        """Renews these keys. Only those that have no value get this one."""
+        """Marks the keys as recently written. Keys that are new get `value`."""
         self.update((key, self._values.get(key, value)) for key in keys)

@@ -1,4 +1,4 @@
-"""The decision: from what is known of a request and its past, why it missed. Pure."""
+"""The pure function that decides why a request missed the cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ PrefixState = Literal["engine_restarted", "evicted", "held"]
 
 
 class CachedPrefix(NamedTuple):
-    """An endpoint that was given more of this prompt to keep than the request reused."""
+    """An endpoint that once cached a longer prefix of the prompt than the request reused."""
 
     endpoint: str
     state: PrefixState
@@ -24,18 +24,18 @@ class CachedPrefix(NamedTuple):
 class MissInputs:
     endpoint: str
     cached_tokens: int | None
-    obeys_skills: bool  # the engine is one of ours
+    obeys_skills: bool  # true for an ACE engine
     covered: int  # segments that the key's skills let it reuse
     segments: int
     sent_before: int  # leading segments that the tenant had sent
-    fell_short: bool  # it reused less than those, by more than rounding
+    fell_short: bool  # fewer than `sent_before` were reused, beyond rounding
     copies: Sequence[CachedPrefix]  # the longest first
     comparison: Comparison
 
 
 class Decision(NamedTuple):
     reason: Reason | None
-    cause: str = ""  # where it says more than the reason
+    cause: str = ""  # more specific than the reason, if known
     copy: CachedPrefix | None = None
 
 
@@ -67,7 +67,7 @@ def _blocked_by_skills(inputs: MissInputs) -> bool:
         return inputs.sent_before >= covered
     if covered and inputs.sent_before <= covered:
         return False
-    # An outside engine may reuse it all the same.
+    # An outside engine may reuse the prefix in spite of the skills.
     return inputs.obeys_skills or not cached or inputs.fell_short
 
 

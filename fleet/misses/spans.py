@@ -1,17 +1,17 @@
-"""Cuts a prompt into the stretches that its page draws: reused, lost, changed, repeated, new."""
+"""Splits a prompt into the spans that its page draws: reused, lost, changed, repeated, new."""
 
 from bisect import bisect_left
 
 from bus.misses import MissEvidence, Span, SpanState
 from fleet.misses.token_scale import TokenScale
 
-_EDGE_TOKENS = 8  # a stretch must reach further than this into a message to be said to touch it
+_EDGE_TOKENS = 8  # a span that reaches less far into a message is not counted as part of it
 
 
 def spans_of(
     served: MissEvidence, scale: TokenScale, sent_before: int, lengths: dict[SpanState, int]
 ) -> list[Span]:
-    """`stretches` are in the prompt's order. Whatever they leave is new."""
+    """`lengths` gives each state's tokens, in prompt order. The remaining tokens are new."""
     boundary, estimated_boundary = scale.tokens(sent_before), scale.estimates[sent_before]
 
     def message_at(token: int) -> int:
@@ -26,7 +26,8 @@ def spans_of(
     spans, start = [], 0
     rest: dict[SpanState, int] = {"new": scale.total}
     for state, wanted in (lengths | rest).items():
-        if (tokens := min(wanted, scale.total - start)) > 0:
+        tokens = min(wanted, scale.total - start)
+        if tokens > 0:
             edge = min(_EDGE_TOKENS, tokens // 2)
             first, last = message_at(start + edge), message_at(start + tokens - edge)
             spans.append(Span(state, first, last, tokens))

@@ -1,18 +1,16 @@
-"""Measures a prompt's prefixes in its engine's tokens, which the gateway could only estimate."""
+"""Converts the gateway's token estimates for a prompt's prefixes into the engine's tokens."""
 
 from collections.abc import Callable
 from itertools import accumulate
 
 from bus.misses import MissEvidence
 
-MIN_TOKEN_RATIO = (
-    0.7  # a prefix of prose may take this share of its estimate, however dense the rest
-)
+MIN_TOKEN_RATIO = 0.7  # lower bound on real tokens ÷ estimated tokens for a prefix
 
 
 class TokenScale:
     def __init__(self, served: MissEvidence, counted: Callable[[int], int | None]) -> None:
-        """`counted` gives the tokens of so many segments, if an engine ever counted them."""
+        """`counted(n)` is an engine's token count for the first n segments, if one is known."""
         self.estimates = [0, *accumulate(memoryview(served.chain.tokens).cast("q"))]
         self.total = served.prompt_tokens or self.estimates[-1]
         self.ratio = self.total / self.estimates[-1]

@@ -26,17 +26,17 @@ Entry = tuple[bytes, list[UsageRecord]]
 
 
 class Verdicts:
-    """Those that wait in Redis now."""
+    """The verdicts that are waiting in Redis."""
 
     def __init__(self) -> None:
         self._entries = on_bus(lambda link: link.oldest(VERDICTS, VERDICTS.max_entries))
-        # After a restart of the observer a request may have two. The first knew more.
+        # After the observer restarts, a request may have two verdicts. The first is better.
         self._unused = {
             each.request_id: each for _, batch in reversed(self._entries) for each in batch
         }
 
     def ready(self, entries: Sequence[Entry]) -> list[Entry]:
-        """The leading entries with no verdict to wait for: a record is first seen with its own."""
+        """The leading usage entries whose verdicts have arrived or are no longer awaited."""
         now = time.time()
 
         def waits(record: UsageRecord) -> bool:
@@ -52,7 +52,7 @@ class Verdicts:
         return {"miss_reason": "unknown"} if _expects_verdict(record) else {}
 
     def finish(self) -> None:
-        """Gives late verdicts to their records, and lets go of those that are used or too old."""
+        """Adds late verdicts to stored records, and deletes used or expired ones from Redis."""
         ids = list(self._unused)
         for first in range(0, len(ids), _IDS_PER_QUERY):
             self._store_late(ids[first : first + _IDS_PER_QUERY])

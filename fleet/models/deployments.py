@@ -9,14 +9,14 @@ from fleet.models.destinations import Destination
 
 
 class Deployment(models.Model):
-    """It has no name of its own, and ends with its destination."""
+    """A model that workers host. It takes its destination's name, and is deleted with it."""
 
     destination = models.OneToOneField(Destination, models.CASCADE, related_name="deployment")
     model = models.CharField(max_length=1000)
     replicas = models.PositiveIntegerField(default=1)
     runtime = models.CharField(max_length=32, default="ace")
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
-    options = models.JSONField(default=dict)  # as fleet.api.options checks them
+    options = models.JSONField(default=dict)  # see fleet.serializers.options
     placed_on = models.JSONField(default=list)  # the worker of each replica that has one
     made_by_up = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
@@ -25,7 +25,7 @@ class Deployment(models.Model):
         return self.name
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """Its destination speaks its runtime's dialect."""
+        """Also sets the destination's dialect to match the runtime."""
         self.destination.engine = self.runtime
         self.destination.save(update_fields=["engine"])
         super().save(*args, **kwargs)

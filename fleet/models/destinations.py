@@ -22,7 +22,7 @@ class Destination(models.Model):
 
     @property
     def aliases(self) -> list[str]:
-        """Those that a rule sends here."""
+        """The aliases that are routed to this destination."""
         return sorted({rule.model_alias.name for rule in self.rules.all()})
 
     @property
@@ -34,7 +34,7 @@ class Drain(models.Model):
     """An endpoint that finishes its requests and is given no new one."""
 
     url = models.CharField(max_length=2000, unique=True)
-    # A hosted engine only borrows its URL, so its drain ends with it.
+    # A replica's URL may be reused by another engine, so its drain is deleted with it.
     deployment = models.ForeignKey("Deployment", models.CASCADE, null=True, blank=True)
     replica = models.CharField(max_length=220, blank=True, default="")
 

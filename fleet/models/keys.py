@@ -28,7 +28,7 @@ def new_ref() -> str:
 
 class DevKey(db.Model):
     name = db.CharField(max_length=200)
-    ref = db.CharField(max_length=200, default=new_ref)  # tells namesakes apart in an export
+    ref = db.CharField(max_length=200, default=new_ref)  # tells keys of one name apart in an export
     tenant = db.ForeignKey(Tenant, db.PROTECT, related_name="keys")
     digest = db.CharField(max_length=64, unique=True)
     hint = db.CharField(max_length=16)  # enough of the secret to recognise it by
@@ -62,13 +62,13 @@ class DevKey(db.Model):
         return self.expires_at is not None and self.expires_at <= timezone.now()
 
     def rotate(self) -> None:
-        """Gives it a new secret, and saves it."""
+        """Generates a new secret, and saves the key."""
         self.secret = f"sk-ace-{secrets.token_hex(24)}"
         self.digest, self.hint = credential_digest(self.secret), f"sk-ace-…{self.secret[-4:]}"
         self.save()
 
     def revoke(self) -> None:
-        """Nothing may stand in the way of this, so the key's own rules go with it."""
+        """Revokes the key, and deletes its routing rules so that they cannot block that."""
         self.rules.all().delete()
         self.revoked_at = timezone.now()
         self.save(update_fields=["revoked_at"])

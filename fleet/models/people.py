@@ -68,7 +68,7 @@ class ApiToken(models.Model):
 
 
 class PasswordAttempt(models.Model):
-    """A try at a password that has not turned out right."""
+    """A password attempt that has failed, or is still being checked."""
 
     username_digest = models.CharField(max_length=64)  # people type passwords into that field
     address = models.CharField(max_length=64, db_index=True)

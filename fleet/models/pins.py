@@ -9,7 +9,7 @@ from fleet.models.routing import ModelAlias
 
 
 class Pin(models.Model):
-    """The only prompt text that the control plane stores."""
+    """A prefix that engines must keep. It is the only prompt text that control stores."""
 
     name = models.CharField(max_length=200, blank=True, default="")
     model_alias = models.ForeignKey(ModelAlias, models.PROTECT, related_name="pins")
@@ -39,8 +39,8 @@ class CopyState(models.TextChoices):
 
 
 class PinCopy(models.Model):
-    """A pin on one endpoint. It is written before the engine is asked, and outlives its pin until
-    the engine has been told to let go, so no outage leaves an engine with a pin nobody knows of."""
+    """A pin on one endpoint. The row is written before the warm-up and deleted after the unpin,
+    so an outage cannot leave an engine with a pin that control does not know of."""
 
     pin = models.ForeignKey(Pin, models.SET_NULL, related_name="copies", null=True)
     endpoint = models.CharField(max_length=2000)

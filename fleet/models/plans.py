@@ -27,7 +27,7 @@ class Plan(models.Model):
     detail = models.TextField(blank=True, default="")  # why it failed
     progress = models.FloatField(default=0)
     points = models.JSONField(default=list)
-    heard_at = models.DateTimeField(null=True, blank=True)  # from the task that runs it
+    heard_at = models.DateTimeField(null=True, blank=True)  # the running task's last heartbeat
 
     def __str__(self) -> str:
         return self.name

@@ -28,7 +28,7 @@ class RequestRecord(models.Model):
     miss_reason = models.CharField(max_length=20, null=True)  # noqa: DJ001 - null is "no miss"
     miss_cause = models.CharField(max_length=20, blank=True)
     lost_tokens = models.BigIntegerField(default=0)
-    diagnosis = models.JSONField(null=True)  # a bus.served.Diagnosis
+    diagnosis = models.JSONField(null=True)  # a bus.misses.Diagnosis
 
     class Meta:
         # One for each filter of the log, in the log's order.

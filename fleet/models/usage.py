@@ -36,7 +36,7 @@ class Rollup(models.Model):
 
 
 class PrefillPace(models.Model):
-    """What an endpoint's replies have shown of its prefill speed: see `PrefillCostModel`."""
+    """The stored state of an endpoint's `PrefillCostModel`."""
 
     endpoint = models.CharField(max_length=300, unique=True)
     moments = models.JSONField()

@@ -22,7 +22,7 @@ class Row:
 
     @property
     def fields(self) -> list[tuple[str, str, str]]:
-        """Each with its value before and after."""
+        """Each changed field, with its values before and after."""
         before, after = self.entry.before or {}, self.entry.after or {}
         return [(name, _text(before.get(name)), _text(after.get(name))) for name in before | after]
 

@@ -48,7 +48,7 @@ _INPUTS = (
 
 
 class BackendSerializer(RuleSerializer):
-    """A rule that brings its destination with it, and may give that an API key."""
+    """A routing rule that also creates its destination, and may set that one's API key."""
 
     api_key = ApiKey()
 

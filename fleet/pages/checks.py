@@ -23,7 +23,7 @@ def connection(request: HttpRequest) -> HttpResponse:
 
 
 def route(request: HttpRequest) -> HttpResponse:
-    """Without a query, the form that makes one."""
+    """Renders the route preview, or its form if there is no query."""
     if not request.GET:
         aliases = ModelAlias.objects.exclude(rules=None).order_by("name")
         choices = {"keys": DevKey.unrevoked().order_by("name"), "aliases": aliases}

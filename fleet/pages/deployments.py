@@ -29,7 +29,7 @@ _WITH_ALIASES = _DEPLOYMENTS.prefetch_related("destination__rules__model_alias")
 
 
 def _choices(literal: Any) -> dict[str, str]:
-    """The first is the default, which is left unsaid."""
+    """Select choices for a Literal. Its first value is the default, and is posted as ""."""
     default, *others = get_args(literal)
     return {"": default} | {name: name for name in others}
 
@@ -136,7 +136,7 @@ def restart(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 class FlatDeploymentSerializer(DeploymentSerializer):
-    """A form has no nesting, so options stand beside the other fields. It may route an alias."""
+    """Flattens `options` into top-level form fields, and can also route an alias."""
 
     model_alias = Name(write_only=True, required=False)
 

@@ -1,4 +1,4 @@
-"""A destination, with all that pages show of how it is doing."""
+"""A destination's health, engines and caveats, as the pages show them."""
 
 from dataclasses import dataclass
 

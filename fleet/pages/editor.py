@@ -32,7 +32,7 @@ class Editor(View):
     objects: ClassVar[QuerySet[Any]]
     serializer: ClassVar[type[Serializer[Any]]]
     template = "editor/form.html"
-    in_catalog = True  # otherwise a change is in force at once, with or without Redis
+    in_catalog = True  # False: changes need no publish, and apply even without Redis
     removal_verb = "Delete"
     removal_effect = "This cannot be undone."
 
@@ -78,7 +78,7 @@ class Editor(View):
         return self._render(target, filled)
 
     def form_valid(self, target: Any, serializer: Serializer[Any]) -> HttpResponse:
-        """The change has been stored. `target` is None if the object is new."""
+        """Responds after a successful save. `target` is None if the object is new."""
         saved = serializer.instance
         announce(self.request, f"{'Saved' if target else 'Created'} {saved}.", self.in_catalog)
         return redirect(self.section) if target else self.created(saved)

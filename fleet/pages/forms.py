@@ -62,7 +62,7 @@ def from_stored(inputs: Iterable[Input], stored: Mapping[str, Any]) -> list[Boun
 
 
 def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list[BoundInput]:
-    """Keeps what was typed, secrets aside, beside what is wrong with it."""
+    """Binds the posted text and its errors to the inputs. Secrets are left blank."""
     return [
         BoundInput(
             each,
@@ -74,6 +74,6 @@ def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list
 
 
 def _sentences(errors: Any) -> list[str]:
-    if isinstance(errors, Mapping):  # those of a list, by position
+    if isinstance(errors, Mapping):  # a list field's errors, by position
         return [f"Line {line + 1}: {error}" for line, found in errors.items() for error in found]
     return [str(error) for error in errors]

@@ -44,7 +44,7 @@ class Switches:
 
 
 def _switches(*keys: DevKey) -> list[Switches]:
-    """Asks the gateway's own rulebook which engines each key can reach."""
+    """Each key's skill switches, with the caveats of the engines that the key can reach."""
     catalog = build_catalog()
     routing_table = RoutingTable(catalog)
     published = {key.id: key for key in catalog.keys}
@@ -89,7 +89,7 @@ class Rotation(View):
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
         with config_transaction():
             key = get_object_or_404(DevKey.unrevoked(), pk=pk)
-            if request.POST.get("replaces") != key.hint:  # a reload must not end the new secret
+            if request.POST.get("replaces") != key.hint:  # a reload must not rotate again
                 messages.warning(request, f"{key} was already rotated, and is left as it is.")
                 return redirect("keys")
             key.rotate()

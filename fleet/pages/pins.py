@@ -100,7 +100,7 @@ class PinEditor(Editor):
 
 
 def _messages(typed: str) -> object:
-    """A browser sends each line break as CRLF, which no client's prompt would match."""
+    """Reads JSON messages or a system prompt. Undoes the browser's CRLF, which clients lack."""
     text = typed.removeprefix("\ufeff").replace("\r\n", "\n")
     if "".join(text[:200].split()).startswith('[{"'):
         return _json_or_text(text)
@@ -108,7 +108,7 @@ def _messages(typed: str) -> object:
 
 
 def _json_or_text(text: str) -> object:
-    """Text that is no JSON is passed on, for the serializer to refuse."""
+    """Parses JSON. Invalid text is returned as it is, for the serializer to refuse."""
     try:
         return json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):

@@ -116,6 +116,6 @@ def _chart(plan: Plan, at: dict[tuple[int, int], dict[str, Any]]) -> Chart:
 
 
 def _smallest_enough(plan: Plan) -> dict[str, Any] | None:
-    """The least cache, over all engines, that comes near the ceiling."""
+    """The point with the least total cache whose hit rate is near the ceiling."""
     near = [point for point in plan.points if point["hit_rate"] >= _ENOUGH * plan.ceiling > 0]
     return min(near, key=lambda point: point["engines"] * point["capacity_tokens"], default=None)

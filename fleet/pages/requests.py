@@ -16,7 +16,7 @@ from fleet.serializers.requests import NO_MISS, LogQuery
 from fleet.usage.request_log import LogPage
 
 _KEYS_OFFERED = 500
-_MIN_WIDTH = 0.6  # percent of the bar, so that the smallest stretch can be seen
+_MIN_WIDTH = 0.6  # percent of the bar, so that the smallest span is visible
 _STATES = {
     "reused": "Reused",
     "unreported": "Sent before; reuse not reported",
@@ -71,7 +71,7 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
 
 
 def row_of(record: RequestRecord) -> dict[str, Any]:
-    """With the outcome in a word, and the tone of its mark."""
+    """A row of the request log: the record, its outcome, and that outcome's CSS class."""
     if record.miss_reason:
         outcome = wording.REASONS[record.miss_reason]
         tone = "" if record.miss_reason in ("first_seen", "unknown") else "degraded"

@@ -11,7 +11,7 @@ from fleet.models import ModelAlias
 
 
 def client_snippets(request: HttpRequest, secret: str, models: list[str]) -> dict[str, str]:
-    """By client. The model is one that the key may use, so that the first call works."""
+    """A code snippet for each client. It names a model that the key may use."""
     gateway = settings.GATEWAY_URL or request.build_absolute_uri("/")
     base_url = gateway.rstrip("/").removesuffix("/v1") + "/v1"
     routed = ModelAlias.objects.exclude(rules=None).order_by("id").values_list("name", flat=True)

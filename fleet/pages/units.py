@@ -10,7 +10,7 @@ UNKNOWN = "\N{EN DASH}"
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
-    """To three digits, in the largest unit that it fills."""
+    """Formats a value to three digits, in the largest unit that fits."""
     size, unit = next((each for each in units[::-1] if value >= each[0] * 0.9995), units[0])
     amount = value / size
     return f"{amount:,.0f}{unit}" if amount >= 100 else f"{round(amount, 2):.3g}{unit}"

@@ -30,7 +30,7 @@ class WorkerRow:
 
     @property
     def crowded(self) -> bool:
-        """An engine keeps the threads that it started with, whoever joins it."""
+        """Whether CPU engines, which keep their threads as others join, exceed the cores."""
         threads = [engine.threads for engine in self.worker.engines if engine.device == "cpu"]
         return sum(threads) > max(self.worker.cores, len(threads))
 

@@ -1,4 +1,4 @@
-"""The ledger of pins' copies: which warm-ups are due, and which holds must be let go."""
+"""Tracks each pin on each endpoint: which warm-ups are due, and which holds to release."""
 
 import time
 from collections import defaultdict
@@ -19,7 +19,7 @@ from fleet.pins.warm_up import Outcome
 
 KEEP_WARM_SECONDS = 30.0
 RETRY_SECONDS = 3.0
-REFUSED_SECONDS = 600.0  # or sooner, when another pin leaves that engine
+REFUSED_SECONDS = 600.0  # until a refused pin is retried, unless another pin frees room first
 
 PINS = Pin.objects.select_related("model_alias", "tenant").defer("encrypted_prefix")
 
@@ -38,14 +38,14 @@ def any_stored() -> bool:
 
 
 class CopyTracker:
-    """Heartbeats and reports lag, or go missing with Redis, so an absence must last to count."""
+    """Counts an endpoint or hold as gone only after a grace period, since reports lag."""
 
     def __init__(self) -> None:
         self._absent_endpoints = AbsenceTimer()
         self._absent_holds = AbsenceTimer()
 
     def reconcile(self, presence: Presence, reported: Reported) -> dict[str, list[DueWarmUp]]:
-        """Brings the copies in line with pins and endpoints. Returns what is due, by URL."""
+        """Updates the PinCopy rows to match pins and endpoints. Returns due warm-ups, by URL."""
         _expire()
         targets, now = PinTargets(presence), time.time()
         self._warm_lost_again(reported, now)
@@ -64,7 +64,7 @@ class CopyTracker:
         return due
 
     def _warm_lost_again(self, reported: Reported, now: float) -> None:
-        """A restored database may count on holds that were let go since."""
+        """Warms pins again that engines no longer report, as after a database restore."""
         pinned = PinCopy.objects.filter(state=CopyState.PINNED)
         believed = pinned.filter(endpoint__in=reported).values_list("endpoint", "hold")
         absent = [hold for url, hold in believed if hold not in reported[url]]
@@ -95,25 +95,24 @@ def _with_terms(copy: PinCopy, terms: str) -> PinCopy:
 
 
 def _mark_cold(copy: PinCopy | None) -> None:
-    """An outside engine that is down may come back empty."""
+    """Schedules a new warm-up, since an outside engine that is down may come back empty."""
     if copy and copy.state == CopyState.WARM:
         PinCopy.objects.filter(pk=copy.pk).update(state=CopyState.WARMING, due_at=0.0)
 
 
 @dataclass(frozen=True)
 class WarmUpRequest:
-    """All that one warm-up sends."""
-
     hold: Hold
     body: bytes
     terms: str
 
 
 def request_for(due: DueWarmUp) -> WarmUpRequest | None:
-    """None if the pin has ended since the survey."""
+    """The request for a due warm-up, or None if the pin has since been deleted or expired."""
     copy = PinCopy.objects.select_related("pin__model_alias").filter(pk=due.copy).first()
-    if copy is None or (pin := copy.pin) is None:
+    if copy is None or copy.pin is None:
         return None
+    pin = copy.pin
     seconds = (pin.expires_at - timezone.now()).total_seconds() if pin.expires_at else None
     if seconds is not None and seconds <= 0:
         return None
@@ -122,7 +121,7 @@ def request_for(due: DueWarmUp) -> WarmUpRequest | None:
 
 
 def store_outcome(due: DueWarmUp, request: WarmUpRequest, outcome: Outcome) -> None:
-    """An outcome counts only if the terms still are those that it was sent on."""
+    """Stores a warm-up's outcome, unless the engine restarted or the expiry changed meanwhile."""
     lasts = outcome.state == CopyState.PINNED and due.target.boot_id
     pauses = {CopyState.FAILED: RETRY_SECONDS, CopyState.REFUSED: REFUSED_SECONDS}
     PinCopy.objects.filter(pk=due.copy, terms=request.terms).update(
@@ -138,13 +137,13 @@ def orphans() -> list[PinCopy]:
 
 
 def unknown(reported: Reported) -> set[str]:
-    """Holds with no row, as after a restore. Nothing else would ever let them go."""
+    """Reported holds that have no PinCopy row, as after a restore. They must be released."""
     held = {hold for holds in reported.values() for hold in holds}
     return held.difference(PinCopy.objects.values_list("hold", flat=True))
 
 
 def delete_released(released: Sequence[PinCopy]) -> None:
-    """The room that they leave may now fit a pin that was refused."""
+    """Deletes released copies, and retries the refused pins that may now fit."""
     PinCopy.objects.filter(pk__in=[copy.pk for copy in released]).delete()
     freed = {copy.endpoint for copy in released if copy.state == CopyState.PINNED}
     PinCopy.objects.filter(endpoint__in=freed, state=CopyState.REFUSED).update(due_at=0.0)

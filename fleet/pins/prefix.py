@@ -14,7 +14,7 @@ from gateway.prompt.segments import segment
 
 
 def encoded(messages: list[Any], tools: list[Any]) -> str:
-    """JSON with its keys in the order given, as templates print them. Raises BadRequest."""
+    """Validates a prefix and encodes it as JSON, keeping key order. Raises BadRequest."""
     fields: Fields = {}
     for name, value in {"messages": messages, **({"tools": tools} if tools else {})}.items():
         try:

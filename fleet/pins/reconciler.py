@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class PinReconciler:
-    """Endpoints are warmed side by side, and each is given one pin at a time, the oldest first."""
+    """Warms endpoints concurrently. Each endpoint gets one pin at a time, oldest first."""
 
     def __init__(self, link: Link, tree_mirrors: TreeMirrors, gateway_url: str) -> None:
         self._tree_mirrors = tree_mirrors
@@ -47,7 +47,7 @@ class PinReconciler:
         reported = self._tree_mirrors.pins()
         if not (any(reported.values()) or await self._sql.call(copies.any_stored)):
             return
-        busy = set(self._busy)  # what the survey says of these is stale if they finish meanwhile
+        busy = set(self._busy)  # their due lists go stale if they finish during the query
         due = await self._sql.call(
             self._tracker.reconcile, await Presence.read(self._link), reported
         )
@@ -57,7 +57,7 @@ class PinReconciler:
             self._tasks.create_task(self._warm(url, due[url]))
 
     async def _release(self, reported: copies.Reported) -> None:
-        """Not while its warm-up is under way, which would pin it again."""
+        """Unpins orphaned holds, except those with a warm-up in flight, which would pin again."""
         in_flight = set(self._in_flight)
         ended = [c for c in await self._sql.call(copies.orphans) if c.pk not in in_flight]
         if holds := {copy.hold for copy in ended} | await self._sql.call(copies.unknown, reported):

@@ -1,4 +1,4 @@
-"""How a pin is doing, on each endpoint and as a whole."""
+"""A pin's status, on each endpoint and overall."""
 
 import time
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from fleet.pins.copies import KEEP_WARM_SECONDS, PINS
 from fleet.pins.targets import PinTargets, Target
 
 WAITING = "waiting"
-STATUSES = ("refused", "failed", "warming", "warm", "pinned", WAITING)  # the first that any has
+STATUSES = ("refused", "failed", "warming", "warm", "pinned", WAITING)  # worst first
 
 MAX_WAIT_SECONDS = 50.0  # less than the minute after which proxies and clients give up
 _SETTLING_SECONDS = 8.0  # for a gateway to check a new endpoint, and for one more try
@@ -61,7 +61,8 @@ class PinStatus:
 
     @property
     def detail(self) -> str:
-        match status := self.status:
+        status = self.status
+        match status:
             case CopyState.REFUSED | CopyState.FAILED:
                 first = next(each for each in self.endpoints if each.status == status)
                 return f"{first.destination} at {first.url}: {first.detail}"
@@ -88,7 +89,7 @@ def _endpoint_status(pin: Pin, target: Target, copy: PinCopy | None) -> Endpoint
 
 
 def wait_until_warm(pin_id: int) -> PinStatus:
-    """Waits until every engine that is up has answered, one has refused, or patience ends."""
+    """Waits until every healthy engine has answered, one has refused, or the wait times out."""
     began = time.monotonic()
     while pin := PINS.filter(pk=pin_id).first():
         presence = Presence.now()

@@ -16,16 +16,16 @@ from gateway.routing.rules import RoutingTable
 @dataclass(frozen=True)
 class Target:
     endpoint: Endpoint
-    key: DevKey  # one whose rules lead there
+    key: DevKey  # a key whose rules route to the endpoint
     boot_id: str  # empty where a restart cannot be seen
 
     def terms(self, pin: models.Pin) -> str:
-        """A copy that was made on other terms is made again."""
+        """The engine's boot id and the pin's expiry. If either changes, the pin is warmed again."""
         return f"{self.boot_id} {pin.expires_at.timestamp() if pin.expires_at else ''}"
 
 
 class PinTargets:
-    """The fleet's rules and endpoints, as they are now."""
+    """Finds the endpoints of a pin, from a snapshot of the rules and heartbeats."""
 
     def __init__(self, presence: Presence) -> None:
         rules = catalog_rules()
@@ -39,7 +39,7 @@ class PinTargets:
         self.urls = {each.url for listed in self._endpoints.values() for each in listed}
 
     def of(self, pin: models.Pin) -> dict[str, Target]:
-        """By URL. A key of the tenant may have rules of its own, and those count too."""
+        """The pin's targets by URL, including those that only one key's own rules reach."""
         anyone = DevKey(id=0, name="pin", digest="", tenant=pin.tenant.name)
         own = (pk for pk, tenant in self._keys_with_rules if tenant == pin.tenant_id)
         found: dict[str, Target] = {}

@@ -15,7 +15,7 @@ from fleet.models import CopyState
 from fleet.pins.targets import Target
 
 _TIMEOUT = aiohttp.ClientTimeout(total=1800, sock_connect=5)  # a long prefill on a CPU
-_REFUSALS = (400, 409, 413, 422)  # of this very prefix, so trying again soon is no use
+_REFUSALS = (400, 409, 413, 422)  # the prefix itself is refused, so a quick retry is useless
 _DETAIL_LENGTH = 500
 
 

@@ -16,13 +16,13 @@ _HASH_MULTIPLIER = 0x1E3779B97F4A7C15  # spreads a block's position over all 64 
 
 
 def fitting_block_tokens(traffic: Sequence[SentRequest]) -> int:
-    """Only whole blocks are shared, so short prompts need small ones."""
+    """Picks a block size. Only whole blocks are shared, so short prompts need small ones."""
     wanted = fmean(sent.prompt_tokens for sent in traffic) / _BLOCKS_PER_PROMPT
     return next((size for size in _BLOCK_SIZES if size >= wanted), _BLOCK_SIZES[-1])
 
 
 def as_trace(traffic: Sequence[SentRequest], block_tokens: int) -> bytes:
-    """Of the newest requests that fit MAX_BLOCKS."""
+    """A trace of the newest requests that fit in MAX_BLOCKS."""
     traffic = sorted((sent for sent in traffic if sent.hashes), key=lambda sent: sent.at)
     if not traffic:
         return b""
@@ -32,14 +32,15 @@ def as_trace(traffic: Sequence[SentRequest], block_tokens: int) -> bytes:
     for sent in reversed(traffic):
         ends = np.ceil(np.frombuffer(sent.tokens, "<i8").cumsum() * scale)
         length = int(ends[-1])
-        if (room := room - length // block_tokens - 1) < 0:
+        room = room - length // block_tokens - 1
+        if room < 0:
             break
         prompts.append((sent, length, _blocks(sent, ends, block_tokens)))
     return _encode(prompts[::-1])
 
 
 def _tokens_per_estimate(traffic: Sequence[SentRequest]) -> float:
-    """One scale for all, since a shared prefix must have one length wherever it occurs."""
+    """Real tokens per estimated token. One ratio for all keeps a shared prefix at one length."""
     ratios = (
         sent.prompt_tokens / max(1, int(np.frombuffer(sent.tokens, "<i8").sum()))
         for sent in traffic

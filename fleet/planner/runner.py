@@ -16,14 +16,14 @@ from gateway.simulator import Setup
 
 MAX_SECONDS = 3600
 _SAVE_SECONDS = 0.5
-_ABANDONED = timedelta(minutes=2)  # of silence: its control plane died
+_ABANDONED = timedelta(minutes=2)  # without a heartbeat, a running plan's process has died
 
 stopping = threading.Event()
 _running = threading.Lock()
 
 
 def run_waiting_plans() -> None:
-    """One at a time, so that Celery's other threads stay free to store usage."""
+    """Runs queued plans one at a time, so that Celery's other threads can store usage."""
     if not _running.acquire(blocking=False):
         return
     try:

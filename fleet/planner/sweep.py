@@ -1,4 +1,4 @@
-"""The process that reads and replays a trace, so that the control plane's own lose no time.
+"""A subprocess that reads and replays a trace, so that control's processes are not slowed.
 
 It takes a Job as its argument and the trace as its input, and prints a line for each message.
 """
@@ -53,7 +53,7 @@ Message = Refusal | Summary | SweepProgress | Point
 
 @contextmanager
 def run_sweep(job: SweepJob, trace: bytes) -> Iterator[Iterator[Message]]:
-    """Leaving the block ends the process. So does its parent's death, at its next message."""
+    """Runs the subprocess and yields its messages. It ends with the block, or with its parent."""
     command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(job).decode()]
     with tempfile.TemporaryFile() as file:
         file.write(trace)

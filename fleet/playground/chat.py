@@ -67,7 +67,7 @@ class Caller:
     user_agent: str
 
     async def chat(self, request: Mapping[str, object]) -> AsyncIterator[Event]:
-        """Ends with Done or Failed. Closing it early cancels the request at the engine."""
+        """Streams events, ending with Done or Failed. Closing it cancels the request."""
         url = f"{self.gateway_url}/v1/chat/completions"
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
         grant = Grants(fleet_secret()).issue(self.key, time.time())
@@ -102,7 +102,8 @@ async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterato
         if chunk.error:
             yield Failed(chunk.error.message)
             return
-        if (reported := reported_in(data)).usage:
+        reported = reported_in(data)
+        if reported.usage:
             counts = reported.counts()
         delta = (chunk.choices[0].delta if chunk.choices else None) or _Delta()
         if text := delta.content or delta.reasoning or delta.reasoning_content:

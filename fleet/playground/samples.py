@@ -35,7 +35,7 @@ class SampleProgress(Struct, kw_only=True):
     cached_tokens: int = 0
 
 
-# It outlasts a run, so a run that died unseen blocks the next one only briefly.
+# The progress expires soon after the longest run, so a crashed run blocks only briefly.
 _PROGRESS = ExpiringValues("ace:samples", SampleProgress, lifetime_seconds=MAX_SECONDS + 30)
 
 
@@ -44,8 +44,9 @@ def progress() -> SampleProgress:
 
 
 def start(gateway_url: str, key: DevKey, model: str) -> SampleProgress:
-    """While a run goes on, asking again only reports on it."""
-    if (current := progress()).state == "running":
+    """Starts a run and returns its progress. If one is running, returns that one's progress."""
+    current = progress()
+    if current.state == "running":
         return current
     started = SampleProgress(state="running", model=model, total=len(_script()))
     on_bus(lambda link: link.set_value(_PROGRESS, _LATEST, started))

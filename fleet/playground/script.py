@@ -54,11 +54,11 @@ _STAMPED = 3
 class SampleTurn:
     question: str
     system: str = ""  # opens a conversation
-    after: int | None = None  # or goes on from that step's reply
+    after: int | None = None  # or continues from the reply to that turn
 
 
 def sample_script(seed: int, now: datetime) -> list[SampleTurn]:
-    """Conversations that take turns, a branch in each subject, and a prompt that always misses."""
+    """Interleaved conversations, one branch per subject, and timestamped prompts that miss."""
     random = Random(seed)
 
     def ask(system: str) -> str:

@@ -26,7 +26,7 @@ class ConnectionTestSerializer(Strict):
     api_key = ApiKey()
 
     def run(self) -> Finding:
-        """With the credential that a gateway would send to such a destination."""
+        """Tests the endpoint with the credential that a gateway would send to it."""
         destination = Destination(
             name="",
             endpoints=(self.validated_data["endpoint"],),

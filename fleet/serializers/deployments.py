@@ -77,7 +77,8 @@ class DeploymentSerializer(Strict):
             raise serializers.ValidationError({"model": problem})
         if errors := foreign_options(runtime, options):
             raise serializers.ValidationError({"options": errors})
-        if 0 < count <= (prefilling := options.get("prefill_replicas") or 0):
+        prefilling = options.get("prefill_replicas") or 0
+        if 0 < count <= prefilling:
             problem = (
                 f"With `prefill_replicas` at {prefilling}, none of {count} would be left to "
                 f"decode. Lower it, or run at least {prefilling + 1} replicas."

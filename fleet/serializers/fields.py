@@ -1,4 +1,4 @@
-"""The kinds of value that several objects share, with their limits."""
+"""Serializer fields that several objects share, with their limits."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -77,7 +77,7 @@ class EndpointURL(serializers.CharField):
 
 
 class Distinct(serializers.ListField):
-    """A list in which saying a thing twice is saying it once. Null is the empty list."""
+    """A list without duplicates. Null is the empty list."""
 
     def run_validation(self, data: Any = serializers.empty) -> Any:
         return super().run_validation([] if data is None else data)

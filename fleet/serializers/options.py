@@ -12,7 +12,7 @@ from fleet.serializers.fields import MAX_COUNT, Choice, Limit, Strict
 
 DEFAULTS = asdict(ProgramOptions()) | asdict(EngineOptions()) | {"prefill_replicas": 0}
 
-_LARGEST_SHARE = 0.9  # running requests need the rest
+_LARGEST_SHARE = 0.9  # of the KV cache; running requests need the rest
 
 
 class Fraction(serializers.FloatField):
@@ -25,7 +25,7 @@ class Fraction(serializers.FloatField):
 
     def to_internal_value(self, data: Any) -> float:
         fraction = super().to_internal_value(data)
-        if math.isnan(fraction):  # it is neither below nor above a limit
+        if math.isnan(fraction):  # NaN passes the range validators
             raise serializers.ValidationError(self._problem)
         return fraction
 
@@ -69,12 +69,12 @@ class OptionsSerializer(Strict):
 
 
 def options_of(runtime: str) -> tuple[str, ...]:
-    """Those of its engines, and the one that only steers gateways."""
+    """The options that a runtime takes. `prefill_replicas` only affects routing."""
     return (*RUNTIMES[runtime].options, *(["prefill_replicas"] if runtime == ACE else []))
 
 
 def chosen(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """The options that differ from their defaults."""
     return {name: value for name, value in options.items() if value not in (None, DEFAULTS[name])}
 
 

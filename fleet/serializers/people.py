@@ -84,7 +84,7 @@ class PasswordChangeSerializer(Strict):
         return password
 
     def create(self, validated_data: dict[str, Any]) -> Any:
-        """Signs the user out everywhere but here."""
+        """Sets the password, and ends the user's other sessions."""
         request = self.context["request"]
         request.user.set_password(validated_data["new_password"])
         with config_transaction():

@@ -111,7 +111,7 @@ class PinSerializer(Strict):
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Pin:
-        """Saying a pin again renews it."""
+        """Creating a pin that already exists renews it."""
         identity = {
             "model_alias": ModelAlias.objects.get(name=validated_data["model_alias"]),
             "tenant": Tenant.named(validated_data["tenant"]),
@@ -131,7 +131,7 @@ class PinSerializer(Strict):
         return self.update(pin, validated_data)
 
     def update(self, instance: Pin, validated_data: dict[str, Any]) -> Pin:
-        """A lifetime runs from when it is given."""
+        """`ttl_seconds` counts from this update."""
         instance.name = validated_data.get("name", instance.name)
         if "ttl_seconds" in validated_data:
             ttl = instance.ttl_seconds = validated_data["ttl_seconds"]

@@ -131,7 +131,8 @@ def _uploaded(attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _recorded(attrs: dict[str, Any]) -> dict[str, Any]:
-    if not (recent := traffic.recent()):
+    recent = traffic.recent()
+    if not recent:
         raise _refused(f"{NO_TRAFFIC} Or upload a trace.")
     block_tokens = attrs.get("block_tokens") or fitting_block_tokens(recent)
     return {
@@ -156,12 +157,12 @@ def _refused(reason: str) -> serializers.ValidationError:
 
 
 def _sizes_up_to(tokens: int) -> list[int]:
-    """Round sizes, of which only the last holds so many tokens."""
+    """Round cache sizes, up to the first one that holds `tokens`."""
     smaller = sum(size < tokens for size in _ROUND_SIZES)
     return _ROUND_SIZES[: smaller + 1][-_SIZES_TRIED:]
 
 
 def discard(plan: Plan) -> None:
-    """A plan that is running stops within a second."""
+    """Deletes the plan. If it is running, it stops within a second."""
     record(Change("deleted", "plan", plan.name))
     plan.delete()

@@ -42,7 +42,7 @@ class SamplesSerializer(Strict):
     model = Name(max_length=MAX_MODEL_LENGTH, required=False)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        """What is left out is chosen: a key with both skills and no limit, and its first alias."""
+        """By default, picks a key with both skills and no limit, and that key's first alias."""
         published = build_catalog()
         usable = [key for key in published.keys if (key.expires_at or inf) > time.time()]
         chosen = [catalog_key(attrs["dev_key"])] if "dev_key" in attrs else usable

@@ -20,7 +20,7 @@ class AliasSerializer(Strict):
         return ModelAlias.objects.create(**validated_data)
 
     def update(self, instance: ModelAlias, validated_data: dict[str, Any]) -> Any:
-        """Under a new name it is the user's, with its rules: the next `up` must not remove them."""
+        """A renamed alias and its rules become the user's, so that `up` no longer removes them."""
         if validated_data.get("name", instance.name) != instance.name:
             instance.made_by_up = False
             instance.rules.update(made_by_up=False)
@@ -54,7 +54,7 @@ class RuleSerializer(Strict):
         return attrs | {"destination": str(name)}
 
     def create(self, validated_data: dict[str, Any]) -> RoutingRule:
-        """Saying a rule again updates it, where a second one would double its weight."""
+        """Creating a rule that already exists updates it. A duplicate would double its weight."""
         fields = _resolve(validated_data)
         rule = RoutingRule(**fields)
         same = RoutingRule.objects.filter(**{name: getattr(rule, name) for name in _IDENTITY})
@@ -65,7 +65,7 @@ class RuleSerializer(Strict):
         return super().update(instance, _resolve(validated_data))
 
     def _duplicate(self, attrs: dict[str, Any]) -> RoutingRule | None:
-        """Another rule that is what this one would become."""
+        """Another rule that this one would duplicate after the update."""
         alias, destination, upstream, tenant, key = (self._after(attrs, f) for f in _IDENTITY)
         same = RoutingRule.objects.filter(
             model_alias__name=str(alias),
@@ -94,7 +94,7 @@ def _check_destination(name: str, endpoint: str | None) -> None:
 
 
 def _resolve(names: dict[str, Any]) -> dict[str, Any]:
-    """Swaps names for objects, creating those that are new. The rule is the user's from now on."""
+    """Resolves names to objects, creating missing ones, and marks the rule as the user's."""
     fields = names | {"made_by_up": False}
     destination = Destination.objects.get_or_create(name=names["destination"])[0]
     endpoint = fields.pop("endpoint", None)

@@ -25,7 +25,8 @@ class ScopeQuery(WindowQuery):
     dev_key = serializers.IntegerField(min_value=0, max_value=2**40, required=False)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if len(given := [name for name in DIMENSIONS if name in attrs]) > 1:
+        given = [name for name in DIMENSIONS if name in attrs]
+        if len(given) > 1:
             raise serializers.ValidationError({given[1]: [f"Give this or {given[0]}, not both."]})
         return attrs
 

@@ -20,7 +20,8 @@ Row = Iterable[object]
 
 _REQUESTS_AT_ONCE = 500
 _MEMBERS_AT_ONCE = 10
-# Also inside a name, since some spreadsheets split at semicolons or tabs, and in full width.
+# Where a formula could start: also after ; or a tab, where some spreadsheets split, and with full-
+# width signs.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _REQUEST_COLUMNS = (
     "request_id",
@@ -47,7 +48,7 @@ _REQUEST_COLUMNS = (
 
 
 def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
-    """One for each member, and each step in which it had requests."""
+    """CSV rows: one for each member and each time step in which it had requests."""
     yield [["start", dimension, "name", *_flat(report.figures(Totals(), dimension))]]
     members = report.ranking(dimension)
     for first in range(0, len(members), _MEMBERS_AT_ONCE):
@@ -59,7 +60,7 @@ def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
 
 
 def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
-    """Oldest first. Each batch is a query of its own, so that a slow reader holds no cursor."""
+    """CSV rows of requests, oldest first. One query per batch, so no cursor stays open."""
     yield [_REQUEST_COLUMNS]
     records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
     if scope != FLEET:
@@ -73,7 +74,7 @@ def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
 
 
 async def as_csv(batches: Iterator[list[Row]]) -> AsyncIterator[str]:
-    """Asynchronous, since Django would gather all of a plain iterator before sending any."""
+    """Streams CSV. Under ASGI, Django would buffer a synchronous iterator whole."""
     lines = (_lines(batch) for batch in batches)
     next_lines = sync_to_async(lambda: next(lines, None))
     yield "\ufeff"  # without it, Excel does not read UTF-8

@@ -11,7 +11,7 @@ _SAMPLED = ("fleet", "endpoint", "tenant")  # a tree knows neither aliases nor k
 
 @dataclass(frozen=True)
 class FirstToken:
-    """In milliseconds."""
+    """Percentiles of the time to first token, in milliseconds."""
 
     hit_p50: float | None
     hit_p99: float | None

@@ -12,7 +12,7 @@ _BUCKETS = 256  # to nine hours
 
 
 class LatencyKind(IntEnum):
-    """A reply that is not streamed shows only when its last token came, so it is kept apart."""
+    """WHOLE_* are non-streamed replies, whose time is to the last token, not the first."""
 
     HIT = 0
     MISS = 1
@@ -26,7 +26,7 @@ def cell_of(kind: LatencyKind, ms: float) -> int:
 
 
 class Histograms:
-    """One for each kind of time."""
+    """One histogram for each LatencyKind."""
 
     def __init__(self) -> None:
         self.cells = np.zeros(len(LatencyKind) * _BUCKETS, np.int64)

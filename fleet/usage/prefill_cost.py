@@ -1,4 +1,4 @@
-"""Learns what a prompt token costs an endpoint in time, and so what reusing one saves."""
+"""Estimates each endpoint's prefill time per token, which is what a cached token saves."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,9 +20,9 @@ class Reply(NamedTuple):
 
 
 class PrefillCostModel:
-    """Least squares for `first byte = overhead + pace * computed + c * written`.
+    """A least-squares fit of `first byte = overhead + slope * computed + c * written`.
 
-    It keeps only the sums of products, in which older replies fade.
+    It stores only the moment matrix, in which older replies decay exponentially.
     """
 
     def __init__(self, moments: Sequence[Sequence[float]] | None = None) -> None:
@@ -35,7 +35,7 @@ class PrefillCostModel:
 
     @property
     def ms_per_token(self) -> float:
-        """0 until the replies show it."""
+        """The fitted slope, or 0 while prompt lengths vary too little to fit it."""
         products = self.moments[1:] / self.moments[0, 0]
         means = products[:, 0]
         covariance = products[:, 1:] - np.outer(means, means)
@@ -47,7 +47,7 @@ class PrefillCostModel:
 
 
 def fit_prefill_costs(records: Iterable[RequestRecord]) -> dict[str, float]:
-    """Milliseconds a token, by endpoint. Call it under the usage lock."""
+    """Updates the models, and returns ms per token by endpoint. Hold the usage lock."""
     replies = defaultdict(list)
     for record in records:
         if record.prompt_tokens and record.cached_tokens is not None and record.ttft_ms is not None:

@@ -40,7 +40,7 @@ class _OverTime(NamedTuple):
 
 
 class Report:
-    """One window, as it stands at one moment."""
+    """The usage figures of one window, at one moment."""
 
     def __init__(self, window: Window, now: float) -> None:
         self.window = window
@@ -84,7 +84,7 @@ class Report:
     def members_by_step(
         self, dimension: str, members: Sequence[str]
     ) -> Iterator[tuple[datetime, Member]]:
-        """Only the steps in which a member had requests."""
+        """Each member's figures for each time step in which it had requests."""
         names = names_of(dimension, members)
         rows = self._rollups(dimension).filter(member__in=members, requests__gt=0)
         for row in rows.order_by("member", "start").values("member", "start", *COLUMNS):
@@ -94,7 +94,7 @@ class Report:
             yield datetime.fromtimestamp(row["start"], UTC), Member(member, names[member], found)
 
     def figures(self, totals: Totals, dimension: str, start: int | None = None) -> Figures:
-        """Over the window, or over its step that begins at `start`."""
+        """The figures over the whole window, or over the time step that begins at `start`."""
         fleet = self._fleet.whole if start is None else self._fleet.steps[start]
         whole_replies = has_only_whole_replies(totals)
         return figures(totals, dimension, fleet, self.settings, whole_replies=whole_replies)

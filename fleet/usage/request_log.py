@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from fleet.models import RequestRecord
 
-# Each has an index. With several, the first of these picks the rows that the others sift.
+# Each filter has an index. With several, SQL applies the first, and `_scan` the others.
 FILTERS = ("status", "miss_reason", "dev_key", "tenant", "model_alias", "endpoint")
 MAX_SCANNED = 10_000
 MAX_SCAN_SECONDS = 0.1  # rows that are not in memory cost a disk read each
@@ -58,7 +58,7 @@ def read_log(filters: Mapping[str, Any], cursor: Cursor | None, limit: int) -> L
 
 
 def _scan(rows: QuerySet[RequestRecord], filters: Mapping[str, Any], limit: int) -> LogPage:
-    """Left to SQL, filters that rarely meet would read millions of rows to fill a page."""
+    """Filters a bounded number of rows. SQL could read millions to fill one page."""
     wanted, deadline = tuple(filters.values()), time.monotonic() + MAX_SCAN_SECONDS
     candidates = rows.values_list("pk", *filters)[:MAX_SCANNED].iterator(_SCAN_BATCH)
     matches: list[int] = []

@@ -1,4 +1,4 @@
-"""Deletes the usage that is past keeping."""
+"""Deletes usage records and rollups that are past their retention period."""
 
 import time
 from datetime import UTC, datetime
@@ -9,14 +9,14 @@ from django.db.models import QuerySet
 from fleet.models import MissTally, PrefillPace, RequestRecord, Rollup, UsageSettings
 from fleet.usage.windows import DAY, DIMENSIONS, FLEET, WINDOWS
 
-WRITERS_GAP_SECONDS = 0.1  # SQLite has no queue of writers: they get in only through a gap
+WRITERS_GAP_SECONDS = 0.1  # a pause for other writers, which SQLite does not queue
 
 _ROWS_AT_ONCE = 2000  # so that no other writer waits long
 _BUDGET_SECONDS = 10
 
 
 def prune(now: float) -> None:
-    """Stops when its time is up. The next run goes on from there."""
+    """Deletes expired rows for up to _BUDGET_SECONDS. The next run continues."""
     deadline = time.monotonic() + _BUDGET_SECONDS
     for rows in _expired(now):
         while _delete_some(rows) >= _ROWS_AT_ONCE and time.monotonic() < deadline:

@@ -13,7 +13,7 @@ from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
 Additions = Mapping[tuple[Scope, float], Totals]  # by scope and time
 
 _SLOT = ("step", "dimension", "start", "member")
-# The same in SQLite and PostgreSQL. The ORM would take far longer to write it than they to run it.
+# Raw SQL, valid in SQLite and PostgreSQL. The ORM takes longer to build it than it takes to run.
 _UPSERT = (
     f"INSERT INTO {Rollup._meta.db_table} ({', '.join(_SLOT + COLUMNS)}) "
     f"VALUES ({', '.join('%s' for _ in _SLOT + COLUMNS)}) ON CONFLICT ({', '.join(_SLOT)}) "
@@ -32,17 +32,19 @@ def roll_up(records: Sequence[RequestRecord], now: float) -> None:
 
 
 def add_to_rollups(additions: Additions, now: float) -> None:
-    """Call it under the usage lock: it reads, adds and writes."""
+    """Adds totals to the stored rollups. Hold the usage lock: this reads and then writes."""
     slots: dict[tuple[str | int, ...], Totals] = defaultdict(Totals)
     for (scope, at), totals in additions.items():
         for window in WINDOWS.values():
-            if (start := window.start_of(at)) >= now - window.kept:
+            start = window.start_of(at)
+            if start >= now - window.kept:
                 slots[window.step, scope.dimension, start, scope.member].add(totals)
     if not slots:
         return
     nearby = {f"{name}__in": {slot[place] for slot in slots} for place, name in enumerate(_SLOT)}
     for row in Rollup.objects.filter(**nearby).values(*_SLOT, *COLUMNS):
-        if (slot := tuple(row[name] for name in _SLOT)) in slots:
+        slot = tuple(row[name] for name in _SLOT)
+        if slot in slots:
             slots[slot].add_row(row)
     with connection.cursor() as cursor:
         cursor.executemany(_UPSERT, [(*slot, *totals.as_row()) for slot, totals in slots.items()])

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def shared_tokens(nodes: Sequence[Node]) -> Counter[str]:
-    """By tenant: the further tokens that the device would hold if no two sequences shared any."""
+    """By tenant, the extra tokens that the device would hold without prefix sharing."""
     resident = {node.node_id: node for node in nodes if node.tier == "device"}
     children_left = Counter(node.parent for node in resident.values())
     sequences: Counter[int] = Counter()  # those that end at or below a node

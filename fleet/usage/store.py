@@ -23,7 +23,7 @@ from fleet.usage.rollups import roll_up
 _ENTRIES_AT_ONCE = 200
 _RECORDS_PER_TRANSACTION = 1000
 _YEAR_9000 = 221_845_392_000
-_REFUSALS = (DataError, IntegrityError, ValueError, OverflowError)  # of a record; not an outage
+_REFUSALS = (DataError, IntegrityError, ValueError, OverflowError)  # a bad record, not an outage
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def store(rows: Sequence[RequestRecord]) -> None:
 
 
 def _store_or_set_aside(classified: Sequence[tuple[UsageRecord, dict[str, object]]]) -> None:
-    """Halves what SQL refuses until it has the record at fault, which would block all the rest."""
+    """Stores records. If SQL refuses one, finds it by bisection and sets it aside."""
     try:
         store([_row(record, verdict) for record, verdict in classified])
     except _REFUSALS as error:

@@ -1,4 +1,4 @@
-"""What is summed of requests. Every field adds up, over time and over members alike."""
+"""The sums in a rollup. Every field is additive, over time and over members."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any

@@ -1,4 +1,4 @@
-"""The stretches of time that usage is shown over, and what it can be told apart by."""
+"""The time windows that usage is shown over, and the dimensions that it is grouped by."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86_400
 
 @dataclass(frozen=True)
 class Window:
-    """Each has rollups of its own, so that reading one costs the same at any traffic."""
+    """A time window. It has its own rollups, so reading it costs the same at any traffic."""
 
     name: str
     label: str
@@ -20,7 +20,7 @@ class Window:
         return int(at // self.step) * self.step
 
     def starts(self, now: float) -> range:
-        """The last one is of the step that is still running."""
+        """The start times of the window's steps. The last step is still in progress."""
         end = self.start_of(now) + self.step
         return range(end - self.steps * self.step, end, self.step)
 

@@ -20,7 +20,7 @@ export const UNITS = {
   time: (at) => `${date(at)} ${(at % 60 ? exactClock : clock)(at)} UTC`,
 };
 
-/** From zero to a round number. `share` places a value between 0 and 1. */
+/** A scale from zero to a round number. `share` maps a value to 0..1. */
 export function linearScale(values, unit) {
   const most = Math.max(...values, unit === "rate" ? 0.04 : 4);
   const magnitude = 10 ** Math.floor(Math.log10(most / 4));

@@ -20,7 +20,7 @@ export class Colours {
     return `heat-${hits >= 8 ? 3 : Math.min(hits, 2)}`;
   }
 
-  /** Tenants after the first few share one colour. */
+  /** Shows the legend for a mode. Tenants after the first few share one colour. */
   show(mode, tenants) {
     this.mode = mode;
     for (const row of this.#legend.querySelectorAll("[data-mode]")) row.hidden = !row.dataset.mode.includes(mode);

@@ -17,7 +17,7 @@ export class Feed {
     this.#list = list;
   }
 
-  /** Oldest first. */
+  /** Shows the evictions, which are given oldest first. */
   show(evictions) {
     this.#latest = evictions;
     const arrivals = evictions.filter(({ number }) => !this.#rows.has(number)).length;

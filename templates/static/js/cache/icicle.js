@@ -1,4 +1,4 @@
-// A scene on a canvas, moving smoothly from each layout to the next. At rest it costs nothing.
+// Draws the icicle chart on a canvas, and animates between layouts. It is idle when nothing moves.
 
 import { keyOf } from "./layout.js";
 import { AXIS_HEIGHT, outline, paintAxis, paintBar, paintCaption, paintEvent } from "./paint.js";

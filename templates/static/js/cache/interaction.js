@@ -1,4 +1,4 @@
-// Pointing at bars, with a mouse, a finger or the arrow keys: the tooltip, selecting, zooming.
+// Mouse, touch and keyboard input on the bars: the tooltip, selection and zoom.
 
 import { count, duration, kept, plural } from "../format.js";
 

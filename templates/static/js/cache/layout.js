@@ -57,14 +57,14 @@ function place({ summary: { url }, roots, start: offset }, scale, bars) {
   }
 }
 
-/** Null once all that was in focus has been evicted. */
+/** The band narrowed to the focus, or null if all of its nodes have been evicted. */
 function zoom(bands, { url, ids }) {
   const band = bands.find(({ summary }) => summary.url === url);
   const roots = Array.from(ids, (id) => band?.nodes.get(id)).filter(Boolean);
   return roots.length ? { ...band, roots, start: roots[0].start } : null;
 }
 
-/** The siblings in order: each alone, or as many together as it takes to be seen. */
+/** Groups siblings into rows, merging those too thin to see. */
 function rowsOf(siblings, rowHeight) {
   const groups = [];
   let room = 0;
@@ -80,7 +80,7 @@ function rowsOf(siblings, rowHeight) {
   return groups;
 }
 
-/** One node, with as many only children after it as it takes to be seen. */
+/** A bar for one node, merged with its chain of only children while too narrow to see. */
 function run(node, tokenWidth) {
   let [last, length, members, flags] = [node, node.data.tokens, 1, flagsOf(node.data)];
   while (last.children.size === 1) {
@@ -94,7 +94,7 @@ function run(node, tokenWidth) {
   return { last, length, members, flags, tokens: length, branches: node.branches, hits: node.data.hits, ids: null };
 }
 
-/** Whole subtrees that share one thin row, drawn as long as the longest. */
+/** One bar for several thin subtrees, as long as the longest. */
 function bundle(group) {
   const bar = { last: null, length: 0, members: 0, flags: 0, tokens: 0, branches: 0, hits: 0, ids: null };
   for (const node of group) {
@@ -109,7 +109,7 @@ function bundle(group) {
   return bar;
 }
 
-/** Round numbers, so that the scale holds still while the tree grows a little. */
+/** The axis's step and span, rounded so that they stay put while the tree grows a little. */
 function ticks(longestPath, width) {
   const roughStep = Math.max(1, longestPath / Math.max(2, width / 90));
   const magnitude = 10 ** Math.floor(Math.log10(roughStep));

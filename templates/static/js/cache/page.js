@@ -87,7 +87,7 @@ function showState(text, tone) {
   Object.assign(byId("connection"), { textContent: text, className: `state ${tone}` });
 }
 
-/** Pausing hangs up, so nothing piles up meanwhile. Resuming brings a snapshot. */
+/** Pausing closes the socket, so no frames pile up. Resuming starts with a snapshot. */
 function togglePause() {
   disconnect = disconnect
     ? disconnect()

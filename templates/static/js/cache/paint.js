@@ -52,7 +52,7 @@ function paintDashes(ctx, { x, y, width, height }, colour) {
   ctx.setLineDash([]);
 }
 
-/** On the bar's edges, so that they show under any colouring. */
+/** Paints retention and lock flags on the bar's edges, where they show under any colouring. */
 function paintFlags(ctx, palette, flags, { x, y, width, height }) {
   const [across, down] = [Math.max(width - 1.5, 2), Math.max(height - 1.5, 2)];
   const retention = RETENTIONS.find((name) => flags & FLAGS[name]);

@@ -10,7 +10,7 @@ class Node {
   children = new Set();
   stale = false;
 
-  // Over the node and all under it.
+  // Sums over the node's subtree.
   branches = 1;
   longestPath = 0;
   members = 1;

@@ -1,4 +1,4 @@
-// Parses frames and lays trees out, off the page's thread. Answers with scenes, ready to draw.
+// A web worker that parses frames, lays the trees out, and posts scenes that are ready to draw.
 
 import { TreeMirrors } from "./mirrors.js";
 import { layOut } from "./layout.js";
