@@ -38,7 +38,7 @@ class Match:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """The receipt for a locked prefix, which ends exactly where `node` does."""
+    """A lock on a prefix, which ends exactly where `node` does."""
 
     length: int
     size: int

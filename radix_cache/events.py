@@ -1,4 +1,4 @@
-"""What the tree tells a listener: enough to mirror it exactly, starting from a snapshot."""
+"""The tree's events: enough for a listener to mirror it exactly, starting from a snapshot."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ class EventKind(StrEnum):
 
 @dataclass(slots=True)
 class NodeRow:
-    """A node as an onlooker sees it, without its key or slots."""
+    """A node as events and snapshots show it, without its key or slots."""
 
     node_id: int
     parent: int | None

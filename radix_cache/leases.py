@@ -29,29 +29,29 @@ class Leases:
             if start and store.component.per_element:
                 self.trie.cut(end, start)
             for node in end.upward(max(start, lease.length)):
-                store.claim(node, LOCKED, +1)
+                store.add_ref(node, LOCKED, +1)
             if start > old_start:
                 for node in lease.node.upward(old_start):
                     if node.depth <= start:
-                        store.claim(node, LOCKED, -1)
+                        store.add_ref(node, LOCKED, -1)
         for node in end.upward(lease.length):
             node.ref_count += 1
             node.hits += kind is EventKind.HIT
             node.last_accessed = now
             lease.size += node.size
-            self.trie.announce(kind, node)
+            self.trie.emit(kind, node)
         lease.node, lease.length = end, end.depth
 
     def release(self, lease: Lease, now: float) -> None:
         self.check(lease)
         self.open.remove(lease)
         if lease.visit:
-            self.trie.tell_policy(lease.visit, lease.node, now)
+            self.trie.notify_policy(lease.visit, lease.node, now)
         # Going upward queues each node behind its descendants, so the oldest is always a leaf.
         for store in self.trie.stores:
             for node in lease.node.upward(store.start(lease.length)):
-                store.claim(node, LOCKED, -1)
+                store.add_ref(node, LOCKED, -1)
         for node in lease.node.upward():
             node.ref_count -= 1
             node.last_accessed = now
-            self.trie.announce(EventKind.TOUCH, node)
+            self.trie.emit(EventKind.TOUCH, node)

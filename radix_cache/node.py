@@ -62,8 +62,8 @@ class Node:
         self.ref_count = 0  # leases that run through this node
         self.last_accessed = 0.0
         self.hits = 0
-        self.note: Any = None  # the eviction policy's
-        self.resident_children = 0  # those on the device; counted only for a policy
+        self.note: Any = None  # whatever the eviction policy stores on this node
+        self.resident_children = 0  # children on the device; counted only for a policy
 
     @property
     def key(self) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""One component's memory in one tier: what fills it, and in which order that leaves."""
+"""One component's memory in one tier: its entries, in eviction order."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import numpy as np
 from radix_cache.node import Node, Slots, Tier
 
 # An entry's rank. Lower ranks are evicted first; the last two never are.
-# A spare is a copy of something that a faster tier holds too.
-SPARE, NORMAL, SESSION, PROTECTED, PINNED, LOCKED = RANKS = range(6)
+# A backup is a copy of something that a faster tier holds too.
+BACKUP, NORMAL, SESSION, PROTECTED, PINNED, LOCKED = RANKS = range(6)
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
@@ -17,17 +17,17 @@ def concatenate(runs: list[Slots]) -> Slots:
     return np.concatenate(runs) if runs else NO_SLOTS
 
 
-class Link:
-    """A place in a ring. A ring, unlike a dict, lets half of a split node join the other half."""
+class ListNode:
+    """A node of a circular LRU list. Unlike a dict, it lets a split insert in the middle."""
 
     __slots__ = ("newer", "older")
 
     def __init__(self) -> None:
-        self.newer: Link = self
-        self.older: Link = self
+        self.newer: ListNode = self
+        self.older: ListNode = self
 
 
-class Entry(Link):
+class Entry(ListNode):
     """The slots that one node has in one pool."""
 
     __slots__ = ("node", "pool", "rank", "retention", "size", "slots")
@@ -51,8 +51,8 @@ class Pool:
         self.used = 0
         self.ranked = [0 for _ in RANKS]
         self.retained = [0 for _ in RANKS]
-        self.queues = [Link() for _ in RANKS]
-        self.vacant = Vacancies()  # stays unused on the device, whose slots the caller hands out
+        self.queues = [ListNode() for _ in RANKS]
+        self.free_list = FreeList()  # stays unused on the device, whose slots the caller hands out
 
     @property
     def locked(self) -> int:
@@ -77,7 +77,7 @@ class Pool:
                 return queue.newer
         return None
 
-    def add(self, entry: Entry, after: Link | None = None) -> None:
+    def add(self, entry: Entry, after: ListNode | None = None) -> None:
         """Queue an entry as the newest of its rank, or else right after another."""
         older = after or self.queues[entry.rank].older
         entry.older, entry.newer = older, older.newer
@@ -112,7 +112,7 @@ class Pool:
         self.retained[entry.retention] += change
 
 
-class Vacancies:
+class FreeList:
     """The unused slots of a lower tier, kept as runs, so that a large disk costs no memory."""
 
     def __init__(self) -> None:
@@ -135,6 +135,6 @@ class Vacancies:
         self.runs.append(slots)
 
     def reset(self, taken: Slots) -> None:
-        """Make every slot vacant but these."""
+        """Make every slot free except `taken`."""
         self.untouched = int(taken.max(initial=-1)) + 1
         self.runs = [np.setdiff1d(np.arange(self.untouched), taken)]

@@ -22,9 +22,9 @@ MAX_SESSIONS = 100_000  # past this, the one that has been quiet longest is clos
 @dataclass(slots=True, eq=False)
 class Hold:
     rank: int
-    name: Hashable  # a protected prefix goes by its last node
+    name: Hashable  # a protected prefix is named by its last node
     node: Node  # moves up as eviction takes the end of the prefix
-    length: int  # as first held, which fixes where each component's claim starts
+    length: int  # as first held, which fixes where each component's references start
     expires: float
 
     def __lt__(self, other: Hold) -> bool:
@@ -40,7 +40,7 @@ class Holds:
             rank: OrderedDict() for rank in (SESSION, PROTECTED, PINNED)
         }
         self.ending_at: dict[Node, dict[Hold, None]] = {}
-        self._deadlines: list[Hold] = []  # a heap, in which ended holds linger
+        self._expiry_heap: list[Hold] = []  # ended holds are removed lazily
 
     def protect(self, node: Node) -> None:
         self._begin(Hold(PROTECTED, node, node, node.depth, inf))
@@ -55,16 +55,18 @@ class Holds:
 
     def hold_session(self, name: str, node: Node, expires: float) -> None:
         self._begin(Hold(SESSION, name, node, node.depth, expires))
-        if len(sessions := self.named[SESSION]) > MAX_SESSIONS:
+        sessions = self.named[SESSION]
+        if len(sessions) > MAX_SESSIONS:
             self._end(next(iter(sessions.values())))
 
     def pin(self, name: str, node: Node, expires: float) -> None:
-        """Pin, in place of any pin of that name; a refusal leaves the old one standing."""
+        """Pin, in place of any pin of that name; a refusal keeps the old one."""
         old = self.named[PINNED].get(name)
         before = [store.device.pinned for store in self.trie.stores]
         self._begin(Hold(PINNED, name, node, node.depth, expires))
         for store, pinned in zip(self.trie.stores, before, strict=True):
-            if (total := store.device.pinned) > (limit := self._pin_limit(store)):
+            total, limit = store.device.pinned, self._pin_limit(store)
+            if total > limit:
                 self.end(PINNED, name)
                 if old:
                     self._begin(old)
@@ -72,13 +74,13 @@ class Holds:
 
     def check_pin(self, prefix: Prefix) -> None:
         """Refuse a new pin that is sure not to fit, whether or not its prefix is stored yet."""
-        trie, lead = self.trie, self.trie.lead
+        trie, primary = self.trie, self.trie.primary
         end, known = trie.walk(prefix, trie.root)
-        shared = next((node.depth for node in end.upward() if lead.retention(node) == PINNED), 0)
+        shared = next((node.depth for node in end.upward() if primary.retention(node) == PINNED), 0)
         needed = trie.layout.floor(trie.layout.elements(prefix)) - min(shared, known)
-        pinned, limit = lead.device.pinned, self._pin_limit(lead)
-        if lead.component.whole_path and pinned + needed > limit:
-            raise PinRefused(lead.name, needed, pinned, limit)
+        pinned, limit = primary.device.pinned, self._pin_limit(primary)
+        if primary.component.whole_path and pinned + needed > limit:
+            raise PinRefused(primary.name, needed, pinned, limit)
 
     def end(self, rank: int, name: Hashable) -> bool:
         if hold := self.named[rank].get(name):
@@ -92,12 +94,13 @@ class Holds:
                 self._end(hold)
 
     def expire(self, now: float) -> None:
-        while self._deadlines and self._deadlines[0].expires <= now:
-            if self._stands(hold := heappop(self._deadlines)):
+        while self._expiry_heap and self._expiry_heap[0].expires <= now:
+            hold = heappop(self._expiry_heap)
+            if self._is_active(hold):
                 self._end(hold)
 
-    def retreat(self, leaf: Node) -> None:
-        """A leaf is about to go: the holds that end there keep what is left of their prefixes."""
+    def move_to_parent(self, leaf: Node) -> None:
+        """Before a leaf is removed, shorten the holds that end there to its parent."""
         parent, protected = leaf.parent, self.named[PROTECTED]
         for hold in list(self.ending_at.get(leaf, ())):
             if parent is self.trie.root or (hold.rank == PROTECTED and parent in protected):
@@ -114,35 +117,35 @@ class Holds:
     def _pin_limit(self, store: Store) -> int:
         return int(self.pinned_share * store.device.capacity)
 
-    def _stands(self, hold: Hold) -> bool:
+    def _is_active(self, hold: Hold) -> bool:
         return self.named[hold.rank].get(hold.name) is hold
 
     def _begin(self, hold: Hold) -> None:
         for store in self.trie.stores:
             if store.component.per_element:
                 self.trie.cut(hold.node, store.start(hold.length))
-        # Claim before ending the hold of the same name, so that what both cover never lapses.
-        self._claim(hold, +1)
+        # Add references before ending the hold of the same name, so that the overlap stays held.
+        self._add_refs(hold, +1)
         self.end(hold.rank, hold.name)
         self.named[hold.rank][hold.name] = hold
         self.ending_at.setdefault(hold.node, {})[hold] = None
         if hold.expires < inf:
-            heappush(self._deadlines, hold)
-        if len(self._deadlines) > 2 * sum(map(len, self.named.values())):
-            self._deadlines = list(filter(self._stands, set(self._deadlines)))
-            heapify(self._deadlines)
+            heappush(self._expiry_heap, hold)
+        if len(self._expiry_heap) > 2 * sum(map(len, self.named.values())):
+            self._expiry_heap = list(filter(self._is_active, set(self._expiry_heap)))
+            heapify(self._expiry_heap)
 
     def _end(self, hold: Hold) -> None:
         del self.named[hold.rank][hold.name]
         del self.ending_at[hold.node][hold]
         if not self.ending_at[hold.node]:
             del self.ending_at[hold.node]
-        self._claim(hold, -1)
+        self._add_refs(hold, -1)
 
-    def _claim(self, hold: Hold, change: int) -> None:
+    def _add_refs(self, hold: Hold, change: int) -> None:
         for store in self.trie.stores:
             for node in hold.node.upward(store.start(hold.length)):
                 before = store.retention(node)
-                store.claim(node, hold.rank, change)
-                if store is self.trie.lead and store.retention(node) != before:
-                    self.trie.announce(EventKind.PIN if change > 0 else EventKind.UNPIN, node)
+                store.add_ref(node, hold.rank, change)
+                if store is self.trie.primary and store.retention(node) != before:
+                    self.trie.emit(EventKind.PIN if change > 0 else EventKind.UNPIN, node)

@@ -1,4 +1,4 @@
-"""All that the tree holds of one component: its pools, and the claims that rank their entries."""
+"""One component's pools, and the references (leases and holds) that rank their entries."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from radix_cache.keys import Layout
 from radix_cache.node import Node, Slots, Tier
 from radix_cache.policies import Policy
 from radix_cache.pool import (
+    BACKUP,
     LOCKED,
     NORMAL,
     PINNED,
     PROTECTED,
     RANKS,
     SESSION,
-    SPARE,
     Entry,
     Pool,
     concatenate,
@@ -31,7 +31,7 @@ class Store:
         for tier, capacity in ((Tier.HOST, component.host), (Tier.DISK, component.disk)):
             if capacity:
                 self.pools.append(Pool(first_index + len(self.pools), tier, capacity))
-        self.claims: dict[Node, list[int]] = {}  # how many, by rank; only for claimed nodes
+        self.refs: dict[Node, list[int]] = {}  # counts by rank; only for nodes that have any
         self.policy: Policy | None = None
 
     def pool(self, tier: Tier) -> Pool | None:
@@ -75,8 +75,8 @@ class Store:
         if self.policy and pool is self.device:
             node.parent.resident_children += 1
             self.policy.withdraw(node.parent)
-        if self.policy or len(self.pools) > 1 or node in self.claims:
-            self.refresh(node)  # otherwise it is queued rightly already
+        if self.policy or len(self.pools) > 1 or node in self.refs:
+            self.refresh(node)  # otherwise it is already in the right queue
 
     def discard(self, entry: Entry, freed: Freed) -> None:
         """Take an entry out, and give its slots back to whoever hands them out."""
@@ -86,53 +86,53 @@ class Store:
             if self.policy:
                 entry.node.parent.resident_children -= 1
                 self.policy.withdraw(entry.node)
-                self._review(self.policy, entry.node.parent)
+                self._update_candidate(self.policy, entry.node.parent)
         else:
-            entry.pool.vacant.give(entry.slots)
+            entry.pool.free_list.give(entry.slots)
 
-    def claim(self, node: Node, rank: int, change: int) -> None:
-        counts = self.claims.get(node) or self.claims.setdefault(node, [0] * len(RANKS))
+    def add_ref(self, node: Node, rank: int, change: int) -> None:
+        counts = self.refs.get(node) or self.refs.setdefault(node, [0] * len(RANKS))
         counts[rank] += change
         if not any(counts):
-            del self.claims[node]
+            del self.refs[node]
         self.refresh(node)
 
     def retention(self, node: Node) -> int:
-        if counts := self.claims.get(node):
+        if counts := self.refs.get(node):
             for rank in (PINNED, PROTECTED, SESSION):
                 if counts[rank]:
                     return rank
         return NORMAL
 
     def refresh(self, node: Node) -> None:
-        """Requeue a node as just used. Its claims hold its fastest copy; others are spares."""
+        """Requeue a node as just used. Its refs hold its fastest copy; others are backups."""
         rank = retention = NORMAL
-        if counts := self.claims.get(node):
+        if counts := self.refs.get(node):
             retention = self.retention(node)
             rank = LOCKED if counts[LOCKED] else retention
         for pool in self.pools:
             if entry := node.entries[pool.index]:
                 pool.requeue(entry, rank, retention)
-                rank = retention = SPARE
+                rank = retention = BACKUP
         if self.policy:
-            self._review(self.policy, node)
+            self._update_candidate(self.policy, node)
 
     def victim(self, pool: Pool, now: float) -> Entry | None:
         leaf = self.policy.victim(now) if self.policy and pool is self.device else None
         return leaf.entries[pool.index] if leaf else pool.oldest()
 
-    def _review(self, policy: Policy, node: Node) -> None:
+    def _update_candidate(self, policy: Policy, node: Node) -> None:
         policy.withdraw(node)
         entry = node.entries[self.device.index]
         if entry and entry.rank == NORMAL and not node.resident_children:
             policy.offer(node)
 
     def split(self, head: Node, tail: Node) -> None:
-        """Give a new upper half its part of the slots, the same claims and the same age."""
+        """Give a new upper half its part of the slots, the same refs and the same age."""
         if not self.component.per_element:
             return
-        if tail in self.claims:
-            self.claims[head] = self.claims[tail].copy()
+        if tail in self.refs:
+            self.refs[head] = self.refs[tail].copy()
         if self.policy and tail.entries[self.device.index]:
             head.resident_children = 1
         for pool in self.pools:
@@ -145,13 +145,13 @@ class Store:
                 pool.add(upper, after=entry)
 
     def can_merge(self, head: Node, tail: Node) -> bool:
-        """Whether one node can stand for both, and lose neither a slot nor a claim's bounds."""
-        if head in self.claims or tail in self.claims:
+        """Whether one node can stand for both, and lose neither a slot nor a hold's bounds."""
+        if head in self.refs or tail in self.refs:
             return False
         if not self.component.per_element:
             return self.fastest(head) is None
         if head.depth <= self.start(tail.depth) and self.fastest(head):
-            return False  # its slots are past their use, and must stay free to leave first
+            return False  # the head is outside the window, and must stay evictable alone
         return all(
             (head.entries[pool.index] is None) == (tail.entries[pool.index] is None)
             for pool in self.pools
@@ -159,9 +159,9 @@ class Store:
 
     def merge(self, heads: list[Node], tail: Node) -> None:
         for pool in self.pools:
-            uppers = [upper for head in heads if (upper := head.entries[pool.index])]
-            if uppers and (entry := tail.entries[pool.index]):
-                for upper in uppers:
+            head_entries = [upper for head in heads if (upper := head.entries[pool.index])]
+            if head_entries and (entry := tail.entries[pool.index]):
+                for upper in head_entries:
                     pool.remove(upper)
-                slots = concatenate([part.slots for part in (*uppers, entry)])
+                slots = concatenate([part.slots for part in (*head_entries, entry)])
                 pool.refill(entry, slots, self.component.size(slots))

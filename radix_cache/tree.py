@@ -25,7 +25,7 @@ from radix_cache.node import Node, Slots, Tier
 from radix_cache.operations import insertion, restart
 from radix_cache.operations.audit import audit
 from radix_cache.operations.compression import compress
-from radix_cache.operations.eviction import Sweep
+from radix_cache.operations.eviction import EvictionPass
 from radix_cache.operations.tiers import Transfers, to_load
 from radix_cache.policies import POLICIES, Visit
 from radix_cache.pool import PINNED, SESSION, Pool, concatenate
@@ -55,13 +55,14 @@ class RadixTree:
         if not (0 <= protected_share <= 1 and 0 <= pinned_share <= 1):
             raise ValueError("the protected and pinned shares lie between 0 and 1")
         self._trie = Trie(components, Layout(page_size, int(bigram)), on_event)
-        if (policy_type := POLICIES[policy]) and components[0].whole_path:
-            self._trie.lead.policy = policy_type()
+        policy_type = POLICIES[policy]
+        if policy_type and components[0].whole_path:
+            self._trie.primary.policy = policy_type()
         self._leases = Leases(self._trie)
         self._holds = Holds(self._trie, protected_share, pinned_share)
         self._transfers = Transfers(self._trie)
 
-    # A request's way through the tree
+    # Serving a request
 
     def match(self, prefix: Prefix, tier: Tier = Tier.DEVICE) -> Match:
         """The longest head of `prefix` that is usable from `tier` or faster. Changes nothing."""
@@ -70,7 +71,7 @@ class RadixTree:
         above = node.parent
         size = node.size
         if length < node.depth:
-            size = trie.lead.component.tokens(node.value, length - above.depth)
+            size = trie.primary.component.tokens(node.value, length - above.depth)
         while above.depth:
             size += above.size
             above = above.parent
@@ -79,7 +80,7 @@ class RadixTree:
     def acquire(
         self, prefix: Prefix, now: float, tier: Tier = Tier.DEVICE, *, hit: bool = True
     ) -> Lease:
-        """Match, split at the match's end, and lock until `release`. Housekeeping is no `hit`."""
+        """Match, split at the match's end, and lock until `release`. `hit=False` counts no hit."""
         if not hit:
             return self._leases.take(self._usable_end(prefix, tier), now, EventKind.TOUCH)
         lease = self._leases.take(self._usable_end(prefix, tier), now, EventKind.HIT)
@@ -106,7 +107,7 @@ class RadixTree:
         if request.lease:
             self._leases.extend(request.lease, inserted.node, request.now, EventKind.TOUCH)
             if request.lease.visit:
-                insertion.note(request.lease.visit, request)
+                insertion.update_visit(request.lease.visit, request)
         else:
             insertion.touch(self._trie, request, inserted)
             self._prune_empty(inserted.node, request.now)
@@ -117,7 +118,7 @@ class RadixTree:
         self._leases.release(lease, now)
         self._prune_empty(lease.node, now)
 
-    # Reading on, with no lock and no change
+    # Lookups that neither lock nor change anything
 
     def known(self, prefix: Prefix) -> int:
         """How many leading elements the tree has seen, usable or not: where `prefix` branches."""
@@ -131,33 +132,33 @@ class RadixTree:
         """Where the fastest copy of each slot that a usable prefix needs lies, in order."""
         return self._trie.store(component).locate(found.node, found.length)
 
-    # Making room
+    # Eviction
 
     def evict(self, request: Evict) -> Evicted:
         """Take `amount` out of a device pool, or all that is evictable if that is less."""
         store = self._trie.store(request.component)
         self._holds.expire(request.now)
         self._holds.keep_within_share()
-        sweep = self._sweep(request.now, request.reason)
-        sweep.shrink(store, store.device, store.device.used - request.amount, request.trim)
-        return self._evicted(sweep)
+        eviction = self._eviction_pass(request.now, request.reason)
+        eviction.shrink(store, store.device, store.device.used - request.amount, request.trim)
+        return self._evicted(eviction)
 
     def drop(self, prefix: Prefix, now: float, reason: str = "dropped") -> Freed:
-        """Remove the last element of `prefix` and all below it, but for leases and pins."""
-        trie, sweep = self._trie, self._sweep(now, reason)
+        """Remove the last element of `prefix` and all below it, except leases and pins."""
+        trie, eviction = self._trie, self._eviction_pass(now, reason)
         node, length = trie.walk(prefix, trie.root)
         if 0 < length == trie.layout.floor(trie.layout.elements(prefix)):
             trie.cut(node, length - trie.layout.page_size)
-            sweep.clear([node])
-        return sweep.freed
+            eviction.clear([node])
+        return eviction.freed
 
     def flush(self, now: float, namespaces: Collection[str] | None = None) -> Freed:
-        """Empty every tier, of all namespaces or of some, but for leases and pins."""
+        """Empty every tier, of all namespaces or of some, except leases and pins."""
         self._holds.expire(now)
-        sweep = self._sweep(now, "flushed")
+        eviction = self._eviction_pass(now, "flushed")
         tops = self._trie.root.children.values()
-        sweep.clear([top for top in tops if namespaces is None or top.namespace in namespaces])
-        return sweep.freed
+        eviction.clear([top for top in tops if namespaces is None or top.namespace in namespaces])
+        return eviction.freed
 
     def compress(self) -> int:
         """Merge chains of only children, and count the nodes saved. Visits the whole tree."""
@@ -186,18 +187,18 @@ class RadixTree:
 
     def finish(self, transfer: Transfer, now: float, failed: Collection[Copy] = ()) -> Freed:
         """Record that a transfer's copies were made. What a failed one carried becomes a miss."""
-        sweep = self._sweep(now, "copy_failed")
-        self._transfers.finish(transfer, failed, sweep)
+        eviction = self._eviction_pass(now, "copy_failed")
+        self._transfers.finish(transfer, failed, eviction)
         if transfer.lease:
             self.release(transfer.lease, now)
-        return sweep.freed
+        return eviction.freed
 
     def demote_all(self, now: float) -> Evicted:
         """For a clean stop: end all retention, and move to disk whatever is not leased."""
         self._holds.end_all()
-        sweep = self._sweep(now, "stopped")
-        sweep.empty_onto_disk()
-        return self._evicted(sweep)
+        eviction = self._eviction_pass(now, "stopped")
+        eviction.demote_all_to_disk()
+        return self._evicted(eviction)
 
     def stored(self) -> list[restart.StoredNode]:
         """What lies on disk, for `restore`. Finish every transfer first."""
@@ -214,18 +215,21 @@ class RadixTree:
     def protect(self, prefix: Prefix, now: float) -> int:
         """Evict this prefix only after all unprotected ones. Call again whenever it recurs."""
         self._holds.expire(now)
-        if (lead := self._trie.lead).component.whole_path:
+        primary = self._trie.primary
+        if primary.component.whole_path:
             # One oversized prefix must not cost all the others their protection.
-            limit = int(self._holds.protected_share * lead.device.capacity)
+            limit = int(self._holds.protected_share * primary.device.capacity)
             prefix = prefix.head(limit + self._trie.layout.overlap)
-        if (node := self._usable_end(prefix, Tier.DEVICE)).depth:
+        node = self._usable_end(prefix, Tier.DEVICE)
+        if node.depth:
             self._holds.protect(node)
         return node.depth
 
     def pin(self, name: str, prefix: Prefix, now: float, lifetime: float | None = None) -> int:
         """Keep this prefix on the device. Raises `PinRefused` past the pins' share of a pool."""
         self._holds.expire(now)
-        if (node := self._usable_end(prefix, Tier.DEVICE)).depth:
+        node = self._usable_end(prefix, Tier.DEVICE)
+        if node.depth:
             self._holds.pin(name, node, inf if lifetime is None else now + lifetime)
         return node.depth
 
@@ -239,7 +243,8 @@ class RadixTree:
     def hold_session(self, name: str, prefix: Prefix, now: float, lifetime: float) -> int:
         """Evict this prefix only after all normal ones, in place of the session's last prefix."""
         self._holds.expire(now)
-        if (node := self._usable_end(prefix, Tier.DISK)).depth:
+        node = self._usable_end(prefix, Tier.DISK)
+        if node.depth:
             self._holds.hold_session(name, node, now + lifetime)
         return node.depth
 
@@ -250,23 +255,23 @@ class RadixTree:
         """End the pins and sessions whose time is up. Eviction does this by itself."""
         self._holds.expire(now)
 
-    # Looking on. The four sizes are those of the first component's device pool.
+    # Inspection. The four sizes are those of the first component's device pool.
 
     @property
     def capacity(self) -> int:
-        return self._trie.lead.device.capacity
+        return self._trie.primary.device.capacity
 
     @property
     def used(self) -> int:
-        return self._trie.lead.device.used
+        return self._trie.primary.device.used
 
     @property
     def evictable(self) -> int:
-        return self._trie.lead.device.evictable
+        return self._trie.primary.device.evictable
 
     @property
     def locked(self) -> int:
-        return self._trie.lead.device.locked
+        return self._trie.primary.device.locked
 
     @property
     def node_count(self) -> int:
@@ -288,7 +293,7 @@ class RadixTree:
     def audit(
         self, free: Mapping[str, Ids] | None = None, held: Mapping[str, Ids] | None = None
     ) -> None:
-        """Raise `AuditError` unless the tree is sound and, given the caller's free and
+        """Raise `AuditError` unless the tree is consistent and, given the caller's free and
         request-held device slots, every slot has exactly one owner."""
         copies = self._transfers.copies()
         audit(self._trie, self._leases.open, self._holds, copies, free, held or {})
@@ -296,15 +301,17 @@ class RadixTree:
     def _usable_end(self, prefix: Prefix, tier: Tier) -> Node:
         return self._trie.cut(*self._trie.usable(prefix, tier))
 
-    def _sweep(self, now: float, reason: str) -> Sweep:
-        return Sweep(self._trie, self._holds, now, reason)
+    def _eviction_pass(self, now: float, reason: str) -> EvictionPass:
+        return EvictionPass(self._trie, self._holds, now, reason)
 
-    def _evicted(self, sweep: Sweep) -> Evicted:
-        return Evicted(sweep.freed, self._transfers.begin(sweep.copies) if sweep.copies else None)
+    def _evicted(self, eviction: EvictionPass) -> Evicted:
+        return Evicted(
+            eviction.freed, self._transfers.begin(eviction.copies) if eviction.copies else None
+        )
 
     def _prune_empty(self, node: Node, now: float) -> None:
         # A leaf without slots is in no queue, so eviction would never come to it.
         while node.depth and not (node.children or node.ref_count or any(node.entries)):
-            self._holds.retreat(node)
+            self._holds.move_to_parent(node)
             self._trie.remove(node, now, "empty", Freed())
             node = node.parent

@@ -15,7 +15,7 @@ from radix_cache.pool import NORMAL, PINNED, PROTECTED, SESSION
 from radix_cache.store import Store
 
 RETENTIONS = dict(zip((NORMAL, SESSION, PROTECTED, PINNED), Retention, strict=True))
-FAR = 1 << 62  # longer than any prefix
+MAX_LENGTH = 1 << 62  # longer than any prefix
 
 
 class Trie:
@@ -29,10 +29,10 @@ class Trie:
         for component in components:
             self.stores.append(Store(component, layout, self.pool_count))
             self.pool_count += len(self.stores[-1].pools)
-        self.lead = self.stores[0]
+        self.primary = self.stores[0]  # gives the sizes, and has the eviction policy
         self.by_name = {store.name: store for store in self.stores}
-        # Asking those that need least first keeps `usable` linear in the key.
-        self._least_first = sorted(self.stores, key=lambda store: -store.start(FAR))
+        # Checking the components that need the fewest elements first keeps `usable` linear in the key.
+        self._stores_by_reach = sorted(self.stores, key=lambda store: -store.start(MAX_LENGTH))
         self._ids = count()
         # Namespaces share the root, so an empty one leaves nothing behind.
         self.root = Node(next(self._ids), None, "", b"", 0, self.pool_count)
@@ -64,7 +64,7 @@ class Trie:
         """Like `walk` from the root, then back to where every component has what it needs."""
         node, length = self.walk(prefix, self.root)
         while length:
-            for store in self._least_first:
+            for store in self._stores_by_reach:
                 if gap := store.gap(node, length, tier):
                     # Every prefix that ends between the gap and here needs the gap too.
                     node, length = gap.parent, gap.parent.depth
@@ -84,7 +84,7 @@ class Trie:
         return ids
 
     def add(self, parent: Node, namespace: str, edge: bytes, now: float) -> Node:
-        """Hang a leaf without slots under `parent`. The caller fills and announces it."""
+        """Add a leaf without slots under `parent`. The caller fills it and emits the event."""
         length = len(edge) // WIDTH - self.layout.overlap
         depth = parent.depth + length
         node = Node(next(self._ids), parent, namespace, edge, depth, self.pool_count)
@@ -104,7 +104,7 @@ class Trie:
         layout, length = self.layout, depth - tail.parent.depth
         edge = layout.cut(tail.edge, 0, length)
         head = self.add(tail.parent, tail.namespace, edge, tail.last_accessed)
-        head.size = self.lead.component.tokens(tail.value, length)
+        head.size = self.primary.component.tokens(tail.value, length)
         head.ref_count, head.hits, head.note = tail.ref_count, tail.hits, tail.note
         tail.edge = layout.cut(tail.edge, length, tail.length)
         tail.parent = head
@@ -137,18 +137,18 @@ class Trie:
             age = now - leaf.last_accessed
             self.listener(Event(EventKind.EVICT, self.row(leaf), reason=reason, age=age))
         for store in self.stores:
-            store.claims.pop(leaf, None)
+            store.refs.pop(leaf, None)
             for pool in store.pools:
                 if entry := leaf.entries[pool.index]:
                     store.discard(entry, freed)
         del leaf.parent.children[self.label(leaf)]
         self.node_count -= 1
 
-    def tell_policy(self, visit: Visit, end: Node, now: float) -> None:
+    def notify_policy(self, visit: Visit, end: Node, now: float) -> None:
         """Pass a finished visit to the policy, if there is one, and leave its notes on the path."""
-        if not (self.lead.policy and visit.served and end.depth):
+        if not (self.primary.policy and visit.served and end.depth):
             return
-        parts = self.lead.policy.visit(visit, end.depth, now)
+        parts = self.primary.policy.visit(visit, end.depth, now)
         starts = [0, *(self.layout.floor(stop) for stop, _ in parts[:-1])]
         for start, (_, note) in zip(reversed(starts), reversed(parts), strict=True):
             above = self.cut(end, start)
@@ -164,7 +164,7 @@ class Trie:
         return (node.namespace, page) if node.parent is self.root else page
 
     def row(self, node: Node) -> NodeRow:
-        entry = self.lead.fastest(node)
+        entry = self.primary.fastest(node)
         return NodeRow(
             node.node_id,
             None if node.parent is self.root else node.parent.node_id,
@@ -175,9 +175,9 @@ class Trie:
             node.last_accessed,
             node.hits,
             entry.pool.tier if entry else None,
-            RETENTIONS[self.lead.retention(node)],
+            RETENTIONS[self.primary.retention(node)],
         )
 
-    def announce(self, kind: EventKind, node: Node) -> None:
+    def emit(self, kind: EventKind, node: Node) -> None:
         if self.listener:
             self.listener(Event(kind, self.row(node)))

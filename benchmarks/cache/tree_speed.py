@@ -47,7 +47,7 @@ class Subject:
             self.keys += 1
             edge = np.int64(self.keys).tobytes() * TAIL
             leaf = trie.add(heads[-1 - self.keys % HEADS], "", edge, self.keys / 100)
-            trie.lead.attach(trie.lead.device, leaf, np.arange(TAIL))
+            trie.primary.attach(trie.primary.device, leaf, np.arange(TAIL))
 
     def key(self, number: int) -> Prefix:
         return Prefix(np.repeat([-1 - number % HEADS, number], [HEAD, TAIL]))

@@ -1,4 +1,4 @@
-"""The questions that the tree asks of a component."""
+"""The interface between the tree and a component."""
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass

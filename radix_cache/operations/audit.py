@@ -1,4 +1,4 @@
-"""The proof that the tree's books balance: its shape, claims, queues and every slot's owner."""
+"""Checks the tree's invariants: its shape, reference counts, queues and every slot's owner."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ import numpy as np
 from radix_cache.calls import Copy, Lease
 from radix_cache.keys import WIDTH, Ids
 from radix_cache.node import Node, Slots, Tier
-from radix_cache.pool import LOCKED, RANKS, SPARE, Entry, Pool, concatenate
+from radix_cache.pool import BACKUP, LOCKED, RANKS, Entry, Pool, concatenate
 from radix_cache.retention import Holds
 from radix_cache.store import Store
 from radix_cache.trie import Trie
@@ -33,16 +33,16 @@ def audit(
 ) -> None:
     nodes = trie.root.subtree()[1:]
     _check_shape(trie, nodes, leases)
-    claims = [(LOCKED, lease.node, lease.length) for lease in leases]
+    refs = [(LOCKED, lease.node, lease.length) for lease in leases]
     for named in holds.named.values():
-        claims += [(hold.rank, hold.node, hold.length) for hold in named.values()]
+        refs += [(hold.rank, hold.node, hold.length) for hold in named.values()]
     for store in trie.stores:
-        _check_claims(store, claims)
+        _check_refs(store, refs)
         for pool in store.pools:
             owned = [entry.slots for entry in _check_pool(store, pool, nodes)]
             if pool is not store.device:
                 _require(pool.used <= pool.capacity, "is overfull", (store.name, pool.tier.value))
-                _check_owners(store, pool, [*owned, *pool.vacant.runs], pool.vacant.untouched)
+                _check_owners(store, pool, [*owned, *pool.free_list.runs], pool.free_list.untouched)
             elif free is not None:
                 owned += _in_flight(store, copies)
                 owned += [np.asarray(ids.get(store.name, ()), np.int64) for ids in (free, held)]
@@ -59,18 +59,18 @@ def _check_shape(trie: Trie, nodes: list[Node], leases: Iterable[Lease]) -> None
         _require(len(node.edge) == (node.length + trie.layout.overlap) * WIDTH, "bad key", node)
         _require(node.ref_count == references.pop(node, 0), "ref_count is wrong", node)
         _require(node.children or node.ref_count or any(node.entries), "is an empty leaf", node)
-        if trie.lead.policy:
+        if trie.primary.policy:
             resident = sum(child.value is not None for child in node.children.values())
             _require(node.resident_children == resident, "resident_children is wrong", node)
     _require(not references, "leased nodes were removed", "tree")
 
 
-def _check_claims(store: Store, claims: list[tuple[int, Node, int]]) -> None:
+def _check_refs(store: Store, refs: list[tuple[int, Node, int]]) -> None:
     expected: dict[Node, list[int]] = {}
-    for rank, end, length in claims:
+    for rank, end, length in refs:
         for node in end.upward(store.start(length)):
             expected.setdefault(node, [0] * len(RANKS))[rank] += 1
-    _require(store.claims == expected, "claims differ from the leases and holds", store.name)
+    _require(store.refs == expected, "references differ from the leases and holds", store.name)
 
 
 def _check_pool(store: Store, pool: Pool, nodes: list[Node]) -> list[Entry]:
@@ -83,8 +83,8 @@ def _check_pool(store: Store, pool: Pool, nodes: list[Node]) -> list[Entry]:
         _require(len(entry.slots) == slots, "has the wrong number of slots", node)
         _require(entry.size == store.component.size(entry.slots), "has the wrong size", node)
         retention = store.retention(node)
-        rank = LOCKED if node in store.claims and store.claims[node][LOCKED] else retention
-        due = (rank, retention) if entry is store.fastest(node) else (SPARE, SPARE)
+        rank = LOCKED if node in store.refs and store.refs[node][LOCKED] else retention
+        due = (rank, retention) if entry is store.fastest(node) else (BACKUP, BACKUP)
         _require((entry.rank, entry.retention) == due, "has the wrong rank", node)
         ranked[entry.rank] += entry.size
         retained[entry.retention] += entry.size

@@ -35,12 +35,12 @@ def insert(trie: Trie, request: Insert) -> Inserted:
 
     if trie.listener:
         for added in reversed(list(node.upward(known))):
-            trie.announce(EventKind.INSERT, added)
+            trie.emit(EventKind.INSERT, added)
     return Inserted(node, known, duplicates)
 
 
-def note(visit: Visit, request: Insert) -> Visit:
-    """Add to a request's visit what its latest insert tells."""
+def update_visit(visit: Visit, request: Insert) -> Visit:
+    """Copy the prefix, reply length and hints of a request's latest insert into its visit."""
     visit.prefix, visit.next_use, visit.served = request.prefix, request.next_use, True
     visit.reply_length = max(0, request.reply_length, len(request.prefix) - visit.prompt_length)
     return visit
@@ -49,16 +49,16 @@ def note(visit: Visit, request: Insert) -> Visit:
 def touch(trie: Trie, request: Insert, inserted: Inserted) -> None:
     """Count a prefix as just used, as taking and releasing a lease on it would."""
     end, known, now = inserted.node, inserted.known, request.now
-    if trie.lead.policy:
+    if trie.primary.policy:
         visit = Visit(request.prefix, len(request.prefix), known, now)
-        trie.tell_policy(note(visit, request), end, now)
+        trie.notify_policy(update_visit(visit, request), end, now)
     for store in trie.stores:
         for node in end.upward(store.start(end.depth)):
             store.refresh(node)
     for node in end.upward():
         node.last_accessed = now
         if trie.listener and node.depth <= known:
-            trie.announce(EventKind.TOUCH, node)
+            trie.emit(EventKind.TOUCH, node)
 
 
 def _plan_cuts(trie: Trie, request: Insert, length: int, known: int) -> list[int]:
@@ -100,7 +100,7 @@ def _continues(trie: Trie, request: Insert, node: Node) -> bool:
 def _fill(
     trie: Trie, store: Store, end: Node, slots: Slots, first: int, known: int, duplicates: Freed
 ) -> None:
-    """Deal out slots, which begin at element `first`, among the nodes that have none."""
+    """Distribute slots, which begin at element `first`, among the nodes that have none."""
     unplaced = 0
     device = store.device.index
     empty = [node for node in end.upward(trie.layout.ceil(first)) if node.entries[device] is None]
@@ -116,7 +116,7 @@ def _fill(
 
 def _attach(trie: Trie, store: Store, node: Node, slots: Slots, known: int) -> None:
     store.attach(store.device, node, slots.copy())
-    if store is trie.lead:
+    if store is trie.primary:
         node.size = store.component.tokens(slots, node.length)
         if node.depth <= known:
-            trie.announce(EventKind.PROMOTE, node)
+            trie.emit(EventKind.PROMOTE, node)

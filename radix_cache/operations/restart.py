@@ -1,4 +1,4 @@
-"""The disk tier across a restart: list what lies there, and rebuild a tree from that list."""
+"""The disk tier across a restart: list its nodes, and rebuild a tree from that list."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,9 +60,9 @@ def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> list[Node]
             store.attach(store.pools[-1], nodes[at], np.array(slots, np.int64))
     for store in trie.stores:
         if disk := store.pool(Tier.DISK):
-            disk.vacant.reset(taken[store.name])
+            disk.free_list.reset(taken[store.name])
     for node in nodes:
-        trie.announce(EventKind.INSERT, node)
+        trie.emit(EventKind.INSERT, node)
     return nodes
 
 
@@ -73,7 +73,7 @@ def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:
     for at, record in enumerate(records):
         length = len(record.key) // WIDTH - layout.overlap
         label = (record.parent, record.namespace, layout.cut(record.key, 0, layout.page_size))
-        sound = (
+        valid = (
             len(record.key) % WIDTH == 0
             and 0 < length == layout.floor(length)
             and label not in labels
@@ -89,7 +89,7 @@ def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:
                 for name, slots in record.slots.items()
             )
         )
-        if not sound:
+        if not valid:
             raise ValueError(f"stored node {at} does not fit this tree: discard the list")
         labels.add(label)
 

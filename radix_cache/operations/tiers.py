@@ -1,4 +1,4 @@
-"""Copies between tiers that are under way: planning loads, and settling copies once made."""
+"""Transfers between tiers: planning a load, and updating the tree when its copies finish."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,7 +7,7 @@ import numpy as np
 from radix_cache.calls import Copy, Lease, Transfer
 from radix_cache.events import EventKind
 from radix_cache.node import Slots, Tier
-from radix_cache.operations.eviction import Sweep
+from radix_cache.operations.eviction import EvictionPass
 from radix_cache.pool import Entry
 from radix_cache.store import Store
 from radix_cache.trie import Trie
@@ -37,7 +37,8 @@ class Transfers:
             self.trie.store(name)
         for store in self.trie.stores:
             entries, given = to_load(store, lease), slots.get(store.name, np.empty(0, np.int64))
-            if len(given) != (needed := sum(entry.size for entry in entries)):
+            needed = sum(entry.size for entry in entries)
+            if len(given) != needed:
                 raise ValueError(f"this load takes {needed} {store.name} slots, not {len(given)}")
             for entry in entries:
                 target, given = given[: entry.size].copy(), given[entry.size :]
@@ -46,7 +47,7 @@ class Transfers:
                 copies.append(Copy(store.name, tier, entry.slots, Tier.DEVICE, target, node, start))
         return copies
 
-    def finish(self, transfer: Transfer, failed: Collection[Copy], sweep: Sweep) -> None:
+    def finish(self, transfer: Transfer, failed: Collection[Copy], eviction: EvictionPass) -> None:
         if not self.pending or transfer is not self.pending[0]:
             raise ValueError("finish each transfer once, in the order that the tree gave them out")
         for copy in failed:
@@ -54,29 +55,31 @@ class Transfers:
         for position, copy in enumerate(transfer.copies):
             store = self.trie.by_name[copy.component]
             if copy.source is Tier.DEVICE:
-                sweep.freed.add(store.name, copy.source_slots)
+                eviction.freed.add(store.name, copy.source_slots)
             if copy.spoiled:
-                self._spoil(store, copy, self.copies()[position + 1 :], sweep)
+                self._fail_copy(store, copy, self.copies()[position + 1 :], eviction)
             elif copy.target is Tier.DEVICE:
-                self._land(store, copy, sweep)
+                self._complete_load(store, copy, eviction)
         del self.pending[0]
 
-    def _land(self, store: Store, copy: Copy, sweep: Sweep) -> None:
+    def _complete_load(self, store: Store, copy: Copy, eviction: EvictionPass) -> None:
         # The node may have been split since, or filled by an insert or another load.
         for node in copy.node.upward(copy.start):
             start = max(0, node.parent.depth - copy.start)
             slots = copy.target_slots[start : node.depth - copy.start].copy()
             if node.entries[store.device.index]:
-                sweep.freed.add(store.name, slots)
+                eviction.freed.add(store.name, slots)
                 continue
             store.attach(store.device, node, slots)
-            if store is self.trie.lead:
-                self.trie.announce(EventKind.PROMOTE, node)
+            if store is self.trie.primary:
+                self.trie.emit(EventKind.PROMOTE, node)
 
-    def _spoil(self, store: Store, copy: Copy, later: list[Copy], sweep: Sweep) -> None:
+    def _fail_copy(
+        self, store: Store, copy: Copy, later: list[Copy], eviction: EvictionPass
+    ) -> None:
         """Forget the lower-tier data that a failed copy could not read, or did not write."""
         if copy.target is Tier.DEVICE:
-            sweep.freed.add(store.name, copy.target_slots)
+            eviction.freed.add(store.name, copy.target_slots)
             tier, bad = copy.source, copy.source_slots
         else:
             tier, bad = copy.target, copy.target_slots
@@ -87,4 +90,4 @@ class Transfers:
         pool = store.pool(tier)
         for node in copy.node.upward(copy.start):
             if pool and (entry := node.entries[pool.index]):
-                sweep.lose(store, entry)
+                eviction.drop_copy(store, entry)

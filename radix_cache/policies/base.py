@@ -1,4 +1,4 @@
-"""What a policy other than LRU is told, and what it is asked."""
+"""The interface of an eviction policy other than LRU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from radix_cache.node import Node
 
 @dataclass(slots=True)
 class Visit:
-    """One request's use of the tree, told once it is over."""
+    """One request's use of the tree, passed to the policy when the request ends."""
 
     prefix: Prefix
     prompt_length: int  # elements that it asked for; what follows them is its reply
     cached: int  # elements that it found
     arrived: float
-    served: bool = False  # a request that only looked, and left to wait for room, teaches nothing
+    served: bool = False  # False if it only matched, then waited for room; the policy skips it
     reply_length: int = 0
     next_use: Sequence[int] | None = None
 

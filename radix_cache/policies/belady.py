@@ -1,4 +1,4 @@
-"""Belady's policy evicts what is needed furthest ahead. It knows the future: a yardstick only."""
+"""Belady's policy evicts what is needed furthest ahead. It is an offline upper bound."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def next_uses(keys: Sequence[Sequence[int]]) -> list[list[int]]:
 class Belady(Policy):
     def __init__(self) -> None:
         self._leaves: SortedList[tuple[int, int, Node]] = SortedList()
-        self._places: dict[Node, tuple[int, int, Node]] = {}
+        self._keys: dict[Node, tuple[int, int, Node]] = {}
 
     def visit(self, visit: Visit, length: int, now: float) -> list[tuple[int, int]]:
         uses = [NEVER] * length if visit.next_use is None else visit.next_use[:length]
@@ -37,13 +37,13 @@ class Belady(Policy):
         return sorted((end, use) for use, end in ends.items())
 
     def offer(self, leaf: Node) -> None:
-        place = (NEVER if leaf.note is None else leaf.note, leaf.node_id, leaf)
-        self._places[leaf] = place
-        self._leaves.add(place)
+        key = (NEVER if leaf.note is None else leaf.note, leaf.node_id, leaf)
+        self._keys[leaf] = key
+        self._leaves.add(key)
 
     def withdraw(self, node: Node) -> None:
-        if place := self._places.pop(node, None):
-            self._leaves.remove(place)
+        if key := self._keys.pop(node, None):
+            self._leaves.remove(key)
 
     def victim(self, now: float) -> Node | None:
         return self._leaves[-1][-1] if self._leaves else None

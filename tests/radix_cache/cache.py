@@ -1,4 +1,4 @@
-"""A tree together with its free slots, for tests that tell one short story."""
+"""A tree together with its free slots, for tests of one short scenario."""
 
 import numpy as np
 

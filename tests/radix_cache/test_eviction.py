@@ -1,4 +1,4 @@
-"""Least recently used goes first, leases stay, and removal is told as it happens."""
+"""Least recently used goes first, leases stay, and each removal emits an event."""
 
 from random import Random
 
@@ -43,7 +43,7 @@ def test_both_halves_of_a_split_stay_locked():
     cache.audit()
 
 
-def test_an_eviction_tells_its_reason_age_and_hits():
+def test_an_eviction_event_has_its_reason_age_and_hits():
     cache = Cache(Full(3))
     cache.serve([1, 2, 3])
     cache.serve([1, 2, 3])

@@ -27,7 +27,7 @@ def test_a_loop_larger_than_the_cache_is_partly_kept():
     assert hit_rate(keys, 200, "adaptive") > 0.5
 
 
-def test_it_learns_from_reply_lengths_which_prompts_come_back():
+def test_adaptive_learns_from_reply_lengths_which_prompts_are_reused():
     keys, hints = [], []
     for turn in range(1000):
         keys += [ids(100 * turn, 10), ids(100 * (turn - 8), 10), ids(-(10**6) - 100 * turn, 10)]
@@ -46,7 +46,7 @@ def test_a_system_prompt_outlives_a_flood_without_being_protected():
     assert sum(hits[20:]) > 0.9 * 40 * len(hits[20:])
 
 
-def test_with_no_evidence_it_is_lru():
+def test_with_no_history_adaptive_is_lru():
     cache = Cache(Full(30), policy="adaptive")
     for start in (0, 100, 200, 0, 300):
         cache.serve(ids(start, 10))
@@ -65,7 +65,7 @@ def test_a_clock_that_runs_back_stands_or_leaps_does_no_harm(step):
 
 
 def test_history_forgets_the_oldest(monkeypatch):
-    monkeypatch.setattr(history, "REMEMBERED", 8)
+    monkeypatch.setattr(history, "HISTORY_SIZE", 8)
     past = history.History()
 
     def turns(start):
@@ -98,7 +98,7 @@ def test_belady_gets_as_many_hits_as_any_choice_of_victims(seed):
     assert hit_rate(keys, capacity, "belady", hints) == best
 
 
-def test_it_keeps_up_with_lru_where_lru_cannot_be_beaten():
+def test_adaptive_matches_lru_where_lru_is_optimal():
     trace = Trace(generate("recency").requests[:1000])
     lru, adaptive = (simulate(trace, Setup(50_000, policy=each)) for each in ("lru", "adaptive"))
     assert adaptive.total.hit_rate >= 0.99 * lru.total.hit_rate

@@ -91,7 +91,7 @@ def test_a_session_follows_its_last_turn_until_closed_or_timed_out():
     assert retentions(cache) == ["normal"] * 3
 
 
-def test_real_need_takes_only_the_tail_of_a_session():
+def test_memory_pressure_evicts_only_the_tail_of_a_session():
     cache = cache_of(A, capacity=15)
     cache.tree.hold_session("chat", Prefix(A), 0, lifetime=100)
     cache.serve(B)

@@ -1,7 +1,7 @@
-"""Adaptive eviction: learn when each kind of prefix comes back, and keep what pays for its room.
+"""Adaptive eviction: learns when prefixes are reused, and keeps those that earn the most hits.
 
-`history` remembers past prompts, cached or not; `returns` estimates from it how soon each kind
-comes back; `policy` evicts the leaf that its `chart` gives the fewest hits per second held.
+A prefix's "kind" is its `Features`. `history` records reuse intervals, `hazard` fits a survival
+model to them, and `policy` evicts the leaf with the fewest expected hits per second held.
 """
 
 from radix_cache.policies.adaptive.policy import Adaptive

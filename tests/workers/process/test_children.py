@@ -17,7 +17,7 @@ time.sleep(600)
 
 PARENT = """
 import asyncio
-from workers.children import Children
+from workers.process.children import Children
 
 async def main():
     async with Children() as children, children.run(["sleep", "600"], grace_seconds=1):
