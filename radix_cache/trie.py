@@ -31,7 +31,7 @@ class Trie:
             self.pool_count += len(self.stores[-1].pools)
         self.primary = self.stores[0]  # gives the sizes, and has the eviction policy
         self.by_name = {store.name: store for store in self.stores}
-        # Checking the components that need the fewest elements first keeps `usable` linear in the key.
+        # Checking the components that need least first keeps `usable` linear in the key.
         self._stores_by_reach = sorted(self.stores, key=lambda store: -store.start(MAX_LENGTH))
         self._ids = count()
         # Namespaces share the root, so an empty one leaves nothing behind.

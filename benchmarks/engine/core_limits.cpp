@@ -17,14 +17,14 @@ ALWAYS_INLINE void hide(Vector& vector) {
 #endif
 }
 
-template <class Vector, class Step>
-ALWAYS_INLINE int64_t repeat(int64_t rounds, int products_per_lane, const Step& step) {
+template <class Vector, class Body>
+ALWAYS_INLINE int64_t repeat(int64_t rounds, int products_per_lane, const Body& body) {
   Vector sums[kSums] = {}, factor = {};
   for (int64_t round = 0; round < rounds; round++)
 #pragma GCC unroll 32
     for (int i = 0; i < kSums; i++) {
       hide(factor);
-      sums[i] = step(sums[i], factor);
+      sums[i] = body(sums[i], factor);
       hide(sums[i]);
     }
   return rounds * kSums * kLanes * products_per_lane;
@@ -41,7 +41,7 @@ EXPORT int64_t multiply_int16(int64_t rounds) {
 }
 
 EXPORT int64_t multiply_bfloat16(int64_t rounds) {
-#if defined(FORM_AVX512)
+#if defined(ISA_AVX512)
   if (__builtin_cpu_supports("avx512bf16"))
     return repeat<Floats>(rounds, 2, [](Floats sums, Floats x) {
       asm("vdpbf16ps %1, %1, %0" : "+v"(sums) : "v"(x));

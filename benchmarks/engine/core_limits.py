@@ -65,7 +65,7 @@ def memory_bandwidth(threads: int) -> float:
 @functools.cache
 def _library() -> ctypes.CDLL:
     compiler, source = find_compiler(), Path(__file__).with_suffix(".cpp")
-    return ctypes.CDLL(str(compiler.build(compiler.forms()[0], fixed_point=True, main=source)))
+    return ctypes.CDLL(str(compiler.build(compiler.isas()[0], fixed_point=True, main=source)))
 
 
 def _best_rate(threads: int, work: Callable[[int], int]) -> float:
@@ -82,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     threads = parser.parse_args().threads
-    print(f"| {find_compiler().forms()[0].name}, {threads} threads | Limit |\n| --- | --- |")
+    print(f"| {find_compiler().isas()[0].name}, {threads} threads | Limit |\n| --- | --- |")
     for numbers, rate in multiply_rates(threads).items():
         if rate:
             print(f"| {numbers} products | {rate / 1e9:,.0f} billion a second |")

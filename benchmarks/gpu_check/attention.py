@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
+from ace_kernels.gpu.metadata import build_metadata, upload
 from ace_kernels.gpu.operations import TritonOperations
-from ace_kernels.gpu.plan import lay_out, upload
 from ace_kernels.reference import ReferenceOperations
 from benchmarks.gpu_check.rig import Rig, Rows, milliseconds, page_tables
 from workers.engine.models.self_check import relative_error
@@ -56,7 +56,7 @@ def _error_and_seconds(
     pool.storage.normal_()
     checked = min(len(tokens), CHECKED_ROWS)
     batch = Batch.of([Chunk(tokens, start, pages, checked) for pages in tables])
-    ops = TritonOperations(upload(lay_out(batch, {FULL: pool}), rig.device), {FULL: pool})
+    ops = TritonOperations(upload(build_metadata(batch, {FULL: pool}), rig.device), {FULL: pool})
     queries = pool.storage.new_empty(len(batch.tokens), shape.heads * shape.head_dim).normal_()
 
     exact_pool = KVPool(shape, pool.storage[:, :1].float())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ace_kernels import STATE
-from ace_kernels.pools import finish
+from ace_kernels.pools import synchronize
 from ace_kernels.quantization import Quantization
 from ace_kernels.reference import ReferenceBackend
 from benchmarks.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
@@ -52,6 +52,6 @@ def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
     }
     in_place = continued(0)
     for name, pool in pools.items():
-        finish(pool.storage.fill_(torch.nan))
+        synchronize(pool.storage.fill_(torch.nan))
         pool.write(there[name], saved[name])
     return in_place, continued(1)

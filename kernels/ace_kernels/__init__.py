@@ -1,7 +1,7 @@
 """A model's operations, each behind one signature: plain torch, native CPU code, and Triton."""
 
 from ace_kernels.batch import PAGE_TOKENS, Batch, Chunk
-from ace_kernels.interface import Attention, Backend, Mamba, Norm, Operations, Step
+from ace_kernels.interface import Attention, Backend, CompiledModel, Mamba, Norm, Operations
 from ace_kernels.pools import KVPool, Pool, Pools, StatePool
 from ace_kernels.selection import DType, matrix_bytes, select_backend, slot_bytes
 from ace_kernels.shapes import FULL, STATE, WINDOW, AttentionShape, Shapes, StateShape
@@ -16,6 +16,7 @@ __all__ = [
     "Backend",
     "Batch",
     "Chunk",
+    "CompiledModel",
     "DType",
     "KVPool",
     "Mamba",
@@ -26,7 +27,6 @@ __all__ = [
     "Shapes",
     "StatePool",
     "StateShape",
-    "Step",
     "matrix_bytes",
     "select_backend",
     "slot_bytes",

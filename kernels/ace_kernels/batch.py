@@ -22,7 +22,7 @@ class Chunk:
     tokens: NDArray[np.integer[Any]]
     start: int  # The position of tokens[0]. Every earlier position is already in the cache.
     pages: Indices  # The sequence's page table: position p lives in pages[p // PAGE_TOKENS].
-    logits: int = 0  # How many of the last tokens need theirs.
+    logits: int = 0  # How many of the last tokens need logits.
     window_pages: Indices | None = None  # Pages wholly before the window of `start` are not read.
     state: tuple[int, int] | None = None  # The slot read, unless `start` is 0; the slot written.
 

@@ -11,7 +11,7 @@ from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import Quantization
 from ace_kernels.shapes import AttentionShape, StateShape
 
-Rows = TypeVar("Rows")  # Activations, one row per token, in a form that the back end chooses.
+Rows = TypeVar("Rows")  # Activations, one row per token, in a layout that the back end chooses.
 Matrix = TypeVar("Matrix")  # Weights and bias, packed as the back end reads them fastest.
 Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
 
@@ -30,9 +30,9 @@ class Norm:
 class Attention:
     """One attention layer."""
 
-    component: str  # Whose pool holds its KV: "full" or "window".
-    layer: int  # Within that pool.
-    scale: float  # Of the scores.
+    component: str  # The pool that holds its KV: "full" or "window".
+    layer: int  # Its index in that pool.
+    scale: float  # The factor of the scores before the softmax.
     head_norms: tuple[Norm, Norm] | None = None  # For each query head and each key head.
 
 
@@ -40,10 +40,10 @@ class Attention:
 class Mamba:
     """One Mamba-2 layer."""
 
-    layer: int  # Within the state pool.
+    layer: int  # Its index in the state pool.
     taps: Tensor  # [taps, channels]; the last one weighs the current token.
     conv_bias: Tensor  # [channels]
-    step_bias: Tensor  # [heads]
+    dt_bias: Tensor  # [heads]
     decay: Tensor  # [heads] A, which is negative.
     skip: Tensor  # [heads] D
     norm: Norm  # [inner], over each group's part alone
@@ -65,7 +65,7 @@ class Operations(Protocol[Rows, Matrix_contra]):
         """`silu(gate(norm(x))) * up(norm(x))`, for a matrix packed with `gated=True`."""
 
     def norm_geglu(self, x: Rows, norm: Norm, gate_up: Matrix_contra) -> Rows:
-        """The same with GELU, in its tanh form."""
+        """As `norm_swiglu` with GELU, in its tanh approximation."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix_contra) -> Rows:
         """`residual + linear(x)`. It may overwrite `residual`."""
@@ -85,7 +85,7 @@ class Operations(Protocol[Rows, Matrix_contra]):
         Token by token and for each head, from the state slot read to the slot written:
 
             x, B, C = silu(convolution(channels))
-            dt = softplus(step + step_bias)
+            dt = softplus(dt + dt_bias)
             state = exp(dt * decay) * state + dt * outer(x, B)
             output = norm((state @ C + skip * x) * silu(gate))
         """
@@ -94,7 +94,8 @@ class Operations(Protocol[Rows, Matrix_contra]):
         """Drop the rows whose logits are not wanted, here and for the rest of the step."""
 
 
-Step = Callable[[Batch, Pools], Tensor]
+# A model's forward pass, as `Backend.compile` returns it.
+CompiledModel = Callable[[Batch, Pools], Tensor]
 
 
 class Backend(Protocol[Rows, Matrix]):
@@ -118,9 +119,9 @@ class Backend(Protocol[Rows, Matrix]):
         """Reserve a pool. Host memory is committed only as pages are written."""
 
     def new_state_pool(self, shape: StateShape, slots: int) -> StatePool:
-        """Likewise, for recurrent states."""
+        """Reserve a pool of recurrent states."""
 
-    def compile(self, forward: Callable[[Operations[Rows, Matrix]], Rows]) -> Step:
+    def compile(self, forward: Callable[[Operations[Rows, Matrix]], Rows]) -> CompiledModel:
         """Turn a model into a function that returns its last activations as new float32 rows.
 
         `forward` must call the same operations every time: a back end may record it just once.

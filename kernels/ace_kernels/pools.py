@@ -34,14 +34,14 @@ class Pool:
         return self.storage.nbytes // self.slots
 
     def host_rows(self, count: int) -> NDArray[np.uint8]:
-        """Host memory for so many slots. A GPU takes any run of it in `write` with no staging."""
+        """Host memory for `count` slots. A GPU takes any run of it in `write` with no staging."""
         if self.storage.is_cuda and count * self.slot_bytes:
             return _pinned(count * self.slot_bytes).reshape(count, self.slot_bytes)
         return np.empty((count, self.slot_bytes), np.uint8)  # Committed only as it is written.
 
     def read(self, slots: ArrayLike) -> Tensor:
         """A copy of the slots, as uint8 [slots, slot_bytes] on the CPU."""
-        with _beside_the_step(self.storage.device):
+        with _on_side_stream(self.storage.device):
             index = self._index(slots)
             if len(index) * self.slot_bytes == 0:
                 return torch.empty(len(index), self.slot_bytes, dtype=torch.uint8)
@@ -53,7 +53,7 @@ class Pool:
 
     def write(self, slots: ArrayLike, rows: Tensor) -> None:
         """Put back what `read` gave, into any slots of a pool with the same format."""
-        with _beside_the_step(self.storage.device):
+        with _on_side_stream(self.storage.device):
             index = self._index(slots)
             if rows.dtype != torch.uint8 or rows.shape != (len(index), self.slot_bytes):
                 raise ValueError(
@@ -101,7 +101,7 @@ class KVPool(Pool):
 
     def copy_page(self, source: int, target: int) -> None:
         self.storage[target] = self.storage[source]
-        finish(self.storage)
+        synchronize(self.storage)
 
     def _gather(self, slots: Tensor) -> Tensor:
         tokens = self.storage[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS]
@@ -124,7 +124,7 @@ class StatePool(Pool):
 Pools = Mapping[str, Any]
 
 
-def finish(tensor: Tensor) -> Tensor:
+def synchronize(tensor: Tensor) -> Tensor:
     """Wait for the work that this thread has queued on the tensor's GPU, if it is on one."""
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
@@ -142,7 +142,7 @@ def _pinned(size: int) -> NDArray[np.uint8]:
 
 
 @contextlib.contextmanager
-def _beside_the_step(device: torch.device) -> Iterator[None]:
+def _on_side_stream(device: torch.device) -> Iterator[None]:
     """On a GPU, run the block on a side stream, so that it overlaps with the running step."""
     if device.type != "cuda":
         yield

@@ -22,7 +22,7 @@ E2M1_LARGEST_EXPONENT = 2
 E8M0_BIAS = 127
 E8M0_NAN = 255
 
-_BATCH_WEIGHTS = 1 << 18  # So many at a time: the temporaries stay in the CPU's cache.
+_BATCH_WEIGHTS = 1 << 18  # Weights rounded at a time, so that temporaries fit the CPU's cache.
 
 
 @dataclass(frozen=True, slots=True)

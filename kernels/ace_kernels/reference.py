@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ace_kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
-from ace_kernels.interface import Attention, Mamba, Norm, Operations, Step
+from ace_kernels.interface import Attention, CompiledModel, Mamba, Norm, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import Quantization, dequantize, quantize
 from ace_kernels.shapes import STATE, AttentionShape, StateShape
@@ -88,11 +88,11 @@ class ReferenceOperations:
         pages = self._tensor(table)[seen // PAGE_TOKENS]
         stored = pool.storage[:, attention.layer][pages, :, seen % PAGE_TOKENS]
         keys, values = stored.transpose(0, 1)[None].unbind(3)
-        # Heads that share KV stand as more rows: with `enable_gqa`, a GPU would store every score.
-        sharing = shape.heads // shape.kv_heads
-        heads = queries[rows].view(-1, shape.kv_heads, sharing, shape.head_dim).transpose(0, 1)
+        # Heads that share KV become extra rows: with `enable_gqa`, a GPU would store every score.
+        q_per_kv = shape.heads // shape.kv_heads
+        heads = queries[rows].view(-1, shape.kv_heads, q_per_kv, shape.head_dim).transpose(0, 1)
         ages = self._tensor(positions)[:, None] - seen
-        visible = ((ages >= 0) & (ages < window)).repeat_interleave(sharing, dim=0)
+        visible = ((ages >= 0) & (ages < window)).repeat_interleave(q_per_kv, dim=0)
         attended = functional.scaled_dot_product_attention(
             heads.flatten(1, 2)[None], keys, values, visible, scale=attention.scale
         )
@@ -130,7 +130,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def _scan_block(projected: Tensor, state: Tensor, mamba: Mamba, shape: StateShape) -> Tensor:
-    """It advances `state`: [heads, head_dim, state_dim], then [taps - 1, channels]."""
+    """Scan a block, and update `state`: [heads, head_dim, state_dim], then [taps - 1, channels]."""
     rows, split = len(projected), shape.inner * shape.state_dim
     matrices = state[:split].view(shape.heads, shape.head_dim, shape.state_dim)
     history = state[split:].view(shape.taps - 1, shape.channels)
@@ -144,11 +144,11 @@ def _scan_block(projected: Tensor, state: Tensor, mamba: Mamba, shape: StateShap
     shared = shared.view(rows, 2, shape.groups, shape.state_dim)
     b, c = shared.repeat_interleave(shape.heads // shape.groups, dim=2).unbind(1)
 
-    dt = functional.softplus(step + mamba.step_bias)
-    faded = (dt * mamba.decay).double().cumsum(0).T  # Differences of large sums need the digits.
+    dt = functional.softplus(step + mamba.dt_bias)
+    log_decay = (dt * mamba.decay).double().cumsum(0).T  # Large sums are subtracted below.
     # kept[h, t, s] is how much of token s remains in head h's state at token t.
-    kept = (faded[:, :, None] - faded[:, None]).float().exp().tril() * dt.T[:, None]
-    carried = faded.float().exp()
+    kept = (log_decay[:, :, None] - log_decay[:, None]).float().exp().tril() * dt.T[:, None]
+    carried = log_decay.float().exp()
     y = torch.einsum("hts,shp->thp", kept * torch.einsum("thn,shn->hts", c, b), x)
     y += torch.einsum("thn,hpn->thp", c, matrices) * carried.T[..., None] + mamba.skip[:, None] * x
     matrices *= carried[:, -1, None, None]
@@ -159,7 +159,7 @@ def _scan_block(projected: Tensor, state: Tensor, mamba: Mamba, shape: StateShap
     return normed.flatten(1) * mamba.norm.weight
 
 
-class TorchMemory:
+class TorchPools:
     """The part of a back end that keeps its pools in the reference's layout."""
 
     name: str
@@ -183,7 +183,7 @@ class TorchMemory:
         return tensor.to(self.device, self.dtype, copy=True)
 
 
-class ReferenceBackend(TorchMemory):
+class ReferenceBackend(TorchPools):
     name = "plain torch"
 
     def pack(
@@ -198,5 +198,5 @@ class ReferenceBackend(TorchMemory):
             weight = dequantize(quantize(weight.to(self.device), quantization))
         return Dense(self._copy(weight), None if bias is None else self._copy(bias))
 
-    def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> Step:
+    def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> CompiledModel:
         return lambda batch, pools: forward(ReferenceOperations(batch, pools, self.device)).float()

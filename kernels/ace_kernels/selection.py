@@ -1,4 +1,4 @@
-"""Pick the fastest back end that works for a device and a dtype, and foretell its memory."""
+"""Pick the fastest back end that works for a device and a dtype, and estimate its memory."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from ace_kernels.shapes import Shape, StateShape
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 # Runs a back end, and gives its relative error against the reference.
-Trial = Callable[[Backend[Any, Any]], float]
+SelfCheck = Callable[[Backend[Any, Any]], float]
 
 # Several times the rounding error of each format, and far below that of a wrong kernel.
 TOLERANCES = {"float32": 1e-3, "fixed point": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 
 
 def select_backend(
-    dtype: DType, threads: int, device: str | None = None, trial: Trial | None = None
+    dtype: DType, threads: int, device: str | None = None, self_check: SelfCheck | None = None
 ) -> Backend[Any, Any]:
-    """The first that builds and passes the trial. Its description says why any other did not.
+    """The first back end that builds and passes `self_check`. Its description lists any failures.
 
     It also sets torch's thread count, which is shared by the whole process.
     """
@@ -48,7 +48,9 @@ def select_backend(
     if _kind(device) == "cpu":
         fixed_point = dtype != "float32"
         tolerance = TOLERANCES["fixed point" if fixed_point else "float32"]
-        backend = _first_sound(_native(fixed_point, threads, problems), trial, tolerance, problems)
+        backend = _first_working(
+            _native(fixed_point, threads, problems), self_check, tolerance, problems
+        )
         if backend is None:
             torch.set_num_threads(threads)
             # Torch's 16-bit multiplies are slower than float32 on most CPUs.
@@ -56,7 +58,7 @@ def select_backend(
     else:
         device = device or "cuda"
         name = _gpu_dtype(dtype, device)
-        backend = _first_sound(_triton(name, device), trial, TOLERANCES[name], problems)
+        backend = _first_working(_triton(name, device), self_check, TOLERANCES[name], problems)
         backend = backend or ReferenceBackend(getattr(torch, name), device)
     if problems:
         backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
@@ -85,13 +87,13 @@ def slot_bytes(shape: Shape, dtype: DType, device: str | None = None) -> int:
     return shape.layers * shape.kv_heads * head
 
 
-def _first_sound(
-    candidates: _Candidates, trial: Trial | None, tolerance: float, problems: list[str]
+def _first_working(
+    candidates: _Candidates, self_check: SelfCheck | None, tolerance: float, problems: list[str]
 ) -> Backend[Any, Any] | None:
     for name, make in candidates:
         try:
             backend = make()
-            if trial is None or trial(backend) <= tolerance:
+            if self_check is None or self_check(backend) <= tolerance:
                 return backend
             problems.append(f"the {name} disagree with the reference")
         except BuildError as error:
@@ -108,9 +110,9 @@ def _native(fixed_point: bool, threads: int, problems: list[str]) -> _Candidates
     except BuildError as error:
         problems.append(str(error))
         return
-    for form in compiler.forms():
-        make = partial(NativeBackend, compiler, form, fixed_point=fixed_point, threads=threads)
-        yield f"{form.name} kernels", make
+    for isa in compiler.isas():
+        make = partial(NativeBackend, compiler, isa, fixed_point=fixed_point, threads=threads)
+        yield f"{isa.name} kernels", make
 
 
 def _triton(dtype: str, device: str) -> _Candidates:

@@ -1,4 +1,4 @@
-"""What a model remembers of a sequence: one shape for each of its cache components."""
+"""What a model caches for a sequence: one shape for each of its cache components."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class StateShape:
-    """Mamba-2 layers. Each remembers its convolution's last inputs, and a matrix for each head."""
+    """Mamba-2 layers. Each caches its convolution's last inputs, and a matrix for each head."""
 
     layers: int
     heads: int
     head_dim: int
     groups: int  # Adjacent heads that share B and C.
     state_dim: int
-    taps: int  # Of the convolution.
+    taps: int  # The convolution's kernel size.
 
     @property
     def inner(self) -> int:

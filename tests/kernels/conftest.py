@@ -1,4 +1,4 @@
-"""The back ends under test: each native form that this CPU runs, or else Triton's interpreter.
+"""The back ends under test: each native ISA that this CPU runs, or else Triton's interpreter.
 
 Triton reads TRITON_INTERPRET as it is imported, so test_triton.py starts a second pytest with it.
 """
@@ -14,8 +14,8 @@ from ace_kernels.cpu.compiler import find_compiler
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 NATIVE = {
-    f"{form.name}-{'fixed' if fixed_point else 'float32'}": (form, fixed_point)
-    for form in find_compiler().forms()
+    f"{isa.name}-{'fixed' if fixed_point else 'float32'}": (isa, fixed_point)
+    for isa in find_compiler().isas()
     for fixed_point in (True, False)
 }
 TRITON = {"triton-float32": torch.float32, "triton-float16": torch.float16}
@@ -24,9 +24,9 @@ TRITON = {"triton-float32": torch.float32, "triton-float16": torch.float16}
 @pytest.fixture(scope="session", params=NATIVE)
 def native(request):
     """Makes the back end, given a number of threads."""
-    form, fixed_point = NATIVE[request.param]
+    isa, fixed_point = NATIVE[request.param]
     compiler = find_compiler()
-    return lambda threads: NativeBackend(compiler, form, fixed_point=fixed_point, threads=threads)
+    return lambda threads: NativeBackend(compiler, isa, fixed_point=fixed_point, threads=threads)
 
 
 @pytest.fixture(scope="session", params=TRITON if INTERPRETED else NATIVE)
@@ -35,5 +35,5 @@ def backend(request):
         from ace_kernels.gpu.backend import TritonBackend
 
         return TritonBackend(TRITON[request.param], "cpu")
-    form, fixed_point = NATIVE[request.param]
-    return NativeBackend(find_compiler(), form, fixed_point=fixed_point, threads=2)
+    isa, fixed_point = NATIVE[request.param]
+    return NativeBackend(find_compiler(), isa, fixed_point=fixed_point, threads=2)

@@ -8,26 +8,26 @@ pytest.importorskip("triton")
 
 from ace_kernels import AttentionShape, Batch, Chunk, StateShape
 from ace_kernels.gpu.graphs import Graphs
-from ace_kernels.gpu.plan import Tiles, lay_out
+from ace_kernels.gpu.metadata import TilesKey, build_metadata
 from ace_kernels.reference import ReferenceBackend
 
 PAGES = np.arange(64, dtype=np.int32)
 
 
-def arrays_of(lengths, sharing):
+def arrays_of(lengths, q_per_kv):
     backend = ReferenceBackend(torch.bfloat16)
     pools = {
-        "full": backend.new_pool(AttentionShape(1, sharing, 1, 128), 1),
+        "full": backend.new_pool(AttentionShape(1, q_per_kv, 1, 128), 1),
         "state": backend.new_state_pool(StateShape(1, 1, 1, 1, 1, 2), 1),
     }
     chunks = [Chunk(np.ones(n, int), 100, PAGES, 1, state=(0, 0)) for n in lengths]
-    return lay_out(Batch.of(chunks), pools)
+    return build_metadata(Batch.of(chunks), pools)
 
 
-def replayed(lengths, sharing=4):
+def replayed(lengths, q_per_kv=4):
     """The padded arrays that the graph's kernels would read."""
-    return Graphs(lambda plan: plan, arrays_of([1], sharing), "cpu").replay(
-        arrays_of(lengths, sharing)
+    return Graphs(lambda metadata: metadata, arrays_of([1], q_per_kv), "cpu").replay(
+        arrays_of(lengths, q_per_kv)
     )
 
 
@@ -44,17 +44,17 @@ def test_a_long_prefill_is_launched_directly():
     assert replayed([257]) is None
 
 
-@pytest.mark.parametrize("sharing", [1, 3, 7, 16, 20])
-def test_any_mix_of_chunks_fits_and_its_tiles_cover_each_query_once(sharing):
-    random = np.random.default_rng(sharing)
+@pytest.mark.parametrize("q_per_kv", [1, 3, 7, 16, 20])
+def test_any_mix_of_chunks_fits_and_its_tiles_cover_each_query_once(q_per_kv):
+    random = np.random.default_rng(q_per_kv)
     for _ in range(20):
         lengths = random.geometric(1 / random.integers(1, 60), size=256)
         lengths = lengths[lengths.cumsum() <= 256].tolist() or [256]
         covered = [
             query
-            for name, tiles in replayed(lengths, sharing).items()
-            if isinstance(name, Tiles) and not name.sampled_only
+            for name, tiles in replayed(lengths, q_per_kv).items()
+            if isinstance(name, TilesKey) and not name.sampled_only
             for first, end, _, _ in tiles.tolist()
             for query in range(first, min(end, first + name.queries))
         ]
-        assert sorted(covered) == list(range(sum(lengths) * sharing))
+        assert sorted(covered) == list(range(sum(lengths) * q_per_kv))

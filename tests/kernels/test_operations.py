@@ -228,7 +228,7 @@ def test_scan_from_zeros_in_place_and_from_a_checkpoint(backend, shape):
         layer=1,
         taps=random(shape.taps, shape.channels) / 2,
         conv_bias=random(shape.channels),
-        step_bias=random(shape.heads) - 2,
+        dt_bias=random(shape.heads) - 2,
         decay=-random(shape.heads).exp() / 4,
         skip=random(shape.heads),
         norm=Norm(1 + random(shape.inner) / 4, 0.1),

@@ -42,7 +42,7 @@ def test_int8_is_within_half_a_step(size):
 
 
 @pytest.mark.parametrize("quantization", FORMATS)
-def test_any_shape_has_the_foretold_size(quantization):
+def test_any_shape_has_the_estimated_size(quantization):
     quantized = quantize(random(4000, 77).bfloat16(), quantization)
     assert dequantize(quantized).shape == (4000, 77)
     size = quantized.values.nbytes + quantized.scales.nbytes

@@ -12,7 +12,7 @@ import torch
 from ace_kernels import PAGE_TOKENS, AttentionShape, select_backend, selection, slot_bytes
 from ace_kernels.cpu.backend import NativeBackend
 from ace_kernels.cpu.compiler import Compiler, find_compiler
-from ace_kernels.cpu.forms import FORMS
+from ace_kernels.cpu.isa import ISAS
 from ace_kernels.cpu.program import Recorder
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import load_model
@@ -31,13 +31,13 @@ def keep_torch_threads():
     ("dtype", "numbers"),
     [("auto", "16-bit fixed point"), ("bfloat16", "16-bit fixed point"), ("float32", "float32")],
 )
-def test_the_fastest_form_is_the_default(dtype, numbers):
-    fastest = find_compiler().forms()[0]
+def test_the_fastest_isa_is_the_default(dtype, numbers):
+    fastest = find_compiler().isas()[0]
     backend = select_backend(dtype, 2, "cpu")
     assert backend.description == f"native {fastest.name}, {numbers}, 2 threads"
 
 
-def test_a_form_that_computes_wrongly_is_passed_over(monkeypatch, tmp_path):
+def test_an_isa_that_computes_wrongly_is_skipped(monkeypatch, tmp_path):
     class Faulty(NativeBackend):
         def pack(self, weight, bias=None, **options):
             return super().pack(
@@ -46,7 +46,7 @@ def test_a_form_that_computes_wrongly_is_passed_over(monkeypatch, tmp_path):
                 **options,
             )
 
-    fastest, following, *_ = find_compiler().forms()
+    fastest, following, *_ = find_compiler().isas()
     monkeypatch.setattr(selection, "NativeBackend", Faulty)
     description = load_model(save_chat_model(tmp_path), threads=1, device="cpu").backend
     assert description.startswith(f"native {following.name},")
@@ -89,7 +89,7 @@ def test_bad_arguments_are_named(arguments, cause):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-def test_a_pool_has_the_foretold_size_and_is_committed_lazily(dtype):
+def test_a_pool_has_the_estimated_size_and_is_committed_lazily(dtype):
     backend, process = select_backend(dtype, 1, "cpu"), psutil.Process()
     before = process.memory_info().rss
     pool = backend.new_pool(SHAPE, 2000)
@@ -100,19 +100,19 @@ def test_a_pool_has_the_foretold_size_and_is_committed_lazily(dtype):
 @pytest.mark.slow
 def test_two_builds_at_once_leave_one_library_that_is_reused(monkeypatch, tmp_path):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
-    compiler, form = find_compiler(), FORMS[-1]
+    compiler, isa = find_compiler(), ISAS[-1]
     with ThreadPoolExecutor(2) as builders:
-        [library] = set(builders.map(lambda _: compiler.build(form, fixed_point=False), range(2)))
+        [library] = set(builders.map(lambda _: compiler.build(isa, fixed_point=False), range(2)))
     assert set(library.parent.iterdir()) == {library, library.with_suffix(".lock")}
     built = library.stat().st_ino
-    NativeBackend(compiler, form, fixed_point=False, threads=1)
+    NativeBackend(compiler, isa, fixed_point=False, threads=1)
     assert library.stat().st_ino == built
 
 
-def test_forms_follow_the_features_that_the_compiler_reports():
+def test_isas_follow_the_features_that_the_compiler_reports():
     def names(*features):
         macros = "".join(f"#define __{feature}__ 1\n" for feature in features)
-        return [form.name for form in Compiler(("c++",), macros).forms()]
+        return [isa.name for isa in Compiler(("c++",), macros).isas()]
 
     skylake = ("AVX2", "FMA", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL")
     assert names(*skylake, "AVX512VNNI") == ["avx512-vnni", "avx512", "avx2", "portable"]

@@ -69,7 +69,7 @@ class AttentionLayer(ctypes.Structure):
 class MambaLayer(ctypes.Structure):
     _fields_ = (
         ("layer", c_int32),
-        *_all(c_void_p, "taps conv_bias step_bias decay skip"),
+        *_all(c_void_p, "taps conv_bias dt_bias decay skip"),
         ("norm", Norm),
     )
 
@@ -101,7 +101,7 @@ class StatePool(ctypes.Structure):
     )
 
 
-class Step(ctypes.Structure):
+class StepArgs(ctypes.Structure):
     _fields_ = (
         ("tokens", c_void_p),
         ("batch", Batch),
@@ -114,16 +114,16 @@ class Step(ctypes.Structure):
 
 
 def load_library(path: Path) -> ctypes.CDLL:
-    """Calls into it release the GIL."""
+    """Load the library, and declare its entry points. ctypes releases the GIL during calls."""
     library = ctypes.CDLL(str(path))
-    machine = array = c_void_p
+    context = array = c_void_p
     rows = (array, c_size_t, array, array, c_int32, c_int32)
     slots = (POINTER(KVPool), array, c_size_t, array)
     for function, result, arguments in (
-        (library.create_machine, machine, (c_int32,)),
-        (library.destroy_machine, None, (machine,)),
-        (library.pack_rows, None, (machine, POINTER(Matrix), *rows)),
-        (library.run_step, c_bool, (machine, POINTER(Instruction), c_int32, POINTER(Step))),
+        (library.create_context, context, (c_int32,)),
+        (library.destroy_context, None, (context,)),
+        (library.pack_rows, None, (context, POINTER(Matrix), *rows)),
+        (library.run_step, c_bool, (context, POINTER(Instruction), c_int32, POINTER(StepArgs))),
         (library.read_slots, None, slots),
         (library.write_slots, None, slots),
     ):

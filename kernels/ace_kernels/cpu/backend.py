@@ -11,12 +11,12 @@ from torch import Tensor
 from ace_kernels.batch import Batch
 from ace_kernels.cpu import abi
 from ace_kernels.cpu.compiler import BuildError, Compiler
-from ace_kernels.cpu.forms import Form
+from ace_kernels.cpu.isa import Isa
 from ace_kernels.cpu.memory import Arena, reserve
 from ace_kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
 from ace_kernels.cpu.program import Node, Program, Recorder
 from ace_kernels.cpu.weights import Packed, Packer
-from ace_kernels.interface import Operations, Step
+from ace_kernels.interface import CompiledModel, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import Quantization
 from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
@@ -25,23 +25,23 @@ from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
 class NativeBackend:
     device = "cpu"
 
-    def __init__(self, compiler: Compiler, form: Form, *, fixed_point: bool, threads: int) -> None:
+    def __init__(self, compiler: Compiler, isa: Isa, *, fixed_point: bool, threads: int) -> None:
         numbers = "16-bit fixed point" if fixed_point else "float32"
-        self.description = f"native {form.name}, {numbers}, {threads} thread{'s' * (threads > 1)}"
-        # Forms share one layout, and their results differ only by rounding.
+        self.description = f"native {isa.name}, {numbers}, {threads} thread{'s' * (threads > 1)}"
+        # All instruction sets share one layout, and their results differ only by rounding.
         self.format = f"native-1, {numbers}"
         self._element_bytes = 2 if fixed_point else 4
         self._lock = threading.Lock()
         try:
-            self._library = abi.load_library(compiler.build(form, fixed_point=fixed_point))
+            self._library = abi.load_library(compiler.build(isa, fixed_point=fixed_point))
         except OSError as error:
             raise BuildError(f"the compiled kernels do not load ({error})") from error
-        self._machine = self._library.create_machine(threads)
-        if not self._machine:
+        self._context = self._library.create_context(threads)
+        if not self._context:
             raise BuildError(f"the system refused {threads} threads")
         # At exit, a daemon thread may still be inside a step.
-        weakref.finalize(self, self._library.destroy_machine, self._machine).atexit = False
-        pack_rows = functools.partial(self._library.pack_rows, self._machine)
+        weakref.finalize(self, self._library.destroy_context, self._context).atexit = False
+        pack_rows = functools.partial(self._library.pack_rows, self._context)
         self._packer = Packer(pack_rows, self._element_bytes, Arena())
 
     def pack(
@@ -66,7 +66,7 @@ class NativeBackend:
         states = storage.view(torch.float32).view(slots, shape.layers, shape.layer_floats)
         return StatePool(shape, states)
 
-    def compile(self, forward: Callable[[Operations[Node, Packed]], Node]) -> Step:
+    def compile(self, forward: Callable[[Operations[Node, Packed]], Node]) -> CompiledModel:
         @functools.cache
         def record(*shapes: tuple[str, Shape]) -> Program:
             recorder = Recorder(dict(shapes))
@@ -82,7 +82,7 @@ class NativeBackend:
     def _run(self, program: Program, batch: Batch, pools: Pools) -> Tensor:
         rows = len(batch.sampled if program.sampled_only else batch.tokens)
         result = torch.empty(rows, program.width, dtype=torch.float32)
-        step = abi.Step(
+        step = abi.StepArgs(
             batch.tokens.ctypes.data,
             abi.Batch(batch.positions.ctypes.data, batch.sequences.ctypes.data, len(batch.tokens)),
             batch.sampled.ctypes.data,
@@ -96,7 +96,7 @@ class NativeBackend:
             step.state_pool = describe_state(pools[STATE], batch.state_slots())
         instructions = program.instructions
         with self._lock:
-            finished = self._library.run_step(self._machine, instructions, len(instructions), step)
+            finished = self._library.run_step(self._context, instructions, len(instructions), step)
         if not finished:
             raise MemoryError(f"There is no memory for a step of {len(batch.tokens)} tokens.")
         return result

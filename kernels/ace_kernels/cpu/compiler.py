@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ace_kernels.cpu.forms import FORMS, Form
+from ace_kernels.cpu.isa import ISAS, Isa
 
 SOURCES = Path(__file__).parent / "native"
 TIME_LIMIT_S = 300
@@ -24,7 +24,7 @@ LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
 
 
 class BuildError(Exception):
-    """The native kernels cannot be had on this machine, for the reason in the message."""
+    """The native kernels cannot be built or loaded on this machine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,19 +32,19 @@ class Compiler:
     command: tuple[str, ...]
     definitions: str  # Its predefined macros, which name its version and the CPU's features.
 
-    def forms(self) -> list[Form]:
-        """The forms that this CPU can run, fastest first."""
+    def isas(self) -> list[Isa]:
+        """The instruction sets that this CPU can run, fastest first."""
         defined = set(self.definitions.split())
-        return [form for form in FORMS if form.macros <= defined]
+        return [isa for isa in ISAS if isa.macros <= defined]
 
-    def build(self, form: Form, *, fixed_point: bool, main: Path = SOURCES / "machine.cpp") -> Path:
+    def build(self, isa: Isa, *, fixed_point: bool, main: Path = SOURCES / "library.cpp") -> Path:
         """A shared library of `main`, which may include the kernels' headers."""
-        flags = [*FLAGS, *LIBRARY_FLAGS, *form.flags, f"-DFIXED_POINT={int(fixed_point)}"]
+        flags = [*FLAGS, *LIBRARY_FLAGS, *isa.flags, f"-DFIXED_POINT={int(fixed_point)}"]
         key = hashlib.sha256(repr((self, flags)).encode())
         for source in (main, *sorted(SOURCES.glob("*.h"))):
             key.update(source.read_bytes())
         try:
-            library = _cache_folder() / f"{form.name}-{key.hexdigest()[:20]}.so"
+            library = _cache_folder() / f"{isa.name}-{key.hexdigest()[:20]}.so"
             if not library.exists():
                 _build_once(library, *self.command, *flags, f"-I{SOURCES}", str(main))
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What runs without a compiler: plain torch, with each matrix laid out once for oneDNN."""
+"""The fallback without a compiler: plain torch, with each matrix laid out once for oneDNN."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ TYPICAL_ROWS = 64  # oneDNN picks a layout for this many, which then serves any 
 class Prepacked:
     """A matrix that is laid out at its first multiply, in place of the original.
 
-    By then a step has read the embedding's rows. That one stays as it is, and is still held once.
+    An embedding table tied to the output layer has been read by then, and keeps its layout.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:

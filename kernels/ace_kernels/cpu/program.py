@@ -23,7 +23,7 @@ class Node:
     width: int
     inputs: tuple["Node", ...] = ()
     parameters: ctypes.Structure | None = None
-    owners: object = None  # Of the memory that the parameters point into.
+    owners: object = None  # Keeps alive the memory that the parameters point into.
 
 
 class Recorder:
@@ -64,7 +64,7 @@ class Recorder:
         return self._attention(Opcode.ATTEND, (queries,), attention)
 
     def scan(self, projected: Node, mamba: Mamba) -> Node:
-        vectors = (mamba.taps, mamba.conv_bias, mamba.step_bias, mamba.decay, mamba.skip)
+        vectors = (mamba.taps, mamba.conv_bias, mamba.dt_bias, mamba.decay, mamba.skip)
         layer = abi.MambaLayer(mamba.layer, *map(Tensor.data_ptr, vectors), _norm(mamba.norm))
         width = cast(StateShape, self._shapes[STATE]).inner
         return self._record(Node(Opcode.SCAN, width, (projected,), layer, mamba))

@@ -14,7 +14,7 @@ STRIP = 16
 PANEL = 32
 STREAMS = 4
 INPUT_MULTIPLE = 64
-BATCH_WEIGHTS = 1 << 19  # So many pass through float32 at a time.
+BATCH_WEIGHTS = 1 << 19  # The most weights that are converted to float32 at a time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ def packed_bytes(columns: int, inputs: int, element_bytes: int, quantization: Qu
 
 @dataclass(frozen=True, slots=True)
 class Packer:
-    pack_rows: Callable[..., None]  # The library's, with its machine.
+    pack_rows: Callable[..., None]  # The library's function, bound to its context.
     element_bytes: int
     arena: Arena
 

@@ -8,29 +8,29 @@ single decoded row reads each page once for all of its heads.
 import triton
 import triton.language as tl
 
-SHORTEST_SPLIT = tl.constexpr(256)  # Tokens
+MIN_SPLIT = tl.constexpr(256)  # Tokens
 
 
 @triton.jit
-def _tile(tiles, window, splits, SHARING: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
-    """Its queries; the positions of its first and last; the oldest seen; and the splits in use."""
+def _tile(tiles, window, splits, Q_PER_KV: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """A tile's query range, first and last positions, oldest visible token and splits in use."""
     fields = tiles + 4 * tl.program_id(0)
     first, shift = tl.load(fields), tl.load(fields + 2)
     end = tl.minimum(tl.load(fields + 1), first + BLOCK_QUERIES)
-    earliest, latest = first // SHARING + shift, (end - 1) // SHARING + shift
+    earliest, latest = first // Q_PER_KV + shift, (end - 1) // Q_PER_KV + shift
     oldest = tl.maximum(earliest - window + 1, 0)
-    used = tl.minimum(splits, tl.cdiv(latest + 1 - oldest, SHORTEST_SPLIT))
+    used = tl.minimum(splits, tl.cdiv(latest + 1 - oldest, MIN_SPLIT))
     return first, end, earliest, latest, oldest, used
 
 
 @triton.jit
-def _head(query, KV_HEADS: tl.constexpr, SHARING: tl.constexpr):
-    row = (query // SHARING).to(tl.int64)
-    return (row * KV_HEADS + tl.program_id(1)) * SHARING + query % SHARING
+def _head(query, KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr):
+    row = (query // Q_PER_KV).to(tl.int64)
+    return (row * KV_HEADS + tl.program_id(1)) * Q_PER_KV + query % Q_PER_KV
 
 
 @triton.jit
-def _fold(
+def _online_softmax(
     sums,
     queries,
     pages,
@@ -44,7 +44,7 @@ def _fold(
     BLOCK_TOKENS: tl.constexpr,
 ):
     """Add the tokens from `start` to `stop` to a running softmax."""
-    peak, total, weighted = sums
+    row_max, total, weighted = sums
     q, position, scale, window, oldest, latest = queries
     head_kv, table, page_stride = pages
     dims = tl.arange(0, BLOCK_DIM)[None, :]
@@ -65,22 +65,22 @@ def _fold(
         if MASKED:
             age = position[:, None] - token[None, :]
             scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        kept = tl.exp2(peak - new_peak)
-        total = total * kept + tl.sum(weights, 1)
-        weighted *= kept[:, None]
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        total = total * rescale + tl.sum(weights, 1)
+        weighted *= rescale[:, None]
         weighted = tl.dot(weights.to(values.dtype), values, weighted, input_precision="ieee")
-        peak = new_peak
-    return peak, total, weighted
+        row_max = new_max
+    return row_max, total, weighted
 
 
 @triton.jit(do_not_specialize=["window", "splits"])
 def attend(
-    queries,  # [rows, KV_HEADS, SHARING, DIM]
-    output,  # Likewise.
+    queries,  # [rows, KV_HEADS, Q_PER_KV, DIM]
+    output,  # Shaped as `queries`.
     partials,  # float32 [tiles, KV_HEADS, BLOCK_QUERIES, splits, DIM]
-    masses,  # Likewise without DIM: the logarithm of each partial's softmax total.
+    lses,  # The log-sum-exp of each partial, in base 2. Shaped as `partials`, without DIM.
     tiles,  # [tiles, 4]: first query; end of its sequence's; position less row; page table.
     window,
     splits,
@@ -89,7 +89,7 @@ def attend(
     page_stride,
     scale,  # For scores in base 2.
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    Q_PER_KV: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -100,16 +100,16 @@ def attend(
 ):
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, end, earliest, latest, oldest, used = _tile(
-        tiles, window, splits, SHARING, BLOCK_QUERIES
+        tiles, window, splits, Q_PER_KV, BLOCK_QUERIES
     )
     if (first >= end) | (split >= used):
         return
     lane = tl.arange(0, BLOCK_QUERIES)
     query = tl.minimum(first + lane, end - 1)  # Spare lanes repeat the last query.
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    offsets = _head(query, KV_HEADS, SHARING)[:, None] * DIM + dims
+    offsets = _head(query, KV_HEADS, Q_PER_KV)[:, None] * DIM + dims
     q = tl.load(queries + offsets, mask=dims < DIM, other=0.0)
-    asked = q, earliest + query // SHARING - first // SHARING, scale, window, oldest, latest
+    query_state = q, earliest + query // Q_PER_KV - first // Q_PER_KV, scale, window, oldest, latest
     table = page_tables + tl.load(tiles + 4 * tile + 3) * TABLES + (1 if WINDOWED else 0)
     pages = layer_kv + kv_head * PAGE * 2 * DIM, table, page_stride
 
@@ -126,15 +126,19 @@ def attend(
     if WINDOWED:
         edge = tl.cdiv(tl.maximum(latest - window + 1, 0), BLOCK_TOKENS) * BLOCK_TOKENS
         edge = tl.maximum(start, tl.minimum(edge, stop))
-        sums = _fold(
-            sums, asked, pages, start, edge, True, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS
+        sums = _online_softmax(
+            sums, query_state, pages, start, edge, True, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS
         )
         start = edge
     near = tl.maximum(start, tl.minimum((earliest + 1) // BLOCK_TOKENS * BLOCK_TOKENS, stop))
-    sums = _fold(sums, asked, pages, start, near, False, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS)
-    sums = _fold(sums, asked, pages, near, stop, True, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS)
+    sums = _online_softmax(
+        sums, query_state, pages, start, near, False, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS
+    )
+    sums = _online_softmax(
+        sums, query_state, pages, near, stop, True, TABLES, DIM, PAGE, BLOCK_DIM, BLOCK_TOKENS
+    )
 
-    peak, total, weighted = sums
+    row_max, total, weighted = sums
     total = tl.maximum(total, 1e-30)
     weighted /= total[:, None]
     present = first + lane < end
@@ -142,7 +146,7 @@ def attend(
         tl.store(output + offsets, weighted, mask=present[:, None] & (dims < DIM))
     else:
         part = ((tile * KV_HEADS + kv_head) * BLOCK_QUERIES + lane) * splits + split
-        tl.store(masses + part, peak + tl.log2(total), mask=present)
+        tl.store(lses + part, row_max + tl.log2(total), mask=present)
         tl.store(
             partials + part[:, None] * DIM + dims, weighted, mask=present[:, None] & (dims < DIM)
         )
@@ -152,12 +156,12 @@ def attend(
 def merge_splits(
     output,
     partials,
-    masses,
+    lses,
     tiles,
     window,
     splits,
     KV_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
+    Q_PER_KV: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -165,14 +169,14 @@ def merge_splits(
 ):
     """A program takes one query, of a tile that `attend` took in several splits."""
     tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, end, _, _, _, used = _tile(tiles, window, splits, SHARING, BLOCK_QUERIES)
+    first, end, _, _, _, used = _tile(tiles, window, splits, Q_PER_KV, BLOCK_QUERIES)
     if (first + lane >= end) | (used == 1):
         return
     split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
     part = ((tile * KV_HEADS + kv_head) * BLOCK_QUERIES + lane) * splits + split
-    mass = tl.load(masses + part, mask=split < used, other=float("-inf"))
-    share = tl.exp2(mass - tl.max(mass))
+    lse = tl.load(lses + part, mask=split < used, other=float("-inf"))
+    share = tl.exp2(lse - tl.max(lse))
     present = (split < used)[:, None] & (dims < DIM)[None, :]
     parts = tl.load(partials + part[:, None] * DIM + dims[None, :], mask=present, other=0.0)
     merged = tl.sum(parts * share[:, None], 0) / tl.sum(share)
-    tl.store(output + _head(first + lane, KV_HEADS, SHARING) * DIM + dims, merged, mask=dims < DIM)
+    tl.store(output + _head(first + lane, KV_HEADS, Q_PER_KV) * DIM + dims, merged, mask=dims < DIM)

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from ace_kernels.batch import Batch, Indices
 from ace_kernels.gpu.graphs import Graphs, Result
-from ace_kernels.gpu.matrices import Matrix, Narrow, Plain
+from ace_kernels.gpu.matrices import DenseMatrix, Matrix, QuantizedMatrix
+from ace_kernels.gpu.metadata import build_metadata, upload
 from ace_kernels.gpu.operations import TritonOperations
-from ace_kernels.gpu.plan import lay_out, upload
-from ace_kernels.interface import Operations, Step
+from ace_kernels.interface import CompiledModel, Operations
 from ace_kernels.pools import Pools
 from ace_kernels.quantization import Quantization, quantize
-from ace_kernels.reference import TorchMemory
+from ace_kernels.reference import TorchPools
 
 Forward = Callable[[Operations[Tensor, Matrix]], Tensor]
 
 
-class TritonBackend(TorchMemory):
+class TritonBackend(TorchPools):
     def __init__(self, dtype: torch.dtype, device: str, *, graphs: bool = False) -> None:
         self.name = "Triton with CUDA graphs" if graphs else "Triton"
         super().__init__(dtype, device)
@@ -35,14 +35,14 @@ class TritonBackend(TorchMemory):
     ) -> Matrix:
         bias = None if bias is None else self._copy(bias)
         if quantization == "none":
-            return Plain(self._copy(weight), bias)
-        return Narrow(quantize(weight.to(self.device), quantization), bias, self.dtype)
+            return DenseMatrix(self._copy(weight), bias)
+        return QuantizedMatrix(quantize(weight.to(self.device), quantization), bias, self.dtype)
 
-    def compile(self, forward: Forward) -> Step:
-        return _Step(forward, self.device, graphs=self._graphs)
+    def compile(self, forward: Forward) -> CompiledModel:
+        return _TritonModel(forward, self.device, graphs=self._graphs)
 
 
-class _Step:
+class _TritonModel:
     def __init__(self, forward: Forward, device: str, *, graphs: bool) -> None:
         self._forward = forward
         self._device = device
@@ -51,7 +51,7 @@ class _Step:
         self._recorded_pools: Pools = {}
 
     def __call__(self, batch: Batch, pools: Pools) -> Tensor:
-        arrays = lay_out(batch, pools)
+        arrays = build_metadata(batch, pools)
         # Triton launches on the current device, whichever one holds the tensors.
         with torch.cuda.device(self._device if self._device != "cpu" else -1):
             replayed = self._replay(arrays, pools)
@@ -61,13 +61,13 @@ class _Step:
             return output[: len(arrays[counted])].to(torch.float32, copy=True)
 
     def _replay(self, arrays: Mapping[Hashable, Indices], pools: Pools) -> Result | None:
-        if self._wants_graphs and pools != self._recorded_pools:  # A graph holds their addresses.
+        if self._wants_graphs and pools != self._recorded_pools:  # Graphs hold pool addresses.
             self._graphs = Graphs(partial(_launch, self._forward, pools), arrays, self._device)
             self._recorded_pools = dict(pools)
         return self._graphs.replay(arrays) if self._graphs else None
 
 
-def _launch(forward: Forward, pools: Pools, plan: Mapping[Hashable, Tensor]) -> Result:
-    ops = TritonOperations(plan, pools)
+def _launch(forward: Forward, pools: Pools, metadata: Mapping[Hashable, Tensor]) -> Result:
+    ops = TritonOperations(metadata, pools)
     output = forward(ops)
     return output, "sampled" if ops.sampled_only else "tokens"

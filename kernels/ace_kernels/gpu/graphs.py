@@ -1,4 +1,4 @@
-"""Record steps of a few sizes as CUDA graphs, and replay the smallest that holds a batch."""
+"""Capture steps of a few sizes as CUDA graphs, and replay the smallest that holds a batch."""
 
 import contextlib
 import gc
@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ace_kernels.batch import Indices
-from ace_kernels.gpu.plan import TABLES, Layout, Room, capacity
+from ace_kernels.gpu.metadata import TABLES, GraphSize, Layout, capacity
 
-# Decodes, and between them short prefills with few logits. A larger step hides its own launches.
-ROOMS = (
-    *(Room(rows, rows) for rows in (1, 2, 4, 8, 16)),
-    *(Room(rows, chunks) for rows in (32, 64, 128, 256) for chunks in (8, rows)),
+# Sizes for decodes and short prefills. In a larger step, launch overhead no longer matters.
+GRAPH_SIZES = (
+    *(GraphSize(rows, rows) for rows in (1, 2, 4, 8, 16)),
+    *(GraphSize(rows, chunks) for rows in (32, 64, 128, 256) for chunks in (8, rows)),
 )
 TABLE_ENTRIES = 1 << 22  # For 256 chunks of 131,072 tokens, in both paged pools.
 
-# Launches a step over the arrays of a plan. It gives the result, and which array counts its rows.
+# A step's output, and the name of the metadata array whose length is its number of rows.
 Result = tuple[Tensor, str]
 Launch = Callable[[Mapping[Hashable, Tensor]], Result]
 
@@ -27,13 +27,13 @@ class Graphs:
     def __init__(self, launch: Launch, example: Mapping[Hashable, Indices], device: str) -> None:
         self._layouts = [
             Layout(
-                example, {name: capacity(name, room) for name in example} | {TABLES: TABLE_ENTRIES}
+                example, {name: capacity(name, graph) for name in example} | {TABLES: TABLE_ENTRIES}
             )
-            for room in ROOMS
+            for graph in GRAPH_SIZES
         ]
         size = max(layout.size for layout in self._layouts)
         self._buffer = torch.empty(size, dtype=torch.int32, device=device)
-        record = _Recorder() if self._buffer.is_cuda else None
+        record = _GraphCapture() if self._buffer.is_cuda else None
         self._replays: dict[Layout, Callable[[], Result]] = {}
         for layout in reversed(self._layouts):  # Smaller graphs reuse the largest one's memory.
             layout.upload({}, self._buffer)  # All padding, so the pools stay as they are.
@@ -42,7 +42,7 @@ class Graphs:
             self._replays[layout] = record(step) if record else step
 
     def replay(self, arrays: Mapping[Hashable, Indices]) -> Result | None:
-        """The next replay overwrites the result."""
+        """Run the smallest graph that fits, if any does. The next replay overwrites its result."""
         for layout in self._layouts:
             if layout.fits(arrays):
                 layout.upload(arrays, self._buffer)
@@ -50,7 +50,7 @@ class Graphs:
         return None
 
 
-class _Recorder:
+class _GraphCapture:
     """Turns steps into replays of CUDA graphs, which share their memory."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Recorder:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         # Unlike torch.cuda.graph, this restores the thread's stream after a recording that fails.
-        with torch.cuda.stream(self._stream), _no_collection():
+        with torch.cuda.stream(self._stream), _gc_disabled():
             step()  # Triton compiles, and cuBLAS sets up its stream. Neither can be recorded.
             # Entering waits for the device. Other threads may go on copying slots.
             with torch.cuda.graph(
@@ -77,8 +77,8 @@ class _Recorder:
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing an older graph or kernel would spoil a recording."""
+def _gc_disabled() -> Iterator[None]:
+    """Pause garbage collection: freeing an older graph or kernel would invalidate a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

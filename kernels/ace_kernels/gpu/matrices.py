@@ -14,7 +14,7 @@ BLOCK = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Plain(Dense):
+class DenseMatrix(Dense):
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         residual.addmm_(x, self.weight.T)
         return residual if self.bias is None else residual.add_(self.bias)
@@ -24,10 +24,10 @@ class Plain(Dense):
 
 
 @dataclass(frozen=True, slots=True)
-class Narrow:
+class QuantizedMatrix:
     weight: Quantized
     bias: Tensor | None
-    dtype: torch.dtype  # Of activations
+    dtype: torch.dtype  # The activations' dtype.
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(x, x.new_empty(len(x), len(self.weight.values)), add=False)
@@ -67,7 +67,7 @@ class Narrow:
         return output
 
 
-Matrix = Plain | Narrow
+Matrix = DenseMatrix | QuantizedMatrix
 
 
 def gather_rows(source: Tensor, indices: Tensor, scale: float = 1.0) -> Tensor:

@@ -11,29 +11,29 @@ from ace_kernels.batch import PAGE_TOKENS
 from ace_kernels.gpu import attention as paged
 from ace_kernels.gpu import rowwise, state_space
 from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows
-from ace_kernels.gpu.plan import TABLES, tiles_of, tiling
+from ace_kernels.gpu.metadata import TABLES, tiles_key, tiling
 from ace_kernels.interface import Attention, Mamba, Norm
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.shapes import STATE, WINDOW
 
-BUSY_PROGRAMS = 512  # Some four for each multiprocessor of a large GPU.
-MOST_SPLITS = 64
+TARGET_PROGRAMS = 512  # About four for each multiprocessor of a large GPU.
+MAX_SPLITS = 64
 NO_WINDOW = 1 << 30
-ROTATED_HEADS = 8  # By one program
+ROTATED_HEADS = 8  # The heads that one program rotates.
 SCANNED_DIMS, SCANNED_ROWS = 32, 32
 
 
 class TritonOperations:
-    def __init__(self, plan: Mapping[Hashable, Tensor], pools: Pools) -> None:
-        self._plan = plan
+    def __init__(self, metadata: Mapping[Hashable, Tensor], pools: Pools) -> None:
+        self._metadata = metadata
         self._pools = pools
         self.sampled_only = False
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        return table.rows(self._plan["tokens"], scale)
+        return table.rows(self._metadata["tokens"], scale)
 
     def angles(self, frequencies: Tensor) -> Tensor:
-        positions, half = self._plan["positions"], len(frequencies)
+        positions, half = self._metadata["positions"], len(frequencies)
         output = frequencies.new_empty(len(positions), 2 * half)
         rowwise.angles[len(output),](positions, frequencies, output, half, next_power_of_2(half))
         return output
@@ -61,7 +61,7 @@ class TritonOperations:
         queries = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
         rowwise.rotate_and_store[len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, ROTATED_HEADS)](
             *(qkv, angles, *gains, *epsilons, queries),
-            *(layer_kv, self._plan[attention.component], layer_kv.stride(0)),
+            *(layer_kv, self._metadata[attention.component], layer_kv.stride(0)),
             HEADS=shape.heads,
             KV_HEADS=shape.kv_heads,
             HALF=shape.head_dim // 2,
@@ -81,14 +81,14 @@ class TritonOperations:
         self, queries: Tensor, output: Tensor, attention: Attention, *, short: bool
     ) -> None:
         pool: KVPool = self._pools[attention.component]
-        tiles = self._plan[tiles_of(pool, sampled_only=self.sampled_only, short=short)]
+        tiles = self._metadata[tiles_key(pool, sampled_only=self.sampled_only, short=short)]
         if not len(tiles):
             return
         shape, cut = pool.shape, tiling(pool, short=short)
         layer_kv, grid = pool.storage[:, attention.layer], (len(tiles), shape.kv_heads)
         # Few tiles over a long context would leave most of the GPU idle.
-        useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.SHORTEST_SPLIT.value)
-        splits = min(cdiv(BUSY_PROGRAMS, math.prod(grid)), useful, MOST_SPLITS)
+        useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.MIN_SPLIT.value)
+        splits = min(cdiv(TARGET_PROGRAMS, math.prod(grid)), useful, MAX_SPLITS)
         parts = math.prod(grid) * cut.queries * splits if splits > 1 else 1
         partials = queries.new_empty(parts, shape.head_dim, dtype=torch.float32)
         shared = (
@@ -101,13 +101,13 @@ class TritonOperations:
         )
         sizes = {
             "KV_HEADS": shape.kv_heads,
-            "SHARING": shape.heads // shape.kv_heads,
+            "Q_PER_KV": shape.heads // shape.kv_heads,
             "DIM": shape.head_dim,
             "BLOCK_DIM": max(16, next_power_of_2(shape.head_dim)),
             "BLOCK_QUERIES": cut.queries,
         }
         paged.attend[*grid, splits](
-            *(queries, *shared, layer_kv, self._plan[TABLES], layer_kv.stride(0)),
+            *(queries, *shared, layer_kv, self._metadata[TABLES], layer_kv.stride(0)),
             attention.scale * math.log2(math.e),
             **sizes,
             BLOCK_TOKENS=cut.tokens,
@@ -118,28 +118,31 @@ class TritonOperations:
             maxnreg=cut.registers,
         )
         if splits > 1:
-            paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MOST_SPLITS)
+            paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MAX_SPLITS)
 
     def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
         pool: StatePool = self._pools[STATE]
-        shape, plan, rows = pool.shape, self._plan, len(projected)
+        shape, metadata, rows = pool.shape, self._metadata, len(projected)
         states, stride = pool.storage[:, mamba.layer], pool.storage.stride(0)
         widths = {"WIDTH": shape.projected, "INNER": shape.inner}
 
-        source = (projected, states[:, shape.inner * shape.state_dim :], plan["spans"], stride)
+        source = (projected, states[:, shape.inner * shape.state_dim :], metadata["spans"], stride)
         sizes = widths | {"CHANNELS": shape.channels, "TAPS": shape.taps, "BLOCK": BLOCK}
         convolved, blocks = projected.new_empty(rows, shape.channels), cdiv(shape.channels, BLOCK)
         state_space.convolve[rows, blocks](
-            *source, plan["sequences"], mamba.taps, mamba.conv_bias, convolved, **sizes
+            *source, metadata["sequences"], mamba.taps, mamba.conv_bias, convolved, **sizes
         )
-        state_space.save_history[len(plan["spans"]), blocks](*source, **sizes)
+        state_space.save_history[len(metadata["spans"]), blocks](*source, **sizes)
 
         scanned = projected.new_empty(rows, shape.inner, dtype=torch.float32)
-        for spans, block_rows in ((plan["long spans"], SCANNED_ROWS), (plan["short spans"], 1)):
+        for spans, block_rows in (
+            (metadata["long spans"], SCANNED_ROWS),
+            (metadata["short spans"], 1),
+        ):
             if len(spans):
                 state_space.scan[len(spans), shape.heads, cdiv(shape.head_dim, SCANNED_DIMS)](
                     *(projected, convolved, states, spans, stride),
-                    *(mamba.step_bias, mamba.decay, mamba.skip, scanned),
+                    *(mamba.dt_bias, mamba.decay, mamba.skip, scanned),
                     *(shape.heads, shape.head_dim, shape.groups, shape.state_dim),
                     BLOCK_DIM=SCANNED_DIMS,
                     BLOCK_STATE=max(16, next_power_of_2(shape.state_dim)),
@@ -157,7 +160,7 @@ class TritonOperations:
 
     def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
         self.sampled_only = True
-        return [gather_rows(x, self._plan["sampled"]) for x in activations]
+        return [gather_rows(x, self._metadata["sampled"]) for x in activations]
 
 
 def _whole_row(width: int) -> dict[str, int]:

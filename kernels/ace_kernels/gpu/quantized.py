@@ -45,7 +45,7 @@ def multiply(
     bias,  # Or None.
     output,  # [rows, OUTPUTS]
     rows,
-    ADD: tl.constexpr,  # To what `output` holds.
+    ADD: tl.constexpr,  # Whether to add the product to `output`.
     MXFP4: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,

@@ -45,8 +45,8 @@ def glu(gate_up, output, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.cons
     gate = tl.load(gates, mask=column < WIDTH, other=0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
     # (1 + tanh(z)) / 2 is sigmoid(2 * z), and the factor is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(output + row * WIDTH + column, gate * tl.sigmoid(opening) * up, mask=column < WIDTH)
+    argument = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(output + row * WIDTH + column, gate * tl.sigmoid(argument) * up, mask=column < WIDTH)
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def rotate_and_store(
     page_stride,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,  # Of DIM
+    HALF: tl.constexpr,  # DIM / 2
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,

@@ -16,12 +16,12 @@ def _span(spans, sequence):
 
 
 @triton.jit
-def _input(channels, history, row, first, remembered, present, WIDTH, CHANNELS, TAPS):
+def _input(channels, history, row, first, has_history, present, WIDTH, CHANNELS, TAPS):
     """The convolution's input at a row, which may lie before the chunk's first."""
     x = tl.zeros(present.shape, tl.float32)
     if row >= first:
         x = tl.load(channels + row.to(tl.int64) * WIDTH, mask=present, other=0.0).to(tl.float32)
-    elif remembered:
+    elif has_history:
         x = tl.load(history + (row - first + TAPS - 1) * CHANNELS, mask=present, other=0.0)
     return x
 
@@ -71,7 +71,7 @@ def save_history(
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A launch of its own, since all of `convolve` must first have read the old history."""
+    """Store the convolution's last inputs. It runs after `convolve` has read the old ones."""
     first, end, read, written = _span(spans, tl.program_id(0))
     if first == end:
         return
@@ -97,7 +97,7 @@ def scan(
     matrices,  # [slots, HEADS, DIM, STATE], `slot_stride` apart
     spans,
     slot_stride,
-    step_bias,
+    dt_bias,
     decay,
     skip,
     output,  # float32 [rows, HEADS, DIM]
@@ -127,7 +127,7 @@ def scan(
     state = tl.zeros([BLOCK_DIM, BLOCK_STATE], tl.float32)
     if read >= 0:
         state = tl.load(cells + read * slot_stride, mask=in_state, other=0.0)
-    bias, rate, direct = tl.load(step_bias + head), tl.load(decay + head), tl.load(skip + head)
+    bias, rate, direct = tl.load(dt_bias + head), tl.load(decay + head), tl.load(skip + head)
     lane = tl.arange(0, BLOCK_ROWS)
 
     for start in range(first, end, BLOCK_ROWS):
@@ -146,13 +146,15 @@ def scan(
             state = state * tl.exp(whole) + added
             y = tl.sum(state * c.to(tl.float32), 1)[None, :]
         else:
-            faded = tl.cumsum(dt * rate, 0)
+            log_decay = tl.cumsum(dt * rate, 0)
             causal = lane[:, None] >= lane[None, :]
-            kept = tl.exp(tl.where(causal, faded[:, None] - faded[None, :], float("-inf")))
+            kept = tl.exp(tl.where(causal, log_decay[:, None] - log_decay[None, :], float("-inf")))
             mixing = tl.dot(c, tl.trans(b), input_precision="ieee") * kept * dt[None, :]
             y = tl.dot(c, tl.trans(state.to(c.dtype)), input_precision="ieee")
-            y = tl.dot(mixing.to(x.dtype), x, y * tl.exp(faded)[:, None], input_precision="ieee")
-            lasting = (x * (tl.exp(whole - faded) * dt)[:, None]).to(x.dtype)
+            y = tl.dot(
+                mixing.to(x.dtype), x, y * tl.exp(log_decay)[:, None], input_precision="ieee"
+            )
+            lasting = (x * (tl.exp(whole - log_decay) * dt)[:, None]).to(x.dtype)
             state = tl.dot(tl.trans(lasting), b, state * tl.exp(whole), input_precision="ieee")
         target = output + row[:, None] * INNER + head * DIM + dim[None, :]
         tl.store(target, y + direct * x.to(tl.float32), mask=in_x)
@@ -168,7 +170,7 @@ def gated_norm(
     epsilon,
     WIDTH: tl.constexpr,
     INNER: tl.constexpr,
-    SIZE: tl.constexpr,  # Of a group
+    SIZE: tl.constexpr,  # The channels in one group.
     BLOCK: tl.constexpr,
 ):
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Build main.cpp in any form, and compare what two builds print."""
+"""Build main.cpp for any ISA, and compare what two builds print."""
 
 import subprocess
 from pathlib import Path
@@ -16,9 +16,9 @@ def run(*command, **options):
     return done.stdout
 
 
-def build(folder, form, *flags, fixed_point, compiler=None):
-    program = folder / form.name
-    flags = [*FLAGS, *form.flags, f"-DFIXED_POINT={int(fixed_point)}", "-pthread", *flags]
+def build(folder, isa, *flags, fixed_point, compiler=None):
+    program = folder / isa.name
+    flags = [*FLAGS, *isa.flags, f"-DFIXED_POINT={int(fixed_point)}", "-pthread", *flags]
     run(*(compiler or find_compiler().command), *flags, f"-I{SOURCES}", MAIN, "-o", program)
     return program
 

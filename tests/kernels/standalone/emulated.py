@@ -1,4 +1,4 @@
-"""Run the machine code of the forms that this CPU may lack. It takes minutes, so only by name:
+"""Run the machine code of the ISAs that this CPU may lack. It takes minutes, so only by name:
 
 apt-get install bochs bochs-term bochsbios vgabios nasm qemu-user g++-aarch64-linux-gnu
 pytest tests/kernels/standalone/emulated.py
@@ -11,12 +11,12 @@ import subprocess
 import pytest
 
 from ace_kernels.cpu.compiler import find_compiler
-from ace_kernels.cpu.forms import FORMS
+from ace_kernels.cpu.isa import ISAS
 from tests.kernels.standalone import MAIN, assert_agree, build, run
 
 pytestmark = pytest.mark.timeout(1800)
 
-NAMED = {form.name: form for form in FORMS}
+NAMED = {isa.name: isa for isa in ISAS}
 DISK_BYTES = 20 * 16 * 63 * 512
 BOCHS = """
 megs: 512
@@ -35,9 +35,9 @@ log: log
 
 @pytest.fixture(scope="module", params=[True, False], ids=["fixed", "float32"])
 def assert_right(request, tmp_path_factory):
-    """Against this CPU's own form, which test_operations.py holds to the reference."""
-    folder, fixed_point = tmp_path_factory.mktemp("forms"), request.param
-    expected = run(build(folder, find_compiler().forms()[0], "-O0", fixed_point=fixed_point), "1")
+    """Against this CPU's own ISA, which test_operations.py holds to the reference."""
+    folder, fixed_point = tmp_path_factory.mktemp("isas"), request.param
+    expected = run(build(folder, find_compiler().isas()[0], "-O0", fixed_point=fixed_point), "1")
 
     def check(name, emulate, compiler=None):
         program = build(folder, NAMED[name], "-static", fixed_point=fixed_point, compiler=compiler)

@@ -10,7 +10,7 @@
 #include <numeric>
 #include <random>
 
-#include "machine.cpp"
+#include "library.cpp"
 
 constexpr int kVocabulary = 37, kLength = 290, kPages = ceil_div(kLength, kPageTokens);
 
@@ -25,8 +25,8 @@ struct Chunk {
 
 class Model {
  public:
-  Model(Machine* machine, Sizes sizes, Format format, bool recurrent)
-      : machine_(machine), format_(format), hidden_(sizes.hidden) {
+  Model(Context* context, Sizes sizes, Format format, bool recurrent)
+      : context_(context), format_(format), hidden_(sizes.hidden) {
     const auto [hidden, inner, heads, kv_heads, dim, window, state_dim] = sizes;
     const int table = add(Opcode::kEmbed, hidden, Embedding{matrix(hidden, kVocabulary), 9});
     const int angles = add(Opcode::kAngles, dim, Rotary{floats(dim / 2, 0)});
@@ -72,7 +72,7 @@ class Model {
     step_.result = result.data();
     for (KVPool& pool : step_.kv_pools) pool.page_tables = exact(tables);
     step_.state_pool.slots = exact(slots);
-    if (!run_step(machine_, program_.data(), program_.size(), &step_)) std::abort();
+    if (!run_step(context_, program_.data(), program_.size(), &step_)) std::abort();
     return result;
   }
 
@@ -121,7 +121,7 @@ class Model {
     const float size = 1 / std::sqrt(inputs), *biases = floats(rows, 0);
     if (format_ == Format::kPlain) {
       const char* weights = reinterpret_cast<char*>(floats(rows * inputs, 0, size));
-      pack_rows(machine_, &packed, weights, inputs * sizeof(float), nullptr, biases, 0, rows);
+      pack_rows(context_, &packed, weights, inputs * sizeof(float), nullptr, biases, 0, rows);
     } else {
       const bool bytes = format_ == Format::kInt8;
       std::vector<char> codes(rows * groups * (bytes ? 32 : 16));
@@ -129,7 +129,7 @@ class Model {
       for (char& code : codes) code = random() % 255 - 127;
       const float scale = size / (bytes ? 127 : 6),
                   *scales = floats(rows * groups, scale, scale / 2);
-      pack_rows(machine_, &packed, exact(codes), codes.size() / rows, scales, biases, 0, rows);
+      pack_rows(context_, &packed, exact(codes), codes.size() / rows, scales, biases, 0, rows);
     }
     return exact<Matrix>({packed});
   }
@@ -163,17 +163,17 @@ class Model {
     return linear(add(Opcode::kScan, inner, layer, projected), inner, hidden_, {}, x);
   }
 
-  Machine* machine_;
+  Context* context_;
   Format format_;
   int hidden_;
   bool sampled_only_ = false;
   std::vector<std::shared_ptr<void>> owned_;
   std::vector<Instruction> program_;
-  Step step_ = {};
+  StepArgs step_ = {};
 };
 
-void check(Machine* machine, Sizes sizes, Format format, bool recurrent) {
-  Model model(machine, sizes, format, recurrent);
+void check(Context* context, Sizes sizes, Format format, bool recurrent) {
+  Model model(context, sizes, format, recurrent);
   const std::vector<float> whole = model.run({{0, kLength, kLength}});
   std::fwrite(whole.data(), sizeof(float), whole.size(), stdout);
 
@@ -207,18 +207,19 @@ void check_that_a_prefix_is_read_once() {
     std::iota(tables[i], tables[i] + kWidth, (i % 2 ? 3 : i) * kWidth);
     tables[i][kWidth - 1] = 1000 + i;
   }
-  const Plan plan({positions, sequences, 8}, {{}, 1, 9, 3, 64, INT32_MAX, kWidth, tables[0]});
-  if (plan.pieces.size() == 4 * 3 + 2 + 4) return;
-  std::fprintf(stderr, "A step reads %zu blocks.\n", plan.pieces.size());
+  const Partition partition({positions, sequences, 8},
+                            {{}, 1, 9, 3, 64, INT32_MAX, kWidth, tables[0]});
+  if (partition.pieces.size() == 4 * 3 + 2 + 4) return;
+  std::fprintf(stderr, "A step reads %zu blocks.\n", partition.pieces.size());
   std::exit(1);
 }
 
 int main(int, char** arguments) {
   check_that_a_prefix_is_read_once();
-  Machine* machine = create_machine(std::atoi(arguments[1]));
-  check(machine, {33, 70, 3, 1, 64, 21, 0}, Format::kPlain, false);
-  check(machine, {7, 5, 2, 2, 6, 1, 5}, Format::kPlain, true);
-  check(machine, {100, 31, 1, 1, 80, 270, 0}, Format::kInt8, false);
-  check(machine, {65, 130, 4, 2, 18, 16, 70}, Format::kMxfp4, true);
-  destroy_machine(machine);
+  Context* context = create_context(std::atoi(arguments[1]));
+  check(context, {33, 70, 3, 1, 64, 21, 0}, Format::kPlain, false);
+  check(context, {7, 5, 2, 2, 6, 1, 5}, Format::kPlain, true);
+  check(context, {100, 31, 1, 1, 80, 270, 0}, Format::kInt8, false);
+  check(context, {65, 130, 4, 2, 18, 16, 70}, Format::kMxfp4, true);
+  destroy_context(context);
 }

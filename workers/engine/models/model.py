@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
 from ace_kernels.batch import Indices
-from ace_kernels.pools import finish
+from ace_kernels.pools import synchronize
 from ace_kernels.quantization import Quantization
 from ace_kernels.shapes import FULL, Shape, StateShape
 from workers.engine.models.config import ModelConfig
@@ -70,7 +70,9 @@ class Model:
             _check_range("Window page numbers", batch.tables(WINDOW), pools[WINDOW].pages)
         if STATE in pools:
             _check_states(batch, pools[STATE].slots)
-        return finish(self._step(batch, pools))  # Its slots may now be copied on another stream.
+        return synchronize(
+            self._step(batch, pools)
+        )  # Its slots may now be copied on another stream.
 
     def _new_pool(self, shape: Shape, slots: int) -> Pool:
         if isinstance(shape, StateShape):

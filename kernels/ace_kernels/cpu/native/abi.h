@@ -14,7 +14,7 @@ struct Matrix {
   Format format;
   int32_t inputs;
   int32_t outputs;
-  int32_t gated;  // Then each panel is a strip of the gate and the same strip of the up matrix.
+  int32_t gated;  // If set, each panel is a strip of the gate and the same strip of the up matrix.
 };
 
 struct Norm {
@@ -37,7 +37,7 @@ enum class Gate : int32_t { kSilu, kGelu };
 
 struct Projection {
   const Matrix* matrix;
-  Norm norm;  // Of the input.
+  Norm norm;  // Applied to the input.
   Gate gate;  // If the matrix is gated.
 };
 
@@ -53,7 +53,7 @@ struct MambaLayer {
   int32_t layer;
   const float* taps;
   const float* conv_bias;
-  const float* step_bias;
+  const float* dt_bias;
   const float* decay;
   const float* skip;
   Norm norm;
@@ -78,7 +78,7 @@ struct Instruction {
   int32_t input;         // These three number the activation buffers, or are kNone.
   int32_t second_input;  // A residual, or angles.
   int32_t output;        // kNone stands for the step's result.
-  int32_t width;         // Of the output.
+  int32_t width;         // Floats in a row of the output.
   const void* parameters;
 };
 
@@ -123,7 +123,7 @@ struct StatePool {
 
 constexpr int kKVPools = 2;
 
-struct Step {
+struct StepArgs {
   const int32_t* tokens;
   Batch batch;
   const int32_t* sampled_rows;

@@ -1,11 +1,11 @@
-// Paged causal attention for a whole batch: how threads share a plan, and how blocks combine.
+// Paged causal attention for a whole batch: how threads share its pieces, and how blocks combine.
 #pragma once
 
 #include "block.h"
 #include "threads.h"
 
 struct Attention {
-  const Plan& plan;
+  const Partition& partition;
   const KVPool& pool;
   const AttentionLayer& attention;
   const float* queries;
@@ -13,23 +13,23 @@ struct Attention {
 
   void run(Threads& threads, Scratch<Softmax>& softmax_scratch,
            Scratch<float>& value_scratch) const {
-    const int bundles = plan.bundles.size(), count = bundles * pool.kv_heads;
-    const size_t results = plan.results * pool.kv_heads;
-    if (count >= kBundlesPerThread * threads.count() || results * stride() > kMostSplitFloats)
-      return threads.for_each(count,
-                              [&](int i) { attend_whole(plan.bundles[i % bundles], i / bundles); });
+    const int bundles = partition.bundles.size(), count = bundles * pool.kv_heads;
+    const size_t results = partition.results * pool.kv_heads;
+    if (count >= kBundlesPerThread * threads.count() || results * stride() > kMaxSplitFloats)
+      return threads.for_each(
+          count, [&](int i) { attend_whole(partition.bundles[i % bundles], i / bundles); });
 
     // Too few bundles to share out evenly, as in decode or a short turn on a long prefix. Threads
     // divide the pieces, and the results combine in the same order, so to the same bits.
     Softmax* softmaxes = softmax_scratch.reserve(results);
     float* values = value_scratch.reserve(results * stride());
     const auto result_of = [&](int piece, int kv_head) {
-      const size_t at = kv_head * plan.results + plan.pieces[piece].first_result;
+      const size_t at = kv_head * partition.results + partition.pieces[piece].first_result;
       return Results{softmaxes + at, values + at * stride()};
     };
     const int parts = ceil_div(kPartsPerThread * threads.count(), count);
     threads.for_each(count * parts, [&](int task) {
-      const Plan::Bundle& bundle = plan.bundles[task / parts % bundles];
+      const Partition::Bundle& bundle = partition.bundles[task / parts % bundles];
       const int kv_head = task / parts / bundles;
       const auto cut = [&](int part) {
         return bundle.pieces.first + bundle.pieces.size() * part / parts;
@@ -41,10 +41,10 @@ struct Attention {
         attend_piece(encoded, piece, kv_head, result_of(piece, kv_head));
     });
     threads.for_each(count, [&](int i) {
-      const Plan::Bundle& bundle = plan.bundles[i % bundles];
+      const Partition::Bundle& bundle = partition.bundles[i % bundles];
       Totals totals(bundle.queries, stride());
       for (int piece = bundle.pieces.first; piece < bundle.pieces.end; piece++)
-        totals.add(plan.pieces[piece].queries, result_of(piece, i / bundles));
+        totals.add(partition.pieces[piece].queries, result_of(piece, i / bundles));
       finish(totals, i / bundles);
     });
   }
@@ -52,7 +52,7 @@ struct Attention {
  private:
   static constexpr int kBundlesPerThread = 4;
   static constexpr int kPartsPerThread = 12;
-  static constexpr size_t kMostSplitFloats = 16 << 20;
+  static constexpr size_t kMaxSplitFloats = 16 << 20;
 
   // A bundle's queries, from `first_query`.
   struct Encoded {
@@ -61,13 +61,13 @@ struct Attention {
     float scales[kBundleQueries];
   };
 
-  // Those of a piece's queries.
+  // The partial results of a piece's queries.
   struct Results {
     Softmax* softmaxes;
     float* values;
   };
 
-  // Each of a bundle's queries' softmax over the blocks so far.
+  // The online softmax of each of a bundle's queries, over the blocks so far.
   struct Totals {
     Softmax softmaxes[kBundleQueries];
     float* values;
@@ -86,7 +86,7 @@ struct Attention {
         Softmax& all = softmaxes[index];
         const Softmax& part = results.softmaxes[q];
         const float ratio = power_of_two(splat(-std::abs(all.peak - part.peak)))[0];
-        const float ratios[] = {1, ratio};  // Indexed, since a branch here would be a coin toss.
+        const float ratios[] = {1, ratio};  // Indexed, since a branch here is unpredictable.
         const float keep = ratios[part.peak > all.peak], take = ratios[part.peak <= all.peak];
         all.peak = std::max(all.peak, part.peak);
         all.total = all.total * keep + part.total * take;
@@ -103,12 +103,12 @@ struct Attention {
   int groups() const { return ceil_div(pool.head_dim, kGroup); }
 
   size_t offset_of(int q, int kv_head) const {
-    const Plan::Query& query = plan.queries[q];
+    const Partition::Query& query = partition.queries[q];
     const size_t head = kv_head * (pool.heads / pool.kv_heads) + query.head;
     return (size_t{1} * query.row * pool.heads + head) * pool.head_dim;
   }
 
-  Encoded encode(const Plan::Bundle& bundle, int kv_head) const {
+  Encoded encode(const Partition::Bundle& bundle, int kv_head) const {
     static thread_local Scratch<Element> scratch;
     Element* tiles = scratch.reserve(round_up(kBundleQueries, kTileRows) * groups() * kGroup);
     Encoded encoded;
@@ -124,28 +124,28 @@ struct Attention {
   }
 
   void attend_piece(const Encoded& encoded, size_t index, int kv_head, Results results) const {
-    const Plan::Piece& piece = plan.pieces[index];
+    const Partition::Piece& piece = partition.pieces[index];
     const BlockPages pages(pool, attention.layer, kv_head, piece);
     // Threads take consecutive tasks, so this is almost always what comes next.
-    const size_t after = (index + 1) % plan.pieces.size();
+    const size_t after = (index + 1) % partition.pieces.size();
     const int next_head = std::min(kv_head + (after == 0), pool.kv_heads - 1);
-    const BlockPages next(pool, attention.layer, next_head, plan.pieces[after]);
-    Lookahead lookahead(pages, next, ceil_div(piece.queries.size(), kTileRows));
-    Block block(pages, piece.tokens, lookahead);
+    const BlockPages next(pool, attention.layer, next_head, partition.pieces[after]);
+    KVPrefetcher prefetcher(pages, next, ceil_div(piece.queries.size(), kTileRows));
+    Block block(pages, piece.tokens, prefetcher);
 
     for (int q = piece.queries.first, rows; q < piece.queries.end; q += rows) {
       const int in_bundle = q - encoded.first_query, in_piece = q - piece.queries.first;
       rows = std::min(kTileRows - in_bundle % kTileRows, piece.queries.end - q);
       Range visible[kTileRows];
       for (int i = 0; i < rows; i++)
-        visible[i] = visible_tokens(plan.queries[q + i].position, pool.window, piece.block);
+        visible[i] = visible_tokens(partition.queries[q + i].position, pool.window, piece.block);
       block.attend(encoded.tiles + tile_index(in_bundle, groups()), encoded.scales + in_bundle,
                    visible, rows, results.softmaxes + in_piece,
                    results.values + in_piece * stride());
     }
   }
 
-  void attend_whole(const Plan::Bundle& bundle, int kv_head) const {
+  void attend_whole(const Partition::Bundle& bundle, int kv_head) const {
     static thread_local Scratch<float> scratch;
     Softmax softmaxes[kBundleQueries];
     const Results results = {softmaxes, scratch.reserve(bundle.queries.size() * stride())};
@@ -153,7 +153,7 @@ struct Attention {
     Totals totals(bundle.queries, stride());
     for (int piece = bundle.pieces.first; piece < bundle.pieces.end; piece++) {
       attend_piece(encoded, piece, kv_head, results);
-      totals.add(plan.pieces[piece].queries, results);
+      totals.add(partition.pieces[piece].queries, results);
     }
     finish(totals, kv_head);
   }

@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "lookahead.h"
+#include "prefetch.h"
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -24,11 +24,11 @@ struct KeyReader {
   static constexpr int kTerms = kGroup;
 
   const Element* next;
-  Lookahead* lookahead;
+  KVPrefetcher* prefetcher;
 
   ALWAYS_INLINE void advance() {
     next += kStripGroup;
-    lookahead->fetch();
+    prefetcher->fetch();
   }
 
   ALWAYS_INLINE Sums words(int k, int column) const {
@@ -41,13 +41,13 @@ struct ValueReader {
   static constexpr int kTerms = kPageTokens;
 
   const Element* const* pages;
-  Lookahead* lookahead;
+  KVPrefetcher* prefetcher;
   int offset;
   const Element* group = nullptr;
 
   ALWAYS_INLINE void advance() {
     group = *pages++ + offset;
-    lookahead->fetch();
+    prefetcher->fetch();
   }
 
   ALWAYS_INLINE Sums words(int k, int column) const {
@@ -57,8 +57,8 @@ struct ValueReader {
 
 class Block {
  public:
-  Block(const BlockPages& block, Range tokens, Lookahead& lookahead)
-      : lookahead_(&lookahead), dim_(block.pages[0].head_dim) {
+  Block(const BlockPages& block, Range tokens, KVPrefetcher& prefetcher)
+      : prefetcher_(&prefetcher), dim_(block.pages[0].head_dim) {
     for (int i = 0; i < kBlockPages; i++) {
       const Page& page = block.pages[i];
       keys_[i] = page.keys();
@@ -81,7 +81,7 @@ class Block {
     alignas(kCacheLine) float scores[kTileRows][kBlockTokens];
     alignas(kCacheLine) Element weights[kBlockPages * kTileGroup];
     score(queries, rows, pages, scores[0]);
-    if (std::exchange(first_tile_, false)) lookahead_->fetch_scales();  // Memory is idle just now.
+    if (std::exchange(first_tile_, false)) prefetcher_->fetch_scales();  // Memory is idle just now.
     for (int i = 0; i < rows; i++)
       softmaxes[i].peak = scale(scores[i], visible[i]) * query_scales[i];
     for (int i = 0; i < rows; i++)
@@ -89,7 +89,7 @@ class Block {
     for (int i = 0; i < rows; i++)
       encode(scores[i], visible[i], pages, softmaxes[i].value_scale, weights + i * kGroup);
     sum_values(weights, rows, pages, values);
-    lookahead_->next_tile();
+    prefetcher_->next_tile();
   }
 
  private:
@@ -113,7 +113,7 @@ class Block {
 
   ALWAYS_INLINE void score(const Element* queries, int rows, Range pages, float* scores) const {
     for (int page = pages.first / 2 * 2; page < pages.end; page += 2) {
-      const KeyReader readers[] = {{keys_[page], lookahead_}, {keys_[page + 1], lookahead_}};
+      const KeyReader readers[] = {{keys_[page], prefetcher_}, {keys_[page + 1], prefetcher_}};
       multiply_tile(queries, rows, ceil_div(dim_, kGroup), readers, scores + page * kPageTokens,
                     kBlockTokens);
     }
@@ -122,7 +122,7 @@ class Block {
   ALWAYS_INLINE void sum_values(const Element* weights, int rows, Range pages,
                                 float* values) const {
     const auto reader = [&](int column) {
-      return ValueReader{values_ + pages.first, lookahead_, column * kPageTokens};
+      return ValueReader{values_ + pages.first, prefetcher_, column * kPageTokens};
     };
     for (int column = 0; column < dim_; column += kPanel) {
       const ValueReader readers[] = {reader(column), reader(column + kStrip)};
@@ -134,12 +134,12 @@ class Block {
   // Applies the keys' scales, and returns the largest score.
   ALWAYS_INLINE float scale(float* scores, Range tokens) const {
     Floats peak = splat(-kInfinity);
-    const auto step = [&](int i, auto mask) {
+    const auto body = [&](int i, auto mask) {
       const Floats score = load(scores + i) * load(key_scales_ + i);
       store(scores + i, score);
       peak = maximum(peak, mask(score, -kInfinity));
     };
-    for_each_vector(tokens, step);
+    for_each_vector(tokens, body);
     return maximum_of(peak);
   }
 
@@ -148,14 +148,14 @@ class Block {
                                   Softmax& softmax) const {
     Floats total = {}, squares = {};
     const Floats factor = splat(query_scale), offset = splat(-softmax.peak);
-    const auto step = [&](int i, auto mask) {
+    const auto body = [&](int i, auto mask) {
       const Floats power = power_of_two(multiply_add(load(scores + i), factor, offset));
       const Floats weight = mask(power * load(value_scales_ + i), 0);
       total += mask(power, 0);
       squares = multiply_add(weight, weight, squares);
       store(scores + i, weight);
     };
-    for_each_vector(tokens, step);
+    for_each_vector(tokens, body);
     softmax.total = sum_of(total);
     softmax.value_scale =
         kFixedPoint ? std::max(std::sqrt(sum_of(squares)) / kLargestElement, kSmallestScale) : 1;
@@ -172,11 +172,11 @@ class Block {
       store_group(to + page * kTileGroup, weights + page * kPageTokens, inverse);
   }
 
-  // Calls step(index, mask), where mask(vector, filler) hides the lanes outside `tokens`.
-  template <class Step>
-  static ALWAYS_INLINE void for_each_vector(Range tokens, const Step& step) {
+  // Calls body(index, mask), where mask(vector, filler) hides the lanes outside `tokens`.
+  template <class Body>
+  static ALWAYS_INLINE void for_each_vector(Range tokens, const Body& body) {
     const auto edge = [&](int i) __attribute__((always_inline)) {
-      step(i, [&](Floats value, float filler) {
+      body(i, [&](Floats value, float filler) {
         return keep_between(value, tokens.first - i, tokens.end - i, filler);
       });
     };
@@ -184,7 +184,7 @@ class Block {
     if (i > tokens.first) edge(i - kLanes);
 #pragma GCC unroll 2
     for (; i + kLanes <= tokens.end; i += kLanes)
-      step(i, [](Floats value, float) { return value; });
+      body(i, [](Floats value, float) { return value; });
     if (i < tokens.end) edge(i);
   }
 
@@ -192,7 +192,7 @@ class Block {
   alignas(kCacheLine) float value_scales_[kBlockTokens];
   const Element* keys_[kBlockPages];
   const Element* values_[kBlockPages];
-  Lookahead* lookahead_;
+  KVPrefetcher* prefetcher_;
   int dim_;
   bool first_tile_ = true;
 };

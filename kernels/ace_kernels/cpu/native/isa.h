@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(FORM_AVX512) || defined(FORM_AVX2)
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
 #include <immintrin.h>
-#elif defined(FORM_NEON)
+#elif defined(ISA_NEON)
 #include <arm_neon.h>
 #endif
 
-// A tile keeps kTileRows x kTileVectors sums in registers. All three come from forms.py.
+// A tile keeps kTileRows x kTileVectors sums in registers. All three come from isa.py.
 constexpr int kLanes = LANES;
 constexpr int kTileRows = TILE_ROWS;
 constexpr int kTileVectors = TILE_VECTORS;
@@ -34,7 +34,7 @@ typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 // scale_pairs(a, b) is a * b / 2^15 for each int16, rounded to nearest with ties upward.
 // look_up(table, indices) replaces each byte, which is below 16, with that entry of the table.
 
-#if defined(FORM_AVX512)
+#if defined(ISA_AVX512)
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -55,7 +55,7 @@ ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
   return (Ints)_mm512_shuffle_epi8(entries, (__m512i)indices);
 }
 
-#elif defined(FORM_AVX2)
+#elif defined(ISA_AVX2)
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -78,7 +78,7 @@ ALWAYS_INLINE Ints look_up(const int8_t* table, Ints indices) {
   return (Ints)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
-#elif defined(FORM_NEON)
+#elif defined(ISA_NEON)
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }

@@ -25,17 +25,17 @@ class Linear {
   struct Memory {
     Scratch<Element> tiles;
     Scratch<float> scales;
-    Scratch<uint32_t> surpluses;
+    Scratch<uint32_t> corrections;
   };
 
   void run(Threads& threads, Memory& memory) {
     tiles_ = memory.tiles.reserve(size_t{1} * tile_count_ * groups_ * kTileGroup);
     scales_ = memory.scales.reserve(rows_);
-    surpluses_ = memory.surpluses.reserve(tile_count_ * kTileRows);
+    corrections_ = memory.corrections.reserve(tile_count_ * kTileRows);
     threads.for_each(tile_count_, [&](int tile) {
       for (int i = 0; i < rows_in(tile); i++)
         encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
-      if (uses_winograd()) row_surpluses(tile_at(tile), groups_, surpluses_ + tile * kTileRows);
+      if (uses_winograd()) row_corrections(tile_at(tile), groups_, corrections_ + tile * kTileRows);
     });
 
     // A block of tiles stays in the L2 cache while every panel passes over it.
@@ -53,7 +53,7 @@ class Linear {
 
  private:
   static constexpr int kBlockBytes = 192 << 10;
-  // Beyond so many rows, widening in the multiply runs out of registers.
+  // With more rows than this, widening in the multiply runs out of registers.
   static constexpr int kWideningRows = kTileRows * 2 / 3;
 
   // For more than two tiles, it is cheaper to widen a quantized panel once, into memory.
@@ -61,7 +61,7 @@ class Linear {
     return matrix_.format != Format::kPlain && rows_ <= 2 * kWideningRows;
   }
 
-  // A lone tile waits for memory, and would not repay the sum of its columns' surpluses.
+  // A lone tile waits for memory, and would not repay the sum of its columns' corrections.
   bool uses_winograd() const { return kWinograd && tile_count_ > 1 && !widens_in_registers(); }
 
   int rows_in(int tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
@@ -97,16 +97,16 @@ class Linear {
       const int lines = ceil_div(bytes, tiles * fetches * kCacheLine);
       const int lead = lone ? kPrefetchBytes : bytes;
       const int step = lone ? Reader::kBytes : lines * kCacheLine;
-      Bits surpluses[2];
+      Bits corrections[2];
       if (uses_winograd())
-        for (int i = 0; i < 2; i++) surpluses[i] = column_surpluses(strips[i], groups_);
+        for (int i = 0; i < 2; i++) corrections[i] = column_corrections(strips[i], groups_);
       for (int tile = first_tile; tile < end_tile; tile++) {
         const int part = (tile - first_tile) * fetches * step;
         const auto strip = [&](int i) {
           const Cursor ahead = {stored[i].at + lead + part, stored[i].hop, step};
           return Used{strips[i], {ahead, part < bytes ? lines : 0}};
         };
-        multiply<Used>(panel, tile, {strip(0), strip(1)}, surpluses);
+        multiply<Used>(panel, tile, {strip(0), strip(1)}, corrections);
       }
     };
     if (matrix_.format == Format::kPlain || widens_in_registers())
@@ -121,17 +121,17 @@ class Linear {
   }
 
   template <class Reader>
-  void multiply(int panel, int tile, const Reader (&readers)[2], const Bits* surpluses) const {
+  void multiply(int panel, int tile, const Reader (&readers)[2], const Bits* corrections) const {
     constexpr bool kPlain = std::is_same_v<Reader, PlainReader>;
-    constexpr int kMostRows = kPlain ? kTileRows : kWideningRows;
+    constexpr int kMaxRows = kPlain ? kTileRows : kWideningRows;
     const int first_row = tile * tile_rows_, count = rows_in(tile);
     for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
     alignas(kCacheLine) float sums[kTileRows][kPanel];
     if (!uses_winograd())
-      multiply_tile<kMostRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
+      multiply_tile<kMaxRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
     else if constexpr (kWinograd && kPlain)
       winograd_tile(tile_at(tile), count, groups_, readers,
-                    {surpluses_ + tile * kTileRows, surpluses}, sums[0]);
+                    {corrections_ + tile * kTileRows, corrections}, sums[0]);
     finish(panel, first_row, count, sums);
   }
 
@@ -180,5 +180,5 @@ class Linear {
   const int tile_rows_;  // Tiles are equally tall, so that each has the same time to prefetch.
   Element* tiles_ = nullptr;
   float* scales_ = nullptr;
-  uint32_t* surpluses_ = nullptr;
+  uint32_t* corrections_ = nullptr;
 };

@@ -19,7 +19,7 @@ struct QuantizedReader {
   static constexpr float kUnit = CodeBits == 4 ? 1.0f / 16 : 1;
 
   Cursor cursor;
-  Ahead ahead;
+  Prefetcher ahead;
   const char* span = nullptr;
 
   ALWAYS_INLINE void advance() {
@@ -42,7 +42,7 @@ struct QuantizedReader {
 #endif
   }
 
-  // Of a row as kernels/quantization.py stores it.
+  // Code `k` of a row, as quantization.py stores it.
   static int code_at(const uint8_t* codes, int k) {
     return codes[k * CodeBits / 8] >> (k * CodeBits % 8) & kCodeMask;
   }

@@ -53,9 +53,9 @@ struct RotateAndStore {
   }
 
   void store_head(size_t row, int kv_head) const {
-    const int dim = pool.head_dim, sharing = pool.heads / pool.kv_heads;
+    const int dim = pool.head_dim, q_per_kv = pool.heads / pool.kv_heads;
     const float* heads = qkv + row * (pool.heads + 2 * pool.kv_heads) * dim;
-    for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; head++)
+    for (int head = kv_head * q_per_kv; head < (kv_head + 1) * q_per_kv; head++)
       norm_and_rotate(heads + head * dim, attention.query_norm, row,
                       queries + (row * pool.heads + head) * dim);
 

@@ -104,7 +104,7 @@ struct Scan {
     for (size_t row = chunk.first; row < static_cast<size_t>(chunk.end); row++) {
       const float* x = convolved + row * channels();
       const float* b = x + inner() + group * pool.state_dim;
-      const float raw = input_row(row)[inner() + channels() + head] + mamba.step_bias[head];
+      const float raw = input_row(row)[inner() + channels() + head] + mamba.dt_bias[head];
       const float step = raw > 20 ? raw : std::log1p(std::exp(raw));
       const Update update = {x + head * dim,
                              b,

@@ -51,7 +51,7 @@ struct Cursor {
 };
 
 // The lines that a reader prefetches each time it advances.
-struct Ahead {
+struct Prefetcher {
   Cursor cursor;
   int lines;
 
@@ -65,7 +65,7 @@ struct PlainReader {
   static constexpr int kBytes = kStripGroupBytes;
 
   Cursor cursor;
-  Ahead ahead;
+  Prefetcher ahead;
   const char* group = nullptr;
 
   ALWAYS_INLINE void advance() {

@@ -1,7 +1,7 @@
 // Where a matrix's weights lie in memory, and how its rows go in and come out.
 //
 // A core reads four streams of memory faster than one. So the spans of each panel's first strip
-// are dealt in turn to streams 0 and 1, and those of its second strip to streams 2 and 3.
+// alternate between streams 0 and 1, and those of its second strip between 2 and 3.
 #pragma once
 
 #include "abi.h"

@@ -2,7 +2,7 @@
 //
 //   a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
 //
-// That is one multiply for two, as the surplus terms belong to a row or a column alone, and are
+// That is one multiply for two, as the correction terms belong to a row or a column alone, and are
 // summed only once. Sums may wrap on the way, but end as the very integers that tile.h gives.
 #pragma once
 
@@ -12,8 +12,8 @@
 
 static_assert(!kWinograd || kLanes == kStrip, "A strip must be one vector.");
 
-// The surplus of each of a tile's rows.
-inline void row_surpluses(const Element* tile, int groups, uint32_t* out) {
+// The correction of each of a tile's rows.
+inline void row_corrections(const Element* tile, int groups, uint32_t* out) {
   typedef uint64_t WordPairs __attribute__((vector_size(sizeof(Ints))));
   constexpr int kVectorElements = sizeof(Ints) / sizeof(Element);
   Ints sums[kTileGroup / kVectorElements] = {};
@@ -30,8 +30,8 @@ inline void row_surpluses(const Element* tile, int groups, uint32_t* out) {
     out[row] = std::accumulate(std::begin(lanes[row]), std::end(lanes[row]), 0u);
 }
 
-// The surplus of each of a strip's columns.
-inline Bits column_surpluses(Cursor strip, int groups) {
+// The correction of each of a strip's columns.
+inline Bits column_corrections(Cursor strip, int groups) {
   PlainReader reader{strip, {}};
   Bits sums = {};
   for (int group = 0; group < groups; group++) {
@@ -46,7 +46,7 @@ inline Bits column_surpluses(Cursor strip, int groups) {
   return sums;
 }
 
-struct Surpluses {
+struct Corrections {
   const uint32_t* rows;
   const Bits* strips;
 };
@@ -57,7 +57,7 @@ constexpr bool is_plain_row(int row) { return row % 3 == 0; }
 template <int Rows>
 __attribute__((noinline)) void winograd_rows(const Element* tile, int groups,
                                              const PlainReader* readers,
-                                             const Surpluses& surpluses, float* out) {
+                                             const Corrections& corrections, float* out) {
   PlainReader first = readers[0], second = readers[1];
   Ints sums[Rows][2] = {};
   for (const Element* end = tile + groups * kTileGroup; tile < end; tile += kTileGroup) {
@@ -89,7 +89,7 @@ __attribute__((noinline)) void winograd_rows(const Element* tile, int groups,
 #pragma GCC unroll 2
     for (int v = 0; v < 2; v++) {
       Bits sum = (Bits)sums[row][v];
-      if (!is_plain_row(row)) sum -= surpluses.strips[v] + surpluses.rows[row];
+      if (!is_plain_row(row)) sum -= corrections.strips[v] + corrections.rows[row];
       store(out + row * kPanel + v * kStrip, __builtin_convertvector((Ints)sum, Floats));
     }
 }
@@ -97,12 +97,12 @@ __attribute__((noinline)) void winograd_rows(const Element* tile, int groups,
 // As multiply_tile, into rows of one panel's width.
 template <int Rows = kTileRows>
 ALWAYS_INLINE void winograd_tile(const Element* tile, int rows, int groups,
-                                 const PlainReader (&readers)[2], const Surpluses& surpluses,
+                                 const PlainReader (&readers)[2], const Corrections& corrections,
                                  float* out) {
   if constexpr (Rows <= kTileRows / 2)  // Only a last tile is this short.
     multiply_tile<Rows>(tile, rows, groups, readers, out, kPanel);
   else if (rows < Rows)
-    winograd_tile<Rows - 1>(tile, rows, groups, readers, surpluses, out);
+    winograd_tile<Rows - 1>(tile, rows, groups, readers, corrections, out);
   else
-    winograd_rows<Rows>(tile, groups, readers, surpluses, out);
+    winograd_rows<Rows>(tile, groups, readers, corrections, out);
 }

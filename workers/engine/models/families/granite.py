@@ -71,7 +71,7 @@ class GraniteHybrid(Llama[Matrix]):
             layer=index,
             taps=weights.place(taps[:, 0].T),
             conv_bias=weights.place(conv_bias),
-            step_bias=weights.vector(f"{name}.dt_bias", shape.heads),
+            dt_bias=weights.vector(f"{name}.dt_bias", shape.heads),
             decay=-weights.vector(f"{name}.A_log", shape.heads).exp(),
             skip=weights.vector(f"{name}.D", shape.heads),
             norm=self.norm(f"{name}.norm", shape.inner),

@@ -15,7 +15,7 @@ from ace_kernels.shapes import FULL, STATE, WINDOW
 
 SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
 TABLES = "tables"
-ALIGNMENT = 4  # Of each array, in int32s. Triton compiles anew for a pointer with less.
+ALIGNMENT = 4  # In int32s. Triton recompiles a kernel for a pointer that is less aligned.
 
 
 class Tiling(NamedTuple):
@@ -27,21 +27,21 @@ class Tiling(NamedTuple):
     registers: int | None = None  # The most for a thread. By default, ptxas chooses.
 
 
-class Tiles(NamedTuple):
+class TilesKey(NamedTuple):
     """The name of an array of attention tiles."""
 
     sampled_only: bool
     short: bool
-    sharing: int
+    q_per_kv: int
     queries: int
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
-    """The most that a recorded step can take."""
+class GraphSize:
+    """The largest batch that one CUDA graph can take."""
 
     rows: int
-    chunks: int  # And sampled rows
+    chunks: int  # Also the limit on sampled rows.
 
 
 def tiling(pool: KVPool, *, short: bool) -> Tiling:
@@ -54,13 +54,13 @@ def tiling(pool: KVPool, *, short: bool) -> Tiling:
     return Tiling(128 if head_bytes <= 256 else 32, tokens, 8)
 
 
-def tiles_of(pool: KVPool, *, sampled_only: bool, short: bool) -> Tiles:
-    sharing = pool.shape.heads // pool.shape.kv_heads
-    return Tiles(sampled_only, short, sharing, tiling(pool, short=short).queries)
+def tiles_key(pool: KVPool, *, sampled_only: bool, short: bool) -> TilesKey:
+    q_per_kv = pool.shape.heads // pool.shape.kv_heads
+    return TilesKey(sampled_only, short, q_per_kv, tiling(pool, short=short).queries)
 
 
-def lay_out(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
-    """The page tables come last, so that their size moves no other array."""
+def build_metadata(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
+    """A batch's index arrays, by name. Page tables come last, so their size moves no other."""
     arrays: dict[Hashable, Indices] = {
         "tokens": batch.tokens,
         "positions": batch.positions,
@@ -72,7 +72,7 @@ def lay_out(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
         arrays[component] = batch.slots(component)
         for kept in (False, True):
             for short in (False, True):
-                name = tiles_of(pools[component], sampled_only=kept, short=short)
+                name = tiles_key(pools[component], sampled_only=kept, short=short)
                 if name not in arrays:
                     arrays[name] = _cut(runs[kept], name)
     if STATE in pools:
@@ -92,10 +92,10 @@ def _runs(batch: Batch) -> Indices:
     return np.stack([first, bounds[1:], batch.positions[first] - first, tables], axis=1)
 
 
-def _cut(runs: Indices, name: Tiles) -> Indices:
-    """The same for each tile, with queries in place of the first two."""
+def _cut(runs: Indices, name: TilesKey) -> Indices:
+    """Cut the chunks of `_runs` into tiles. A tile's first two fields count queries, not rows."""
     runs = runs[(runs[:, 1] - runs[:, 0] <= SHORT_ROWS) == name.short]
-    runs[:, :2] *= name.sharing
+    runs[:, :2] *= name.q_per_kv
     counts = -((runs[:, 0] - runs[:, 1]) // name.queries)
     tiles = np.repeat(runs, counts, axis=0)
     # A chunk's last tile sees the most tokens, so it starts first.
@@ -103,16 +103,16 @@ def _cut(runs: Indices, name: Tiles) -> Indices:
     return tiles
 
 
-def capacity(name: Hashable, room: Room) -> int:
+def capacity(name: Hashable, size: GraphSize) -> int:
     """The length of an array, other than the page tables, in the largest batch that fits."""
-    if isinstance(name, Tiles):
-        rows = room.chunks if name.sampled_only else room.rows
-        chunks = min(room.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
-        most = chunks + rows * name.sharing // name.queries if chunks else 0
-        return min(most, rows * -(-name.sharing // name.queries))
+    if isinstance(name, TilesKey):
+        rows = size.chunks if name.sampled_only else size.rows
+        chunks = min(size.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
+        most = chunks + rows * name.q_per_kv // name.queries if chunks else 0
+        return min(most, rows * -(-name.q_per_kv // name.queries))
     if name == "long spans":
-        return min(room.chunks, room.rows // (SHORT_ROWS + 1))
-    return room.chunks if name in ("sampled", "spans", "short spans") else room.rows
+        return min(size.chunks, size.rows // (SHORT_ROWS + 1))
+    return size.chunks if name in ("sampled", "spans", "short spans") else size.rows
 
 
 class Layout:
@@ -153,7 +153,7 @@ class Layout:
 
 
 def upload(arrays: Mapping[Hashable, Indices], device: str) -> dict[Hashable, Tensor]:
-    """For a step that is launched once, and needs no padding, except that it keeps some row."""
+    """Upload the arrays of a step that runs without a graph. Only an empty `sampled` is padded."""
     lengths = {name: len(array) for name, array in arrays.items()}
     layout = Layout(arrays, lengths | {"sampled": max(lengths["sampled"], 1)})
     buffer = torch.empty(layout.size, dtype=torch.int32, device=device)

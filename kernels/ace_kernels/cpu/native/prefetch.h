@@ -1,14 +1,14 @@
-// What attention is about to read. Pages lie anywhere, so the core cannot guess it by itself.
+// Prefetching for attention. Pages are scattered, so the hardware cannot predict the next one.
 #pragma once
 
-#include "plan.h"
+#include "partition.h"
 
 // Where a piece's pages lie. The nearest of them stands in for each page that it may not read.
 struct BlockPages {
   Page pages[kBlockPages];
   Range read;
 
-  BlockPages(const KVPool& pool, int layer, int kv_head, const Plan::Piece& piece)
+  BlockPages(const KVPool& pool, int layer, int kv_head, const Partition::Piece& piece)
       : read{piece.tokens.first / kPageTokens, ceil_div(piece.tokens.end, kPageTokens)} {
     for (int i = 0; i < kBlockPages; i++)
       pages[i] =
@@ -19,9 +19,9 @@ struct BlockPages {
 // The groups of a block and of the next, in the order of their use. A reader fetches one for each
 // that it reads. The first tile stays just ahead of itself, so that a line crosses each cache
 // once. Any other tiles have time to fetch the next block, a part each.
-class Lookahead {
+class KVPrefetcher {
  public:
-  Lookahead(const BlockPages& block, const BlockPages& next, int tiles) : next_(next) {
+  KVPrefetcher(const BlockPages& block, const BlockPages& next, int tiles) : next_(next) {
     static thread_local Scratch<const Element*> scratch;
     at_ = end_ =
         scratch.reserve(4 * kBlockPages * Page::value_columns(next.pages[0].head_dim) / kStrip);

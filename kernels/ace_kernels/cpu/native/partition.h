@@ -23,7 +23,7 @@ inline Range visible_tokens(int position, int window, int block) {
   return {end > window ? end - window : 0, std::min(end, kBlockTokens)};
 }
 
-struct Plan {
+struct Partition {
   struct Query {
     int row, head, position;  // `head` counts among those that share a KV head.
   };
@@ -46,7 +46,7 @@ struct Plan {
   std::vector<Bundle> bundles;
   size_t results = 0;
 
-  Plan(const Batch& batch, const KVPool& pool) : window_(pool.window) {
+  Partition(const Batch& batch, const KVPool& pool) : window_(pool.window) {
     std::vector<Run> bundle;
     for (const Run& run : make_runs(batch, pool)) {
       if (!bundle.empty() && (run.queries.end - bundle[0].queries.first > kBundleQueries ||

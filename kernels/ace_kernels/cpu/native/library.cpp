@@ -10,14 +10,14 @@
 #include "scan.h"
 
 // The threads and working memory of one back end. It runs one call at a time.
-struct Machine {
+struct Context {
   Threads threads;
   std::deque<Scratch<float>> activations;
   Linear::Memory linear;
   Scratch<float> floats;
   Scratch<Softmax> softmaxes;
 
-  explicit Machine(int thread_count) : threads(thread_count) {}
+  explicit Context(int thread_count) : threads(thread_count) {}
 
   const float* read(int buffer) { return buffer == kNone ? nullptr : activations[buffer].data(); }
 
@@ -27,10 +27,10 @@ struct Machine {
   }
 };
 
-// One step's run through a program.
-class Replay {
+// Executes a program's instructions for one step.
+class Interpreter {
  public:
-  Replay(Machine& machine, const Step& step) : machine_(machine), step_(step) {
+  Interpreter(Context& context, const StepArgs& step) : context_(context), step_(step) {
     for (int i = 0; i < step.sampled_count; i++) {
       sampled_positions_.push_back(step.batch.positions[step.sampled_rows[i]]);
       sampled_sequences_.push_back(step.batch.sequences[step.sampled_rows[i]]);
@@ -42,9 +42,9 @@ class Replay {
     const Batch& batch = op.sampled_only ? sampled_ : step_.batch;
     if (batch.rows == 0) return;
     const size_t width = op.width;
-    float* out = op.output == kNone ? step_.result : machine_.write(op.output, batch.rows * width);
-    const float *input = machine_.read(op.input), *second = machine_.read(op.second_input);
-    Threads& threads = machine_.threads;
+    float* out = op.output == kNone ? step_.result : context_.write(op.output, batch.rows * width);
+    const float *input = context_.read(op.input), *second = context_.read(op.second_input);
+    Threads& threads = context_.threads;
     switch (op.opcode) {
       case Opcode::kEmbed: {
         const auto& table = parameters<Embedding>(op);
@@ -60,7 +60,7 @@ class Replay {
         });
       case Opcode::kLinear:
         return Linear(parameters<Projection>(op), input, second, out, batch.rows)
-            .run(threads, machine_.linear);
+            .run(threads, context_.linear);
       case Opcode::kAddNormed:
         return threads.for_each(batch.rows, [&](int row) {
           const size_t at = row * width;
@@ -74,14 +74,14 @@ class Replay {
       case Opcode::kAttend: {
         const auto& layer = parameters<AttentionLayer>(op);
         const KVPool& pool = step_.kv_pools[layer.pool];
-        std::optional<Plan>& plan = plans_[op.sampled_only][layer.pool];
-        if (!plan) plan.emplace(batch, pool);
-        return Attention{*plan, pool, layer, input, out}.run(threads, machine_.softmaxes,
-                                                             machine_.floats);
+        std::optional<Partition>& partition = partitions_[op.sampled_only][layer.pool];
+        if (!partition) partition.emplace(batch, pool);
+        return Attention{*partition, pool, layer, input, out}.run(threads, context_.softmaxes,
+                                                             context_.floats);
       }
       case Opcode::kScan:
         return Scan{batch, step_.state_pool, parameters<MambaLayer>(op), input, out}.run(
-            threads, machine_.floats);
+            threads, context_.floats);
       case Opcode::kKeepSampled:
         for (int row = 0; row < batch.rows; row++)
           std::copy_n(input + step_.sampled_rows[row] * width, width, out + row * width);
@@ -94,32 +94,32 @@ class Replay {
     return *static_cast<const Parameters*>(op.parameters);
   }
 
-  Machine& machine_;
-  const Step& step_;
+  Context& context_;
+  const StepArgs& step_;
   std::vector<int32_t> sampled_positions_, sampled_sequences_;
   Batch sampled_;
-  std::optional<Plan> plans_[2][kKVPools];
+  std::optional<Partition> partitions_[2][kKVPools];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Returns null if the system refuses the threads.
-EXPORT Machine* create_machine(int32_t threads) try {
-  return new Machine(threads);
+EXPORT Context* create_context(int32_t threads) try {
+  return new Context(threads);
 } catch (const std::exception&) {
   return nullptr;
 }
 
-EXPORT void destroy_machine(Machine* machine) { delete machine; }
+EXPORT void destroy_context(Context* context) { delete context; }
 
 // Packs `count` rows of a source matrix, the first of which is its row `first`. Each is
 // `row_bytes` of floats, or of codes with a scale in `group_scales` for every 32.
-EXPORT void pack_rows(Machine* machine, const Matrix* matrix, const char* rows, size_t row_bytes,
+EXPORT void pack_rows(Context* context, const Matrix* matrix, const char* rows, size_t row_bytes,
                       const float* group_scales, const float* biases, int32_t first,
                       int32_t count) {
   const int groups = group_scales ? ceil_div(matrix->inputs, QuantizedReader<8>::kTerms) : 0;
   with_reader(*matrix, [&](auto reader) {
-    machine->threads.for_each(count, [&](size_t i) {
+    context->threads.for_each(count, [&](size_t i) {
       const int column = column_of(*matrix, first + i);
       matrix->biases[column] = biases[i];
       matrix->scales[column] =
@@ -129,16 +129,16 @@ EXPORT void pack_rows(Machine* machine, const Matrix* matrix, const char* rows, 
 }
 
 // Returns false if memory runs out.
-EXPORT bool run_step(Machine* machine, const Instruction* program, int32_t length,
-                     const Step* step) try {
-  Replay replay(*machine, *step);
-  for (int i = 0; i < length; i++) replay.execute(program[i]);
+EXPORT bool run_step(Context* context, const Instruction* program, int32_t length,
+                     const StepArgs* step) try {
+  Interpreter interpreter(*context, *step);
+  for (int i = 0; i < length; i++) interpreter.execute(program[i]);
   return true;
 } catch (const std::bad_alloc&) {
   return false;
 }
 
-// These two use no machine, so they may run beside a step.
+// These two use no context, so they may run beside a step.
 
 EXPORT void read_slots(const KVPool* pool, const int64_t* slots, size_t count, char* rows) {
   copy_slots<false>(*pool, slots, count, rows);

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class Isa:
     name: str
     section: str  # Its part of native/isa.h.
     lanes: int  # Floats in a vector.
@@ -16,13 +16,13 @@ class Form:
 
     @property
     def macros(self) -> set[str]:
-        """What a compiler defines when the CPU can run this form."""
+        """What a compiler defines when the CPU can run this instruction set."""
         return {f"__{feature.upper()}__" for feature in self.x86_features} | {*self.other_macros}
 
     @property
     def flags(self) -> list[str]:
         return [
-            f"-DFORM_{self.section}",
+            f"-DISA_{self.section}",
             f"-DLANES={self.lanes}",
             f"-DTILE_ROWS={self.tile_rows}",
             f"-DTILE_VECTORS={self.tile_vectors}",
@@ -36,12 +36,12 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = (*_AVX512, "avx512vnni")
 _AMD = ("__SSE4A__",)  # No other maker's CPUs have it.
 
-FORMS = (
-    Form("avx512-zen", "AVX512", 16, 12, 2, _VNNI, _AMD, winograd=True),
-    Form("avx512-vnni", "AVX512", 16, 12, 2, _VNNI),
-    Form("avx512", "AVX512", 16, 12, 2, _AVX512),
-    Form("avx2-vnni", "AVX2", 8, 6, 2, (*_AVX2, "avxvnni")),
-    Form("avx2", "AVX2", 8, 6, 2, _AVX2),
-    Form("neon", "NEON", 4, 4, 4, other_macros=("__aarch64__",)),
-    Form("portable", "PORTABLE", 4, 2, 4),
+ISAS = (
+    Isa("avx512-zen", "AVX512", 16, 12, 2, _VNNI, _AMD, winograd=True),
+    Isa("avx512-vnni", "AVX512", 16, 12, 2, _VNNI),
+    Isa("avx512", "AVX512", 16, 12, 2, _AVX512),
+    Isa("avx2-vnni", "AVX2", 8, 6, 2, (*_AVX2, "avxvnni")),
+    Isa("avx2", "AVX2", 8, 6, 2, _AVX2),
+    Isa("neon", "NEON", 4, 4, 4, other_macros=("__aarch64__",)),
+    Isa("portable", "PORTABLE", 4, 2, 4),
 )
