@@ -21,9 +21,9 @@ from aiohttp.test_utils import TestServer
 from benchmarks.engine.direct_engine import ask, load, running
 from benchmarks.rig.hub_model import SMALL_MODEL
 from radix_cache import Tier
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.peers.messages import PATH
-from workers.engine.cache.plan import Plan
-from workers.engine.cache.scope import Tokens
+from workers.engine.cache.reuse_limits import Tokens
 from workers.engine.engine import Engine
 from workers.engine.models import Model
 from workers.engine.startup.sizing import Footprint
@@ -53,7 +53,7 @@ def forget_files(folder: Path) -> None:
 async def measure(model: Model, length: int, rounds: int, folder: Path) -> dict[str, list[float]]:
     sizes = Footprint(0, model.config.slot_bytes("auto", "cpu"), model.config.window)
     # Any prompt of this length pushes the last off the device, as traffic would.
-    plan = Plan(sizes.slots(length + 4 * NEW_TOKENS), sizes.window, eviction="lru")
+    config = CacheConfig(sizes.slots(length + 4 * NEW_TOKENS), sizes.window, eviction="lru")
     lower = sizes.slots(4 * length)
     random = np.random.default_rng(0)
     seconds: dict[str, list[float]] = defaultdict(list)
@@ -62,7 +62,7 @@ async def measure(model: Model, length: int, rounds: int, folder: Path) -> dict[
         return random.integers(model.config.vocab_size, size=count, dtype=np.int32)
 
     async def timed(way: str, engine: Engine, prefix: Tokens, source: str = "") -> None:
-        await engine.settle()
+        await engine.wait_until_drained()
         engine.cache.audit()  # which also waits for the demotions
         answer = await ask(engine, np.append(prefix, words(NEW_TOKENS)), pull_from=source)
         if way != "prefill" and answer.cached_tokens < length:
@@ -70,10 +70,10 @@ async def measure(model: Model, length: int, rounds: int, folder: Path) -> dict[
         seconds[way].append(answer.first_token_seconds)
 
     async with (
-        running(model, plan) as source,
+        running(model, config) as source,
         served(source) as url,
-        running(model, replace(plan, host=lower)) as host,
-        running(model, replace(plan, disk=lower, folder=folder)) as disk,
+        running(model, replace(config, host=lower)) as host,
+        running(model, replace(config, disk=lower, folder=folder)) as disk,
     ):
         for _ in range(rounds):
             first, second = words(length), words(length)

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.engine.direct_engine import ask, load, running
 from benchmarks.rig.hub_model import SMALL_MODEL
 from radix_cache import FULL, Prefix, RadixTree
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
 from workers.engine.engine import Engine
 from workers.engine.models import Model
 
@@ -61,7 +61,7 @@ async def user(engine: Engine, seed: int, reply_tokens: int) -> None:
 
 async def serve(model: Model, policy: str, reply_tokens: int) -> tuple[float, float]:
     """The seconds that it took, on the clock and on all cores together."""
-    async with running(model, Plan({FULL: POOL_TOKENS}, eviction=policy)) as engine:
+    async with running(model, CacheConfig({FULL: POOL_TOKENS}, eviction=policy)) as engine:
         began, used = perf_counter(), process_time()
         await asyncio.gather(*(user(engine, seed, reply_tokens) for seed in range(USERS)))
         return perf_counter() - began, process_time() - used

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from benchmarks.rig.hub_model import fetch_model
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
-from workers.engine.cache.scope import Scope, Tokens
+from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.engine import Engine
 from workers.engine.models import Model, load_model
-from workers.engine.runner import Runner
-from workers.engine.sampling.sampler import Sampler, Sampling
-from workers.engine.scheduling.limits import Limits
+from workers.engine.runner import ModelRunner
+from workers.engine.sampling.sampler import Sampler, SamplingParams
+from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.sequence import Sequence
 
 
@@ -31,9 +31,9 @@ def load(name: str, threads: int = 2) -> Model:
 
 
 @asynccontextmanager
-async def running(model: Model, plan: Plan) -> AsyncIterator[Engine]:
-    pools = model.new_pools(plan.device)
-    engine = Engine(Runner(model, pools), PrefixCache(pools, plan), Limits())
+async def running(model: Model, config: CacheConfig) -> AsyncIterator[Engine]:
+    pools = model.new_pools(config.device)
+    engine = Engine(ModelRunner(model, pools), PrefixCache(pools, config), SchedulerConfig())
     stepping = asyncio.create_task(engine.run())
     try:
         yield engine
@@ -47,8 +47,8 @@ async def ask(engine: Engine, prompt: Tokens, reply_tokens: int = 1, pull_from: 
         prompt,
         max_tokens=reply_tokens,
         end_tokens=frozenset(),
-        sampler=Sampler(Sampling(temperature=0)),
-        scope=Scope("salt:tenant", limit=sys.maxsize, pull_from=pull_from),
+        sampler=Sampler(SamplingParams(temperature=0)),
+        reuse=ReuseLimits("salt:tenant", limit=sys.maxsize, pull_from=pull_from),
     )
     began = perf_counter()
     with engine.submit(sequence) as next_output:

@@ -25,7 +25,7 @@ from benchmarks.engine.direct_engine import load, running
 from benchmarks.rig.hub_model import SMALL_MODEL
 from benchmarks.rig.running_fleet import RunningFleet
 from workers.engine.api.service import Service
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
 from workers.engine.startup.sizing import Footprint
 from workers.engine.startup.source import ModelSource
 from workers.engine.text.vocabulary import read_vocabulary
@@ -61,9 +61,9 @@ def request(sampling: str, **more: object) -> bytes:
 async def inside_the_engine(name: str, rounds: int) -> None:
     model, folder = load(name), ModelSource(name, lambda *_: None).fetch_description()
     sizes = Footprint(0, model.config.slot_bytes("auto", "cpu"), model.config.window)
-    async with running(model, Plan(sizes.slots(8192), sizes.window)) as engine:
+    async with running(model, CacheConfig(sizes.slots(8192), sizes.window)) as engine:
         service = Service(engine, read_vocabulary(folder), name, "token")
-        engine.garbage.take_over()
+        engine.gc.freeze_and_disable()
 
         async def ask(body: bytes) -> Timing:
             await asyncio.sleep(PAUSE_SECONDS)

@@ -13,10 +13,10 @@ from workers.engine.errors import StartupError
 from workers.engine.startup.status import StatusLine
 from workers.machine.engine_extra import missing_engine_modules
 
-CANNOT_START = 3  # tells the worker that trying again at once would not help
+CANNOT_START = 3  # This exit code tells the worker that an immediate restart would not help.
 
 _QUIET_LIBRARIES = {
-    "TOKENIZERS_PARALLELISM": "false",  # the cores are the model's
+    "TOKENIZERS_PARALLELISM": "false",  # the model needs every core
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
     "GRPC_VERBOSITY": "ERROR",
@@ -51,7 +51,8 @@ def _start(status: StatusLine) -> None:
     except msgspec.DecodeError as error:
         raise StartupError(f"The argument must be a Launch as JSON: {error}.") from error
     secret = Secret.from_environment()
-    if not (redis_url := os.environ.get("REDIS_URL", "").strip()):
+    redis_url = os.environ.get("REDIS_URL", "").strip()
+    if not redis_url:
         raise StartupError("REDIS_URL is not set; give the engine the fleet's Redis.")
     if missing := missing_engine_modules():
         raise StartupError(

@@ -1,4 +1,4 @@
-"""The two ways in which an engine says no: to its operator at start, and to a request."""
+"""The engine's errors: one for its operator at start-up, and one for a request."""
 
 from typing import Self
 

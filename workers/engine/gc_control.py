@@ -3,15 +3,15 @@
 import gc
 
 _YOUNG_OBJECTS = 10_000  # net allocations between two collections of the young
-_YOUNG_PER_FULL = 100  # in an engine that is never idle
+_YOUNG_PER_FULL = 100  # young collections per full one, in an engine that is never idle
 
 
-class Garbage:
+class GcController:
     def __init__(self) -> None:
         self._since_full = 0
 
-    def take_over(self) -> None:
-        """Call it once all is loaded: torch's own objects are then never walked again."""
+    def freeze_and_disable(self) -> None:
+        """Called after loading, so that the collector never walks torch's objects again."""
         gc.collect()
         gc.freeze()
         gc.disable()

@@ -1,4 +1,4 @@
-"""Run one step on the model, and pick its tokens. All of it happens on the model's thread."""
+"""Run one step on the model, and sample its tokens. All of it happens on the model's thread."""
 
 import logging
 from functools import cached_property
@@ -7,24 +7,24 @@ from torch import Tensor
 
 from ace_kernels import Chunk, Pools
 from workers.engine.models import Model
-from workers.engine.sampling.sampler import Pick, Sampler
+from workers.engine.sampling.sampler import SampledToken, Sampler
 from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
-from workers.engine.scheduling.step import Outcome, Progress, Step
+from workers.engine.scheduling.step import SequenceResult, Step, StepOutput
 
 log = logging.getLogger(__name__)
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: Model, pools: Pools) -> None:
         self.model = model
         self.pools = pools
 
-    def run(self, step: Step) -> Outcome:
+    def run(self, step: Step) -> StepOutput:
         step.copies()
         return self._forward(step.chunks) if step.chunks else {}
 
-    def _forward(self, chunks: dict[Sequence, Chunk]) -> Outcome:
+    def _forward(self, chunks: dict[Sequence, Chunk]) -> StepOutput:
         try:
             rows = _Rows(self.model.forward(list(chunks.values()), self.pools))
         except Exception as error:
@@ -34,17 +34,17 @@ class Runner:
             if len(chunks) == 1 or not repeatable:
                 return dict.fromkeys(chunks)
             return {each: self._forward({each: chunk})[each] for each, chunk in chunks.items()}
-        outcome: Outcome = {}
+        results: StepOutput = {}
         row = 0
         for sequence, chunk in chunks.items():
             if not chunk.logits:
-                outcome[sequence] = Progress(chunk.end)
+                results[sequence] = SequenceResult(chunk.end)
             elif chunk.end == sequence.prompt_tokens:
-                outcome[sequence] = Progress(chunk.end, first_logits=rows[row])
+                results[sequence] = SequenceResult(chunk.end, first_logits=rows[row])
             else:
-                outcome[sequence] = _verify(sequence, chunk, rows, row)
+                results[sequence] = _verify(sequence, chunk, rows, row)
             row += chunk.logits
-        return outcome
+        return results
 
 
 class _Rows:
@@ -56,9 +56,9 @@ class _Rows:
     def __getitem__(self, row: int) -> Logits:
         return self._logits[row].cpu().numpy()
 
-    def pick(self, row: int, sampler: Sampler) -> Pick | None:
+    def sampled(self, row: int, sampler: Sampler) -> SampledToken | None:
         if self._logits.is_cpu or not sampler.argmax_only or self._best[row] < 0:
-            return sampler.pick(self[row])
+            return sampler.sampled(self[row])
         return sampler.take(self._best[row])
 
     @cached_property
@@ -68,18 +68,19 @@ class _Rows:
         return tokens.where(peaks.isfinite(), -1).tolist()
 
 
-def _verify(sequence: Sequence, chunk: Chunk, rows: _Rows, first_row: int) -> Progress | None:
-    """Pick row after row, for as long as the picks are the draft.
+def _verify(sequence: Sequence, chunk: Chunk, rows: _Rows, first_row: int) -> SequenceResult | None:
+    """Verifies a draft: samples row after row, for as long as the samples match it.
 
-    Each pick is the one that plain decoding would have made with the same luck, so a draft
+    Each token is the one that plain decoding would sample with the same random numbers, so a draft
     changes neither the distribution nor a seeded reply.
     """
     known = len(chunk.tokens) - chunk.logits + 1
-    picks: list[Pick] = []
+    samples: list[SampledToken] = []
     for row, drafted in enumerate([*chunk.tokens[known:].tolist(), None], first_row):
-        if (pick := rows.pick(row, sequence.sampler)) is None:
+        sampled = rows.sampled(row, sequence.sampler)
+        if sampled is None:
             return None
-        picks.append(pick)
-        if pick.token != drafted or sequence.stops_at(pick):
+        samples.append(sampled)
+        if sampled.token != drafted or sequence.stops_at(sampled):
             break
-    return Progress(chunk.start + known + len(picks) - 1, picks)
+    return SequenceResult(chunk.start + known + len(samples) - 1, samples)

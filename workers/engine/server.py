@@ -15,18 +15,18 @@ from workers.engine.api.http import serve_http
 from workers.engine.api.service import Service
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
-from workers.engine.reporting.cache_events import Reporter
-from workers.engine.reporting.stats import figures_of
+from workers.engine.reporting.cache_events import CacheReporter
+from workers.engine.reporting.stats import engine_stats
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary
 from workers.machine.ports import authority, bind_preferring
 
-# The worker allows for these three together, in workers/process/context.py.
-DRAIN_SECONDS = 27  # then what still runs is told so
-LEAVE_SECONDS = 10  # at most, while other engines take prefixes from this one
+# The worker's stop timeout covers the sum of these three.
+DRAIN_SECONDS = 27  # requests that run longer get an error
+HANDOVER_SECONDS = 10  # at most, while other engines take prefixes from this one
 SAVE_SECONDS = 20  # at most, to write what is hot to the disk tier
-FIGURES_SECONDS = 1
-GRACE_SECONDS = 1  # then a reader that has stalled is cut off
+STATS_SECONDS = 1
+GRACE_SECONDS = 1  # a client that has stopped reading is cut off after this
 
 
 def serve(
@@ -57,16 +57,16 @@ async def _serve(
     host, (bound, port, *_) = launch.advertise or launch.host, listener.getsockname()
     url, boot_id = f"http://{authority(host, port)}", secrets.token_hex(8)
     deployment = launch.placement.deployment
-    reporter = Reporter(engine, link, endpoint=url, boot_id=boot_id, deployment=deployment)
+    reporter = CacheReporter(engine, link, endpoint=url, boot_id=boot_id, deployment=deployment)
 
     # Should either task fail, the group ends the process, and the worker starts another.
     async with link, asyncio.TaskGroup() as group:
         stepping = group.create_task(engine.run())
         await service.warm_up()
-        engine.scheduler.prompt_tokens = 0  # or the warm-up would count as a miss
+        engine.scheduler.prompt_tokens = 0  # the warm-up must not count as a miss
         await reporter.catch_up()
         reporting = group.create_task(reporter.run())
-        engine.garbage.take_over()
+        engine.gc.freeze_and_disable()
         async with (
             serve_grpc(service, authority(bound, 0), GRACE_SECONDS) as grpc_port,
             serve_http(service, listener, GRACE_SECONDS),
@@ -80,15 +80,15 @@ async def _serve(
                 boot_id=boot_id,
                 capacity_tokens=engine.cache.capacity,
                 max_model_len=engine.max_model_len,
-                figures=figures_of(engine),
+                figures=engine_stats(engine),
             )
-            counting = group.create_task(_report_figures(engine, status))
+            counting = group.create_task(_report_stats(engine, status))
             await stop.wait()
             counting.cancel()
             status.report("stopping")
             await service.drain(DRAIN_SECONDS)
-            await engine.settle()
-            await reporter.leave(LEAVE_SECONDS)
+            await engine.wait_until_drained()
+            await reporter.hand_over_prefixes(HANDOVER_SECONDS)
         await engine.cache.close(SAVE_SECONDS)
         stepping.cancel()
         reporting.cancel()
@@ -101,12 +101,14 @@ def _stop_signal() -> asyncio.Event:
     return stop
 
 
-async def _report_figures(engine: Engine, status: StatusLine) -> None:
+async def _report_stats(engine: Engine, status: StatusLine) -> None:
     last = None
     while True:
-        await asyncio.sleep(FIGURES_SECONDS)
-        if (figures := figures_of(engine)) != last:
-            status.report("ready", engine.runner.model.backend, figures=(last := figures))
+        await asyncio.sleep(STATS_SECONDS)
+        figures = engine_stats(engine)
+        if figures != last:
+            status.report("ready", engine.runner.model.backend, figures=figures)
+            last = figures
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -15,19 +15,19 @@ import torch
 
 from ace_kernels import PAGE_TOKENS
 from radix_cache import FULL, STATE, WINDOW
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
-from workers.engine.cache.scope import Scope
+from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.engine import Engine
-from workers.engine.runner import Runner
-from workers.engine.sampling.sampler import Sampler, Sampling
-from workers.engine.scheduling.limits import Limits
+from workers.engine.runner import ModelRunner
+from workers.engine.sampling.sampler import Sampler, SamplingParams
+from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.sequence import Sequence
 
 VOCABULARY = 5
 COUNTING = range(200, 400)  # after one of these the model says the next, so it can copy a prompt
 POISON = 666  # the model raises on a batch that holds this token
-EVERYTHING = Scope("a:a", limit=sys.maxsize)
+EVERYTHING = ReuseLimits("a:a", limit=sys.maxsize)
 KINDS = {"full": {}, "window": {"window": 20}, "state": {"states": 24}}
 
 
@@ -86,10 +86,10 @@ class DigestModel:
         if any(POISON in chunk.tokens for chunk in chunks):
             raise ValueError("poisoned")
         self.steps += 1
-        picks = [token for chunk in chunks for token in self._compute(chunk, pools)]
-        logits = np.zeros((len(picks), self.config.vocab_size), np.float32)
+        samples = [token for chunk in chunks for token in self._compute(chunk, pools)]
+        logits = np.zeros((len(samples), self.config.vocab_size), np.float32)
         logits[:, VOCABULARY:] = -50
-        logits[np.arange(len(picks)), picks] = 2
+        logits[np.arange(len(samples)), samples] = 2
         return torch.from_numpy(logits)
 
     def _compute(self, chunk, pools):
@@ -117,15 +117,15 @@ class DigestModel:
 
 
 class Job:
-    def __init__(self, engine, prompt, max_tokens, scope, *, twin_of=None, ends=(), **sampling):
+    def __init__(self, engine, prompt, max_tokens, reuse, *, parent=None, ends=(), **sampling):
         self.prompt, self.max_tokens = list(prompt), max_tokens
         self.sequence = Sequence(
             np.array(prompt, np.int32),
             max_tokens=max_tokens,
             end_tokens=frozenset(ends),
-            sampler=Sampler(Sampling(**{"temperature": 0} | sampling)),
-            scope=scope,
-            twin_of=twin_of and twin_of.sequence,
+            sampler=Sampler(SamplingParams(**{"temperature": 0} | sampling)),
+            reuse=reuse,
+            parent=parent and parent.sequence,
         )
         submission = ExitStack()
         self.next_output = submission.enter_context(engine.submit(self.sequence))
@@ -145,28 +145,28 @@ class Job:
 
 
 class Bench:
-    """`window` and `states` add those components; `plan` takes the other fields of a Plan."""
+    """`window` and `states` add those components; `config` takes other CacheConfig fields."""
 
-    def __init__(self, pages, *, window=None, window_pages=None, states=0, plan=None, **limits):
+    def __init__(self, pages, *, window=None, window_pages=None, states=0, config=None, **limits):
         slots = {FULL: pages * PAGE_TOKENS}
         if window:
             slots[WINDOW] = (window_pages or pages) * PAGE_TOKENS
         if states:
             slots[STATE] = states
         pools = {name: DigestPool(count) for name, count in slots.items()}
-        plan = Plan(slots, window, **{"eviction": "lru"} | (plan or {}))
-        self._assemble(DigestModel(window), pools, plan, **limits)
+        config = CacheConfig(slots, window, **{"eviction": "lru"} | (config or {}))
+        self._assemble(DigestModel(window), pools, config, **limits)
 
-    def _assemble(self, model, pools, plan, **limits):
+    def _assemble(self, model, pools, config, **limits):
         self.model = model
-        self.cache = PrefixCache(pools, plan)
-        limits = Limits(**{"draft_tokens": 0} | limits)
-        self.engine = Engine(Runner(model, pools), self.cache, limits)
+        self.cache = PrefixCache(pools, config)
+        limits = SchedulerConfig(**{"max_draft_tokens": 0} | limits)
+        self.engine = Engine(ModelRunner(model, pools), self.cache, limits)
         self.scheduler = self.engine.scheduler
         self._jobs = []  # a job that nobody refers to would be collected, and so aborted
 
-    def submit(self, prompt, max_tokens=1, scope=EVERYTHING, **options):
-        self._jobs.append(Job(self.engine, prompt, max_tokens, scope, **options))
+    def submit(self, prompt, max_tokens=1, reuse=EVERYTHING, **options):
+        self._jobs.append(Job(self.engine, prompt, max_tokens, reuse, **options))
         return self._jobs[-1]
 
     async def step(self):
@@ -180,8 +180,8 @@ class Bench:
                 busy = await self.step()
                 await asyncio.sleep(0 if busy else 0.001)  # a copy between tiers is under way
 
-    async def run(self, prompt, max_tokens=1, scope=EVERYTHING):
-        job = self.submit(prompt, max_tokens, scope)
+    async def run(self, prompt, max_tokens=1, reuse=EVERYTHING):
+        job = self.submit(prompt, max_tokens, reuse)
         await self.finish()
         assert job.is_right
         return job

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.workers.engine.bench import EVERYTHING, Bench, words
-from workers.engine.cache.scope import Scope
+from workers.engine.cache.reuse_limits import ReuseLimits
 
 
 @pytest.mark.parametrize("shared", [1, 15, 16, 17, 32, 49, 50])
@@ -37,14 +37,14 @@ async def test_a_long_conversation_wastes_no_pages():
 async def test_namespaces_share_nothing():
     bench = Bench(pages=16)
     await bench.run(words(1, 40))
-    assert (await bench.run(words(1, 40), scope=replace(EVERYTHING, namespace="b:b"))).cached == 0
+    assert (await bench.run(words(1, 40), reuse=replace(EVERYTHING, namespace="b:b"))).cached == 0
 
 
-async def test_without_a_scope_the_tree_is_untouched():
+async def test_without_reuse_limits_the_tree_is_untouched():
     bench = Bench(pages=16)
     await bench.run(words(1, 40))
     before = bench.cache.tree.snapshot()
-    assert (await bench.run(words(1, 40), 5, Scope(EVERYTHING.namespace))).cached == 0
+    assert (await bench.run(words(1, 40), 5, ReuseLimits(EVERYTHING.namespace))).cached == 0
     assert bench.cache.tree.snapshot() == before
 
 
@@ -58,19 +58,19 @@ async def test_a_limit_bounds_what_is_kept_and_what_is_reused():
 
 @pytest.mark.parametrize(("sent", "survives"), [(1, False), (2, True)])
 async def test_a_static_prefix_that_recurred_outlives_a_flood(sent, survives):
-    bench, scope = Bench(pages=16), replace(EVERYTHING, protect=40)
+    bench, reuse = Bench(pages=16), replace(EVERYTHING, protect=40)
     for question in range(sent):
-        await bench.run([*words(1, 40), 900 + question], scope=scope)
+        await bench.run([*words(1, 40), 900 + question], reuse=reuse)
     for unique in range(2, 40):
         await bench.run(words(unique, 70))
-    assert (await bench.run([*words(1, 40), 999], scope=scope)).cached == (40 if survives else 0)
+    assert (await bench.run([*words(1, 40), 999], reuse=reuse)).cached == (40 if survives else 0)
 
 
 async def test_a_static_prefix_is_protected_even_if_evicted_before_it_recurs():
-    bench, scope = Bench(pages=16), replace(EVERYTHING, protect=40)
+    bench, reuse = Bench(pages=16), replace(EVERYTHING, protect=40)
     cached = []
     for turn in range(4):
-        cached.append((await bench.run([*words(1, 40), 900 + turn], scope=scope)).cached)
+        cached.append((await bench.run([*words(1, 40), 900 + turn], reuse=reuse)).cached)
         for unique in range(2, 8):
             await bench.run(words(10 * turn + unique, 70))
     assert cached == [0, 0, 40, 40]
@@ -87,7 +87,7 @@ async def test_a_prefix_scattered_over_too_many_pages_is_computed_afresh():
 async def test_flush_spares_other_tenants_and_running_requests():
     bench = Bench(pages=16)
     await bench.run(words(1, 20))
-    await bench.run(words(2, 30), scope=replace(EVERYTHING, namespace="b:b"))
+    await bench.run(words(2, 30), reuse=replace(EVERYTHING, namespace="b:b"))
     running = bench.submit(words(3, 10), 5)
     await bench.step()
     bench.cache.flush("a")

@@ -17,8 +17,8 @@ from tests.workers.engine.bench import (
     expected_reply,
     words,
 )
-from tests.workers.engine.onlooker import Onlooker, unpack
-from workers.engine.cache.scope import Scope
+from tests.workers.engine.report_follower import ReportFollower, unpack
+from workers.engine.cache.reuse_limits import ReuseLimits
 
 MODELS = {
     "full": {},
@@ -48,26 +48,26 @@ def random_prompt(rng, earlier):
 @pytest.mark.parametrize("model", MODELS)
 async def test_soak(model, tiers, tmp_path):
     rng = random.Random(f"{model}{tiers}")
-    plan = dict.fromkeys(tiers, LOWER_TIER) | {"folder": tmp_path}
+    config = dict.fromkeys(tiers, LOWER_TIER) | {"folder": tmp_path}
     bench = Bench(
         pages=rng.choice([6, 12, 24]),
-        plan=plan | {"eviction": rng.choice(["lru", "adaptive"])},
-        prefill_tokens=rng.choice([8, 40]),
-        running=6,
-        draft_tokens=7,
+        config=config | {"eviction": rng.choice(["lru", "adaptive"])},
+        max_prefill_tokens=rng.choice([8, 40]),
+        max_running=6,
+        max_draft_tokens=7,
         **MODELS[model],
     )
-    onlooker, capacity = Onlooker(bench.cache), bench.cache.capacity
+    follower, capacity = ReportFollower(bench.cache), bench.cache.capacity
     jobs, aborted = [], set()
     for _ in range(400):
         if len(bench.scheduler.waiting) < 4 and rng.random() < rng.choice([0.1, 0.6]):
             prompt = random_prompt(rng, jobs)[: capacity - 1]
             marks_reused = rng.choice([None] * 4 + [0, 3])
-            scope = onlooker.scope(prompt, rng.choice([1, 1, 1, 2]), marks_reused)
+            reuse = follower.reuse(prompt, rng.choice([1, 1, 1, 2]), marks_reused)
             most = rng.randint(1, min(30, capacity - len(prompt)))
-            jobs.append(first := bench.submit(prompt, most, scope))
+            jobs.append(first := bench.submit(prompt, most, reuse))
             for _ in range(rng.choice([0, 0, 0, 2])):
-                jobs.append(bench.submit(prompt, most, scope, twin_of=first))
+                jobs.append(bench.submit(prompt, most, reuse, parent=first))
         step = asyncio.create_task(bench.step())
         await asyncio.sleep(0)  # what follows happens while the model runs
         if jobs and rng.random() < 0.1:
@@ -77,7 +77,7 @@ async def test_soak(model, tiers, tmp_path):
             bench.cache.flush(rng.choice([None, "1"]))
         await step
         if rng.random() < 0.2:
-            onlooker.check()
+            follower.check()
     await bench.finish()
 
     for job in jobs:
@@ -85,7 +85,7 @@ async def test_soak(model, tiers, tmp_path):
         assert job in aborted or POISON in job.prompt or len(job.reply) == job.max_tokens
     assert bench.scheduler.cached_tokens > 0
     bench.cache.flush(None)
-    assert onlooker.check() == set()
+    assert follower.check() == set()
     await bench.run(words(1, capacity - 1))  # every page came back
 
 
@@ -93,14 +93,14 @@ async def test_soak(model, tiers, tmp_path):
 async def test_nothing_of_a_request_outlives_it(model, caplog):
     caplog.set_level("CRITICAL", "workers.engine.runner")  # captured tracebacks hold requests
     rng = random.Random(0)
-    bench = Bench(pages=12, plan={"host": LOWER_TIER}, draft_tokens=7, **MODELS[model])
-    onlooker = Onlooker(bench.cache)
+    bench = Bench(pages=12, config={"host": LOWER_TIER}, max_draft_tokens=7, **MODELS[model])
+    follower = ReportFollower(bench.cache)
 
     async def objects_after(requests):
         jobs = []
         for _ in range(requests):
             prompt = random_prompt(rng, jobs)[:150]
-            jobs.append(Job(bench.engine, prompt, 4, onlooker.scope(prompt, 1, None)))
+            jobs.append(Job(bench.engine, prompt, 4, follower.reuse(prompt, 1, None)))
             await bench.engine.step()
             if rng.random() < 0.3:
                 rng.choice(jobs[-3:]).abort()
@@ -109,8 +109,8 @@ async def test_nothing_of_a_request_outlives_it(model, caplog):
             jobs.pop().abort()
         bench.cache.flush(None)
         await bench.step()
-        onlooker.check()
-        onlooker.prefixes.clear()
+        follower.check()
+        follower.prefixes.clear()
         gc.collect()
         alive = Counter(map(type, gc.get_objects()))
         return Counter(
@@ -124,20 +124,22 @@ async def test_nothing_of_a_request_outlives_it(model, caplog):
 
 async def test_a_mark_is_held_from_the_first_token_until_its_last_token_is_evicted():
     bench = Bench(pages=4)
-    onlooker, prompt = Onlooker(bench.cache), words(1, 60)
-    scope = onlooker.scope(prompt, 1, None)
-    bench.submit(prompt, 3, scope)
+    follower, prompt = ReportFollower(bench.cache), words(1, 60)
+    reuse = follower.reuse(prompt, 1, None)
+    bench.submit(prompt, 3, reuse)
     await bench.step()
-    assert onlooker.check() == {mark for mark, _ in scope.marks}
+    assert follower.check() == {mark for mark, _ in reuse.marks}
     await bench.finish()
     await bench.run(words(2, 30))
-    left = bench.cache.tree.match(Prefix(prompt, scope.namespace)).length
+    left = bench.cache.tree.match(Prefix(prompt, reuse.namespace)).length
     assert 0 < left < 49
-    assert onlooker.check() == {mark for mark, depth in scope.marks if depth <= left}
+    assert follower.check() == {mark for mark, depth in reuse.marks if depth <= left}
 
 
 async def test_marks_stay_bounded_when_prompts_differ_only_in_their_marks():
     bench = Bench(pages=2)
     for unique in range(100):
-        await bench.run(words(1, 10), scope=Scope("a:a", EVERYTHING.limit, marks=((unique, 5),)))
+        await bench.run(
+            words(1, 10), reuse=ReuseLimits("a:a", EVERYTHING.limit, marks=((unique, 5),))
+        )
     assert sorted(unpack(c)[0] for c in bench.cache.marks.everything()) == list(range(68, 100))

@@ -7,13 +7,13 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from workers.engine.engine import Engine, Output
 from workers.engine.errors import RequestError
-from workers.engine.grammar.matching import Matcher
-from workers.engine.sampling.sampler import Pick
+from workers.engine.grammar.compiler import Matcher
+from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.text.detokenizer import Detokenizer
-from workers.engine.text.reasoning import ThoughtReader
-from workers.engine.tools.form import CallPiece
-from workers.engine.tools.reader import CallReader
+from workers.engine.text.reasoning import ReasoningParser
+from workers.engine.tools.call_format import ToolCallDelta
+from workers.engine.tools.parser import ToolCallParser
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +21,10 @@ class Delta:
     """What one token added to one choice."""
 
     index: int
-    pick: Pick | None  # None for an end token, which is no part of the text
+    sampled: SampledToken | None  # None for an end token, which is no part of the text
     reasoning: str
     content: str
-    calls: list[CallPiece]
+    calls: list[ToolCallDelta]
     finish_reason: str | None
     stop_reason: str | int | None  # the request's stop string or stop token that was met
 
@@ -36,10 +36,10 @@ class Choice:
     matcher: Matcher | None
     _: KW_ONLY
     end_tokens: Collection[int]
-    stop_tokens: Collection[int]  # those among them that the request named
+    stop_tokens: Collection[int]  # the end tokens that the request named
     detokenizer: Detokenizer
-    thoughts: ThoughtReader
-    calls: CallReader | None
+    reasoning_parser: ReasoningParser
+    calls: ToolCallParser | None
     tokens: int = 0
     reasoning_tokens: int = 0
     _running: ExitStack = field(default_factory=ExitStack)
@@ -62,32 +62,36 @@ class Choice:
             self.stop()
         return delta
 
-    def read(self, pick: Pick, finish: FinishReason | None) -> Delta:
+    def read(self, sampled: SampledToken, finish: FinishReason | None) -> Delta:
         self.tokens += 1
-        is_end = pick.token in self.end_tokens
-        text = "" if is_end else self.detokenizer.add(pick.token)
+        is_end = sampled.token in self.end_tokens
+        text = "" if is_end else self.detokenizer.add(sampled.token)
         if finish:
             text += self.detokenizer.finish()
         reason: str | None = "stop" if self.detokenizer.stopped else finish
 
-        was_thinking = self.thoughts.stage == "inside"
-        reasoning, content = self.thoughts.add(text, last=reason is not None)
-        self.reasoning_tokens += was_thinking or self.thoughts.stage == "inside"
-        calls: list[CallPiece] = []
+        was_thinking = self.reasoning_parser.stage == "inside"
+        reasoning, content = self.reasoning_parser.add(text, last=reason is not None)
+        self.reasoning_tokens += was_thinking or self.reasoning_parser.stage == "inside"
+        calls: list[ToolCallDelta] = []
         if self.calls:
             content, calls = self.calls.add(content, last=reason is not None)
             called = self.calls.done or (self.calls.calls and reason == "stop")
             if called and not self.calls.cut:
                 reason = "tool_calls"
-        met = pick.token if pick.token in self.stop_tokens else self.detokenizer.stopped or None
-        return Delta(self.index, None if is_end else pick, reasoning, content, calls, reason, met)
+        stop_reason = (
+            sampled.token if sampled.token in self.stop_tokens else self.detokenizer.stopped or None
+        )
+        return Delta(
+            self.index, None if is_end else sampled, reasoning, content, calls, reason, stop_reason
+        )
 
 
 async def generate(engine: Engine, choices: list[Choice]) -> AsyncGenerator[Delta]:
-    """Every choice's deltas, as they come. Closing the generator aborts what still runs."""
+    """Yields every choice's deltas as they come. Closing the generator aborts the rest."""
     pending: set[asyncio.Task[Delta]] = set()
     try:
-        for choice in choices:  # with no wait between, so that they share one prefill
+        for choice in choices:  # no await in this loop, so that all share one prefill
             choice.start(engine)
         if len(choices) == 1:
             while not (delta := await choices[0].next_delta()).finish_reason:
@@ -105,6 +109,6 @@ async def generate(engine: Engine, choices: list[Choice]) -> AsyncGenerator[Delt
     finally:
         for task in pending:
             if not task.cancel() and not task.cancelled():
-                task.exception()  # or asyncio would log a failure that is already reported
+                task.exception()  # retrieved, so that asyncio does not log it again
         for choice in reversed(choices):
             choice.stop()

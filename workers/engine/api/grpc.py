@@ -1,4 +1,4 @@
-"""Carry calls over gRPC: one streaming method, whose messages `bus.engine` defines."""
+"""Serve the API over gRPC: one streaming method, whose messages `bus.engine` defines."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,12 +7,12 @@ import grpc
 import msgspec
 
 from bus.engine import GRPC_METHOD, Call
-from workers.engine.api.requests import MAX_BODY_BYTES
+from workers.engine.api.protocol import MAX_BODY_BYTES
 from workers.engine.api.service import Service
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    ("grpc.so_reuseport", 0),  # or two engines could end up sharing a port
+    ("grpc.so_reuseport", 0),  # with port reuse, two engines could share a port
 ]
 
 

@@ -1,4 +1,4 @@
-"""Carry calls over HTTP."""
+"""Serve the API over HTTP."""
 
 import socket
 from collections.abc import AsyncIterator
@@ -7,7 +7,7 @@ from functools import partial
 
 from aiohttp import web
 
-from workers.engine.api.requests import MAX_BODY_BYTES
+from workers.engine.api.protocol import MAX_BODY_BYTES
 from workers.engine.api.service import Service
 from workers.engine.errors import RequestError
 
@@ -28,7 +28,7 @@ async def serve_http(
         await runner.cleanup()
 
 
-async def _handle(service: Service, request: web.Request) -> web.StreamResponse:
+async def _handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
     authorization = request.headers.get("Authorization", "")
     async with service.answer(request.path, authorization, partial(_read, request)) as reply:
         headers = {"Content-Type": reply.head.content_type}
@@ -45,7 +45,7 @@ async def _handle(service: Service, request: web.Request) -> web.StreamResponse:
         return response
 
 
-async def _read(request: web.Request) -> bytes:
+async def _read(request: web.BaseRequest) -> bytes:
     try:
         return await request.read()
     except web.HTTPRequestEntityTooLarge:

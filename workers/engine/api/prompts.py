@@ -16,51 +16,51 @@ from numpy.typing import NDArray
 from bus.engine import CacheDirective
 from workers.engine.errors import RequestError
 from workers.engine.text.encoder import Encoded, Encoder
-from workers.engine.text.memo import Memo
-from workers.engine.text.messages import for_template
+from workers.engine.text.lru_cache import LruCache
+from workers.engine.text.messages import normalize_messages
 from workers.engine.text.positions import mark_positions
-from workers.engine.text.reasoning import Stage, ThoughtTags
+from workers.engine.text.reasoning import ReasoningStage, ReasoningTags
 from workers.engine.text.template import Message
 from workers.engine.text.vocabulary import Vocabulary
 from workers.engine.tools.prompting import ToolTemplate
 
-MEMO_BYTES = 4 << 20  # 500 prompts of 2,000 tokens: more than have their logits remembered
+CACHE_BYTES = 4 << 20  # 500 prompts of 2,000 tokens, more than LogitsCache holds
 # No prompt that fits takes more JSON than this, so a longer one is refused before it is decoded.
 _SPARE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 64
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    tokens: NDArray[np.int32]  # shared by the requests that repeat it, so never written to
+    tokens: NDArray[np.int32]  # read-only: requests with the same prompt share it
     mark_depths: Sequence[int]  # for each mark, how many tokens lie wholly before it
-    header_depth: int = sys.maxsize  # the same for the reply's header, which may be rewritten
-    stage: Stage = "after"  # where it leaves the model's reasoning
+    header_depth: int = sys.maxsize  # where the generation prompt begins
+    stage: ReasoningStage = "after"  # whether the reply starts before, in or after reasoning
 
 
 class PromptBuilder:
-    """Any thread may call it. A prompt that it returns leaves room for at least one token."""
+    """Builds prompts that leave room for at least one output token. Thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, max_model_len: int) -> None:
         self._template = vocabulary.template
         self._with_tools = ToolTemplate(self._template)
-        self.form = self._with_tools.form
-        self.thought_tags = ThoughtTags.of(self._template.source)
+        self.call_format = self._with_tools.call_format
+        self.reasoning_tags = ReasoningTags.of(self._template.source)
         written = "".join([self._template.source, *vocabulary.special_tokens.values()])
         self._encoder = Encoder(vocabulary.tokenizer, written)
-        self._repeats = Memo[Prompt](MEMO_BYTES)
+        self._prompts = LruCache[Prompt](CACHE_BYTES)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
 
-    def recall(
+    def cached_chat(
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any],
         directive: CacheDirective | None,
     ) -> Prompt | None:
-        """What `chat` would return, if it lately did. This costs one hash of the messages."""
+        """Returns the cached result of `chat`, if any. This costs one hash of the messages."""
         if directive is None or (namespace := _namespace(directive)) is None:
             return None
-        return self._repeats.get(namespace, self._digest(messages, variables, directive))
+        return self._prompts.get(namespace, self._digest(messages, variables, directive))
 
     def chat(
         self,
@@ -68,26 +68,26 @@ class PromptBuilder:
         variables: Mapping[str, Any],
         directive: CacheDirective | None,
     ) -> Prompt:
-        shaped = self._with_tools.spell_out(for_template(messages))
+        normalized = self._with_tools.inline_calls(normalize_messages(messages))
         render = partial(self._with_tools.render, variables=variables)
-        text = render(shaped)
+        text = render(normalized)
         self._refuse_huge(text, "messages")
         namespace = _namespace(directive)
         encoded = self._encoder.encode_rendered(text, namespace)
         self._check(encoded.ids, "messages")
 
         marks = directive.marks if directive and namespace else ()
-        positions = mark_positions(marks, shaped, text, render) if marks else []
+        positions = mark_positions(marks, normalized, text, render) if marks else []
         header = self._template.header_of(text, variables)
         *depths, header_depth = _depths(encoded, [*positions, len(text) - len(header)])
-        begun = shaped[-1]["content"] if variables.get("continue_final_message") else ""
-        stage = self.thought_tags.stage_after(header + begun)
+        begun = normalized[-1]["content"] if variables.get("continue_final_message") else ""
+        stage = self.reasoning_tags.stage_after(header + begun)
         prompt = Prompt(
             encoded.ids, depths, header_depth, "after" if begun and stage == "before" else stage
         )
         if directive and namespace:
             size = encoded.ids.nbytes + 40 * len(depths)
-            self._repeats.put(namespace, self._digest(messages, variables, directive), prompt, size)
+            self._prompts.put(namespace, self._digest(messages, variables, directive), prompt, size)
         return prompt
 
     def completion(self, prompt: str | list[int], directive: CacheDirective | None) -> Prompt:
@@ -133,7 +133,7 @@ class PromptBuilder:
 
 
 def _namespace(directive: CacheDirective | None) -> tuple[str, str] | None:
-    """Text is remembered only for those who could share its KV."""
+    """The key under which tokenized text is cached: only requests that share KV share it."""
     if directive is None or directive.reuse_marks == 0:
         return None
     return directive.namespace, directive.tenant

@@ -7,29 +7,33 @@ from collections.abc import Sequence
 from msgspec.json import encode
 
 from workers.engine.api.choice import Delta
-from workers.engine.api.planning import Plan
-from workers.engine.api.requests import ChatRequest
-from workers.engine.api.shapes import ChatShape, Json, Spell, TextShape
+from workers.engine.api.formats import ChatFormat, CompletionFormat, Json, TokenBytes
+from workers.engine.api.preprocessor import PreparedRequest
+from workers.engine.api.protocol import ChatRequest
 from workers.engine.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
 
 
 class ReplyWriter:
-    def __init__(self, plan: Plan, default_model: str, spell: Spell, extras: Json) -> None:
-        """`extras` stand at the top level of the reply, and of each chunk."""
-        request = plan.request
+    def __init__(
+        self, prepared: PreparedRequest, default_model: str, token_bytes: TokenBytes, extras: Json
+    ) -> None:
+        """`extras` are added at the top level of the reply, and of each chunk."""
+        request = prepared.request
         is_chat = isinstance(request, ChatRequest)
-        self._shape = shape = ChatShape(spell) if is_chat else TextShape(spell, plan.echo)
-        self._choices = plan.choices
-        self._unbegun = set(range(len(plan.choices)))
-        self._unfinished = len(plan.choices)
-        self._has_logprobs = request.alternatives() is not None
+        self._layout = layout = (
+            ChatFormat(token_bytes) if is_chat else CompletionFormat(token_bytes, prepared.echo)
+        )
+        self._choices = prepared.choices
+        self._unstarted = set(range(len(prepared.choices)))
+        self._unfinished = len(prepared.choices)
+        self._has_logprobs = request.num_top_logprobs() is not None
         options = request.stream_options
         self._streams_usage = bool(request.stream and options and options.include_usage)
         self._envelope = {
-            "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
-            "object": shape.chunk_object if request.stream else shape.whole_object,
+            "id": f"{layout.id_prefix}-{secrets.token_hex(12)}",
+            "object": layout.chunk_object if request.stream else layout.whole_object,
             "created": int(time.time()),
             "model": request.model or default_model,
             **extras,
@@ -41,23 +45,25 @@ class ReplyWriter:
         choices = []
         for index in range(len(self._choices)):
             own = [delta for delta in deltas if delta.index == index]
-            choices.append(self._choice(index, self._shape.whole(own), own) | _ending(own[-1]))
+            choices.append(
+                self._choice(index, self._layout.whole(own), own) | _finish_fields(own[-1])
+            )
         return encode(self._envelope | {"choices": choices, "usage": self._usage()})
 
     def events(self, delta: Delta) -> bytes:
-        """All that one token sends, which may be nothing."""
-        shape, index, events = self._shape, delta.index, b""
-        first = index in self._unbegun
-        self._unbegun.discard(index)
-        if first and self._has_logprobs and isinstance(shape, ChatShape):
+        """The server-sent events for one token. There may be none."""
+        layout, index, events = self._layout, delta.index, b""
+        first = index in self._unstarted
+        self._unstarted.discard(index)
+        if first and self._has_logprobs and isinstance(layout, ChatFormat):
             # OpenAI's client counts the log probabilities of a choice's first chunk twice.
-            events, first = self._chunk(self._choice(index, shape.opening(), [])), False
-        change = shape.change(delta, first=first)
-        if change or (self._has_logprobs and delta.pick):
-            events += self._chunk(self._choice(index, change or shape.no_change(), [delta]))
+            events, first = self._chunk(self._choice(index, layout.opening(), [])), False
+        change = layout.change(delta, first=first)
+        if change or (self._has_logprobs and delta.sampled):
+            events += self._chunk(self._choice(index, change or layout.no_change(), [delta]))
         if delta.finish_reason is None:
             return events
-        events += self._chunk(self._choice(index, shape.no_change(), []) | _ending(delta))
+        events += self._chunk(self._choice(index, layout.no_change(), []) | _finish_fields(delta))
         self._unfinished -= 1
         if self._unfinished:
             return events
@@ -68,21 +74,26 @@ class ReplyWriter:
     def _choice(self, index: int, content: Json, deltas: Sequence[Delta]) -> Json:
         logprobs = None
         if self._has_logprobs and deltas:
-            logprobs = self._shape.logprobs(index, [each.pick for each in deltas if each.pick])
+            logprobs = self._layout.logprobs(
+                index, [each.sampled for each in deltas if each.sampled]
+            )
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
 
     def _chunk(self, choice: Json) -> bytes:
         return event(encode(self._envelope | {"choices": [choice]}))
 
     def _usage(self) -> Json:
-        first, replied = self._choices[0].sequence, sum(each.tokens for each in self._choices)
-        reasoned = sum(each.reasoning_tokens for each in self._choices)
+        first, completion_tokens = (
+            self._choices[0].sequence,
+            sum(each.tokens for each in self._choices),
+        )
+        reasoning_tokens = sum(each.reasoning_tokens for each in self._choices)
         return {
             "prompt_tokens": first.prompt_tokens,
-            "completion_tokens": replied,
-            "total_tokens": first.prompt_tokens + replied,
+            "completion_tokens": completion_tokens,
+            "total_tokens": first.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoned},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
 
 
@@ -101,7 +112,7 @@ def models_body(model: str, max_model_len: int) -> bytes:
     return encode({"object": "list", "data": [card | {"max_model_len": max_model_len}]})
 
 
-def _ending(last: Delta) -> Json:
+def _finish_fields(last: Delta) -> Json:
     if last.stop_reason is None:
         return {"finish_reason": last.finish_reason}
     return {"finish_reason": last.finish_reason, "stop_reason": last.stop_reason}  # as vLLM has it

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from bus.engine import Head
 from workers.engine.api import replies
 from workers.engine.api.choice import Delta, generate
-from workers.engine.api.planning import Plan, Planner
+from workers.engine.api.preprocessor import PreparedRequest, Preprocessor
+from workers.engine.api.protocol import ChatRequest, CompletionRequest
 from workers.engine.api.replies import ReplyWriter
-from workers.engine.api.requests import ChatRequest, CompletionRequest
 from workers.engine.engine import Engine
 from workers.engine.errors import RequestError, StartupError
 from workers.engine.text.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ class Reply:
 class Service:
     def __init__(self, engine: Engine, vocabulary: Vocabulary, model: str, token: str) -> None:
         self._engine = engine
-        self._planner = Planner(vocabulary, engine.vocab_size, engine.max_model_len)
+        self._preprocessor = Preprocessor(vocabulary, engine.vocab_size, engine.max_model_len)
         self._model = model
         self._authorization = f"Bearer {token}"
         self._open_calls = 0
@@ -57,14 +57,14 @@ class Service:
                 try:
                     reply = await self._route(path.rstrip("/"), authorization, read_body, cleanup)
                 except Exception as error:
-                    refusal = _refusal(error)
-                    reply = Reply(Head(refusal.status, _JSON), replies.error_body(refusal))
+                    failure = _request_error(error)
+                    reply = Reply(Head(failure.status, _JSON), replies.error_body(failure))
                 yield reply
         finally:
             self._open_calls -= 1
 
     async def warm_up(self) -> None:
-        """Pay for every first use, from template to sampler, before a user has to."""
+        """Runs one request, so that no user pays for first-use initialization."""
 
         async def greeting() -> bytes:
             return b'{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}'
@@ -88,7 +88,7 @@ class Service:
         read_body: Callable[[], Awaitable[bytes]],
         cleanup: AsyncExitStack,
     ) -> Reply:
-        if self._draining and path != _PREFIX:  # others fetch what a stopping engine holds
+        if self._draining and path != _PREFIX:  # peers pull from a stopping engine
             raise RequestError("This engine is stopping; use another.", status=503)
         if path == "/health":
             return Reply(Head(200, _JSON), b'{"status":"ok"}')
@@ -106,16 +106,21 @@ class Service:
             message = "An ACE engine serves /v1/chat/completions, /v1/completions and /v1/models."
             raise RequestError(message, status=404, code="not_found")
         body = await read_body()
-        plan = await self._planner.plan(_REQUESTS[path], body, alone=self._open_calls == 1)
-        return await self._complete(plan, cleanup)
+        prepared = await self._preprocessor.prepare(
+            _REQUESTS[path], body, alone=self._open_calls == 1
+        )
+        return await self._complete(prepared, cleanup)
 
-    async def _complete(self, plan: Plan, cleanup: AsyncExitStack) -> Reply:
-        deltas = await cleanup.enter_async_context(aclosing(generate(self._engine, plan.choices)))
+    async def _complete(self, prepared: PreparedRequest, cleanup: AsyncExitStack) -> Reply:
+        deltas = await cleanup.enter_async_context(
+            aclosing(generate(self._engine, prepared.choices))
+        )
         first, extras = await anext(deltas), {}
-        if (directive := plan.request.directive) and directive.pin:
+        directive = prepared.request.directive
+        if directive and directive.pin:
             extras["ace_pinned_tokens"] = self._engine.cache.pinned_tokens(directive.pin.name)
-        writer = ReplyWriter(plan, self._model, self._planner.lexicon.spell, extras)
-        if plan.request.stream:
+        writer = ReplyWriter(prepared, self._model, self._preprocessor.compiler.token_bytes, extras)
+        if prepared.request.stream:
             return Reply(Head(200, _EVENTS), writer.events(first), _events(deltas, writer))
         return Reply(Head(200, _JSON), writer.whole([first, *[delta async for delta in deltas]]))
 
@@ -126,11 +131,11 @@ async def _events(deltas: AsyncIterator[Delta], writer: ReplyWriter) -> AsyncIte
             if events := writer.events(delta):
                 yield events
     except Exception as error:
-        yield replies.event(replies.error_body(_refusal(error)))
+        yield replies.event(replies.error_body(_request_error(error)))
 
 
-def _refusal(error: Exception) -> RequestError:
-    """Whatever goes wrong with one call, it alone fails, and is told so."""
+def _request_error(error: Exception) -> RequestError:
+    """Turns any exception into the error that this one request is answered with."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, RecursionError):

@@ -1,6 +1,6 @@
 """Fields of OpenAI and of other engines that would change a reply, but are not built here."""
 
-# Each with the values at which it does nothing, and so is accepted.
+# Each field maps to the values at which it has no effect. Those values are accepted.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     # OpenAI
     "audio": (),

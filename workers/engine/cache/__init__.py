@@ -1,1 +1,1 @@
-"""Which slots hold which tokens, in every tier. `PrefixCache` is the one door to it."""
+"""Which slots hold which tokens, in every tier. `PrefixCache` is the entry point."""

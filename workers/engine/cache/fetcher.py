@@ -1,7 +1,7 @@
 """Bring a prefix onto the device, from a lower tier or another engine, where that beats prefill.
 
-A fetch stands apart from the requests that wait for it. It holds pages of its own, and leaves the
-prefix in the tree, to be claimed like any other.
+A fetch is independent of the requests that wait for it. It has pages of its own, and leaves the
+prefix in the tree, where those requests then match it.
 """
 
 import asyncio
@@ -16,41 +16,45 @@ import numpy as np
 
 from radix_cache import Insert, Lease, Match, Prefix, Run, Slots, Tier, Transfer
 from radix_cache.keys import WIDTH
-from workers.engine.cache.device import Device, Holding, hold_resident
+from workers.engine.cache.allocator import PageAllocator, PageRefs, ref_resident
 from workers.engine.cache.peers.client import PeerClient, PeerError
-from workers.engine.cache.tiers.pace import Pace
+from workers.engine.cache.tiers.throughput import ThroughputEstimate
 
-PREFILL_EVIDENCE_TOKENS = 256
+MIN_MEASURED_TOKENS = 256
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
-class _Landing:
+class _Reservation:
     """A lock on what the device has of a prefix, and pages for the rest."""
 
     lease: Lease
-    holdings: dict[str, Holding]
+    all_refs: dict[str, PageRefs]
 
 
 class Fetcher:
-    def __init__(self, device: Device, client: PeerClient, on_done: Callable[[], None]) -> None:
+    def __init__(
+        self, allocator: PageAllocator, client: PeerClient, on_done: Callable[[], None]
+    ) -> None:
         self.running: dict[asyncio.Task[None], Prefix] = {}
-        self.prefill_pace = Pace(PREFILL_EVIDENCE_TOKENS, memory=math.inf)  # in tokens
-        self.pull_pace = Pace()  # in bytes
-        self._device = device
-        self._tree = device.tree
-        self._mover = device.mover
+        self.prefill_rate = ThroughputEstimate(MIN_MEASURED_TOKENS, ttl=math.inf)  # in tokens
+        self.pull_rate = ThroughputEstimate()  # in bytes
+        self._allocator = allocator
+        self._tree = allocator.tree
+        self._copier = allocator.copier
         self._client = client
         self._on_done = on_done
-        self._landings: set[_Landing] = set()
+        self._reservations: set[_Reservation] = set()
 
     @property
-    def holdings(self) -> list[Holding]:
-        return [holding for landing in self._landings for holding in landing.holdings.values()]
+    def all_refs(self) -> list[PageRefs]:
+        return [
+            refs for reservation in self._reservations for refs in reservation.all_refs.values()
+        ]
 
-    def under_way(self, prefix: Prefix, have: int) -> asyncio.Task[None] | None:
-        """A fetch that may bring more of this prefix, so that a burst fetches it once."""
+    def running_fetch(self, prefix: Prefix, have: int) -> asyncio.Task[None] | None:
+        """A running fetch that may bring more of this prefix, so that a burst fetches once."""
         head = prefix.packed[: (have + 1) * WIDTH]
         for task, other in self.running.items():
             longer = min(len(prefix), len(other)) > have
@@ -59,25 +63,26 @@ class Fetcher:
         return None
 
     def load(self, prefix: Prefix, have: int) -> asyncio.Task[None] | None:
-        """Begin to load back what the lower tiers add to `have` tokens, if that pays and fits."""
+        """Starts loading what lower tiers hold beyond `have` tokens, if it beats prefill."""
         savings = {
-            tier: self._saving(match.length - have, self._load_seconds(match))
-            for tier in self._mover.tiers
+            tier: self._seconds_saved(match.length - have, self._load_seconds(match))
+            for tier in self._copier.tiers
             if (match := self._tree.match(prefix, tier)).length > have
         }
         tier = max(savings, key=savings.__getitem__, default=None)
         if tier is None or savings[tier] <= 0:
             return None
-        landing = self._land(prefix, tier)
-        if (targets := self._load_targets(landing)) is None:
-            self._leave(landing)
+        reservation = self._reserve(prefix, tier)
+        targets = self._load_targets(reservation)
+        if targets is None:
+            self._release(reservation)
             return None
-        transfer = self._tree.load_back(landing.lease, targets, time.time())
-        return self._run(prefix.head(landing.lease.length), self._load(landing, transfer))
+        transfer = self._tree.load_back(reservation.lease, targets, time.time())
+        return self._run(prefix.head(reservation.lease.length), self._load(reservation, transfer))
 
-    def pull(self, prefix: Prefix, url: str, *, insist: bool) -> asyncio.Task[None]:
-        """Begin to pull what another engine adds, if that fits and, unless one insists, pays."""
-        return self._run(prefix, self._pull(prefix, url, insist))
+    def pull(self, prefix: Prefix, url: str, *, force: bool) -> asyncio.Task[None]:
+        """Starts pulling from another engine, if the prefix fits and beats prefill or `force`."""
+        return self._run(prefix, self._pull(prefix, url, force))
 
     async def close(self) -> None:
         for task in self.running:
@@ -94,100 +99,107 @@ class Fetcher:
         self.running[task] = prefix
         return task
 
-    def _saving(self, tokens: int, seconds: float) -> float:
+    def _seconds_saved(self, tokens: int, seconds: float) -> float:
         """The seconds that a fetch saves. Until prefill is measured, a token counts as one."""
-        prefill = self.prefill_pace.seconds(tokens)
+        prefill = self.prefill_rate.seconds(tokens)
         return tokens if prefill is None else prefill - seconds
 
     def _load_seconds(self, match: Match) -> float:
         return sum(
-            self._mover.load_pace[run.tier].seconds(len(run.slots) * slot_bytes) or 0.0
-            for name, slot_bytes in self._mover.slot_bytes.items()
+            self._copier.load_rate[run.tier].seconds(len(run.slots) * slot_bytes) or 0.0
+            for name, slot_bytes in self._copier.slot_bytes.items()
             for run in self._tree.locate(match, name)
             if run.tier is not Tier.DEVICE
         )
 
-    def _land(self, prefix: Prefix, tier: Tier) -> _Landing:
+    def _reserve(self, prefix: Prefix, tier: Tier) -> _Reservation:
         lease = self._tree.acquire(prefix, time.time(), tier, hit=False)
-        landing = _Landing(lease, hold_resident(self._device, lease))
-        self._landings.add(landing)
-        return landing
+        reservation = _Reservation(lease, ref_resident(self._allocator, lease))
+        self._reservations.add(reservation)
+        return reservation
 
-    def _leave(self, landing: _Landing) -> None:
-        self._landings.remove(landing)
-        self._tree.release(landing.lease, time.time())
-        for holding in landing.holdings.values():
-            holding.end()
+    def _release(self, reservation: _Reservation) -> None:
+        self._reservations.remove(reservation)
+        self._tree.release(reservation.lease, time.time())
+        for refs in reservation.all_refs.values():
+            refs.release()
 
-    def _load_targets(self, landing: _Landing) -> dict[str, Slots] | None:
-        """A new page for each logical page that lacks a token, given the tokens that it has."""
+    def _load_targets(self, reservation: _Reservation) -> dict[str, Slots] | None:
+        """Allocates a page for each page with missing tokens, and copies in those present."""
         targets = {}
-        for name, holding in landing.holdings.items():
-            ledger, slots = holding.ledger, self._device.slots(landing.lease, name)
-            lacking = np.unique(np.flatnonzero(slots < 0) // ledger.page_slots)
-            if (pages := holding.take(len(lacking))) is None:
+        for name, refs in reservation.all_refs.items():
+            pool, slots = refs.pool, self._allocator.slots(reservation.lease, name)
+            lacking = np.unique(np.flatnonzero(slots < 0) // pool.page_slots)
+            pages = refs.take(len(lacking))
+            if pages is None:
                 return None
             table = np.full(len(slots), -1, np.int32)
             table[lacking] = pages
-            new = ledger.slots_at(table, np.arange(len(slots)))
+            new = pool.slots_at(table, np.arange(len(slots)))
             targets[name] = new[slots < 0]
-            if (both := (slots >= 0) & (new >= 0)).any():
+            both = (slots >= 0) & (new >= 0)
+            if both.any():
                 source, target = Run(Tier.DEVICE, slots[both]), Run(Tier.DEVICE, new[both])
-                self._mover.submit(partial(self._mover.copy, name, source, target))
-                self._device.fence(name, new[both])
+                self._copier.submit(partial(self._copier.copy, name, source, target))
+                self._allocator.fence(name, new[both])
         return targets
 
-    def _load(self, landing: _Landing, transfer: Transfer) -> Coroutine[None, None, None]:
-        job = self._device.start(transfer)  # at once, to keep the order that the tree gave
+    def _load(self, reservation: _Reservation, transfer: Transfer) -> Coroutine[None, None, None]:
+        job = self._allocator.start(transfer)  # started now, to keep the tree's order of copies
 
         async def finish() -> None:
             await asyncio.shield(asyncio.wrap_future(job))
-            self._device.settle()
-            self._leave(landing)
+            self._allocator.finish_transfers()
+            self._release(reservation)
 
         return finish()
 
-    async def _pull(self, prefix: Prefix, url: str, insist: bool) -> None:
+    async def _pull(self, prefix: Prefix, url: str, force: bool) -> None:
         try:
             prefix = prefix.head(await self._client.probe(url, prefix))
-            if (have := self._tree.match(prefix).length) == len(prefix):
+            have = self._tree.match(prefix).length
+            if have == len(prefix):
                 return
             spans = self._spans(have, len(prefix))
-            size = sum(len(span) * self._mover.slot_bytes[name] for name, span in spans.items())
-            if insist or self._saving(len(prefix) - have, self.pull_pace.seconds(size) or 0) > 0:
+            size = sum(len(span) * self._copier.slot_bytes[name] for name, span in spans.items())
+            if (
+                force
+                or self._seconds_saved(len(prefix) - have, self.pull_rate.seconds(size) or 0) > 0
+            ):
                 began = time.perf_counter()
                 if await self._receive(prefix, url, spans):
-                    self.pull_pace.record(size, time.perf_counter() - began)
+                    self.pull_rate.record(size, time.perf_counter() - began)
         except PeerError as error:
             log.info("Could not pull a prefix from %s: %s", url, error)
 
     def _spans(self, have: int, length: int) -> dict[str, range]:
         """The positions to pull, by component. Each begins where a page does."""
         spans = {}
-        for name, ledger in self._device.ledgers.items():
+        for name, pool in self._allocator.page_pools.items():
             start = max(
-                self._device.components[name].start(length), have - have % ledger.page_slots
+                self._allocator.components[name].start(length), have - have % pool.page_slots
             )
             spans[name] = range(start, length)
         return spans
 
     async def _receive(self, prefix: Prefix, url: str, spans: dict[str, range]) -> bool:
-        landing, slots = self._land(prefix, Tier.DEVICE), {}
+        reservation, slots = self._reserve(prefix, Tier.DEVICE), {}
         try:
             for name, span in spans.items():
-                holding = landing.holdings[name]
-                if (pages := holding.take(-(-len(span) // holding.ledger.page_slots))) is None:
+                refs = reservation.all_refs[name]
+                pages = refs.take(-(-len(span) // refs.pool.page_slots))
+                if pages is None:
                     return False
-                slots[name] = holding.ledger.slots_at(pages, np.arange(len(span)))
+                slots[name] = refs.pool.slots_at(pages, np.arange(len(span)))
             for name, span in spans.items():
-                for piece in self._mover.pieces(name, len(span)):
-                    size = self._mover.slot_bytes[name]
+                for piece in self._copier.pieces(name, len(span)):
+                    size = self._copier.slot_bytes[name]
                     rows = await self._client.read(url, prefix, name, span[piece], size)
-                    write = partial(self._mover.write, name, slots[name][piece], rows)
-                    await asyncio.wrap_future(self._mover.submit(write))
-            missing = len(prefix) - landing.lease.length
+                    write = partial(self._copier.write, name, slots[name][piece], rows)
+                    await asyncio.wrap_future(self._copier.submit(write))
+            missing = len(prefix) - reservation.lease.length
             given = {name: each[-missing:] for name, each in slots.items()}
-            self._device.insert(Insert(prefix, given, time.time(), lease=landing.lease))
+            self._allocator.insert(Insert(prefix, given, time.time(), lease=reservation.lease))
             return True
         finally:
-            self._leave(landing)
+            self._release(reservation)

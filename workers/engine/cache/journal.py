@@ -1,4 +1,4 @@
-"""Follow the tree's events, and tell what changed in the words of the bus."""
+"""Collect the tree's events, and report what changed as bus messages."""
 
 import time
 from collections import deque
@@ -8,9 +8,9 @@ from bus import cache as bus
 from bus.tree_rows import reported_event, reported_node
 from radix_cache import Event, EventKind, NodeRow
 from radix_cache.events import apply
-from workers.engine.cache.scope import tenant_of
+from workers.engine.cache.reuse_limits import tenant_of
 
-MOST_EVENTS = 2_000  # in one report; the nodes stay exact when older events are left out
+MAX_EVENTS = 2_000  # per report; the nodes stay exact when older events are dropped
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +26,8 @@ class TreeJournal:
         self._rows: dict[int, NodeRow] = {}
         self._reported: set[int] = set()
         self._changed: set[int] = set()
-        self._events: deque[tuple[Event, float]] = deque(maxlen=MOST_EVENTS)
-        self._requests: deque[tuple[str, int]] = deque(maxlen=MOST_EVENTS)
+        self._events: deque[tuple[Event, float]] = deque(maxlen=MAX_EVENTS)
+        self._requests: deque[tuple[str, int]] = deque(maxlen=MAX_EVENTS)
 
     def record(self, event: Event) -> None:
         apply(self._rows, event)

@@ -1,4 +1,4 @@
-"""Know which of the gateway's marks the tree holds, and what changed since it was last told.
+"""Track which of the gateway's marks the tree holds, and what changed since the last report.
 
 A mark is anchored to the node of its last token, through splits and merges, in whichever tier.
 The tree removes leaves first, so while that node lives, so does the whole prefix.
@@ -14,15 +14,15 @@ from msgspec import Meta, Struct
 
 from bus.cache import Chain
 from radix_cache import Event, EventKind, Node
-from workers.engine.cache.scope import MarkDepths, tenant_of
+from workers.engine.cache.reuse_limits import MarkDepths, tenant_of
 
 MarkHash = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class SavedMark(Struct, frozen=True, array_like=True):
     hash: MarkHash
-    parent: int | None  # its position in the list, always an earlier one
-    anchors: dict[int, int]  # its depth, by node id
+    parent: int | None  # the parent's position in the list, always an earlier one
+    anchors: dict[int, int]  # the mark's depth, by node id
 
 
 @dataclass(eq=False, slots=True)
@@ -31,11 +31,11 @@ class _Mark:
     hash: int
     parent: "_Mark | None"
     depth: int
-    # Its depth by node id: several, when what follows it changes how the text before is tokenized.
+    # The mark's depth by node id. It has several if later text changes how it is tokenized.
     anchors: dict[int, int] = field(default_factory=dict)
 
 
-class MarkLedger:
+class MarkIndex:
     def __init__(self, limit: int) -> None:
         """Prompts can differ in their marks and not in their tokens, so marks need a `limit`."""
         self._limit = limit
@@ -96,7 +96,7 @@ class MarkLedger:
         """The longest chain of marks on the way to this node."""
         for node in end.upward():
             if marks := self._anchored.get(node.node_id):
-                longest = max(map(_lineage, marks), key=len)
+                longest = max(map(_ancestors, marks), key=len)
                 return tuple((mark.hash, mark.depth) for mark in longest)
         return ()
 
@@ -110,7 +110,7 @@ class MarkLedger:
         return saved
 
     def restore(self, saved: Iterable[SavedMark], nodes: Mapping[int, Node]) -> None:
-        """Take back the marks whose nodes came back. `nodes` goes by their former ids."""
+        """Restores the marks whose nodes were restored. `nodes` is keyed by their saved ids."""
         restored: dict[int | None, _Mark | None] = {None: None}
         for position, each in enumerate(saved):
             for former_id, depth in each.anchors.items():
@@ -142,7 +142,7 @@ def _deepest_held(mark: _Mark | None) -> _Mark | None:
     return mark
 
 
-def _lineage(last: _Mark) -> list[_Mark]:
+def _ancestors(last: _Mark) -> list[_Mark]:
     marks = [last]
     while parent := marks[-1].parent:
         marks.append(parent)
@@ -150,7 +150,7 @@ def _lineage(last: _Mark) -> list[_Mark]:
 
 
 def _chain(last: _Mark) -> Chain:
-    marks = _lineage(last)
+    marks = _ancestors(last)
     depths = np.maximum.accumulate([mark.depth for mark in marks])
     hashes = np.array([mark.hash for mark in marks], "<i8")
     return Chain(last.tenant, hashes.tobytes(), np.diff(depths, prepend=0).astype("<i8").tobytes())

@@ -1,4 +1,4 @@
-"""The engine's one door to cached KV. The scheduler knows no component, tier or other engine."""
+"""The scheduler's interface to cached KV. It hides components, tiers and other engines."""
 
 import asyncio
 import sys
@@ -12,207 +12,195 @@ import numpy as np
 from ace_kernels import PAGE_TOKENS, Chunk, Pools
 from bus.topics import FLUSHES
 from radix_cache import FULL, STATE, Event, Prefix, RadixTree
-from workers.engine.cache.claim import Claim
-from workers.engine.cache.device import Device
+from workers.engine.cache.allocation import KVAllocation
+from workers.engine.cache.allocator import PageAllocator
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.fetcher import Fetcher
 from workers.engine.cache.journal import TreeJournal
-from workers.engine.cache.marks import MarkLedger
+from workers.engine.cache.marks import MarkIndex
 from workers.engine.cache.peers.client import PeerClient
-from workers.engine.cache.peers.exchange import Exchange
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.peers.service import PeerService
 from workers.engine.cache.retention import Retention
-from workers.engine.cache.scope import Scope, Tokens, tenant_of, tokens_of
-from workers.engine.cache.tables import Preparation
-from workers.engine.cache.tiers.archive import Archive
-from workers.engine.cache.tiers.mover import Mover
+from workers.engine.cache.reuse_limits import ReuseLimits, Tokens, tenant_of, tokens_of
+from workers.engine.cache.tables import StepSetup
+from workers.engine.cache.tiers.copy_worker import CopyWorker
+from workers.engine.cache.tiers.disk_tier import DiskTier
 
-__all__ = ["Claim", "PrefixCache", "Tokens"]
+__all__ = ["KVAllocation", "PrefixCache", "Tokens"]
 
-LEAST_PREFILL_TOKENS = 32  # the time of a smaller step is mostly that of reading the weights
+MIN_PREFILL_TOKENS = 32  # the time of a smaller step is mostly that of reading the weights
 SECONDS_BETWEEN_INDEXES = 30.0  # while idle, so that a crash keeps what was demoted
 
 
 class PrefixCache:
-    """Call it from the event loop's thread only."""
+    """Allocates and reuses KV for requests. Use it from the event loop's thread only."""
 
-    def __init__(self, pools: Pools, plan: Plan) -> None:
-        self.capacity = plan.device[FULL]
-        self.can_rewind = STATE not in plan.device  # a recurrent state cannot forget a token
-        self.on_ready: Callable[[], None] = lambda: None  # a claim may be ready, or room free
-        self.on_change: Callable[[], None] = lambda: None  # the tree changed, and not for a step
-        lower_tiers = plan.host.get(FULL, 0) + plan.disk.get(FULL, 0)
-        self.marks = MarkLedger(limit=self.capacity + lower_tiers)
+    def __init__(self, pools: Pools, config: CacheConfig) -> None:
+        self.capacity = config.device[FULL]
+        self.can_rewind = STATE not in config.device  # a recurrent state cannot forget a token
+        self.on_ready: Callable[[], None] = lambda: None  # a fetch ended, or pages became free
+        self.on_change: Callable[[], None] = lambda: None  # the tree changed outside a step
+        lower_tiers = config.host.get(FULL, 0) + config.disk.get(FULL, 0)
+        self.marks = MarkIndex(limit=self.capacity + lower_tiers)
         self.journal = TreeJournal()
-        self.flushes: deque[str] = deque(maxlen=FLUSHES.max_entries)  # the ids of those obeyed
+        self.flushes: deque[str] = deque(maxlen=FLUSHES.max_entries)  # ids of the applied flushes
         self.tree = RadixTree(
-            *plan.components(),
-            policy=plan.eviction,
-            protected_share=plan.protected_share,
-            pinned_share=plan.pinned_share,
+            *config.components(),
+            policy=config.eviction,
+            protected_share=config.protected_share,
+            pinned_share=config.pinned_share,
             on_event=self._follow,
         )
         sizes = {name: pool.slot_bytes for name, pool in pools.items()}
-        self._archive = (
-            Archive(plan, sizes, self.tree, self.marks, self.flushes) if plan.disk else None
+        self._disk_tier = (
+            DiskTier(config, sizes, self.tree, self.marks, self.flushes) if config.disk else None
         )
-        self.mover = Mover(pools, plan.host, self._archive.shelves if self._archive else {})
-        self._device = Device(self.tree, plan, self.mover)
-        self._client = PeerClient(plan)
-        self.retention = Retention(self._device, plan)
-        self.fetcher = Fetcher(self._device, self._client, self._fetch_ended)
-        self.exchange = Exchange(self._device, plan, self.fetcher, self._client, self.marks)
+        self.copier = CopyWorker(
+            pools, config.host, self._disk_tier.storages if self._disk_tier else {}
+        )
+        self._allocator = PageAllocator(self.tree, config, self.copier)
+        self._client = PeerClient(config)
+        self.retention = Retention(self._allocator, config)
+        self.fetcher = Fetcher(self._allocator, self._client, self._fetch_ended)
+        self.peers = PeerService(self._allocator, config, self.fetcher, self._client, self.marks)
         self._pools = pools
-        self._plan = plan
-        self._claims: set[Claim] = set()
-        self._preparation = Preparation()
-        self._untidy = self._unindexed = False
+        self._config = config
+        self._allocations: set[KVAllocation] = set()
+        self._setup = StepSetup()
+        self._needs_compress = self._needs_index = False
         self._next_index = 0.0
 
     # Admission
 
     @property
-    def moving(self) -> bool:
+    def is_fetching(self) -> bool:
         """Whether a fetch holds pages that it will soon give up."""
         return bool(self.fetcher.running)
 
-    def check(self, tokens: Tokens, scope: Scope) -> None:
+    def check(self, tokens: Tokens, reuse: ReuseLimits) -> None:
         """Raises RequestError for a pin that cannot fit, before its prefill evicts anything."""
-        if scope.pin:
-            self.retention.check_pin(scope.pin, self._kept(scope).prefix(tokens))
+        if reuse.pin:
+            self.retention.check_pin(reuse.pin, self._limit_for_pin(reuse).prefix(tokens))
 
-    def room_for(self, tokens: Tokens, scope: Scope) -> int:
+    def room_for(self, tokens: Tokens, reuse: ReuseLimits) -> int:
         """The most tokens that this request could hold beside the pins, were it alone."""
         self.retention.expire()
-        held = [holding.pages for holding in self.retention.holdings if holding.name == FULL]
+        held = [refs.pages for refs in self.retention.all_refs if refs.name == FULL]
         if not held:
             return self.capacity
         pinned = np.unique(np.concatenate(held))
-        slots = self._device.slots(self.tree.match(scope.prefix(tokens)), FULL)
+        slots = self._allocator.slots(self.tree.match(reuse.prefix(tokens)), FULL)
         shared = np.isin(slots[PAGE_TOKENS - 1 :: PAGE_TOKENS] // PAGE_TOKENS, pinned)
         return self.capacity - (len(pinned) - int(shared.sum())) * PAGE_TOKENS
 
-    def reusable(self, tokens: Tokens, scope: Scope) -> int:
+    def reusable(self, tokens: Tokens, reuse: ReuseLimits) -> int:
         """How many of these tokens the device has. Changes nothing."""
-        return self.tree.match(scope.prefix(tokens[:-1])).length
+        return self.tree.match(reuse.prefix(tokens[:-1])).length
 
-    def has_whole(self, tokens: Tokens, scope: Scope) -> bool:
-        return self.tree.match(scope.prefix(tokens)).length == len(tokens)
+    def has_whole(self, tokens: Tokens, reuse: ReuseLimits) -> bool:
+        return self.tree.match(reuse.prefix(tokens)).length == len(tokens)
 
-    def claim(
-        self, tokens: Tokens, scope: Scope, *, spare_pages: int, whole: bool = False
-    ) -> Claim | None:
-        """Take the cached prefix and room for the rest, or else change nothing.
+    def allocate(
+        self, tokens: Tokens, reuse: ReuseLimits, *, spare_pages: int, whole: bool = False
+    ) -> KVAllocation | None:
+        """Locks the cached prefix and allocates pages for the rest, or else changes nothing.
 
-        The last token is left to compute, for its logits, unless the `whole` may be reused.
+        The last token is left to compute, for its logits, unless `whole` is set.
         """
         self.retention.expire()
-        if not all(each.seated or each.fetching for each in self._claims):
-            return None  # one that was admitted earlier has its prefix now, and waits for room
-        scope = self._kept(scope)
-        prefix = scope.prefix(tokens if whole else tokens[:-1])
-        claim = Claim(self._device, self._plan, scope, prefix, len(tokens))
-        if not self._proceed(claim, spare_pages):
+        if not all(each.attached or each.fetching for each in self._allocations):
+            return None  # an earlier request has fetched its prefix, and gets room first
+        reuse = self._limit_for_pin(reuse)
+        prefix = reuse.prefix(tokens if whole else tokens[:-1])
+        kv = KVAllocation(self._allocator, self._config, reuse, prefix, len(tokens))
+        if not self._proceed(kv, spare_pages):
             return None
-        self._claims.add(claim)
-        return claim
+        self._allocations.add(kv)
+        return kv
 
-    def ready(self, claim: Claim) -> bool:
-        """Whether the claim's fetches are over, and so `claim.length` is final."""
-        waiting = not (claim.seated or claim.fetching or self._proceed(claim, spare_pages=0))
+    def ready(self, kv: KVAllocation) -> bool:
+        """Whether the allocation's fetches are over, so that its `length` is final."""
+        waiting = not (kv.attached or kv.fetching or self._proceed(kv, spare_pages=0))
         if waiting and self._nothing_to_wait_for():
-            claim.seat(claim.prefix)  # pins have taken its room since: `grow` will say so
-        return claim.seated
+            kv.attach_prefix(kv.prefix)  # pins took its room, so `grow` will fail
+        return kv.attached
 
-    def fork(self, claim: Claim, length: int) -> Claim | None:
-        """Another claim on the same `length` computed tokens, or None if there is no room."""
-        scope = replace(claim.scope, pin=None, session=None, request_id="")
-        twin = Claim(self._device, self._plan, scope, claim.prefix, length)
-        if not twin.seat_beside(claim, length):
-            twin.vacate()
+    def fork(self, kv: KVAllocation, length: int) -> KVAllocation | None:
+        """An allocation that shares the first `length` tokens, or None if there is no room."""
+        reuse = replace(kv.reuse, pin=None, session=None, request_id="")
+        fork = KVAllocation(self._allocator, self._config, reuse, kv.prefix, length)
+        if not fork.fork_from(kv, length):
+            fork.release()
             return None
-        self._claims.add(twin)
-        return twin
+        self._allocations.add(fork)
+        return fork
 
     # A step
 
-    def grow(self, claim: Claim, length: int) -> bool:
-        """Make room for `length` tokens, evicting if need be. False if too much is held."""
-        return claim.grow(length)
-
-    def branch_at(self, claim: Claim, depth: int) -> None:
-        """Another request shares `depth` tokens with this one: make them usable."""
-        claim.branch_at(depth)
-
-    def stop_at(self, claim: Claim, start: int) -> int:
-        """The position that a chunk from `start` must not pass."""
-        return claim.stop_at(start)
-
-    def chunk(self, claim: Claim, tokens: Tokens, start: int, logits: int) -> Chunk:
-        return claim.chunk(tokens, start, logits, self._preparation)
+    def chunk(self, kv: KVAllocation, tokens: Tokens, start: int, logits: int) -> Chunk:
+        return kv.chunk(tokens, start, logits, self._setup)
 
     def take_copies(self) -> Callable[[], None]:
-        """What the model's thread must call before it runs the chunks made since the last."""
-        preparation, self._preparation = self._preparation, Preparation()
+        """Returns the page copies and waits that the model's thread runs before the next step."""
+        setup, self._setup = self._setup, StepSetup()
 
         def prepare() -> None:
-            self.mover.wait(preparation.fence)
-            for name, source, target in preparation.copies:
+            self.copier.wait(setup.fence)
+            for name, source, target in setup.copies:
                 self._pools[name].copy_page(source, target)
 
         return prepare
 
-    def advance(self, claim: Claim, computed: Tokens) -> None:
-        """A chunk was computed: store the checkpoints that it reached, and slide the window."""
-        claim.advance(computed)
+    def record_step(self, tokens: int, seconds: float) -> None:
+        if tokens >= MIN_PREFILL_TOKENS:
+            self.fetcher.prefill_rate.record(tokens, seconds)
 
-    def step_took(self, tokens: int, seconds: float) -> None:
-        if tokens >= LEAST_PREFILL_TOKENS:
-            self.fetcher.prefill_pace.record(tokens, seconds)
-
-    def continuation(self, claim: Claim, tokens: Tokens, most: int) -> Tokens:
-        """What followed these tokens before, if the request may reuse that far."""
-        scope = claim.scope
-        if (most := min(most, scope.limit - len(tokens))) <= 0:
+    def continuation(self, kv: KVAllocation, tokens: Tokens, limit: int) -> Tokens:
+        """The tokens that follow these in the tree, as far as the request may reuse them."""
+        reuse = kv.reuse
+        limit = min(limit, reuse.limit - len(tokens))
+        if limit <= 0:
             return tokens[:0]
-        return tokens_of(self.tree.continuation(scope.prefix(tokens), most))
+        return tokens_of(self.tree.continuation(reuse.prefix(tokens), limit))
 
-    # What a request leaves behind
+    # After a prompt or a reply
 
-    def store(self, claim: Claim, computed: Tokens, *, last: bool = False) -> None:
-        """Offer the computed tokens to later requests."""
-        claim.store(computed, last=last)
-        self.marks.hold(claim.scope.marks, claim.lease.node)
+    def store(self, kv: KVAllocation, computed: Tokens, *, last: bool = False) -> None:
+        """Makes the computed tokens reusable by later requests."""
+        kv.store(computed, last=last)
+        self.marks.hold(kv.reuse.marks, kv.lease.node)
 
-    def prompt_done(self, claim: Claim, prompt: Tokens) -> None:
+    def prompt_done(self, kv: KVAllocation, prompt: Tokens) -> None:
         """Store, protect and pin. Raises RequestError if the pin is refused."""
-        self.store(claim, prompt)
-        if (scope := claim.scope).protect:
-            static = Prefix(prompt[: scope.protect], scope.namespace)
-            self.retention.protect_if_recurring(static, cached=claim.length >= scope.protect)
-        if scope.pin:
-            self.retention.pin(scope.pin, scope.prefix(prompt))
+        self.store(kv, prompt)
+        reuse = kv.reuse
+        if reuse.protect:
+            static = Prefix(prompt[: reuse.protect], reuse.namespace)
+            self.retention.protect_if_recurring(static, cached=kv.length >= reuse.protect)
+        if reuse.pin:
+            self.retention.pin(reuse.pin, reuse.prefix(prompt))
 
-    def finish(self, claim: Claim, computed: Tokens) -> None:
-        if claim.seated:
-            self.store(claim, computed, last=True)
-            if claim.scope.session:
-                self.retention.hold_session(claim.scope.session, claim.scope, computed)
-        self.release(claim)
+    def finish(self, kv: KVAllocation, computed: Tokens) -> None:
+        if kv.attached:
+            self.store(kv, computed, last=True)
+            if kv.reuse.session:
+                self.retention.hold_session(kv.reuse.session, kv.reuse, computed)
+        self.release(kv)
 
-    def release(self, claim: Claim) -> None:
-        self._claims.remove(claim)
-        if claim.seated and claim.lease.length and claim.scope.request_id:
-            self.journal.ended(claim.scope.request_id, claim.lease.node.node_id)
-        claim.vacate()
+    def release(self, kv: KVAllocation) -> None:
+        self._allocations.remove(kv)
+        if kv.attached and kv.lease.length and kv.reuse.request_id:
+            self.journal.ended(kv.reuse.request_id, kv.lease.node.node_id)
+        kv.release()
 
     def pinned_tokens(self, name: str) -> int:
         return self.retention.pins.get(name, 0)
 
-    # Apart from requests
+    # Outside requests
 
     async def export(self, body: bytes) -> bytes:
         """Answer another engine's call."""
-        answer = await self.exchange.answer(body)
+        answer = await self.peers.answer(body)
         self.on_change()
         return answer
 
@@ -221,85 +209,86 @@ class PrefixCache:
         self.retention.expire()
         namespaces = {node.namespace for node in self.tree.nodes()}
         chosen = {name for name in namespaces if tenant in (None, tenant_of(name))}
-        self._device.reclaim(self.tree.flush(time.time(), chosen))
-        self._next_index = 0.0  # or a crash would bring it back
+        self._allocator.reclaim(self.tree.flush(time.time(), chosen))
+        self._next_index = 0.0  # save now, or a crash would restore the flushed prefixes
         self._save_index()
 
     def idle(self) -> None:
         self.retention.expire()
-        if self._device.settle() and self._untidy:
+        if self._allocator.finish_transfers() and self._needs_compress:
             self.tree.compress()
-            self._untidy = False
+            self._needs_compress = False
             self.on_change()
         self._save_index()
 
     async def close(self, seconds: float) -> None:
-        """Save what is hot to the disk tier, if there is one, within about that time."""
+        """Saves recent prefixes to the disk tier, if there is one, within about `seconds`."""
         began = time.monotonic()
         await self.fetcher.close()
         await self._client.close()
-        await asyncio.wrap_future(self.mover.submit(lambda: None))
-        self._device.settle(wait=True)
-        if archive := self._archive:
-            self._archive = None
-            await archive.close(self.mover, seconds - (time.monotonic() - began))
+        await asyncio.wrap_future(self.copier.submit(lambda: None))
+        self._allocator.finish_transfers(wait=True)
+        if disk_tier := self._disk_tier:
+            self._disk_tier = None
+            await disk_tier.close(self.copier, seconds - (time.monotonic() - began))
 
     def audit(self) -> None:
         """Raises AuditError unless every slot and page is accounted for exactly once."""
-        claimed = [holding for claim in self._claims for holding in claim.holdings]
-        self._device.audit([*claimed, *self.fetcher.holdings, *self.retention.holdings])
+        allocated = [refs for kv in self._allocations for refs in kv.all_refs]
+        self._allocator.audit([*allocated, *self.fetcher.all_refs, *self.retention.all_refs])
 
-    def _kept(self, scope: Scope) -> Scope:
+    def _limit_for_pin(self, reuse: ReuseLimits) -> ReuseLimits:
         """A pin must end at a checkpoint that other prompts can resume from."""
-        if scope.pin and not self._plan.resumes_anywhere:
-            return replace(scope, limit=min(scope.limit, scope.header))
-        return scope
+        if reuse.pin and not self._config.resumes_anywhere:
+            return replace(reuse, limit=min(reuse.limit, reuse.header))
+        return reuse
 
-    def _proceed(self, claim: Claim, spare_pages: int) -> bool:
-        """Begin the claim's next fetch, or else seat it. False if there is no room."""
-        prefix = claim.prefix
-        if not claim.fits(match := self.tree.match(prefix), spare_pages):
-            # With nothing to wait for, the prefix lies scattered over too many pages.
+    def _proceed(self, kv: KVAllocation, spare_pages: int) -> bool:
+        """Starts the allocation's next fetch, or else attaches it. False if there is no room."""
+        prefix = kv.prefix
+        match = self.tree.match(prefix)
+        if not kv.fits(match, spare_pages):
+            # If nothing else uses pages, the prefix spans too many of them: compute it afresh.
             cold = prefix.head(0)
-            if self._nothing_to_wait_for() and claim.fits(self.tree.match(cold), spare_pages=0):
-                claim.seat(cold)
-        elif fetch := self._next_fetch(claim, match.length):
-            claim.fetching = True
-            fetch.add_done_callback(lambda _: self._resume(claim))
+            if self._nothing_to_wait_for() and kv.fits(self.tree.match(cold), spare_pages=0):
+                kv.attach_prefix(cold)
+        elif fetch := self._next_fetch(kv, match.length):
+            kv.fetching = True
+            fetch.add_done_callback(lambda _: self._resume(kv))
         else:
-            claim.seat(prefix)
-        return claim.seated or claim.fetching
+            kv.attach_prefix(prefix)
+        return kv.attached or kv.fetching
 
-    def _next_fetch(self, claim: Claim, have: int) -> asyncio.Task[None] | None:
-        scope, prefix, fetcher = claim.scope, claim.prefix, self.fetcher
+    def _next_fetch(self, kv: KVAllocation, have: int) -> asyncio.Task[None] | None:
+        reuse, prefix, fetcher = kv.reuse, kv.prefix, self.fetcher
         if have == len(prefix):
             return None
-        fetch = fetcher.under_way(prefix, have) or fetcher.load(prefix, have)
-        if fetch is None and scope.pull_from and not claim.pulled:
-            claim.pulled = True
-            return fetcher.pull(prefix, scope.pull_from, insist=scope.most_cached < sys.maxsize)
+        fetch = fetcher.running_fetch(prefix, have) or fetcher.load(prefix, have)
+        if fetch is None and reuse.pull_from and not kv.pulled:
+            kv.pulled = True
+            return fetcher.pull(prefix, reuse.pull_from, force=reuse.max_cached < sys.maxsize)
         return fetch
 
-    def _resume(self, claim: Claim) -> None:
-        """At once, before anything can evict what was fetched."""
-        claim.fetching = False
-        if claim in self._claims:
-            self._proceed(claim, spare_pages=0)
+    def _resume(self, kv: KVAllocation) -> None:
+        """Continues right after a fetch, before anything can evict what was fetched."""
+        kv.fetching = False
+        if kv in self._allocations:
+            self._proceed(kv, spare_pages=0)
 
     def _fetch_ended(self) -> None:
         self.on_change()
         self.on_ready()
 
     def _nothing_to_wait_for(self) -> bool:
-        return not (self.moving or any(claim.seated for claim in self._claims))
+        return not (self.is_fetching or any(kv.attached for kv in self._allocations))
 
     def _follow(self, event: Event) -> None:
         self.journal.record(event)
         self.marks.follow(event)
-        self._untidy = self._unindexed = True
+        self._needs_compress = self._needs_index = True
 
     def _save_index(self) -> None:
-        due = self._unindexed and time.monotonic() >= self._next_index
-        if self._archive and due and self._device.settle():
-            self._archive.save_index(self.mover)
-            self._unindexed, self._next_index = False, time.monotonic() + SECONDS_BETWEEN_INDEXES
+        due = self._needs_index and time.monotonic() >= self._next_index
+        if self._disk_tier and due and self._allocator.finish_transfers():
+            self._disk_tier.save_index(self.copier)
+            self._needs_index, self._next_index = False, time.monotonic() + SECONDS_BETWEEN_INDEXES

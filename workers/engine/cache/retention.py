@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from bus.engine import Hold
 from radix_cache import FULL, STATE, WINDOW, PinRefused, Prefix
-from workers.engine.cache.device import Device, Holding, hold_resident
-from workers.engine.cache.plan import Plan
-from workers.engine.cache.scope import Scope, Tokens
+from workers.engine.cache.allocator import PageAllocator, PageRefs, ref_resident
+from workers.engine.cache.config import CacheConfig
+from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.errors import RequestError
 
-MOST_SIGHTED = 10_000  # static prefixes that are remembered, to tell when one recurs
+MAX_SEEN_PREFIXES = 10_000  # static prefixes that are remembered, to tell when one recurs
 _UNITS = {FULL: "tokens", WINDOW: "sliding-window tokens", STATE: "checkpoints"}
 
 
@@ -22,17 +22,17 @@ _UNITS = {FULL: "tokens", WINDOW: "sliding-window tokens", STATE: "checkpoints"}
 class _Pin:
     tokens: int
     expires: float
-    holdings: list[Holding]  # so that admission does not count on these pages
+    all_refs: list[PageRefs]  # so that admission does not count on these pages
 
 
 class Retention:
-    def __init__(self, device: Device, plan: Plan) -> None:
-        self._device = device
-        self._tree = device.tree
-        self._plan = plan
+    def __init__(self, allocator: PageAllocator, config: CacheConfig) -> None:
+        self._allocator = allocator
+        self._tree = allocator.tree
+        self._config = config
         self._pins: dict[str, _Pin] = {}
         self._next_expiry = math.inf
-        self._sighted: OrderedDict[int, bool] = OrderedDict()
+        self._seen: OrderedDict[int, bool] = OrderedDict()
 
     @property
     def pins(self) -> dict[str, int]:
@@ -40,44 +40,44 @@ class Retention:
         return {name: pin.tokens for name, pin in self._pins.items()}
 
     @property
-    def holdings(self) -> list[Holding]:
-        return [holding for pin in self._pins.values() for holding in pin.holdings]
+    def all_refs(self) -> list[PageRefs]:
+        return [refs for pin in self._pins.values() for refs in pin.all_refs]
 
     def protect_if_recurring(self, static: Prefix, *, cached: bool) -> None:
-        """A static prefix recurs if it was `cached`, or was sighted before and evicted since."""
+        """Protects a static prefix that was `cached`, or that was seen before and evicted."""
         fingerprint = hash((static.namespace, static.packed))
-        seen = self._sighted.pop(fingerprint, False)
-        self._sighted[fingerprint] = True
-        if len(self._sighted) > MOST_SIGHTED:
-            self._sighted.popitem(last=False)
+        seen = self._seen.pop(fingerprint, False)
+        self._seen[fingerprint] = True
+        if len(self._seen) > MAX_SEEN_PREFIXES:
+            self._seen.popitem(last=False)
         if seen or cached:
             self._tree.protect(static, time.time())
 
     def check_pin(self, hold: Hold, prefix: Prefix) -> None:
         self.expire()
-        if hold.name not in self._pins:  # or the room that it has would count twice
-            with _explained():
+        if hold.name not in self._pins:  # renewing a pin needs no more room
+            with _as_request_error():
                 self._tree.check_pin(prefix)
 
     def pin(self, hold: Hold, prefix: Prefix) -> None:
         now = time.time()
-        with _explained():
+        with _as_request_error():
             tokens = self._tree.pin(hold.name, prefix, now)
         if tokens:
-            holdings = hold_resident(self._device, self._tree.match(prefix))
+            all_refs = ref_resident(self._allocator, self._tree.match(prefix))
             self._forget(hold.name)
-            self._pins[hold.name] = _Pin(tokens, now + _lifetime(hold), list(holdings.values()))
+            self._pins[hold.name] = _Pin(tokens, now + _lifetime(hold), list(all_refs.values()))
             self._next_expiry = min(self._next_expiry, self._pins[hold.name].expires)
 
     def unpin(self, name: str) -> None:
         self._tree.unpin(name)
         self._forget(name)
 
-    def hold_session(self, hold: Hold, scope: Scope, computed: Tokens) -> None:
-        prefix, now, seconds = scope.prefix(computed), time.time(), _lifetime(hold)
+    def hold_session(self, hold: Hold, reuse: ReuseLimits, computed: Tokens) -> None:
+        prefix, now, seconds = reuse.prefix(computed), time.time(), _lifetime(hold)
         self._tree.hold_session(f"reply:{hold.name}", prefix, now, seconds)
-        if not self._plan.resumes_anywhere:  # the next turn may have to resume before the reply
-            self._tree.hold_session(f"prompt:{hold.name}", prefix.head(scope.header), now, seconds)
+        if not self._config.resumes_anywhere:  # the next turn may have to resume before the reply
+            self._tree.hold_session(f"prompt:{hold.name}", prefix.head(reuse.header), now, seconds)
 
     def close_session(self, name: str) -> None:
         self._tree.close_session(f"reply:{name}")
@@ -93,8 +93,8 @@ class Retention:
 
     def _forget(self, name: str) -> None:
         if pin := self._pins.pop(name, None):
-            for holding in pin.holdings:
-                holding.end()
+            for refs in pin.all_refs:
+                refs.release()
 
 
 def _lifetime(hold: Hold) -> float:
@@ -102,7 +102,7 @@ def _lifetime(hold: Hold) -> float:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_request_error() -> Iterator[None]:
     try:
         yield
     except PinRefused as refusal:

@@ -1,1 +1,1 @@
-"""Hold a reply to JSON, to a schema or to a tool call, with llguidance."""
+"""Constrain a reply to JSON, a schema or a tool call, with llguidance."""

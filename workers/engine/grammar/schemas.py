@@ -23,7 +23,7 @@ _PARTS = ("$defs", "definitions", "anyOf")
 _PATTERN_PIECE = re.compile(r"\{(\d{1,18})[\d,]*\}|\\.|.", re.DOTALL)
 # Unbounded white space would let a model pad until its tokens run out.
 _FREE_LAYOUT = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
-# As templates write arguments back, so that the next turn's prompt extends this reply.
+# Arguments are spaced as templates render them, so that the next prompt extends this reply.
 _CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 
@@ -92,7 +92,7 @@ def _term(schema: Schema, options: dict[str, Any]) -> str:
 
 
 def _closed(schema: Any, *, parts_too: bool) -> Any:
-    """An object that lists its properties gets no others unasked, or a model may never stop."""
+    """Forbids unlisted properties where a schema lists some, or a model may never stop."""
     if not isinstance(schema, dict):
         return schema
     close, closed = partial(_closed, parts_too=parts_too), dict(schema)

@@ -43,9 +43,11 @@ class Checkpoint:
 
 def _weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read, or else every safetensors file."""
-    if (whole := folder / "model.safetensors").exists():
+    whole = folder / "model.safetensors"
+    if whole.exists():
         return [whole]
-    if (index := folder / "model.safetensors.index.json").exists():
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
         try:
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             if any(Path(shard).name != shard for shard in shards):

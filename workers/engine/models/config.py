@@ -16,7 +16,7 @@ class ModelConfig:
     max_model_len: int
     hidden_size: int
     intermediate_size: int
-    layers: tuple[str, ...]  # The cache component of each.
+    layers: tuple[str, ...]  # The cache component of each layer.
     shapes: Shapes  # By component. "full" is always there, if need be with no layers.
     ropes: Mapping[str, Rope]  # By component. Attention that has none is not rotated.
     norm_epsilon: float

@@ -2,7 +2,7 @@
 
 
 class ModelError(Exception):
-    """Its message is one sentence, fit to show to the operator."""
+    """A model cannot be loaded. The message is one sentence, for the operator."""
 
 
 def unsupported(what: str, instead: str) -> ModelError:

@@ -10,15 +10,15 @@ from ace_kernels.interface import Attention, Mamba, Matrix, Norm, Operations, Ro
 
 
 @dataclass(frozen=True, slots=True)
-class Branch(Generic[Matrix]):
-    """A way out of the residual stream, and back into it."""
+class ResidualBlock(Generic[Matrix]):
+    """The norms and projections around attention, Mamba or the MLP."""
 
     norm: Norm
     input: Matrix
     output: Matrix
     output_norm: Norm | None = None
 
-    def rejoin(self, ops: Operations[Rows, Matrix], hidden: Rows, x: Rows) -> Rows:
+    def add_to_residual(self, ops: Operations[Rows, Matrix], hidden: Rows, x: Rows) -> Rows:
         if self.output_norm is None:
             return ops.add_linear(hidden, x, self.output)
         return ops.add_normed_linear(hidden, x, self.output, self.output_norm)
@@ -27,8 +27,8 @@ class Branch(Generic[Matrix]):
 @dataclass(frozen=True, slots=True)
 class Layer(Generic[Matrix]):
     mixer: Attention | Mamba
-    mixing: Branch[Matrix]
-    feed_forward: Branch[Matrix]
+    mixing: ResidualBlock[Matrix]
+    feed_forward: ResidualBlock[Matrix]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Decoder(Generic[Matrix]):
                 hidden, x = ops.keep_sampled(hidden, x)
             if isinstance(mixer, Attention):
                 x = ops.attend(x, mixer)
-            hidden = mixing.rejoin(ops, hidden, x)
+            hidden = mixing.add_to_residual(ops, hidden, x)
             x = norm_glu(hidden, feed_forward.norm, feed_forward.input)
-            hidden = feed_forward.rejoin(ops, hidden, x)
+            hidden = feed_forward.add_to_residual(ops, hidden, x)
         return ops.norm_linear(hidden, self.final_norm, self.head)

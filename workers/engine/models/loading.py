@@ -27,5 +27,7 @@ def load_model(
         )
     config = read_config(folder)
     checkpoint = Checkpoint(Path(folder))
-    trial = partial(error_against_reference, config, quantization)
-    return Model(config, checkpoint, select_backend(dtype, threads, device, trial), quantization)
+    self_check = partial(error_against_reference, config, quantization)
+    return Model(
+        config, checkpoint, select_backend(dtype, threads, device, self_check), quantization
+    )

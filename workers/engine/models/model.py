@@ -18,7 +18,7 @@ from workers.engine.models.weights import Tensors, Weights
 
 
 class Model:
-    """It runs one step at a time."""
+    """A model on one back end. It runs one forward pass at a time."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Model:
         self._step = backend.compile(family.decoder().forward)
 
     def new_pools(self, slots: Mapping[str, int]) -> Pools:
-        """By component: so many tokens, in whole pages, or so many state checkpoints."""
+        """Allocates the pools. `slots` gives each component's tokens or state checkpoints."""
         shapes = self.config.shapes
         pools = {name: self._new_pool(shape, slots[name]) for name, shape in shapes.items()}
         # A back end records, compiles or captures at its first step. No request should wait for it.

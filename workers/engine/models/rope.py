@@ -14,8 +14,8 @@ from workers.engine.models.settings import LARGEST_COUNT, Settings, invalid
 @dataclass(frozen=True, slots=True)
 class Rope:
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's dimensions.
-    magnitude: float = 1.0  # Of rotated queries and keys alike.
-    reach: int = 0  # Positions. Turning YaRN on usually leaves max_position_embeddings as it was.
+    magnitude: float = 1.0  # Scales both the rotated queries and the rotated keys.
+    reach: int = 0  # The context length under YaRN, which max_position_embeddings often omits.
 
 
 def read_rope(settings: Settings, head_dim: int) -> Rope:
@@ -28,7 +28,8 @@ def read_rope(settings: Settings, head_dim: int) -> Rope:
         raise unsupported(f"The RoPE type {kind!r}", f"a model with one of: {', '.join(_KEPT)}")
     if rope.number("partial_rotary_factor", 1) != 1:
         raise unsupported("Partial RoPE", "a model that rotates whole heads")
-    if (theta := rope.number("rope_theta", 10_000)) <= 1:
+    theta = rope.number("rope_theta", 10_000)
+    if theta <= 1:
         raise invalid(f"rope_theta must be above 1, not {theta}")
     plain = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     blended = torch.lerp(plain / _factor(rope), plain, _KEPT[kind](rope, plain).clamp(0, 1))

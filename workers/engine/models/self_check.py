@@ -1,4 +1,4 @@
-"""Before a back end is trusted with a model, hold it to the reference on a miniature of it."""
+"""Check a back end against the reference on a miniature of the model, before using it."""
 
 from dataclasses import replace
 from typing import Any
@@ -53,7 +53,7 @@ def miniature(config: ModelConfig) -> ModelConfig:
         hidden_size=HIDDEN,
         intermediate_size=INNER,
         shapes=shapes,
-        # No branch may be so faint that an error in it would pass.
+        # Every block must weigh enough in the logits for an error in it to show.
         attention_scale=config.attention().head_dim ** -0.5,
         embedding_scale=min(config.embedding_scale, 2.0),
         residual_scale=1.0,

@@ -12,7 +12,7 @@ LARGEST_COUNT = 2**31 - 1  # Kernels index with int32.
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """A key that is null counts as absent."""
+    """The values of a config.json. A key that is null counts as absent."""
 
     values: dict[str, Any]
 

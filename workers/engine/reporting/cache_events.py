@@ -1,4 +1,4 @@
-"""Tell the bus what the cache holds, and obey its commands. No step ever waits for Redis."""
+"""Publish the cache's contents on the bus, and apply its commands. No step waits for Redis."""
 
 import asyncio
 import logging
@@ -19,13 +19,13 @@ T = TypeVar("T")
 MARKS_DELAY_SECONDS = 0.005
 TREE_DELAY_SECONDS = 0.05
 RETRY_SECONDS = 0.5
-ROSTER_SECONDS = 1.0  # a stop does not wait longer to learn of the other engines
-CATCH_UP_SECONDS = 2.0  # nor a start, to learn of flushes
+PRESENCE_SECONDS = 1.0  # at shutdown, the longest wait for the list of other engines
+CATCH_UP_SECONDS = 2.0  # at start-up, the longest wait for missed flushes
 
 log = logging.getLogger(__name__)
 
 
-class Reporter:
+class CacheReporter:
     def __init__(
         self, engine: Engine, link: Link, *, endpoint: str, boot_id: str, deployment: str
     ) -> None:
@@ -37,14 +37,14 @@ class Reporter:
         self._mark_numbers, self._tree_numbers = count(), count()
         self._totals = (0, 0)
         self._pins: dict[str, int] = {}
-        self._feeds: tuple[_Feed[Any], ...] = (
-            _Feed(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
-            _Feed(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
+        self._publishers: tuple[_Publisher[Any], ...] = (
+            _Publisher(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
+            _Publisher(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
         )
         engine.on_change = engine.cache.on_change = self._wake
 
     async def catch_up(self) -> None:
-        """Obey the flushes that the disk tier missed. If Redis is away, `run` does so later."""
+        """Applies the flushes that the disk tier missed. If Redis is down, `run` does so later."""
         with suppress(BusError, TimeoutError):
             async with asyncio.timeout(CATCH_UP_SECONDS):
                 entries = await self._link.oldest(FLUSHES, FLUSHES.max_entries)
@@ -53,15 +53,15 @@ class Reporter:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._obey())
+            tasks.create_task(self._follow_commands())
             tasks.create_task(self._follow_flushes())
-            for feed in self._feeds:
-                tasks.create_task(feed.run())
+            for publisher in self._publishers:
+                tasks.create_task(publisher.run())
 
-    async def leave(self, seconds: float) -> None:
-        """Leave the hot prefixes to the deployment's other engines, if there are any."""
+    async def hand_over_prefixes(self, seconds: float) -> None:
+        """Hands recent prefixes to the deployment's other replicas, if there are any."""
         try:
-            async with asyncio.timeout(ROSTER_SECONDS):
+            async with asyncio.timeout(PRESENCE_SECONDS):
                 workers = await self._link.present(WORKERS)
         except (BusError, TimeoutError):
             return
@@ -72,9 +72,9 @@ class Reporter:
             if engine.deployment == self._deployment and engine.status.state == "ready"
         }
         siblings = sorted(ready - {self._endpoint})
-        await self._engine.cache.exchange.leave(self._endpoint, siblings, seconds)
+        await self._engine.cache.peers.hand_over_prefixes(self._endpoint, siblings, seconds)
 
-    async def _obey(self) -> None:
+    async def _follow_commands(self) -> None:
         async for commands in self._link.follow(COMMANDS, replay=False):
             for command in commands:
                 match command:
@@ -102,8 +102,8 @@ class Reporter:
                 cache.flush(flush.tenant)
 
     def _wake(self, *, whole: bool = False) -> None:
-        for feed in self._feeds:
-            feed.wake(whole=whole)
+        for publisher in self._publishers:
+            publisher.wake(whole=whole)
 
     def _marks_report(self, whole: bool) -> IndexEvent | None:
         marks = self._engine.cache.marks
@@ -112,7 +112,9 @@ class Reporter:
             dropped, held = (), marks.everything()
         elif not (dropped or held):
             return None
-        return MarksReport(**self._heading(self._mark_numbers, whole), dropped=dropped, held=held)
+        return MarksReport(
+            **self._common_fields(self._mark_numbers, whole), dropped=dropped, held=held
+        )
 
     def _tree_report(self, whole: bool) -> TreeReport | None:
         cache, scheduler = self._engine.cache, self._engine.scheduler
@@ -123,7 +125,7 @@ class Reporter:
         if not (pins_due or changes.nodes or changes.events or self._totals != before):
             return None
         return TreeReport(
-            **self._heading(self._tree_numbers, whole),
+            **self._common_fields(self._tree_numbers, whole),
             capacity_tokens=cache.capacity,
             nodes=changes.nodes,
             removed=changes.removed,
@@ -134,7 +136,7 @@ class Reporter:
             cached_tokens=scheduler.cached_tokens,
         )
 
-    def _heading(self, numbers: "count[int]", whole: bool) -> dict[str, Any]:
+    def _common_fields(self, numbers: "count[int]", whole: bool) -> dict[str, Any]:
         return {
             "endpoint": self._endpoint,
             "boot_id": self._boot_id,
@@ -144,7 +146,7 @@ class Reporter:
         }
 
 
-class _Feed(Generic[T]):
+class _Publisher(Generic[T]):
     """Publishes one kind of report. A lost report is not kept: the next one is whole instead."""
 
     def __init__(
@@ -167,7 +169,8 @@ class _Feed(Generic[T]):
             await asyncio.sleep(self._delay)
             self._due.clear()
             whole, self._whole = self._whole, False
-            if (report := self._report(whole)) is None:
+            report = self._report(whole)
+            if report is None:
                 continue
             try:
                 await self._link.publish(self._stream, [report])

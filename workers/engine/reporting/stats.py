@@ -5,9 +5,9 @@ from radix_cache import FULL, Tier
 from workers.engine.engine import Engine
 
 
-def figures_of(engine: Engine) -> EngineFigures:
+def engine_stats(engine: Engine) -> EngineFigures:
     scheduler, tree = engine.scheduler, engine.cache.tree
-    tiers = (Tier.DEVICE, *engine.cache.mover.tiers)
+    tiers = (Tier.DEVICE, *engine.cache.copier.tiers)
     pools = {tier.name.lower(): tree.pool(FULL, tier) for tier in tiers}
     return EngineFigures(
         running_requests=len(scheduler.running),

@@ -1,4 +1,4 @@
-"""The requests that wait, holding nothing, and the order in which they are offered a place."""
+"""The requests that wait for admission, and the order in which they are admitted."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -7,12 +7,12 @@ from workers.engine.errors import RequestError
 from workers.engine.scheduling.sequence import Sequence
 
 AGEING_TOKENS = 16  # each step of waiting counts as this much cached prefix
-MOST_RANKED = 64  # the oldest so many compete; ranking costs a match for each
+MAX_RANKED = 64  # only this many of the oldest are ranked, since each costs a prefix match
 
 
-class Queue:
+class WaitingQueue:
     def __init__(self, limit: int) -> None:
-        self.steps = 0  # the clock
+        self.steps = 0  # the clock for ageing, in scheduler steps
         self._limit = limit
         self._arrivals: dict[Sequence, int] = {}  # oldest first
         self._resuming: list[Sequence] = []
@@ -29,8 +29,8 @@ class Queue:
             raise RequestError(message, status=429, code="queue_full")
         self._arrivals[sequence] = self.steps
 
-    def put_back(self, sequence: Sequence) -> None:
-        """It was accepted before, so it goes first, and is never refused."""
+    def requeue(self, sequence: Sequence) -> None:
+        """Requeues a preempted sequence. It goes first, and is never refused."""
         self._resuming.insert(0, sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -38,8 +38,8 @@ class Queue:
             self._resuming.remove(sequence)
 
     def ranked(self, cached: Callable[[Sequence], int]) -> list[Sequence]:
-        """Longest prefix first, while it is still cached; but whoever waits long enough wins."""
-        fresh = list(islice(self._arrivals, MOST_RANKED))
+        """The admission order: longest cached prefix first, with ageing against starvation."""
+        fresh = list(islice(self._arrivals, MAX_RANKED))
         if len(fresh) > 1:
             fresh.sort(key=lambda each: AGEING_TOKENS * self._arrivals[each] - cached(each))
         return self._resuming + fresh

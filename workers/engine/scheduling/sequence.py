@@ -5,10 +5,10 @@ from typing import Literal, Self
 import numpy as np
 
 from workers.engine.cache.prefix_cache import Tokens
-from workers.engine.cache.scope import Scope
-from workers.engine.sampling.sampler import Pick, Sampler
+from workers.engine.cache.reuse_limits import ReuseLimits
+from workers.engine.sampling.sampler import SampledToken, Sampler
 from workers.engine.sampling.top_k_top_p import Logits
-from workers.engine.scheduling.drafts import Drafter
+from workers.engine.scheduling.proposer import DraftProposer
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,24 +21,24 @@ class Sequence:
         max_tokens: int,
         end_tokens: frozenset[int],
         sampler: Sampler,
-        scope: Scope,
-        twin_of: Self | None = None,
+        reuse: ReuseLimits,
+        parent: Self | None = None,
     ) -> None:
         self.sampler = sampler
-        self.scope = scope
-        self.drafter = Drafter()
-        self.twin_of = twin_of  # another reply to the same prompt, whose prefill this one shares
-        self.twins: list[Sequence] = []  # those that wait for this one's first token
+        self.reuse = reuse
+        self.proposer = DraftProposer()
+        self.parent = parent  # another choice of the same request, whose prefill this one shares
+        self.forks: list[Sequence] = []  # the choices that wait for this one's prefill
         self.prompt_tokens = self.length = len(prompt)
-        self.longest = len(prompt) + max_tokens
-        self.computed = 0
-        self.cached_tokens = 0  # as found at first admission: resuming is not a hit
-        self.counted = False
-        self.first_logits: Logits | None = None  # known beforehand, for an exact repeat
-        self.first_pick: Pick | None = None  # made from those on arrival
+        self.max_length = len(prompt) + max_tokens
+        self.num_computed_tokens = 0
+        self.cached_tokens = 0  # set at first admission: resuming after preemption is no hit
+        self.in_stats = False
+        self.first_logits: Logits | None = None  # from the logits cache, for a repeated prompt
+        self.first_token: SampledToken | None = None  # sampled from those logits on arrival
         self.ended = False
         self._end_tokens = end_tokens
-        self._buffer = np.empty(self.longest, np.int32)
+        self._buffer = np.empty(self.max_length, np.int32)
         self._buffer[: len(prompt)] = prompt
 
     @property
@@ -46,30 +46,33 @@ class Sequence:
         return self._buffer[: self.length]
 
     @property
-    def replied(self) -> int:
+    def num_output_tokens(self) -> int:
         return self.length - self.prompt_tokens
 
     @property
     def pending(self) -> int:
         """The tokens to compute before the next can be sampled. One, while decoding."""
-        return self.length - self.computed
+        return self.length - self.num_computed_tokens
 
     @property
     def keeps_prompt(self) -> bool:
-        return self.scope.limit >= self.prompt_tokens
+        return self.reuse.limit >= self.prompt_tokens
 
     @property
-    def ends_at_once(self) -> bool:
-        """Then `first_pick` waits for admission, or the cache would never learn of the hit."""
-        pick = self.first_pick
-        return pick is None or self.stops_at(pick) or self.longest == self.prompt_tokens + 1
+    def first_token_is_last(self) -> bool:
+        """Whether the first token also ends the reply. If so, it is sent only after admission,
+        so that the hit is recorded."""
+        sampled = self.first_token
+        return (
+            sampled is None or self.stops_at(sampled) or self.max_length == self.prompt_tokens + 1
+        )
 
-    def stops_at(self, pick: Pick) -> bool:
-        return pick.ends or pick.token in self._end_tokens
+    def stops_at(self, sampled: SampledToken) -> bool:
+        return sampled.ends or sampled.token in self._end_tokens
 
-    def append(self, pick: Pick) -> FinishReason | None:
-        self._buffer[self.length] = pick.token
+    def append(self, sampled: SampledToken) -> FinishReason | None:
+        self._buffer[self.length] = sampled.token
         self.length += 1
-        if self.stops_at(pick):
+        if self.stops_at(sampled):
             return "stop"
-        return "length" if self.length == self.longest else None
+        return "length" if self.length == self.max_length else None

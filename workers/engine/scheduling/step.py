@@ -7,35 +7,35 @@ from typing import Self
 import numpy as np
 
 from ace_kernels import Chunk
-from workers.engine.sampling.sampler import Pick
+from workers.engine.sampling.sampler import SampledToken
 from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class SequenceResult:
     """What one step did for one sequence."""
 
-    computed: int  # its tokens that now have KV; a rejected draft is not among them
-    picks: list[Pick] = field(default_factory=list)
-    first_logits: Logits | None = None  # once the prompt is whole; twins pick from them too
+    num_computed_tokens: int  # tokens that now have KV, without rejected drafts
+    samples: list[SampledToken] = field(default_factory=list)
+    first_logits: Logits | None = None  # at the prompt's end; forks sample from them too
 
 
-Outcome = dict[Sequence, Progress | None]  # None: the model failed on it
+StepOutput = dict[Sequence, SequenceResult | None]  # None: the model failed
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A chunk that wants k + 1 logits ends in a draft of k tokens."""
+    """One forward pass. A chunk that wants k + 1 logits ends in a draft of k tokens."""
 
-    copies: Callable[[], None]  # to make before the model runs
+    copies: Callable[[], None]  # page copies, to run before the model
     chunks: dict[Sequence, Chunk]
 
-    def after(self, outcome: Outcome) -> Self:
-        """Fill a step that was planned ahead with the tokens that the one before it picked."""
+    def after(self, results: StepOutput) -> Self:
+        """Fills a step that was planned ahead with the tokens that the previous step sampled."""
         chunks = {
-            sequence: replace(chunk, tokens=np.array([progress.picks[0].token], np.int32))
+            sequence: replace(chunk, tokens=np.array([result.samples[0].token], np.int32))
             for sequence, chunk in self.chunks.items()
-            if (progress := outcome.get(sequence)) and not sequence.stops_at(progress.picks[0])
+            if (result := results.get(sequence)) and not sequence.stops_at(result.samples[0])
         }
         return replace(self, chunks=chunks)

@@ -1,4 +1,4 @@
-"""Name a model's KV by its contents, so that no other model's is ever taken for it."""
+"""Identify a model by its files' contents, so that another model's KV is never reused."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -6,13 +6,13 @@ from pathlib import Path
 
 from workers.engine.errors import StartupError
 
-MOST_READERS = 8
+MAX_READERS = 8
 
 
 def weights_digest(folder: Path) -> str:
-    """Of the config and every byte of the weights: a fine-tune may differ in a single tensor."""
+    """Hashes the config and all weights, since a fine-tune may differ in a single tensor."""
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
-    with ThreadPoolExecutor(MOST_READERS) as readers:
+    with ThreadPoolExecutor(MAX_READERS) as readers:
         return hashlib.sha256(b"".join(readers.map(_digest, files))).hexdigest()
 
 

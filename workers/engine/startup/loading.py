@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from bus.engine import Launch
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
 from workers.engine.models import ModelError, load_model, read_config
-from workers.engine.runner import Runner
-from workers.engine.scheduling.limits import Limits
+from workers.engine.runner import ModelRunner
+from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.startup.identity import weights_digest
 from workers.engine.startup.memory import available_host_bytes
 from workers.engine.startup.sizing import (
@@ -31,11 +31,11 @@ from workers.engine.text.vocabulary import Vocabulary, read_vocabulary
 def load_engine(
     launch: Launch, folder: Path, source: ModelSource, status: StatusLine, peer_token: str
 ) -> tuple[Engine, Vocabulary]:
-    """The architecture is checked first: no tokenizer or template could make up for it."""
+    """Loads the engine. An unsupported architecture is reported before any other problem."""
     options = launch.placement.options
-    limits = Limits.of(launch.device, speculation=options.speculation)
+    scheduler_config = SchedulerConfig.of(launch.device, speculation=options.speculation)
     try:
-        plan = _plan(launch, folder, limits)
+        cache_config = _cache_config(launch, folder, scheduler_config)
         vocabulary = read_vocabulary(folder)
         source.fetch_weights()
         status.report("loading", launch.placement.model)
@@ -48,9 +48,13 @@ def load_engine(
                 threads=launch.threads,
                 device=launch.device,
             )
-            pools = model.new_pools(plan.device)
-        plan = replace(plan, identity=f"{digest.result()} {model.kv_format}", peer_token=peer_token)
-        return Engine(Runner(model, pools), PrefixCache(pools, plan), limits), vocabulary
+            pools = model.new_pools(cache_config.device)
+        cache_config = replace(
+            cache_config, identity=f"{digest.result()} {model.kv_format}", peer_token=peer_token
+        )
+        return Engine(
+            ModelRunner(model, pools), PrefixCache(pools, cache_config), scheduler_config
+        ), vocabulary
     except ModelError as error:
         raise StartupError(str(error)) from error
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -59,7 +63,7 @@ def load_engine(
         ) from error
 
 
-def _plan(launch: Launch, folder: Path, limits: Limits) -> Plan:
+def _cache_config(launch: Launch, folder: Path, scheduler_config: SchedulerConfig) -> CacheConfig:
     options, device = launch.placement.options, launch.device
     config = read_config(folder)
     available, on_cpu = _available_bytes(device), device == "cpu"
@@ -67,16 +71,16 @@ def _plan(launch: Launch, folder: Path, limits: Limits) -> Plan:
         config.weight_bytes(options.dtype, options.quantization, device),
         config.slot_bytes(options.dtype, device),
         config.window,
-        limits.prefill_tokens,
+        scheduler_config.max_prefill_tokens,
         CPU_WORKING_BYTES if on_cpu else GPU_WORKING_BYTES,
     )
     tokens = pool_tokens(model, options, available, launch.neighbours, on_cpu=on_cpu)
     host_left = available - model.total_bytes(tokens) if on_cpu else available_host_bytes()
     check_host_tier(model, options.host_kv_tokens, host_left)
-    return Plan(
+    return CacheConfig(
         device=model.slots(tokens),
         window=config.window,
-        step_tokens=limits.prefill_tokens,
+        step_tokens=scheduler_config.max_prefill_tokens,
         host=model.slots(options.host_kv_tokens),
         disk=model.slots(options.disk_kv_tokens),
         folder=Path(launch.kv_folder) if launch.kv_folder else None,

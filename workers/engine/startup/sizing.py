@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from ace_kernels import FULL, PAGE_TOKENS, STATE, WINDOW
 from bus.catalog import EngineOptions
-from workers.engine.cache.plan import window_span
+from workers.engine.cache.config import window_span
 from workers.engine.errors import StartupError
 
 CPU_FRACTION, GPU_FRACTION = 0.5, 0.9  # of the memory that the weights leave
 CPU_DEFAULT_TOKENS = 65_536
 SMALLEST_DEFAULT_TOKENS = 2_048
-MOST_TOKENS = 1 << 30  # slots are numbered in 32 bits
+MAX_TOKENS = 1 << 30  # slots are numbered in 32 bits
 CPU_WORKING_BYTES, GPU_WORKING_BYTES = 256 << 20, 2 << 30  # activations, logits and graphs
 
-LEAST_WINDOW_SPANS = 4  # so that a long prompt fits beside its leased window and the pins
+MIN_WINDOW_SPANS = 4  # so that a long prompt fits beside its leased window and the pins
 TOKENS_PER_CHECKPOINT = 512
-LEAST_CHECKPOINTS = 32
+MIN_CHECKPOINTS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +30,16 @@ class Footprint:
 
     def slots(self, tokens: int) -> dict[str, int]:
         """The pools of a tier that holds so many tokens; none, for less than a page."""
-        if (tokens := _whole_pages(tokens)) <= 0:
+        tokens = _whole_pages(tokens)
+        if tokens <= 0:
             return {}
         slots = {FULL: tokens}
         if self.window:
-            least = LEAST_WINDOW_SPANS * window_span(self.window, self.step_tokens)
+            least = MIN_WINDOW_SPANS * window_span(self.window, self.step_tokens)
             share = tokens // 2 if self.slot_bytes[FULL] else tokens
             slots[WINDOW] = min(tokens, _whole_pages(max(share, least)))
         if STATE in self.slot_bytes:
-            slots[STATE] = max(LEAST_CHECKPOINTS, tokens // TOKENS_PER_CHECKPOINT)
+            slots[STATE] = max(MIN_CHECKPOINTS, tokens // TOKENS_PER_CHECKPOINT)
         return slots
 
     def pool_bytes(self, tokens: int) -> int:
@@ -48,7 +49,7 @@ class Footprint:
         return self.weight_bytes + self.working_bytes + self.pool_bytes(tokens)
 
     def tokens_within(self, room: int) -> int:
-        sizes = range(PAGE_TOKENS, MOST_TOKENS + 1, PAGE_TOKENS)
+        sizes = range(PAGE_TOKENS, MAX_TOKENS + 1, PAGE_TOKENS)
         return bisect_right(sizes, room, key=self.pool_bytes) * PAGE_TOKENS
 
 
@@ -65,7 +66,8 @@ def pool_tokens(
         tokens = max(tokens, SMALLEST_DEFAULT_TOKENS)
     if tokens < PAGE_TOKENS:
         raise StartupError(f"--kv-tokens must be at least {PAGE_TOKENS}, not {tokens}.")
-    if _whole_pages(tokens) <= (fits := model.tokens_within(available - fixed)):
+    fits = model.tokens_within(available - fixed)
+    if _whole_pages(tokens) <= fits:
         return tokens
     way_out = f"lower --kv-tokens to {fits} or less" if fits >= 256 else "choose a smaller --model"
     raise StartupError(
@@ -76,7 +78,8 @@ def pool_tokens(
 
 
 def check_host_tier(model: Footprint, tokens: int, available: int) -> None:
-    if _whole_pages(tokens) > (fits := model.tokens_within(available)):
+    fits = model.tokens_within(available)
+    if _whole_pages(tokens) > fits:
         raise StartupError(
             f"Not enough memory: a host tier of {tokens:,} tokens needs "
             f"{model.pool_bytes(tokens) >> 20:,} MB, but {available >> 20:,} MB is left; "

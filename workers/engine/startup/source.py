@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from workers.engine.errors import StartupError
 
-Progress = Callable[[str, float], None]  # a line for a person, and the share that is done
+ProgressCallback = Callable[[str, float], None]  # takes a status line and the fraction done
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 0.3
 class ModelSource:
     """Fetches in two steps, so that a model can be refused before its weights are downloaded."""
 
-    def __init__(self, model: str, progress: Progress) -> None:
+    def __init__(self, model: str, progress: ProgressCallback) -> None:
         self._model = model.strip()
         self._progress = progress
         self._weights_to_fetch: dict[str, int] = {}
@@ -43,11 +43,15 @@ class ModelSource:
             return self._cached() or self._download_description()
 
     def fetch_weights(self) -> None:
-        meter = _Meter(self._model, sum(self._weights_to_fetch.values()), self._progress)
+        download = _DownloadProgress(
+            self._model, sum(self._weights_to_fetch.values()), self._progress
+        )
         for name, size in self._weights_to_fetch.items():
             with self._explained():
-                hf_hub_download(self._model, name, revision=self._revision, tqdm_class=meter.bar())
-            meter.file_done(size)
+                hf_hub_download(
+                    self._model, name, revision=self._revision, tqdm_class=download.bar()
+                )
+            download.file_done(size)
 
     def _cached(self) -> Path | None:
         config = try_to_load_from_cache(self._model, "config.json")
@@ -84,10 +88,10 @@ class ModelSource:
             raise StartupError(_explain(self._model, error)) from error
 
 
-class _Meter:
+class _DownloadProgress:
     """Turns the hub client's progress bars, of which a file may have two, into one rising count."""
 
-    def __init__(self, model: str, total: int, progress: Progress) -> None:
+    def __init__(self, model: str, total: int, progress: ProgressCallback) -> None:
         self._model = model
         self._total = max(total, 1)
         self._progress = progress
@@ -95,13 +99,13 @@ class _Meter:
         self._shown_at = 0.0
 
     def bar(self) -> type[tqdm]:
-        meter = self
+        download = self
 
         class Bar(tqdm):  # It draws nothing, since the engine starts with the hub's bars off.
             def update(self, n: float | None = 1) -> None:
                 self.n += n or 0
-                if time.monotonic() - meter._shown_at >= _SECONDS_BETWEEN_REPORTS:
-                    meter._show(meter._earlier_files + int(self.n))
+                if time.monotonic() - download._shown_at >= _SECONDS_BETWEEN_REPORTS:
+                    download._show(download._earlier_files + int(self.n))
 
         return Bar
 

@@ -11,7 +11,7 @@ from bus.presence import EngineState, EngineStatus
 
 
 class StatusLine:
-    """Takes standard output for itself: whatever a library prints goes to standard error."""
+    """Writes status to standard output, and redirects all other output to standard error."""
 
     def __init__(self) -> None:
         self._status = EngineStatus()

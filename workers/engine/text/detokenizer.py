@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 
-_BROKEN = "\ufffd"
-_MOST_UNFINISHED_TOKENS = 16  # then all is shown but the last character, which may be half
+_REPLACEMENT = "\ufffd"
+_MAX_PENDING_TOKENS = 16  # after this many, all but the last character is emitted
 
 
 class Detokenizer:
@@ -28,39 +28,39 @@ class Detokenizer:
         self._until_stoppable = min_tokens + 1
         # How a token is spelled (a leading space, say) can depend on the one before it.
         self._context = (
-            [after] if after is not None and _BROKEN not in self._decode([after]) else []
+            [after] if after is not None and _REPLACEMENT not in self._decode([after]) else []
         )
-        self._unfinished: list[int] = []
-        self._owed = 0  # 1 if the context ends in half a character, which was not shown
+        self._pending: list[int] = []
+        self._half_emitted = 0  # 1 if the context ends in half a character that was not emitted
         self._withheld = ""
 
     def add(self, token: int) -> str:
         """The text that is now safe to show. Sets `stopped` on a stop string."""
         self._until_stoppable -= 1
         if marker := self._markers.get(token):
-            text, self._unfinished = self._unfinished_text().rstrip(_BROKEN), []
-            self._owed = 0
+            text, self._pending = self._pending_text().rstrip(_REPLACEMENT), []
+            self._half_emitted = 0
             return self._release(text + marker)
-        self._unfinished.append(token)
-        text = self._unfinished_text()
+        self._pending.append(token)
+        text = self._pending_text()
         if not text:
-            del self._unfinished[:-1]  # or a long run of special tokens is decoded over and over
+            del self._pending[:-1]  # avoids decoding a long run of special tokens again
             return ""
-        if text.endswith(_BROKEN) and len(self._unfinished) < _MOST_UNFINISHED_TOKENS:
+        if text.endswith(_REPLACEMENT) and len(self._pending) < _MAX_PENDING_TOKENS:
             return ""
-        self._context, self._unfinished = self._unfinished, []
-        self._owed = int(text.endswith(_BROKEN))
-        return self._release(text.removesuffix(_BROKEN))
+        self._context, self._pending = self._pending, []
+        self._half_emitted = int(text.endswith(_REPLACEMENT))
+        return self._release(text.removesuffix(_REPLACEMENT))
 
     def finish(self) -> str:
         """What was withheld, less a character that the reply ended in the middle of."""
         if self.stopped:
             return ""
-        return self._release(self._unfinished_text().rstrip(_BROKEN)) + self._withheld
+        return self._release(self._pending_text().rstrip(_REPLACEMENT)) + self._withheld
 
-    def _unfinished_text(self) -> str:
-        shown = len(self._decode(self._context)) - self._owed
-        return self._decode(self._context + self._unfinished)[shown:]
+    def _pending_text(self) -> str:
+        shown = len(self._decode(self._context)) - self._half_emitted
+        return self._decode(self._context + self._pending)[shown:]
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)

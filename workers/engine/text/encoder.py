@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
-from workers.engine.text.cuts import Cuts
-from workers.engine.text.memo import Memo
+from workers.engine.text.lru_cache import LruCache
+from workers.engine.text.splitter import TextSplitter
 
-MEMO_BYTES = 32 << 20
+CACHE_BYTES = 32 << 20
 _SLICE_CHARACTERS = 16_384
 
 
@@ -21,15 +21,15 @@ class Encoded:
 
 
 class Encoder:
-    """Gives the ids that tokenizing the text whole would. Any thread may call it.
+    """Tokenizes piece by piece, with the same ids as tokenizing the whole text. Thread-safe.
 
     Pieces are remembered under a namespace, or not at all if that is None.
     """
 
     def __init__(self, tokenizer: Tokenizer, template_text: str) -> None:
         self._tokenizer = tokenizer
-        self._cuts = Cuts(tokenizer, template_text)
-        self._memo = Memo[Encoded](MEMO_BYTES)
+        self._splitter = TextSplitter(tokenizer, template_text)
+        self._cache = LruCache[Encoded](CACHE_BYTES)
         sample = tokenizer.encode("a")
         own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         first, last = (own[0], own[-1] + 1) if own else (len(sample), len(sample))
@@ -37,24 +37,21 @@ class Encoder:
         self._closing = np.array(sample.ids[last:], np.int32)
 
     def encode_plain(self, text: str, namespace: Hashable) -> Encoded:
-        """With what the tokenizer adds by itself, such as a beginning-of-text token."""
-        inner, opening, closing = (
-            self.encode_rendered(text, namespace),
-            self._opening,
-            self._closing,
-        )
+        """Encodes with the tokens that the tokenizer adds, such as a beginning-of-text token."""
+        inner = self.encode_rendered(text, namespace)
+        opening, closing = self._opening, self._closing
         ends = [np.zeros_like(opening), inner.ends, np.full_like(closing, len(text))]
         return Encoded(np.concatenate([opening, inner.ids, closing]), np.concatenate(ends))
 
     def encode_rendered(self, text: str, namespace: Hashable) -> Encoded:
-        spans = self._cuts.spans(text)
+        spans = self._splitter.spans(text)
         texts = [text[start:end] for start, end in spans]
-        known = {each: piece for each in texts if (piece := self._memo.get(namespace, each))}
+        known = {each: piece for each in texts if (piece := self._cache.get(namespace, each))}
         new = [each for each in dict.fromkeys(texts) if each not in known]
         for each, encoding in zip(new, self._tokenize(new), strict=True):
             piece = known[each] = _arrays(encoding)
             if namespace is not None:
-                self._memo.put(namespace, each, piece, each.__sizeof__() + 2 * piece.ids.nbytes)
+                self._cache.put(namespace, each, piece, each.__sizeof__() + 2 * piece.ids.nbytes)
         pieces = [known[each] for each in texts]
         starts = np.array([start for start, _ in spans], np.int32)
         shifts = starts.repeat([len(piece.ids) for piece in pieces])

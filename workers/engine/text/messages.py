@@ -10,25 +10,25 @@ from workers.engine.errors import RequestError
 from workers.engine.text.template import Message
 
 
-def for_template(messages: Sequence[Message]) -> list[Message]:
-    """Text is a string, nothing is null, and a tool call's arguments are an object."""
-    return [_shaped(message, f"messages[{i}]") for i, message in enumerate(messages)]
+def normalize_messages(messages: Sequence[Message]) -> list[Message]:
+    """Returns messages whose content is a string, with no nulls and with decoded arguments."""
+    return [_normalized(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
-def _shaped(message: Message, where: str) -> Message:
+def _normalized(message: Message, where: str) -> Message:
     if not isinstance(message.get("role"), str):
         raise RequestError(f"{where} needs a 'role'.", param=f"{where}.role")
-    shaped = {name: value for name, value in message.items() if value is not None}
-    if "function_call" in shaped:
+    normalized = {name: value for name, value in message.items() if value is not None}
+    if "function_call" in normalized:
         raise RequestError.unsupported("'function_call', which 'tool_calls' replaced", where)
-    shaped["content"] = _text(shaped.get("content", ""), f"{where}.content")
-    if "reasoning" in shaped:
-        shaped.setdefault("reasoning_content", shaped["reasoning"])
-    if calls := shaped.pop("tool_calls", None):
+    normalized["content"] = _text(normalized.get("content", ""), f"{where}.content")
+    if "reasoning" in normalized:
+        normalized.setdefault("reasoning_content", normalized["reasoning"])
+    if calls := normalized.pop("tool_calls", None):
         if not isinstance(calls, list):
             raise RequestError(f"{where}.tool_calls must be a list.", param=f"{where}.tool_calls")
-        shaped["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
-    return shaped
+        normalized["tool_calls"] = [_call(call, f"{where}.tool_calls") for call in calls]
+    return normalized
 
 
 def _text(content: object, where: str) -> str:

@@ -22,7 +22,7 @@ _TAG = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _Span:
     """Where one message's text stands in the prompt."""
 
     start: int
@@ -37,15 +37,15 @@ def mark_positions(
     render: Callable[[Sequence[Message]], str],
 ) -> list[int]:
     """An offset in `prompt` for each mark, ascending, and never past a later message's text."""
-    places, understood = _find_texts(messages, prompt, render)
-    starts = [places[i].start if i in places else understood for i in range(len(messages))]
+    spans, understood = _find_texts(messages, prompt, render)
+    starts = [spans[i].start if i in spans else understood for i in range(len(messages))]
     ceilings = [*accumulate(reversed([*starts, understood]), min)][::-1]
 
     def position(mark: Mark) -> int:
         if not TOOLS <= mark.message < len(messages):
             raise RequestError(f"A mark names message {mark.message}, which does not exist.")
-        own, following = places.get(mark.message), mark.message + 1
-        if mark.offset is None and (following in places or following == len(messages)):
+        own, following = spans.get(mark.message), mark.message + 1
+        if mark.offset is None and (following in spans or following == len(messages)):
             return ceilings[following]  # takes in tool schemas and calls written after the text
         if own is None:
             return 0
@@ -57,33 +57,34 @@ def mark_positions(
 
 def _find_texts(
     messages: Sequence[Message], prompt: str, render: Callable[[Sequence[Message]], str]
-) -> tuple[dict[int, _Place], int]:
+) -> tuple[dict[int, _Span], int]:
     """The places of the texts that were found, and how much of the prompt was understood."""
     try:
         parts = _TAG.split(render([_tagged(i, message) for i, message in enumerate(messages)]))
     except RequestError:
         return {}, 0
-    places: dict[int, _Place] = {}
+    spans: dict[int, _Span] = {}
     cursor = 0
     for before, index in zip(parts[::2], map(int, parts[1::2]), strict=False):
         if not prompt.startswith(before, cursor):  # a tag changed what the template does
             agreed = commonprefix([before, prompt[cursor:]])  # noqa: RUF071 (not paths)
-            return places, cursor + len(agreed)
+            return spans, cursor + len(agreed)
         cursor += len(before)
-        places.setdefault(index, _place(messages[index]["content"], prompt, cursor))
-    return places, len(prompt) if prompt[cursor:] == parts[-1] else cursor
+        spans.setdefault(index, _span(messages[index]["content"], prompt, cursor))
+    return spans, len(prompt) if prompt[cursor:] == parts[-1] else cursor
 
 
 def _tagged(index: int, message: Message) -> Message:
-    """The tag goes after leading space and not into blank text, so trims and tests act alike."""
+    """Tags a message's text, after leading space and never if blank, so that trims act alike."""
     text = message["content"]
-    if not (body := text.lstrip()):
+    body = text.lstrip()
+    if not body:
         return message
     return message | {"content": f"{text[: -len(body)]}{_OPEN}{index}{_CLOSE}{body}"}
 
 
-def _place(text: str, prompt: str, tag_position: int) -> _Place:
+def _span(text: str, prompt: str, tag_position: int) -> _Span:
     space = text[: len(text) - len(text.lstrip())]
     origin = tag_position - len(space)
     start = origin if prompt.endswith(space, 0, tag_position) else tag_position
-    return _Place(start, tag_position + len(text.strip()), origin)
+    return _Span(start, tag_position + len(text.strip()), origin)

@@ -5,29 +5,29 @@ from typing import Literal
 
 from workers.engine.text.detokenizer import possible_start
 
-# Where a reply starts: able to open a thought, inside one, or past the chance.
-Stage = Literal["before", "inside", "after"]
+# Where a reply starts: before a possible reasoning block, inside one, or past it.
+ReasoningStage = Literal["before", "inside", "after"]
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtTags:
+class ReasoningTags:
     open: str = "<think>"
     close: str = "</think>"
 
     @classmethod
-    def of(cls, template_source: str) -> "ThoughtTags":
+    def of(cls, template_source: str) -> "ReasoningTags":
         return cls("[THINK]", "[/THINK]") if "[THINK]" in template_source else cls()
 
-    def stage_after(self, begun: str) -> Stage:
+    def stage_after(self, begun: str) -> ReasoningStage:
         """`begun` is what the prompt already holds of the reply, its header included."""
         opened, closed = begun.rfind(self.open), begun.rfind(self.close)
         return "before" if opened == closed else "inside" if opened > closed else "after"
 
 
-class ThoughtReader:
-    """Only a thought that opens the reply counts. White space around a thought is dropped."""
+class ReasoningParser:
+    """Splits off a reasoning block that opens the reply, and drops the white space around it."""
 
-    def __init__(self, tags: ThoughtTags, stage: Stage) -> None:
+    def __init__(self, tags: ReasoningTags, stage: ReasoningStage) -> None:
         self.stage = stage
         self._tags = tags
         self._withheld = ""
@@ -48,14 +48,14 @@ class ThoughtReader:
         if self.stage == "after":
             return "", self._trimmed(text)
 
-        thought, closed, answer = text.partition(self._tags.close)
-        end = len(thought) if closed or last else possible_start(thought, self._tags.close)
-        certain = thought[:end].rstrip()
+        block, closed, answer = text.partition(self._tags.close)
+        end = len(block) if closed or last else possible_start(block, self._tags.close)
+        certain = block[:end].rstrip()
         reasoning = self._trimmed(certain)
         if closed:
             self.stage, self._trims = "after", True
         else:
-            self._withheld = thought[len(certain) :]
+            self._withheld = block[len(certain) :]
         return reasoning, self._trimmed(answer)
 
     def _trimmed(self, text: str) -> str:

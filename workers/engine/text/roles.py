@@ -13,24 +13,24 @@ from workers.engine.text.template import ChatTemplate, Message
 SYSTEM_ROLES = ("system", "developer")
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
-_RULE = {"role": "system", "content": "4815162342"}
+_SYSTEM = {"role": "system", "content": "4815162342"}
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "!"}
 
 
 class Roles:
-    """Learns what the template accepts by trying it."""
+    """Reorders roles for one template, whose rules it learns by rendering probes."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        def shows_rule(*messages: Message) -> bool:
-            return _RULE["content"] in template.trial(messages)
+        def shows_system(*messages: Message) -> bool:
+            return _SYSTEM["content"] in template.probe(messages)
 
         self._known = {*_ROLES, *re.findall(r"""['"](\w+)['"]""", template.source)}
-        self._takes_system = shows_rule(_RULE, _QUESTION)
-        self._takes_late_system = shows_rule(_QUESTION, _ANSWER, _RULE, _QUESTION)
-        self._alternates = not template.trial([_QUESTION, _QUESTION])
+        self._takes_system = shows_system(_SYSTEM, _QUESTION)
+        self._takes_late_system = shows_system(_QUESTION, _ANSWER, _SYSTEM, _QUESTION)
+        self._alternates = not template.probe([_QUESTION, _QUESTION])
         # Mistral's older ones write it in the last message, and lose it if that is a tool's.
-        self._loses_system = self._takes_system and not shows_rule(_RULE, _QUESTION, _ANSWER)
+        self._loses_system = self._takes_system and not shows_system(_SYSTEM, _QUESTION, _ANSWER)
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Every text is kept. A role that the template does not name might be dropped by it."""
@@ -62,7 +62,7 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
     """Calls and their results count as no turn, so an empty reply closes them."""
     turns: list[Message] = []
     for message in messages:
-        role, last = message["role"], turns[-1] if turns else _RULE
+        role, last = message["role"], turns[-1] if turns else _SYSTEM
         if role == last["role"] and role in ("user", "assistant"):
             turns[-1] = _joined(last, message)
             continue

@@ -26,11 +26,11 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
         if "{%" not in source and "{{" not in source:  # every prompt would be the same
-            raise _Broken(f"it holds no Jinja, only {source!r:.60}", 1)
+            raise _BrokenTemplate(f"it holds no Jinja, only {source!r:.60}", 1)
         try:
             self._template = environment.from_string(source)
         except TemplateSyntaxError as error:
-            raise _Broken(str(error.message), error.lineno) from error
+            raise _BrokenTemplate(str(error.message), error.lineno) from error
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self.reads_clock = "strftime_now" in source
 
@@ -54,8 +54,8 @@ class ChatTemplate:
             )
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def trial(self, messages: Sequence[Message], **variables: Any) -> str:
-        """What the template makes of these, less white space. Nothing, if it refuses them."""
+    def probe(self, messages: Sequence[Message], **variables: Any) -> str:
+        """Renders a probe, without white space. Empty if the template refuses it."""
         try:
             return "".join(self._render(messages, variables).split())
         except RequestError:
@@ -86,8 +86,8 @@ class ChatTemplate:
             ) from error
 
 
-class _Broken(TemplateSyntaxError):
-    """Jinja leaves the line to a traceback, which an operator does not see."""
+class _BrokenTemplate(TemplateSyntaxError):
+    """A syntax error that names its line. Jinja gives the line only in a traceback."""
 
     def __str__(self) -> str:
         return f"line {self.lineno}: {self.message}"

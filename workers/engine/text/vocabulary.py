@@ -19,7 +19,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-class Defaults(Struct, kw_only=True):
+class GenerationDefaults(Struct, kw_only=True):
     """The settings that a model may give in generation_config.json, and a request override."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -37,7 +37,7 @@ class Vocabulary:
     template: ChatTemplate
     special_tokens: dict[str, str]  # as templates name them: bos_token, eos_token…
     end_tokens: frozenset[int]
-    defaults: Defaults
+    defaults: GenerationDefaults
     max_new_tokens: int | None
 
     def added(self, texts: Collection[str]) -> dict[int, str]:
@@ -65,12 +65,12 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     return Vocabulary(tokenizer, template, special, end_tokens, *_defaults(generation, folder))
 
 
-def _defaults(generation: dict[str, Any], folder: Path) -> tuple[Defaults, int | None]:
+def _defaults(generation: dict[str, Any], folder: Path) -> tuple[GenerationDefaults, int | None]:
     if generation.get("do_sample") is False:
         generation = generation | {"temperature": 0}
     try:
         most = msgspec.convert(generation.get("max_new_tokens"), Annotated[int, Meta(ge=1)] | None)
-        return msgspec.convert(generation, Defaults), most
+        return msgspec.convert(generation, GenerationDefaults), most
     except msgspec.ValidationError as error:
         path = folder / "generation_config.json"
         raise StartupError(f"{path} has a bad setting ({error}); correct it.") from error
@@ -107,7 +107,8 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def _template_source(folder: Path, settings: dict[str, Any]) -> str:
-    if (path := folder / "chat_template.jinja").exists():
+    path = folder / "chat_template.jinja"
+    if path.exists():
         return decoded(path.read_bytes())
     source = settings.get("chat_template")
     if isinstance(source, list):

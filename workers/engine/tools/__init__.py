@@ -1,8 +1,8 @@
-"""Tool calls: offering tools to a model, and reading its calls. A new form is a row of FORMS."""
+"""Tool calls: listing tools in a prompt, and parsing calls. A new format is a row of FORMATS."""
 
-from workers.engine.tools.form import Form
+from workers.engine.tools.call_format import ToolCallFormat
 from workers.engine.tools.hermes import Hermes
 from workers.engine.tools.llama import Llama
 from workers.engine.tools.mistral import Mistral, MistralByName
 
-FORMS: tuple[Form, ...] = (Hermes(), Mistral(), MistralByName(), Llama())
+FORMATS: tuple[ToolCallFormat, ...] = (Hermes(), Mistral(), MistralByName(), Llama())

@@ -1,17 +1,17 @@
 """Hermes and Qwen: `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, once for each call."""
 
-from workers.engine.tools.form import Form, Marker, object_rule
+from workers.engine.tools.call_format import Marker, ToolCallFormat, object_rule
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-class Hermes(Form):
-    telltale = OPEN + '{"name":"probe"'
-    opener = OPEN
-    glue = (OPEN, CLOSE)
+class Hermes(ToolCallFormat):
+    signature = OPEN + '{"name":"probe"'
+    start_tag = OPEN
+    separators = (OPEN, CLOSE)
 
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:
         return rf'"\n" {object_rule(name, "arguments", arguments)} "\n" {marker(CLOSE)}'
 
-    def calls_rule(self, several: bool, marker: Marker) -> str:
-        return rf'call ("\n" {marker(OPEN)} call)*' if several else "call"
+    def calls_rule(self, parallel: bool, marker: Marker) -> str:
+        return rf'call ("\n" {marker(OPEN)} call)*' if parallel else "call"

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from workers.engine.text.template import Message
-from workers.engine.tools.form import Form, Marker, object_rule
+from workers.engine.tools.call_format import Marker, ToolCallFormat, object_rule
 
 
-class Llama(Form):
-    telltale = '{"name":"probe","parameters":{"x":1}}'
-    opener = "<|python_tag|>"
-    opener_optional = True
-    glue = (opener, ";")
+class Llama(ToolCallFormat):
+    signature = '{"name":"probe","parameters":{"x":1}}'
+    start_tag = "<|python_tag|>"
+    start_tag_optional = True
+    separators = (start_tag, ";")
 
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:
         return object_rule(name, "parameters", arguments)
 
-    def calls_rule(self, several: bool, marker: Marker) -> str:
-        return 'call ("; " call)*' if several else "call"
+    def calls_rule(self, parallel: bool, marker: Marker) -> str:
+        return 'call ("; " call)*' if parallel else "call"
 
     def replay(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The template refuses a message with several calls, so each gets its own."""

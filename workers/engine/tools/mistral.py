@@ -7,22 +7,22 @@ import secrets
 from collections.abc import Sequence
 
 from workers.engine.text.template import Message
-from workers.engine.tools.form import Form, Marker, object_rule
+from workers.engine.tools.call_format import Marker, ToolCallFormat, object_rule
 
 _OPEN = "[TOOL_CALLS]"
 _ID_LENGTH = 9  # the templates refuse any other
 
 
-class Mistral(Form):
-    telltale = _OPEN + '[{"name":"probe"'
-    opener = _OPEN
-    glue: tuple[str, ...] = (_OPEN, "[", ",", "]")
+class Mistral(ToolCallFormat):
+    signature = _OPEN + '[{"name":"probe"'
+    start_tag = _OPEN
+    separators: tuple[str, ...] = (_OPEN, "[", ",", "]")
 
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:
         return object_rule(name, "arguments", arguments)
 
-    def calls_rule(self, several: bool, marker: Marker) -> str:
-        return '" "? "[" call (", " call)* "]"' if several else '" "? "[" call "]"'
+    def calls_rule(self, parallel: bool, marker: Marker) -> str:
+        return '" "? "[" call (", " call)* "]"' if parallel else '" "? "[" call "]"'
 
     def new_id(self) -> str:
         return secrets.token_hex(_ID_LENGTH)[:_ID_LENGTH]
@@ -32,8 +32,8 @@ class Mistral(Form):
 
 
 class MistralByName(Mistral):
-    telltale = _OPEN + "probe"
-    glue = (_OPEN, "[CALL_ID]", "[ARGS]")
+    signature = _OPEN + "probe"
+    separators = (_OPEN, "[CALL_ID]", "[ARGS]")
     head = re.compile(r"(?P<name>[\w.:/-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?=\{)")
     is_object = False
 
@@ -41,8 +41,8 @@ class MistralByName(Mistral):
         call_id = f"({marker('[CALL_ID]')} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/)?"
         return f"{json.dumps(name)} {call_id} {marker('[ARGS]')} {arguments}"
 
-    def calls_rule(self, several: bool, marker: Marker) -> str:
-        return f"call ({marker(_OPEN)} call)*" if several else "call"
+    def calls_rule(self, parallel: bool, marker: Marker) -> str:
+        return f"call ({marker(_OPEN)} call)*" if parallel else "call"
 
 
 def _with_short_ids(message: Message) -> Message:

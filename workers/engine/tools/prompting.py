@@ -1,6 +1,6 @@
 """Get tools, earlier calls and their results into a prompt, whatever the chat template knows.
 
-What a template cannot write is written for it, in the Hermes form. Each message is rewritten by
+What a template cannot write is written for it, in the Hermes format. Each message is rewritten by
 itself, so a turn's prompt extends the last turn's.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from workers.engine.text.roles import SYSTEM_ROLES, Roles
 from workers.engine.text.template import ChatTemplate, Message
-from workers.engine.tools import FORMS
+from workers.engine.tools import FORMATS
 from workers.engine.tools.hermes import CLOSE, OPEN, Hermes
 
 _INSTRUCTIONS = f"""\
@@ -39,41 +39,46 @@ _TOOL = {"name": "listed_tool", "description": "A tool.", "parameters": _SCHEMA}
 
 
 class ToolTemplate:
-    """Learns what the template can do by trying it."""
+    """Renders tools and calls with one template, whose abilities it learns from probes."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._roles = Roles(template)
         tools = [{"type": "function", "function": _TOOL}]
-        listing = template.trial([_QUESTION], tools=tools)
-        history = template.trial(_HISTORY, tools=tools)
-        own = next((form for form in FORMS if form.telltale in history), None)
-        foreign = own is None and "probe" in history  # it would teach calls that no form reads
-        self.form = own or Hermes()
+        listing = template.probe([_QUESTION], tools=tools)
+        history = template.probe(_HISTORY, tools=tools)
+        own = next(
+            (call_format for call_format in FORMATS if call_format.signature in history), None
+        )
+        foreign = own is None and "probe" in history  # a format that we cannot parse
+        self.call_format = own or Hermes()
         self._writes_calls = own is not None
         self._lists_tools = "listed_tool" in listing and not foreign
 
-    def spell_out(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def inline_calls(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The same number of messages, with what the template would drop put in their texts."""
-        return messages if self._writes_calls else [_spelled_out(each) for each in messages]
+        return messages if self._writes_calls else [_with_inline_calls(each) for each in messages]
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """Takes messages from `spell_out`."""
-        messages = self.form.replay(messages) if self._writes_calls else _as_user_turns(messages)
-        if (tools := variables.get("tools")) and not self._lists_tools:
-            messages, variables = _offering(tools, messages), {**variables, "tools": None}
+        """Renders messages that came from `inline_calls`."""
+        messages = (
+            self.call_format.replay(messages) if self._writes_calls else _as_user_turns(messages)
+        )
+        tools = variables.get("tools")
+        if tools and not self._lists_tools:
+            messages, variables = _with_instructions(tools, messages), {**variables, "tools": None}
         return self._template.render(self._roles.fit(messages), variables)
 
 
-def _offering(tools: Sequence[object], messages: Sequence[Message]) -> list[Message]:
-    offer = _INSTRUCTIONS % "\n".join(map(_json, tools))
+def _with_instructions(tools: Sequence[object], messages: Sequence[Message]) -> list[Message]:
+    instructions = _INSTRUCTIONS % "\n".join(map(_json, tools))
     first, *rest = messages
     if first["role"] in SYSTEM_ROLES:
-        return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
-    return [{"role": "system", "content": offer}, *messages]
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
-def _spelled_out(message: Message) -> Message:
+def _with_inline_calls(message: Message) -> Message:
     text = message["content"]
     if message["role"] == "tool":
         return {"role": "tool", "content": f"<tool_response>\n{text}\n</tool_response>"}

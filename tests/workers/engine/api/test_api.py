@@ -20,7 +20,7 @@ def client(engine):
 
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer é"}])
-async def test_only_health_is_open_to_strangers(engine, headers):
+async def test_only_health_is_open_to_callers_without_the_token(engine, headers):
     async with aiohttp.ClientSession(engine.status.url, headers=headers) as session:
         assert (await session.get("/health")).status == 200
         assert (await session.get("/v1/models")).status == 401

@@ -12,9 +12,9 @@ from bus.engine import TOOLS, CacheDirective, Mark
 from tests.messages import assistant, system, user
 from workers.engine.api.prompts import PromptBuilder
 from workers.engine.errors import RequestError
-from workers.engine.text import cuts, encoder
+from workers.engine.text import encoder, splitter
 from workers.engine.text.encoder import Encoder
-from workers.engine.text.memo import Memo
+from workers.engine.text.lru_cache import LruCache
 from workers.engine.text.template import ChatTemplate
 
 WEATHER = [{"name": "weather", "description": "<é> & co", "about": "user"}]
@@ -93,8 +93,8 @@ def test_a_last_message_that_cannot_be_continued_is_refused(vocabulary, template
         builder(vocabulary, template).chat([user("Hi"), assistant("Oh")], variables, None)
 
 
-def test_remembered_pieces_give_the_ids_of_the_whole(monkeypatch):
-    monkeypatch.setattr(encoder, "MEMO_BYTES", 10_000)
+def test_cached_pieces_give_the_ids_of_the_whole(monkeypatch):
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 10_000)
     letters = ["▁", "a", "<", ">", "s", "l", "r", "t", "!"]
     tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
@@ -181,7 +181,7 @@ SCRAPS = [
 
 @pytest.mark.parametrize("kind", ["own", "led words", "prefix space", "prepends", "added phrase"])
 def test_a_text_cut_between_words_gives_the_ids_of_the_whole(vocabulary, monkeypatch, kind):
-    monkeypatch.setattr(cuts, "PIECE_CHARACTERS", 3)
+    monkeypatch.setattr(splitter, "PIECE_CHARACTERS", 3)
     tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
     tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
@@ -236,19 +236,19 @@ def test_only_what_is_new_to_a_tenant_is_tokenized(vocabulary):
     assert cost([user(f"{story} Who?")], reuse_marks=0) > len(story)
 
 
-def test_only_an_exact_repeat_in_its_namespace_is_recalled(vocabulary):
+def test_only_an_exact_repeat_in_its_namespace_is_cached(vocabulary):
     prompts, messages = builder(vocabulary), [user("Hi")]
     directive = CacheDirective(namespace="n", tenant="t", marks=(Mark(1, 0),), request_id="1")
     prompt = prompts.chat(messages, {}, directive)
-    assert prompts.recall(messages, {}, replace(directive, request_id="2")) is prompt
-    assert not prompts.recall([user("Ho")], {}, directive)
-    assert not prompts.recall(messages, {"tools": WEATHER}, directive)
+    assert prompts.cached_chat(messages, {}, replace(directive, request_id="2")) is prompt
+    assert not prompts.cached_chat([user("Ho")], {}, directive)
+    assert not prompts.cached_chat(messages, {"tools": WEATHER}, directive)
     for change in ({"namespace": "m"}, {"tenant": "u"}, {"marks": ()}, {"reuse_marks": 0}):
-        assert not prompts.recall(messages, {}, replace(directive, **change))
+        assert not prompts.cached_chat(messages, {}, replace(directive, **change))
 
 
-def test_a_memo_keeps_to_its_budget_by_dropping_the_least_used():
-    memo = Memo(35_000)
+def test_an_lru_cache_keeps_to_its_budget_by_dropping_the_least_used():
+    memo = LruCache(35_000)
     for key in range(100):
         memo.put("n", key, "value", 10_000)
         assert memo.get("n", 0)

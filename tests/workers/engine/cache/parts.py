@@ -17,7 +17,7 @@ ROOMY = {FULL: 8192, WINDOW: 8192, STATE: 128}
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
-def scope(**fields):
+def reuse(**fields):
     return replace(EVERYTHING, **fields)
 
 
@@ -28,7 +28,7 @@ def tiers_of(bench, namespace=EVERYTHING.namespace):
 async def flood(bench, prompts=16):
     """Another tenant's prompts, which push all that they can off the device."""
     for unique in range(prompts):
-        await bench.run(words(10 + unique, bench.cache.capacity // 4), scope=scope(namespace="f:f"))
+        await bench.run(words(10 + unique, bench.cache.capacity // 4), reuse=reuse(namespace="f:f"))
 
 
 @asynccontextmanager

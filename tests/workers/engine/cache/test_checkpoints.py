@@ -4,7 +4,7 @@ import pytest
 
 from radix_cache import STATE, WINDOW
 from tests.workers.engine.bench import Bench, words
-from tests.workers.engine.cache.parts import scope
+from tests.workers.engine.cache.parts import reuse
 
 TIGHT_WINDOW = {"window": 20, "window_pages": 30}  # no room for windows that nobody asked for
 
@@ -14,7 +14,7 @@ both_kinds = pytest.mark.parametrize("kind", [TIGHT_WINDOW, {"states": 24}], ids
 @both_kinds
 async def test_turn_two_hits_though_the_template_rewrites_the_last_turn(kind):
     bench, history = Bench(pages=64, **kind), words(1, 400)
-    await bench.run([*history, 900, 901, 902], 60, scope(header=400))
+    await bench.run([*history, 900, 901, 902], 60, reuse(header=400))
     assert (await bench.run([*history, 903, 904])).cached == 400
 
 
@@ -29,8 +29,8 @@ async def test_the_next_turn_resumes_after_the_reply(kind):
 @pytest.mark.parametrize("static", [{"protect": 101}, {"limit": 101}])
 async def test_a_static_prefix_hits_at_its_second_use(kind, static):
     bench = Bench(pages=64, **kind)
-    await bench.run([*words(1, 101), *words(2, 400)], scope=scope(**static))
-    assert (await bench.run([*words(1, 101), 900], scope=scope(**static))).cached == 101
+    await bench.run([*words(1, 101), *words(2, 400)], reuse=reuse(**static))
+    assert (await bench.run([*words(1, 101), 900], reuse=reuse(**static))).cached == 101
 
 
 @both_kinds
@@ -54,9 +54,9 @@ async def test_a_window_pool_with_room_resumes_at_any_token():
 
 
 async def test_a_dropped_window_falls_back_to_the_longest_usable_prefix():
-    bench, static = Bench(pages=512, **TIGHT_WINDOW), scope(protect=50)
+    bench, static = Bench(pages=512, **TIGHT_WINDOW), reuse(protect=50)
     for _ in range(2):
-        first = last = await bench.run(words(1, 200), scope=static)
+        first = last = await bench.run(words(1, 200), reuse=static)
     for _ in range(12):  # each keeps the path, and pushes out the windows of earlier turns
         last = await bench.run([*last.prompt, *words(900, 60)])
     assert (await bench.run([*first.prompt, 901])).cached == 50
@@ -70,9 +70,9 @@ async def test_a_prompt_far_longer_than_the_window_pool_is_served():
 
 
 async def test_an_idle_cache_merges_a_conversation_and_keeps_its_marks():
-    bench, marked = Bench(pages=16), scope(marks=((7, 10), (8, 40)))
+    bench, marked = Bench(pages=16), reuse(marks=((7, 10), (8, 40)))
     for length in (20, 40, 60):
-        await bench.run(words(1, length), scope=marked)
+        await bench.run(words(1, length), reuse=marked)
     before = bench.cache.marks.everything()
     assert bench.cache.tree.node_count > 1
     bench.cache.idle()

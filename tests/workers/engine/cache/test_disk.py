@@ -11,32 +11,32 @@ from bus.cache import Flush
 from bus.topics import FLUSHES
 from radix_cache import FULL
 from tests.workers.engine.bench import words
-from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, scope, tiers_of
+from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, reuse, tiers_of
 from workers.engine.cache.tiers.index import HEADER
 from workers.engine.errors import StartupError
-from workers.engine.reporting.cache_events import Reporter
+from workers.engine.reporting.cache_events import CacheReporter
 
 PROMPT = words(1, 70)
-MARKED = scope(marks=((-5, 30), (6, 70)))
+MARKED = reuse(marks=((-5, 30), (6, 70)))
 
 
 @pytest.fixture
 def start(new_bench, tmp_path):
     def start(disk=ROOMY, identity="weights", **kind):
-        plan = {"disk": disk, "folder": tmp_path, "identity": identity}
-        return new_bench(pages=16, plan=plan, **kind)
+        config = {"disk": disk, "folder": tmp_path, "identity": identity}
+        return new_bench(pages=16, config=config, **kind)
 
     return start
 
 
 async def stopped(bench):
-    await bench.run(PROMPT, scope=MARKED)
+    await bench.run(PROMPT, reuse=MARKED)
     await bench.cache.close(60)
     return bench
 
 
-async def reuse(bench, prompt=PROMPT, **fields):
-    return (await bench.run([*prompt, 900], scope=scope(**fields))).cached
+async def cached_tokens(bench, prompt=PROMPT, **fields):
+    return (await bench.run([*prompt, 900], reuse=reuse(**fields))).cached
 
 
 @every_kind
@@ -45,7 +45,7 @@ async def test_a_clean_stop_saves_prefixes_and_marks_for_their_tenant(kind, star
     bench = start(**kind)
     assert tiers_of(bench) == {"disk"}
     assert bench.cache.marks.everything() == before.cache.marks.everything() != ()
-    assert [await reuse(bench, namespace="b:b"), await reuse(bench)] == [0, 70]
+    assert [await cached_tokens(bench, namespace="b:b"), await cached_tokens(bench)] == [0, 70]
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
@@ -53,16 +53,16 @@ async def test_other_weights_find_nothing_and_give_the_room_back(start, tmp_path
     await stopped(start())
     bench = start(identity="other weights")
     assert (bench.cache.marks.everything(), (tmp_path / "full.kv").stat().st_size) == ((), 0)
-    assert await reuse(bench) == 0
+    assert await cached_tokens(bench) == 0
 
 
-async def test_a_small_disk_keeps_the_hottest(start):
+async def test_a_small_disk_keeps_the_most_recent(start):
     bench = start({FULL: 128})
     for first in range(4):
         await bench.run(words(first, 60))
     await bench.cache.close(60)
     bench = start({FULL: 128})
-    assert [await reuse(bench, words(first, 60)) for first in (3, 2, 0)] == [60, 60, 0]
+    assert [await cached_tokens(bench, words(first, 60)) for first in (3, 2, 0)] == [60, 60, 0]
 
 
 async def test_a_stop_without_time_keeps_what_was_on_disk_already(start):
@@ -72,7 +72,7 @@ async def test_a_stop_without_time_keeps_what_was_on_disk_already(start):
     await bench.run(words(2, 50))
     await bench.cache.close(0)
     bench = start()
-    assert [await reuse(bench), await reuse(bench, words(2, 50))] == [70, 0]
+    assert [await cached_tokens(bench), await cached_tokens(bench, words(2, 50))] == [70, 0]
 
 
 async def test_a_tier_that_shrank_keeps_what_still_fits(start):
@@ -81,7 +81,7 @@ async def test_a_tier_that_shrank_keeps_what_still_fits(start):
         await bench.run(words(first, 60))
     await bench.cache.close(60)
     bench = start({FULL: 128})
-    assert bench.cache.tree.pool(tier=bench.cache.mover.tiers[0]).used == 120
+    assert bench.cache.tree.pool(tier=bench.cache.copier.tiers[0]).used == 120
 
 
 async def test_an_index_older_than_its_slots_gives_misses(start, tmp_path):
@@ -92,31 +92,33 @@ async def test_an_index_older_than_its_slots_gives_misses(start, tmp_path):
     await flood(bench)
     await bench.cache.close(60)
     (tmp_path / "index").write_bytes(old_index)
-    assert await reuse(start({FULL: 128})) == 0
+    assert await cached_tokens(start({FULL: 128})) == 0
 
 
 async def test_a_flush_reaches_the_index_at_once(start, tmp_path):
     await stopped(start())
     bench = start()
     bench.cache.flush(None)
-    bench.cache.mover.wait(bench.cache.mover.last_ticket)
+    bench.cache.copier.wait(bench.cache.copier.last_job_id)
     assert b"a:a" not in (tmp_path / "index").read_bytes()
 
 
-async def test_a_flush_while_the_engine_is_down_is_obeyed_at_its_start_and_only_once(start, link):
+async def test_a_flush_while_the_engine_is_down_is_applied_at_its_start_and_only_once(start, link):
     async def caught_up():
         bench = start()
-        await Reporter(bench.engine, link, endpoint="e", boot_id="b", deployment="d").catch_up()
+        await CacheReporter(
+            bench.engine, link, endpoint="e", boot_id="b", deployment="d"
+        ).catch_up()
         return bench
 
     await stopped(start())
     await link.publish(FLUSHES, [Flush(destination="d")])
     bench = await caught_up()
-    assert await reuse(bench) == 0
+    assert await cached_tokens(bench) == 0
 
     await stopped(bench)
     await link.publish(FLUSHES, [Flush(destination="another"), Flush(tenant="another")])
-    assert await reuse(await caught_up()) == 70
+    assert await cached_tokens(await caught_up()) == 70
 
 
 DAMAGE = {
@@ -134,8 +136,8 @@ async def test_a_damaged_file_is_a_miss(name, damage, start, tmp_path):
     await stopped(start(window=20, states=24))
     damage(tmp_path / name)
     bench = start(window=20, states=24)
-    assert await reuse(bench) < 70
-    assert await reuse(bench, [*PROMPT, 900]) == 71
+    assert await cached_tokens(bench) < 70
+    assert await cached_tokens(bench, [*PROMPT, 900]) == 71
 
 
 async def test_a_full_disk_costs_only_its_hits(start, monkeypatch):
@@ -143,14 +145,14 @@ async def test_a_full_disk_costs_only_its_hits(start, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     bench = start()
-    await bench.run(PROMPT, scope=MARKED)
+    await bench.run(PROMPT, reuse=MARKED)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", no_room)
         await flood(bench)
     assert bench.cache.marks.everything() == ()
-    assert await reuse(bench) == 0
+    assert await cached_tokens(bench) == 0
     await flood(bench)
-    assert await reuse(bench, [*PROMPT, 900]) == 71
+    assert await cached_tokens(bench, [*PROMPT, 900]) == 71
 
 
 async def test_two_engines_cannot_share_a_folder(start):
@@ -164,7 +166,7 @@ async def test_no_mutation_of_the_index_breaks_an_engine(sealed, start, tmp_path
     bench = start(window=20, states=24)
     for branch in (5, 9):
         await bench.run(
-            [*words(1, branch), 901, 902], scope=scope(marks=((1, 3), (branch, branch)))
+            [*words(1, branch), 901, 902], reuse=reuse(marks=((1, 3), (branch, branch)))
         )
     await bench.cache.close(60)
     index, rng, restored = (tmp_path / "index").read_bytes(), random.Random(1), 0
@@ -199,6 +201,6 @@ async def test_no_mutation_of_the_slots_reaches_a_reply(start, tmp_path):
         data[at : at + rng.choice([1, 16, len(data)])] = rng.randbytes(rng.choice([0, 1, 16]))
         path.write_bytes(data)
         bench = start(window=20, states=24)
-        found.add(await reuse(bench))  # the stand-in model fails on any wrong slot
+        found.add(await cached_tokens(bench))  # the stand-in model fails on any wrong slot
         await bench.cache.close(0)
     assert min(found) < 70

@@ -6,15 +6,15 @@ import torch
 
 from radix_cache import STATE
 from tests.workers.engine.bench import EVERYTHING
-from tests.workers.engine.cache.parts import scope, served, tiers_of
+from tests.workers.engine.cache.parts import reuse, served, tiers_of
 from tests.workers.engine.model_bench import ModelBench
 from tests.workers.engine.models.tiny import save_chat_model
-from workers.engine.cache.scope import Scope
+from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.models import load_model
 from workers.engine.startup.identity import weights_digest
 
 PROMPT, OTHER = np.random.default_rng(0).integers(250, size=(2, 203)).tolist()
-STATIC = scope(protect=101)
+STATIC = reuse(protect=101)
 
 
 class Recorded:
@@ -32,13 +32,15 @@ class Recorded:
 
 class LogitsBench(ModelBench):
     def __init__(self, model, folder=None, **tiers):
-        plan = {"step_tokens": 64, "folder": folder, "eviction": "lru"}
-        super().__init__(Recorded(model), 256, {STATE: 4}, plan=plan, prefill_tokens=64, **tiers)
+        config = {"step_tokens": 64, "folder": folder, "eviction": "lru"}
+        super().__init__(
+            Recorded(model), 256, {STATE: 4}, config=config, max_prefill_tokens=64, **tiers
+        )
 
-    async def logits(self, prompt, scope=EVERYTHING):
+    async def logits(self, prompt, reuse=EVERYTHING):
         """The tokens reused, and the logits of three tokens."""
         self.model.logits.clear()
-        job = self.submit(prompt, 3, scope)
+        job = self.submit(prompt, 3, reuse)
         await self.finish()
         return job.cached, torch.stack(self.model.logits)
 
@@ -53,11 +55,11 @@ async def test_cached_and_cold_logits_agree(model, new_bench, tmp_path):
     cold = new_bench(model, kind=LogitsBench)
     questions = iter(range(250, 256))
 
-    async def agrees(bench, head, scope=EVERYTHING):
+    async def agrees(bench, head, reuse=EVERYTHING):
         prompt = [*PROMPT[:head], next(questions), 7]
-        cached, logits = await bench.logits(prompt, scope)
+        cached, logits = await bench.logits(prompt, reuse)
         torch.testing.assert_close(
-            logits, (await cold.logits(prompt, Scope()))[1], atol=1e-4, rtol=0
+            logits, (await cold.logits(prompt, ReuseLimits()))[1], atol=1e-4, rtol=0
         )
         assert cached == head
 
@@ -65,14 +67,14 @@ async def test_cached_and_cold_logits_agree(model, new_bench, tmp_path):
         bench = new_bench(model, tmp_path, kind=LogitsBench, **{tier: 2048})
         await bench.logits(PROMPT, STATIC)
         for other in ("b:b", "c:c"):
-            await bench.logits([*OTHER, *OTHER[:45]], scope(namespace=other))
+            await bench.logits([*OTHER, *OTHER[:45]], reuse(namespace=other))
         assert tiers_of(bench) == {tier}
         return bench
 
     warm = new_bench(model, kind=LogitsBench)
     await warm.logits(PROMPT, STATIC)
     async with served(warm) as url:
-        await agrees(new_bench(model, kind=LogitsBench), 203, scope(pull_from=url))
+        await agrees(new_bench(model, kind=LogitsBench), 203, reuse(pull_from=url))
     await agrees(warm, 203)
     await agrees(await demoted("host"), 203)
     await agrees(on_disk := await demoted("disk"), 203)

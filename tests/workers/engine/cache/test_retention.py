@@ -5,20 +5,20 @@ import pytest
 
 from bus.engine import Hold
 from tests.workers.engine.bench import Bench, words
-from tests.workers.engine.cache.parts import every_kind, flood, scope
+from tests.workers.engine.cache.parts import every_kind, flood, reuse
 from workers.engine.errors import RequestError
 
 STATIC = words(1, 70)
 
 
 async def pin(bench, name="pin", tokens=STATIC, seconds=None):
-    job = bench.submit([*tokens, 901, 902], 1, scope(limit=len(tokens), pin=Hold(name, seconds)))
+    job = bench.submit([*tokens, 901, 902], 1, reuse(limit=len(tokens), pin=Hold(name, seconds)))
     await bench.finish()
     await job.next_output()
     return bench.cache.pinned_tokens(name)
 
 
-async def reuse(bench, tokens=STATIC):
+async def cached_tokens(bench, tokens=STATIC):
     return (await bench.run([*tokens, 900])).cached
 
 
@@ -29,10 +29,10 @@ async def test_a_pin_outlives_floods_and_flushes_until_it_is_removed(kind):
     await flood(bench)
     bench.cache.flush(None)
     assert {row.retention for row in bench.cache.tree.snapshot()} == {"pinned"}
-    assert await reuse(bench) == 70
+    assert await cached_tokens(bench) == 70
     bench.cache.retention.unpin("pin")
     await flood(bench)
-    assert await reuse(bench) == 0
+    assert await cached_tokens(bench) == 0
 
 
 async def test_pinning_a_name_again_sets_its_lifetime():
@@ -59,7 +59,7 @@ async def test_a_pin_past_the_share_is_refused_with_the_numbers():
 async def test_a_pin_is_known_not_to_fit_before_it_is_computed():
     bench = Bench(pages=16)
     await pin(bench)
-    second = scope(pin=Hold("second"))
+    second = reuse(pin=Hold("second"))
     bench.cache.check(np.array([*STATIC[:50], *words(2, 58)]), second)
     with pytest.raises(RequestError, match="needs 59 more tokens"):
         bench.cache.check(np.array([*STATIC[:50], *words(2, 59)]), second)
@@ -85,31 +85,34 @@ async def test_a_reply_that_fills_what_the_pins_leave_ends_for_its_length():
 @every_kind
 async def test_a_session_is_held_between_turns_until_it_is_closed(kind):
     bench = Bench(pages=16, **kind)
-    first = await bench.run([*STATIC, 901, 902], 9, scope(header=70, session=Hold("chat", 600)))
+    first = await bench.run([*STATIC, 901, 902], 9, reuse(header=70, session=Hold("chat", 600)))
     await flood(bench)
-    assert [await reuse(bench, first.prompt + first.reply), await reuse(bench)] == [80, 70]
+    assert [await cached_tokens(bench, first.prompt + first.reply), await cached_tokens(bench)] == [
+        80,
+        70,
+    ]
     bench.cache.retention.close_session("chat")
     await flood(bench)
-    assert await reuse(bench) == 0
+    assert await cached_tokens(bench) == 0
 
 
 async def test_a_session_times_out():
     bench = Bench(pages=16)
-    await bench.run(STATIC, 1, scope(session=Hold("chat", 0)))
+    await bench.run(STATIC, 1, reuse(session=Hold("chat", 0)))
     bench.cache.idle()
     assert {row.retention for row in bench.cache.tree.snapshot()} == {"normal"}
 
 
 async def test_a_session_gives_way_to_real_need_from_its_tail():
     bench = Bench(pages=16)
-    await bench.run(STATIC, 1, scope(session=Hold("chat", 600)))
+    await bench.run(STATIC, 1, reuse(session=Hold("chat", 600)))
     await bench.run(words(2, 200))
-    assert 0 < await reuse(bench) < 70
+    assert 0 < await cached_tokens(bench) < 70
 
 
 async def test_a_batch_of_eviction_takes_no_more_of_a_session_than_is_needed():
     bench = Bench(pages=64)
     held = words(1, 63 * 16)
-    await bench.run(held, 1, scope(session=Hold("one")))
+    await bench.run(held, 1, reuse(session=Hold("one")))
     await bench.run(words(2, 32), 1)
-    assert bench.cache.reusable(np.array([*held, 900]), scope()) == 62 * 16
+    assert bench.cache.reusable(np.array([*held, 900]), reuse()) == 62 * 16

@@ -8,8 +8,8 @@ import pytest
 
 from radix_cache import FULL, Tier
 from tests.workers.engine.bench import Bench, words
-from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, scope, tiers_of
-from tests.workers.engine.onlooker import Onlooker
+from tests.workers.engine.cache.parts import ROOMY, every_kind, flood, reuse, tiers_of
+from tests.workers.engine.report_follower import ReportFollower
 
 PROMPT = words(1, 70)
 
@@ -17,7 +17,7 @@ PROMPT = words(1, 70)
 @contextmanager
 def mover_held_up(bench):
     gate = threading.Event()
-    bench.cache.mover.submit(gate.wait)
+    bench.cache.copier.submit(gate.wait)
     try:
         yield
     finally:
@@ -25,7 +25,7 @@ def mover_held_up(bench):
 
 
 async def demoted(**options):
-    bench = Bench(pages=16, plan={"host": ROOMY}, **options)
+    bench = Bench(pages=16, config={"host": ROOMY}, **options)
     await bench.run(PROMPT)
     await flood(bench)
     assert tiers_of(bench) == {"host"}
@@ -37,15 +37,15 @@ async def demoted(**options):
 async def test_an_evicted_prefix_keeps_its_marks_and_is_loaded_back(
     kind, tier, new_bench, tmp_path
 ):
-    bench = new_bench(pages=16, plan={tier: ROOMY, "folder": tmp_path}, **kind)
-    onlooker = Onlooker(bench.cache)
-    marked = onlooker.scope(PROMPT, 1, None)
-    await bench.run(PROMPT, scope=marked)
+    bench = new_bench(pages=16, config={tier: ROOMY, "folder": tmp_path}, **kind)
+    follower = ReportFollower(bench.cache)
+    marked = follower.reuse(PROMPT, 1, None)
+    await bench.run(PROMPT, reuse=marked)
     await flood(bench)
     assert tiers_of(bench, marked.namespace) == {tier}
-    assert onlooker.check() == {mark for mark, _ in marked.marks}
+    assert follower.check() == {mark for mark, _ in marked.marks}
     before = bench.model.computed
-    assert (await bench.run([*PROMPT, 900], scope=marked)).cached == 70
+    assert (await bench.run([*PROMPT, 900], reuse=marked)).cached == 70
     assert (bench.model.computed - before, tiers_of(bench, marked.namespace)) == (1, {"device"})
 
 
@@ -63,7 +63,7 @@ async def test_a_burst_loads_its_prefix_once_while_others_decode():
 
 
 async def test_a_step_does_not_write_over_pages_that_are_still_being_demoted():
-    bench = Bench(pages=8, plan={"host": ROOMY})
+    bench = Bench(pages=8, config={"host": ROOMY})
     await bench.run(PROMPT)
     with mover_held_up(bench):
         bench.submit(words(2, 120))
@@ -91,8 +91,8 @@ async def test_an_abort_during_a_load_leaves_no_lock(kind):
 @pytest.mark.parametrize(("bytes_a_second", "cached"), [(1e3, 0), (1e12, 70)])
 async def test_a_load_that_is_slower_than_prefill_is_skipped(bytes_a_second, cached):
     bench = await demoted()
-    bench.cache.step_took(100_000, 100.0)
-    bench.cache.mover.load_pace[Tier.HOST].record(1 << 30, (1 << 30) / bytes_a_second)
+    bench.cache.record_step(100_000, 100.0)
+    bench.cache.copier.load_rate[Tier.HOST].record(1 << 30, (1 << 30) / bytes_a_second)
     assert (await bench.run([*PROMPT, 900])).cached == cached
 
 
@@ -101,13 +101,15 @@ async def test_a_wide_batch_of_decodes_is_not_timed_as_prefill():
     for token in range(40):
         bench.submit([token], 14)
     await bench.finish()
-    assert bench.cache.fetcher.prefill_pace.seconds(1) is None
+    assert bench.cache.fetcher.prefill_rate.seconds(1) is None
 
 
 async def test_each_tier_passes_its_oldest_down_and_keeps_within_its_size(new_bench, tmp_path):
-    bench = new_bench(pages=8, plan={"host": {FULL: 100}, "disk": {FULL: 200}, "folder": tmp_path})
+    bench = new_bench(
+        pages=8, config={"host": {FULL: 100}, "disk": {FULL: 200}, "folder": tmp_path}
+    )
     for first in range(12):
-        await bench.run(words(first, 64), scope=scope(namespace=f"a:{first}"))
+        await bench.run(words(first, 64), reuse=reuse(namespace=f"a:{first}"))
     tiers = [tiers_of(bench, f"a:{first}") for first in (0, 7, 9, 11)]
     assert tiers == [set(), {"disk"}, {"host"}, {"device"}]
     assert (tmp_path / "full.kv").stat().st_size <= 200 * 16

@@ -31,7 +31,7 @@ def test_sizes_are_known_before_loading(model_folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_foretells_its_weights_and_slots(tmp_path, family):
+def test_each_family_predicts_its_weights_and_slots(tmp_path, family):
     model = load_model(save_chat_model(tmp_path, family), threads=1, device="cpu")
     config, tensors = model.config, load_file(tmp_path / "model.safetensors").values()
     matrices = sum(tensor.nbytes for tensor in tensors if tensor.dim() == 2)

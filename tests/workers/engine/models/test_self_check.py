@@ -66,7 +66,7 @@ def trial_of(folder, family):
     ("family", "fault"),
     [("llama", StalePositions), ("gemma3", NoWindow), ("granite", ForgottenState)],
 )
-def test_the_trial_tells_a_fault_from_rounding(tmp_path, family, fault):
+def test_the_self_check_tells_a_fault_from_rounding(tmp_path, family, fault):
     trial = trial_of(tmp_path, family)
     assert 3 * trial(StandIn()) < TOLERANCES["bfloat16"] < trial(StandIn(fault))
 

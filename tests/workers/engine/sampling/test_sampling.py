@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import generation
 
-from workers.engine.sampling.sampler import Sampler, Sampling
-from workers.engine.sampling.top_k_top_p import draw
+from workers.engine.sampling.sampler import Sampler, SamplingParams
+from workers.engine.sampling.top_k_top_p import sample_token
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 
@@ -25,15 +25,15 @@ LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
         {"temperature": 1.5, "top_k": 12, "top_p": 0.9, "min_p": 0.15},
     ],
 )
-def test_draws_follow_the_filtered_distribution(options):
-    sampling = Sampling(**options, seed=1)
+def test_samples_follow_the_filtered_distribution(options):
+    sampling = SamplingParams(**options, seed=1)
     scores = torch.from_numpy(LOGITS)[None] / sampling.temperature
     scores = generation.TopKLogitsWarper(sampling.top_k or len(LOGITS))(None, scores)
     scores = generation.TopPLogitsWarper(sampling.top_p)(None, scores)
     expected = generation.MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0].numpy()
 
     sampler = Sampler(sampling)
-    drawn = Counter(sampler.pick(LOGITS).token for _ in range(4000))
+    drawn = Counter(sampler.sampled(LOGITS).token for _ in range(4000))
     assert all(expected[token] > 0 for token in drawn)
     assert [drawn[token] / 4000 for token in range(40)] == pytest.approx(expected, abs=0.025)
 
@@ -41,11 +41,11 @@ def test_draws_follow_the_filtered_distribution(options):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_numbers_give_no_token(temperature):
     logits = np.array([0, np.nan, 1], np.float32)
-    assert Sampler(Sampling(temperature=temperature)).pick(logits) is None
+    assert Sampler(SamplingParams(temperature=temperature)).sampled(logits) is None
 
 
 def test_a_sampler_that_fails_gives_no_token_and_spares_its_batch(caplog):
-    assert Sampler(Sampling(min_tokens=1), end_tokens=[len(LOGITS)]).pick(LOGITS) is None
+    assert Sampler(SamplingParams(min_tokens=1), end_tokens=[len(LOGITS)]).sampled(LOGITS) is None
     assert "IndexError" in caplog.text
 
 
@@ -53,7 +53,7 @@ def test_a_sampler_that_fails_gives_no_token_and_spares_its_batch(caplog):
 @pytest.mark.parametrize(
     "options", [{}, {"top_k": 5}, {"top_k": 900}, {"top_p": 0.7}, {"min_p": 0.3}, {"top_p": 0.999}]
 )
-def test_a_large_vocabulary_is_drawn_from_as_a_full_sort_would(spread, options):
+def test_a_large_vocabulary_is_sampled_as_a_full_sort_would(spread, options):
     logits = np.random.default_rng(1).normal(0, spread, 20_011).astype(np.float32)
     logits[::7] = -np.inf
     settings = {"top_k": 0, "top_p": 1, "min_p": 0} | options
@@ -61,16 +61,16 @@ def test_a_large_vocabulary_is_drawn_from_as_a_full_sort_would(spread, options):
     scores = generation.TopKLogitsWarper(settings["top_k"] or len(logits))(None, scores)
     scores = generation.TopPLogitsWarper(settings["top_p"])(None, scores)
     shares = generation.MinPLogitsWarper(settings["min_p"])(None, scores).softmax(-1)[0].numpy()
-    for luck in (0, *np.linspace(0.01, 0.99, 20), 1 - 2**-53):
-        token = draw(logits, float(logits.max()), luck, heat=0.8, **settings)
+    for uniform in (0, *np.linspace(0.01, 0.99, 20), 1 - 2**-53):
+        token = sample_token(logits, float(logits.max()), uniform, temperature=0.8, **settings)
         assert shares[token] > 0
-        assert shares[:token].sum() - 1e-3 <= luck <= shares[: token + 1].sum() + 1e-3
+        assert shares[:token].sum() - 1e-3 <= uniform <= shares[: token + 1].sum() + 1e-3
 
 
 def test_biases_and_penalties_follow_their_definitions():
     prompt, bias, reply = np.array([3, 3, 9, 20], np.int32), {5: 1.5, 6: -100.0}, []
     penalties = {"presence_penalty": 0.4, "frequency_penalty": 0.1, "repetition_penalty": 1.3}
-    sampler = Sampler(Sampling(temperature=0, logit_bias=bias, **penalties), prompt)
+    sampler = Sampler(SamplingParams(temperature=0, logit_bias=bias, **penalties), prompt)
     assert not sampler.argmax_only
     for logits in np.random.default_rng(2).normal(-1, 1, (120, 40)).astype(np.float32):
         logits.flags.writeable = False
@@ -79,13 +79,15 @@ def test_biases_and_penalties_follow_their_definitions():
         scores = generation.RepetitionPenaltyLogitsProcessor(1.3)(seen, scores)[0].numpy()
         counts = np.bincount(np.array(reply, int), minlength=40)
         reply.append(int((scores - 0.4 * (counts > 0) - 0.1 * counts).argmax()))
-        assert sampler.pick(logits).token == reply[-1]
+        assert sampler.sampled(logits).token == reply[-1]
 
 
 def test_log_probabilities_are_the_models_own():
-    pick = Sampler(Sampling(temperature=0.3, logit_bias={7: 100}, top_logprobs=3)).pick(LOGITS)
+    sampled = Sampler(SamplingParams(temperature=0.3, logit_bias={7: 100}, top_logprobs=3)).sampled(
+        LOGITS
+    )
     expected = torch.from_numpy(LOGITS).log_softmax(-1)
     best = expected.topk(3)
-    assert (pick.token, pick.logprob) == (7, pytest.approx(expected[7].item()))
-    assert [token for token, _ in pick.top] == best.indices.tolist()
-    assert [logprob for _, logprob in pick.top] == pytest.approx(best.values.tolist(), abs=1e-5)
+    assert (sampled.token, sampled.logprob) == (7, pytest.approx(expected[7].item()))
+    assert [token for token, _ in sampled.top] == best.indices.tolist()
+    assert [logprob for _, logprob in sampled.top] == pytest.approx(best.values.tolist(), abs=1e-5)

@@ -5,15 +5,15 @@ import asyncio
 import pytest
 
 from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, POISON, Bench, words
-from workers.engine.cache.scope import Scope
+from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.errors import RequestError
-from workers.engine.scheduling.limits import chunk_sizes
+from workers.engine.scheduling.config import chunk_sizes
 from workers.engine.scheduling.queue import AGEING_TOKENS
 
 
 @pytest.mark.parametrize("own", [5, 200])
 async def test_a_burst_with_one_new_prefix_prefills_it_once(own):
-    bench = Bench(pages=200, prefill_tokens=64)
+    bench = Bench(pages=200, max_prefill_tokens=64)
     jobs = [bench.submit(words(1, 203) + words(900 + n, own), 3) for n in range(8)]
     await bench.finish()
     assert [job.cached for job in jobs] == [0] + [203] * 7
@@ -22,7 +22,7 @@ async def test_a_burst_with_one_new_prefix_prefills_it_once(own):
 
 
 async def test_a_burst_goes_on_when_its_leader_is_aborted():
-    bench = Bench(pages=64, prefill_tokens=64)
+    bench = Bench(pages=64, max_prefill_tokens=64)
     leader, follower = (bench.submit([*words(1, 200), 900 + n]) for n in range(2))
     await bench.step()
     leader.abort()
@@ -46,7 +46,7 @@ async def test_a_request_that_does_not_fit_waits_and_holds_nothing():
     assert late.cached == 20
 
 
-@pytest.mark.parametrize("options", [{}, {"scope": Scope()}], ids=["kept", "not kept"])
+@pytest.mark.parametrize("options", [{}, {"reuse": ReuseLimits()}], ids=["kept", "not kept"])
 async def test_a_preempted_request_resumes_and_counts_no_hit(options):
     bench = Bench(pages=8)
     old, young = (bench.submit(words(n, 20), 80, **options) for n in (1, 2))
@@ -60,14 +60,18 @@ async def test_a_preempted_request_resumes_and_counts_no_hit(options):
 
 
 async def test_decodes_and_short_prompts_move_during_a_long_prefill():
-    bench = Bench(pages=100, prefill_tokens=64)
+    bench = Bench(pages=100, max_prefill_tokens=64)
     decoding = bench.submit(words(1, 5), 50)
     await bench.step()
     long = bench.submit(words(2, 1000))
     await bench.step()
     short = bench.submit(words(3, 10))
     await bench.step()
-    assert (len(decoding.reply), len(short.reply), long.sequence.computed) == (3, 1, 16 + 16 - 10)
+    assert (len(decoding.reply), len(short.reply), long.sequence.num_computed_tokens) == (
+        3,
+        1,
+        16 + 16 - 10,
+    )
 
 
 def test_short_prompts_cannot_starve_the_oldest():
@@ -76,8 +80,8 @@ def test_short_prompts_cannot_starve_the_oldest():
 
 @pytest.mark.parametrize("mid_step", [False, True])
 @pytest.mark.parametrize("steps", range(8))
-async def test_an_abort_at_any_step_leaves_the_books_right(steps, mid_step):
-    bench = Bench(pages=16, prefill_tokens=16)
+async def test_an_abort_at_any_step_leaves_no_page_unaccounted(steps, mid_step):
+    bench = Bench(pages=16, max_prefill_tokens=16)
     await bench.run(words(1, 21))
     job = bench.submit(words(1, 75), 10)
     for _ in range(steps):
@@ -92,7 +96,7 @@ async def test_an_abort_at_any_step_leaves_the_books_right(steps, mid_step):
 
 
 async def test_a_full_queue_refuses_with_429():
-    bench = Bench(pages=16, waiting=2)
+    bench = Bench(pages=16, max_waiting=2)
     for n in range(2):
         bench.submit(words(n, 5))
     with pytest.raises(RequestError) as refusal:
@@ -112,7 +116,7 @@ async def test_a_request_that_breaks_the_model_fails_alone():
 
 
 async def test_requests_that_outlast_a_shutdown_are_told_so():
-    bench = Bench(pages=16, running=1, prefill_tokens=16)
+    bench = Bench(pages=16, max_running=1, max_prefill_tokens=16)
     jobs = [bench.submit(words(n, 40)) for n in range(2)]
     await bench.step()
     bench.engine.fail_all("Stopped.")
@@ -123,7 +127,7 @@ async def test_requests_that_outlast_a_shutdown_are_told_so():
 
 
 async def test_the_longest_cached_prefix_is_admitted_first():
-    bench = Bench(pages=64, running=1)
+    bench = Bench(pages=64, max_running=1)
     await bench.run(words(1, 100))
     cold, short, long = (bench.submit([*words(1, n), 900]) for n in (1, 40, 100))
     await bench.step()
@@ -133,7 +137,7 @@ async def test_the_longest_cached_prefix_is_admitted_first():
 
 
 async def test_a_cold_request_is_not_starved_by_warm_ones():
-    bench = Bench(pages=64, running=1)
+    bench = Bench(pages=64, max_running=1)
     await bench.run(words(1, 100))
     cold = bench.submit(words(2, 10))
     overtaken = 0
@@ -145,27 +149,27 @@ async def test_a_cold_request_is_not_starved_by_warm_ones():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("scope", [EVERYTHING, Scope()], ids=["kept", "not kept"])
-async def test_twins_share_one_prefill(scope, kind):
+@pytest.mark.parametrize("reuse", [EVERYTHING, ReuseLimits()], ids=["kept", "not kept"])
+async def test_forks_share_one_prefill(reuse, kind):
     bench = Bench(pages=64, **KINDS[kind])
-    first = bench.submit(words(1, 75), 5, scope)
-    twins = [bench.submit(words(1, 75), 5, scope, twin_of=first) for _ in range(3)]
+    first = bench.submit(words(1, 75), 5, reuse)
+    forks = [bench.submit(words(1, 75), 5, reuse, parent=first) for _ in range(3)]
     await bench.finish()
-    assert all(job.is_right for job in [first, *twins])
+    assert all(job.is_right for job in [first, *forks])
     assert bench.model.computed == 75 + 4 * 4
     assert bench.scheduler.prompt_tokens == 75
 
 
-async def test_twins_go_on_without_the_first_and_without_room_to_run_together():
-    bench = Bench(pages=64, running=2, prefill_tokens=16)
+async def test_forks_go_on_without_the_first_and_without_room_to_run_together():
+    bench = Bench(pages=64, max_running=2, max_prefill_tokens=16)
     for abort in (True, False):
         first = bench.submit(words(abort, 75), 5)
-        twins = [bench.submit(words(abort, 75), 5, twin_of=first) for _ in range(3)]
+        forks = [bench.submit(words(abort, 75), 5, parent=first) for _ in range(3)]
         await bench.step()
         if abort:
             first.abort()
         await bench.finish()
-        assert all(twin.is_right for twin in twins)
+        assert all(fork.is_right for fork in forks)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -188,17 +192,19 @@ async def test_a_repeats_first_token_waits_for_no_step_and_is_sent_once():
     outputs = [await asyncio.wait_for(again.next_output(), 5)]
     await bench.finish()
     outputs += [await again.next_output() for _ in range(3)]
-    assert [pick.token for pick, _ in outputs] == again.reply == first.reply
+    assert [sampled.token for sampled, _ in outputs] == again.reply == first.reply
     assert again.cached == 50
 
 
-@pytest.mark.parametrize("scope", [Scope("b:b", EVERYTHING.limit), Scope("a:a", limit=20), None])
-async def test_a_repeat_is_computed_for_another_tenant_a_narrower_scope_or_after_a_flush(scope):
+@pytest.mark.parametrize(
+    "reuse", [ReuseLimits("b:b", EVERYTHING.limit), ReuseLimits("a:a", limit=20), None]
+)
+async def test_a_repeat_is_computed_for_another_tenant_a_lower_reuse_limit_or_after_a_flush(reuse):
     bench = Bench(pages=16)
     await bench.run(words(1, 50))
-    if scope is None:
+    if reuse is None:
         bench.cache.flush(None)
-    job = await bench.run(words(1, 50), scope=scope or EVERYTHING)
+    job = await bench.run(words(1, 50), reuse=reuse or EVERYTHING)
     assert bench.model.computed == 100 - job.cached >= 80
 
 

@@ -7,42 +7,42 @@ import pytest
 
 from radix_cache import Prefix
 from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, Bench, words
-from workers.engine.cache.scope import Scope
-from workers.engine.scheduling.drafts import Drafter
+from workers.engine.cache.reuse_limits import ReuseLimits
+from workers.engine.scheduling.proposer import DraftProposer
 
 QUOTED = [*COUNTING[:100], 7, COUNTING[0]]  # the reply goes on to copy the first hundred
 
 
 @pytest.mark.parametrize("kind", ["full", "window"])
 async def test_a_reply_that_copies_its_prompt_takes_few_steps(kind):
-    bench = Bench(pages=32, draft_tokens=7, **KINDS[kind])
+    bench = Bench(pages=32, max_draft_tokens=7, **KINDS[kind])
     await bench.run(QUOTED, 90)
     assert bench.model.steps < 25
     assert bench.scheduler.accepted_tokens == bench.scheduler.drafted_tokens > 65
 
 
 async def test_a_recurrent_model_gets_no_drafts():
-    bench = Bench(pages=32, draft_tokens=7, **KINDS["state"])
+    bench = Bench(pages=32, max_draft_tokens=7, **KINDS["state"])
     await bench.run(QUOTED, 30)
     assert bench.scheduler.drafted_tokens == 0
 
 
 async def test_an_earlier_reply_is_a_draft_for_its_tenant_alone():
-    bench = Bench(pages=64, draft_tokens=7)
+    bench = Bench(pages=64, max_draft_tokens=7)
 
-    async def steps(scope):
+    async def steps(reuse):
         before = bench.model.steps
-        await bench.run([COUNTING[0]] * 2, 100, scope)
+        await bench.run([COUNTING[0]] * 2, 100, reuse)
         return bench.model.steps - before
 
     assert await steps(EVERYTHING) == 100
     assert await steps(EVERYTHING) < 30
-    assert await steps(Scope("b:b", EVERYTHING.limit)) == 100
-    assert await steps(Scope(EVERYTHING.namespace, limit=1)) == 100
+    assert await steps(ReuseLimits("b:b", EVERYTHING.limit)) == 100
+    assert await steps(ReuseLimits(EVERYTHING.namespace, limit=1)) == 100
 
 
 async def test_rejected_tokens_never_reach_the_tree():
-    bench = Bench(pages=32, draft_tokens=7)
+    bench = Bench(pages=32, max_draft_tokens=7)
     prompt = [*COUNTING[:30], *words(9, 20), COUNTING[0]]
     job = await bench.run(prompt, 32)
     assert bench.scheduler.drafted_tokens > bench.scheduler.accepted_tokens
@@ -53,10 +53,10 @@ async def test_rejected_tokens_never_reach_the_tree():
 
 
 async def test_a_draft_stops_at_an_end_token_and_at_the_limit():
-    bench = Bench(pages=32, draft_tokens=7)
+    bench = Bench(pages=32, max_draft_tokens=7)
     for length in range(20, 29):
-        stops = bench.submit(QUOTED, 90, Scope(), ends={COUNTING[length]})
-        await bench.run(QUOTED, length, Scope())
+        stops = bench.submit(QUOTED, 90, ReuseLimits(), ends={COUNTING[length]})
+        await bench.run(QUOTED, length, ReuseLimits())
         assert stops.reply == list(COUNTING[1 : length + 1])
 
 
@@ -64,7 +64,7 @@ async def test_seeded_samples_are_the_same_with_and_without_drafts():
     """Token for token, and so in distribution too."""
     replies = []
     for draft_tokens in (0, 7):
-        bench = Bench(pages=64, draft_tokens=draft_tokens)
+        bench = Bench(pages=64, max_draft_tokens=draft_tokens)
         for seed in range(10):
             job = bench.submit(QUOTED, 60, temperature=0.5, seed=seed)
             await bench.finish()
@@ -79,10 +79,10 @@ def test_drafting_turns_itself_down_when_drafts_fail():
     rng = random.Random(0)
     phrases = ([1, 2, 3, rng.randrange(100, 10**6)] for _ in range(100))
     tokens = np.array([token for phrase in phrases for token in phrase], np.int32)
-    drafter, wasted = Drafter(), []
+    proposer, wasted = DraftProposer(), []
     for length in range(1, len(tokens) - 8):
-        drafter.observe(tokens[:length])
-        draft = drafter.draft(7, break_even=0.25)
+        proposer.observe(tokens[:length])
+        draft = proposer.draft(7, break_even=0.25)
         wasted.append(int((draft != tokens[length : length + len(draft)]).sum()))
     assert sum(wasted[:40]) > 0
     assert sum(wasted[40:]) == 0

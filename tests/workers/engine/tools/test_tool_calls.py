@@ -8,12 +8,12 @@ import pytest
 from bus.engine import TOOLS, CacheDirective, Mark
 from tests.messages import assistant, system, user
 from workers.engine.api.prompts import PromptBuilder
-from workers.engine.text.reasoning import ThoughtReader, ThoughtTags
+from workers.engine.text.reasoning import ReasoningParser, ReasoningTags
 from workers.engine.text.template import ChatTemplate
-from workers.engine.tools import FORMS
-from workers.engine.tools.reader import CallReader
+from workers.engine.tools import FORMATS
+from workers.engine.tools.parser import ToolCallParser
 
-HERMES, MISTRAL, BY_NAME, LLAMA = FORMS
+HERMES, MISTRAL, BY_NAME, LLAMA = FORMATS
 HARD = r'{"s": "} \" { </tool_call> \\", "o": {"é": [1, {}]}}'
 BOTH = [("f", HARD), ("g", "{}")]
 
@@ -34,8 +34,8 @@ def read(reader, pieces):
     return [*map(reader.add, pieces), reader.add("", last=True)]
 
 
-def content_and_calls(form, pieces, **options):
-    steps, calls = read(CallReader(form, {"f", "g"}, **options), pieces), {}
+def content_and_calls(call_format, pieces, **options):
+    steps, calls = read(ToolCallParser(call_format, {"f", "g"}, **options), pieces), {}
     for piece in (piece for _, pieces in steps for piece in pieces):
         name, arguments = calls.get(piece.index, (piece.name, ""))
         calls[piece.index] = name, arguments + piece.arguments
@@ -47,7 +47,7 @@ WITH_ID = call("f", HARD, more=', "id": "abcdefghi"')
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "content", "calls"),
+    ("call_format", "text", "content", "calls"),
     [
         (HERMES, f"I will look.\n{hermes(F)}\n{hermes(G)}\n", "I will look.", BOTH),
         (HERMES, f"{hermes(F)} Done <tool", "Done <tool", BOTH[:1]),
@@ -65,13 +65,13 @@ WITH_ID = call("f", HARD, more=', "id": "abcdefghi"')
         (BY_NAME, f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{HARD}[TOOL_CALLS]g[ARGS]{{}}", "", BOTH),
     ],
 )
-def test_calls_are_read_however_the_text_is_cut(form, text, content, calls):
+def test_calls_are_read_however_the_text_is_cut(call_format, text, content, calls):
     for pieces in cuttings(text):
-        assert content_and_calls(form, pieces) == (content, calls), pieces
+        assert content_and_calls(call_format, pieces) == (content, calls), pieces
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("call_format", "text"),
     [
         (HERMES, "a < b, <tool> and <tool_call \n"),
         (HERMES, f"Use the {hermes('tag')} or {hermes('{broken}')}."),
@@ -83,19 +83,19 @@ def test_calls_are_read_however_the_text_is_cut(form, text, content, calls):
         (BY_NAME, "[TOOL_CALLS] are not needed"),
     ],
 )
-def test_what_is_no_call_stays_content(form, text):
+def test_what_is_no_call_stays_content(call_format, text):
     for pieces in cuttings(text):
-        assert content_and_calls(form, pieces) == (text, []), pieces
+        assert content_and_calls(call_format, pieces) == (text, []), pieces
 
 
 def test_arguments_are_passed_on_before_the_call_is_whole():
-    _, pieces = CallReader(HERMES, {"f"}).add('<tool_call>{"name": "f", "arguments": {"a": "lo')
+    _, pieces = ToolCallParser(HERMES, {"f"}).add('<tool_call>{"name": "f", "arguments": {"a": "lo')
     assert [(each.name, each.arguments) for each in pieces] == [("f", ""), ("", '{"a": "lo')]
 
 
 def test_without_parallel_calls_the_first_ends_the_reply():
     for pieces in cuttings(hermes(F) + hermes(G)):
-        assert content_and_calls(HERMES, pieces, several=False) == ("", BOTH[:1])
+        assert content_and_calls(HERMES, pieces, parallel=False) == ("", BOTH[:1])
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_without_parallel_calls_the_first_ends_the_reply():
     ],
 )
 def test_reasoning_is_kept_apart_however_the_text_is_cut(header, text, reasoning, answer):
-    tags = ThoughtTags()
+    tags = ReasoningTags()
     for pieces in cuttings(text):
-        steps = read(ThoughtReader(tags, tags.stage_after(header)), pieces)
+        steps = read(ReasoningParser(tags, tags.stage_after(header)), pieces)
         assert ["".join(each) for each in zip(*steps, strict=True)] == [reasoning, answer], pieces
 
 
@@ -186,7 +186,7 @@ NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 
 
 @pytest.mark.parametrize(
-    ("form", "writes_call"),
+    ("call_format", "writes_call"),
     [
         (HERMES, hermes("{{ c.function | tojson }}")),
         (LLAMA, ONE + call(NAME, ARGUMENTS, "parameters")),
@@ -194,15 +194,15 @@ NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
         (BY_NAME, f"{NINE}[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}"),
     ],
 )
-def test_a_template_with_tools_keeps_its_own_form(vocabulary, form, writes_call):
+def test_a_template_with_tools_keeps_its_own_format(vocabulary, call_format, writes_call):
     text = rendered(vocabulary, native(writes_call), AGENT)
-    assert builder(vocabulary, native(writes_call)).form is form
+    assert builder(vocabulary, native(writes_call)).call_format is call_format
     assert text.startswith(json.dumps(OFFERED) + "|Be kind.|Two")
     assert '{"n": 1}' in text
     assert '{"n": 2}' in text
 
 
-def test_a_form_that_cannot_be_read_is_replaced_by_one_that_can(vocabulary):
+def test_a_format_that_cannot_be_read_is_replaced_by_one_that_can(vocabulary):
     text = rendered(vocabulary, native(f"<function={NAME}>"), AGENT)
     assert text.startswith("null|Be kind.\n\nYou can call")
     assert hermes(call("f", '{"n": 2}')) in text

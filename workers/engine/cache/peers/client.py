@@ -9,17 +9,17 @@ import numpy as np
 
 from radix_cache import Prefix
 from radix_cache.keys import WIDTH
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.peers.messages import PATH, Handover, Message, Probe, Read
-from workers.engine.cache.plan import Plan
-from workers.engine.cache.scope import MarkDepths
-from workers.engine.cache.tiers.rows import Rows
+from workers.engine.cache.reuse_limits import MarkDepths
+from workers.engine.cache.tiers.storage import Rows
 
 T = TypeVar("T")
 
 PROBE_SECONDS = 2.0
 READ_SECONDS = 10.0  # for one piece
 HANDOVER_SECONDS = 10.0
-MOST_ANSWER_BYTES = 16
+MAX_ANSWER_BYTES = 16
 
 
 class PeerError(Exception):
@@ -27,40 +27,39 @@ class PeerError(Exception):
 
 
 class PeerClient:
-    def __init__(self, plan: Plan) -> None:
-        self._identity = plan.identity
-        self._headers = {"Authorization": f"Bearer {plan.peer_token}"}
+    def __init__(self, config: CacheConfig) -> None:
+        self._identity = config.identity
+        self._headers = {"Authorization": f"Bearer {config.peer_token}"}
         self._session: aiohttp.ClientSession | None = None
 
     async def probe(self, url: str, prefix: Prefix) -> int:
         answer = await self._post(
-            url, Probe(*self._about(prefix)), MOST_ANSWER_BYTES, PROBE_SECONDS
+            url, Probe(*self._prefix_fields(prefix)), MAX_ANSWER_BYTES, PROBE_SECONDS
         )
         return min(_decode(answer, int), len(prefix))
 
     async def read(self, url: str, prefix: Prefix, name: str, span: range, slot_bytes: int) -> Rows:
-        message, size = (
-            Read(*self._about(prefix), name, span.start, span.stop),
-            len(span) * slot_bytes,
-        )
-        if len(rows := await self._post(url, message, size, READ_SECONDS)) != size:
+        message = Read(*self._prefix_fields(prefix), name, span.start, span.stop)
+        size = len(span) * slot_bytes
+        rows = await self._post(url, message, size, READ_SECONDS)
+        if len(rows) != size:
             raise PeerError(f"it sent {len(rows):,} bytes of {size:,}")
         return np.frombuffer(rows, np.uint8).reshape(len(span), slot_bytes)
 
     async def hand_over(
         self, url: str, prefix: Prefix, source: str, marks: MarkDepths, idle_seconds: float
     ) -> bool:
-        message = Handover(*self._about(prefix), source, marks, idle_seconds)
-        return _decode(await self._post(url, message, MOST_ANSWER_BYTES, HANDOVER_SECONDS), bool)
+        message = Handover(*self._prefix_fields(prefix), source, marks, idle_seconds)
+        return _decode(await self._post(url, message, MAX_ANSWER_BYTES, HANDOVER_SECONDS), bool)
 
     async def close(self) -> None:
         if self._session:
             await self._session.close()
 
-    def _about(self, prefix: Prefix) -> tuple[str, str, bytes]:
+    def _prefix_fields(self, prefix: Prefix) -> tuple[str, str, bytes]:
         return self._identity, prefix.namespace, prefix.packed[: len(prefix) * WIDTH]
 
-    async def _post(self, url: str, message: Message, most_bytes: int, seconds: float) -> bytearray:
+    async def _post(self, url: str, message: Message, max_bytes: int, seconds: float) -> bytearray:
         self._session = self._session or aiohttp.ClientSession(headers=self._headers)
         body, answer = msgspec.msgpack.encode(message), bytearray()
         try:
@@ -76,8 +75,8 @@ class PeerClient:
                     )
                 async for part in reply.content.iter_any():
                     answer += part
-                    if len(answer) > most_bytes:
-                        raise PeerError(f"it sent more than {most_bytes:,} bytes")
+                    if len(answer) > max_bytes:
+                        raise PeerError(f"it sent more than {max_bytes:,} bytes")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise PeerError(str(error) or f"it took over {seconds:g} s") from error
         return answer

@@ -11,17 +11,17 @@ PATH = "/ace/prefix"
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 
 
-class AboutPrefix(Struct, frozen=True):
+class PrefixMessage(Struct, frozen=True):
     identity: str  # of the caller's weights and KV format
     namespace: str
     key: bytes  # the tokens, as int64
 
 
-class Probe(AboutPrefix, frozen=True, tag=True):
+class Probe(PrefixMessage, frozen=True, tag=True):
     """How many of these tokens are usable, from any tier? The reply is that number."""
 
 
-class Read(AboutPrefix, frozen=True, tag=True):
+class Read(PrefixMessage, frozen=True, tag=True):
     """The reply is these positions' slots, as raw rows. The whole key must be usable."""
 
     component: str
@@ -29,7 +29,7 @@ class Read(AboutPrefix, frozen=True, tag=True):
     stop: Count
 
 
-class Handover(AboutPrefix, frozen=True, tag=True):
+class Handover(PrefixMessage, frozen=True, tag=True):
     """Pull this from an engine that is stopping. The reply is whether there is room for more."""
 
     source: str

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from radix_cache import FULL, Slots, StoredNode
 from workers.engine.cache.marks import SavedMark
-from workers.engine.cache.tiers.disk import UNWRITTEN
+from workers.engine.cache.tiers.file_storage import UNWRITTEN
 
 HEADER = b"ace-fleet kv index, version 1\n"
 _BODY = len(HEADER) + sha256().digest_size
@@ -20,7 +20,7 @@ _BODY = len(HEADER) + sha256().digest_size
 
 class SavedNode(Struct, frozen=True, array_like=True):
     node_id: int
-    parent: int | None  # its position in the list, always an earlier one
+    parent: int | None  # the parent's position in the list, always an earlier one
     namespace: str
     key: bytes
     last_accessed: float
@@ -31,7 +31,7 @@ class Index(Struct, frozen=True):
     identity: str
     nodes: list[SavedNode]
     marks: list[SavedMark]
-    flushes: tuple[str, ...] = ()  # the ids of those that the nodes already reflect
+    flushes: tuple[str, ...] = ()  # ids of the flushes that were already applied
 
 
 def saved_node(record: StoredNode, checksums: Mapping[str, Slots]) -> SavedNode:
@@ -53,7 +53,8 @@ def decode(data: bytes, identity: str) -> Index:
     """Raises ValueError, with the reason, unless this engine can trust the index."""
     if not data.startswith(HEADER):
         raise ValueError("it is of another format or version")
-    if sha256(body := memoryview(data)[_BODY:]).digest() != data[len(HEADER) : _BODY]:
+    body = memoryview(data)[_BODY:]
+    if sha256(body).digest() != data[len(HEADER) : _BODY]:
         raise ValueError("it is torn or damaged")
     try:
         index = msgspec.msgpack.decode(body, type=Index)
@@ -98,7 +99,8 @@ def usable_records(nodes: Sequence[SavedNode], checksums: Mapping[str, Slots]) -
 def _intact_pairs(node: SavedNode, checksums: Mapping[str, Slots]) -> dict[str, Slots]:
     intact: dict[str, Slots] = {}
     for name in node.slots.keys() & checksums.keys():
-        slots, sums = (pairs := np.frombuffer(node.slots[name], "<i8").reshape(-1, 2)).T
+        pairs = np.frombuffer(node.slots[name], "<i8").reshape(-1, 2)
+        slots, sums = pairs.T
         if np.all((slots >= 0) & (slots < len(checksums[name])) & (sums != UNWRITTEN)):
             intact[name] = pairs
     return intact

@@ -1,4 +1,4 @@
-"""Gemma 3's language model: five sliding layers to a full one, and norms around each branch."""
+"""Gemma 3's language model: five sliding layers to a full one, and norms around each block."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from ace_kernels.interface import Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama
-from workers.engine.models.layers import Branch, Layer
+from workers.engine.models.layers import Layer, ResidualBlock
 from workers.engine.models.rope import Rope, read_rope
 from workers.engine.models.settings import Settings
 
@@ -58,7 +58,7 @@ class Gemma3(Llama[Matrix]):
 
     @classmethod
     def ropes(cls, settings: Settings, head_dim: int) -> Mapping[str, Rope]:
-        """Sliding layers have a base of their own, and `rope_scaling` passes them by."""
+        """Sliding layers have a RoPE base of their own, and ignore `rope_scaling`."""
         by_type = settings.section("rope_parameters").section
         full = {"rope_theta": settings.number("rope_theta", 1e6)} | by_type("full_attention").values
         full |= settings.section("rope_scaling").values
@@ -70,13 +70,13 @@ class Gemma3(Llama[Matrix]):
         }
 
     def layer(self, name: str, component: str, index: int) -> Layer[Matrix]:
-        def branch(before: str, into: Matrix, back: Matrix, after: str) -> Branch[Matrix]:
+        def block(before: str, into: Matrix, back: Matrix, after: str) -> ResidualBlock[Matrix]:
             first, last = (self.norm(f"{name}.{each}_layernorm") for each in (before, after))
-            return Branch(first, into, back, last)
+            return ResidualBlock(first, into, back, last)
 
         mixer, into, back = self.mixer(name, component, index)
         return Layer(
             mixer,
-            branch("input", into, back, "post_attention"),
-            branch("pre_feedforward", *self.feed_forward(name), "post_feedforward"),
+            block("input", into, back, "post_attention"),
+            block("pre_feedforward", *self.feed_forward(name), "post_feedforward"),
         )

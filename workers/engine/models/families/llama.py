@@ -10,12 +10,12 @@ from ace_kernels import FULL, WINDOW, AttentionShape
 from ace_kernels.interface import Attention, Mamba, Matrix, Norm
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
-from workers.engine.models.layers import Branch, Decoder, Layer
+from workers.engine.models.layers import Decoder, Layer, ResidualBlock
 from workers.engine.models.rope import Rope, read_rope
 from workers.engine.models.settings import Settings, invalid
 from workers.engine.models.weights import Weights
 
-MOST_LAYERS = 1024
+MAX_LAYERS = 1024
 LARGEST_HEAD = 512
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 
@@ -60,7 +60,7 @@ class Llama(Generic[Matrix]):
 
     @classmethod
     def component(cls, settings: Settings, index: int) -> str:
-        """Of a layer, where config.json does not list `layer_types`."""
+        """The cache component of a layer, where config.json does not list `layer_types`."""
         return FULL
 
     @classmethod
@@ -69,8 +69,9 @@ class Llama(Generic[Matrix]):
 
     @classmethod
     def _layers(cls, settings: Settings) -> list[str]:
-        if (count := settings.count("num_hidden_layers")) > MOST_LAYERS:
-            raise invalid(f"num_hidden_layers must be at most {MOST_LAYERS}, not {count}")
+        count = settings.count("num_hidden_layers")
+        if count > MAX_LAYERS:
+            raise invalid(f"num_hidden_layers must be at most {MAX_LAYERS}, not {count}")
         if not cls.layer_types or not (named := settings.names("layer_types")):
             return [cls.component(settings, index) for index in range(count)]
         if len(named) != count or set(named) - set(cls.layer_types):
@@ -111,8 +112,8 @@ class Llama(Generic[Matrix]):
         mixer, into, back = self.mixer(name, component, index)
         return Layer(
             mixer,
-            Branch(self.norm(f"{name}.input_layernorm"), into, back),
-            Branch(self.norm(f"{name}.post_attention_layernorm"), *self.feed_forward(name)),
+            ResidualBlock(self.norm(f"{name}.input_layernorm"), into, back),
+            ResidualBlock(self.norm(f"{name}.post_attention_layernorm"), *self.feed_forward(name)),
         )
 
     def mixer(

@@ -1,4 +1,4 @@
-"""Answer other engines, and leave them this one's hot prefixes when it stops."""
+"""Serve prefixes to other engines, and hand them the recently used ones at shutdown."""
 
 import asyncio
 import logging
@@ -9,34 +9,39 @@ from contextlib import suppress
 import msgspec
 
 from radix_cache import FULL, Node, Prefix, Run, Tier
-from workers.engine.cache.device import Device
+from workers.engine.cache.allocator import PageAllocator
+from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.fetcher import Fetcher
-from workers.engine.cache.marks import MarkLedger
+from workers.engine.cache.marks import MarkIndex
 from workers.engine.cache.peers.client import PeerClient, PeerError
 from workers.engine.cache.peers.messages import Handover, Message, Read
-from workers.engine.cache.plan import Plan
-from workers.engine.cache.tiers.mover import PIECE_BYTES
+from workers.engine.cache.tiers.copy_worker import PIECE_BYTES
 from workers.engine.errors import RequestError
 
-HOT_SECONDS = 600  # what was used longer ago is not handed over
-MOST_HANDED_OVER = 1024
-BUSY_SECONDS = 30  # an engine that was used this recently expects pulls as it stops,
-QUIET_SECONDS = 3  # until there has been none for this long
+RECENT_SECONDS = 600  # a prefix that was last used longer ago is not handed over
+MAX_HANDED_OVER = 1024
+BUSY_SECONDS = 30  # an engine that was used this recently waits for pulls when it stops
+QUIET_SECONDS = 3  # that wait ends after this long without a pull
 
 log = logging.getLogger(__name__)
 
 
-class Exchange:
+class PeerService:
     def __init__(
-        self, device: Device, plan: Plan, fetcher: Fetcher, client: PeerClient, marks: MarkLedger
+        self,
+        allocator: PageAllocator,
+        config: CacheConfig,
+        fetcher: Fetcher,
+        client: PeerClient,
+        marks: MarkIndex,
     ) -> None:
-        self._device = device
-        self._tree = device.tree
-        self._plan = plan
+        self._allocator = allocator
+        self._tree = allocator.tree
+        self._config = config
         self._fetcher = fetcher
         self._client = client
         self._marks = marks
-        self._leaving = False
+        self._stopping = False
         self._last_asked = 0.0
 
     async def answer(self, body: bytes) -> bytes:
@@ -45,34 +50,34 @@ class Exchange:
             prefix = Prefix(message.key, message.namespace)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"This is no message about a prefix: {error}.") from error
-        if message.identity != self._plan.identity:
+        if message.identity != self._config.identity:
             raise RequestError("This engine has other weights, precision or kernels.", status=409)
         if isinstance(message, Handover):
-            return msgspec.msgpack.encode(await self._take_over(message, prefix))
+            return msgspec.msgpack.encode(await self._accept_handover(message, prefix))
         self._last_asked = time.monotonic()
         if isinstance(message, Read):
             return await self._read(message, prefix)
         return msgspec.msgpack.encode(self._tree.match(prefix, Tier.DISK).length)
 
-    async def leave(self, url: str, siblings: Sequence[str], seconds: float) -> None:
-        """Share the hot prefixes among `siblings`, then stay while requests may still pull."""
-        self._leaving, began, now = True, time.monotonic(), time.time()
-        hot = [node for node in self._tree.nodes() if now - node.last_accessed < HOT_SECONDS]
-        if not (hot and siblings):
+    async def hand_over_prefixes(self, url: str, siblings: Sequence[str], seconds: float) -> None:
+        """Hands recent prefixes to `siblings`, then waits while requests may still pull."""
+        self._stopping, began, now = True, time.monotonic(), time.time()
+        recent = [node for node in self._tree.nodes() if now - node.last_accessed < RECENT_SECONDS]
+        if not (recent and siblings):
             return
         # Where a prefix is usable only at its checkpoints, those on the way must move too.
-        ends = [node for node in hot if not (node.children and self._plan.resumes_anywhere)]
+        ends = [node for node in recent if not (node.children and self._config.resumes_anywhere)]
         ends.sort(key=lambda node: (-node.last_accessed, node.depth))
-        queue = ends[:MOST_HANDED_OVER][::-1]
+        queue = ends[:MAX_HANDED_OVER][::-1]
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.gather(*(self._hand_over(url, each, queue) for each in siblings))
-                if any(now - node.last_accessed < BUSY_SECONDS for node in hot):
+                if any(now - node.last_accessed < BUSY_SECONDS for node in recent):
                     await self._until_quiet(began)
 
     async def _read(self, message: Read, prefix: Prefix) -> bytes:
-        name, mover = message.component, self._device.mover
-        match, component = self._tree.match(prefix, Tier.DISK), self._device.components.get(name)
+        name, copier = message.component, self._allocator.copier
+        match, component = self._tree.match(prefix, Tier.DISK), self._allocator.components.get(name)
         if match.length < len(prefix):
             raise RequestError("This prefix is no longer here; compute it.", status=409)
         if component is None:
@@ -80,33 +85,33 @@ class Exchange:
         first, count = component.start(match.length), message.stop - message.start
         if not first <= message.start < message.stop <= match.length:
             raise RequestError(f"Its {name} slots run from {first} to {match.length}.")
-        if count > 1 and count * mover.slot_bytes[name] > PIECE_BYTES:
+        if count > 1 and count * copier.slot_bytes[name] > PIECE_BYTES:
             raise RequestError(f"Ask for one slot, or for at most {PIECE_BYTES:,} bytes at a time.")
         runs = _cut(self._tree.locate(match, name), message.start - first, count)
         # Nothing needs a lock: later copies queue behind this job, and steps wait at its fence.
-        job = mover.submit(lambda: mover.read(name, runs))
+        job = copier.submit(lambda: copier.read(name, runs))
         for run in runs:
             if run.tier is Tier.DEVICE:
-                self._device.fence(name, run.slots)
+                self._allocator.fence(name, run.slots)
         try:
             return await asyncio.wrap_future(job)
         except OSError as error:
-            mover.warn(error)
+            copier.warn(error)
             raise RequestError("This prefix is damaged here; compute it.", status=409) from error
 
-    async def _take_over(self, message: Handover, prefix: Prefix) -> bool:
-        if self._leaving or not self._has_room_for(prefix, message.idle_seconds):
+    async def _accept_handover(self, message: Handover, prefix: Prefix) -> bool:
+        if self._stopping or not self._has_room_for(prefix, message.idle_seconds):
             return False
-        await asyncio.wait([self._fetcher.pull(prefix, message.source, insist=True)])
+        await asyncio.wait([self._fetcher.pull(prefix, message.source, force=True)])
         match = self._tree.match(prefix, Tier.DISK)
         self._marks.hold(tuple(m for m in message.marks if m[1] <= match.length), match.node)
         return True
 
     def _has_room_for(self, prefix: Prefix, idle_seconds: float) -> bool:
-        """Whether it would push out, to begin with, only what is colder or has a tier to go to."""
-        ledger, oldest = self._device.ledgers[FULL], self._tree.pool().oldest()
+        """Whether the prefix would first evict only what is older, or what can be demoted."""
+        pool, oldest = self._allocator.page_pools[FULL], self._tree.pool().oldest()
         missing = len(prefix) - self._tree.match(prefix).length
-        if self._device.mover.tiers or missing <= ledger.free * ledger.page_slots:
+        if self._allocator.copier.tiers or missing <= pool.free * pool.page_slots:
             return True
         return oldest is not None and oldest.node.last_accessed < time.time() - idle_seconds
 

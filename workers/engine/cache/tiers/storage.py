@@ -12,15 +12,15 @@ from radix_cache import Slots
 Rows = NDArray[np.uint8]  # [slots, bytes in a slot]
 
 
-class Shelf(Protocol):
-    """Both calls may raise OSError."""
+class Storage(Protocol):
+    """Reads and writes slots as rows of bytes. Both calls may raise OSError."""
 
     def read(self, slots: Slots) -> Rows: ...
 
     def write(self, slots: Slots, rows: Rows) -> None: ...
 
 
-class DeviceShelf:
+class DeviceStorage:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
@@ -31,7 +31,7 @@ class DeviceShelf:
         self._pool.write(slots, torch.from_numpy(rows))
 
 
-class HostShelf:
+class HostStorage:
     def __init__(self, pool: Pool, slots: int) -> None:
         self._rows = pool.host_rows(slots)
 

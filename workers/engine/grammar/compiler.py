@@ -42,8 +42,8 @@ class Matcher:
             )
 
 
-class Lexicon:
-    """A model's tokens as bytes. Building it holds up every thread, so it is built at start."""
+class GrammarCompiler:
+    """Compiles grammars for one tokenizer. Building it holds the GIL, so it is built at start."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._tokenizer = vocabulary.tokenizer
@@ -51,10 +51,10 @@ class Lexicon:
         self._trie: LLTokenizer | None
         try:
             self._trie = LLTokenizer(self._tokenizer.to_str(), n_vocab=vocab_size, eos_token=ends)
-        except ValueError:  # It is neither byte-level nor has bytes to fall back on.
+        except ValueError:  # The tokenizer is not byte-level, and has no byte fallback.
             self._trie = None
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
         if self._trie:
             return self._trie.decode_bytes([token])
@@ -62,13 +62,13 @@ class Lexicon:
         return text.encode()
 
     def marker(self, text: str) -> str:
-        """A grammar must name a special token by its id."""
+        """The grammar's term for `text`: a token id for a special token, or else a literal."""
         token = self._tokenizer.token_to_id(text)
         special = self._trie and token is not None and self._trie.is_special_token(token)
         return f"<[{token}]>" if special else json.dumps(text)
 
     def compile(self, lark: str, param: str) -> Matcher:
-        """Other threads run meanwhile."""
+        """Compiles a Lark grammar. llguidance releases the GIL meanwhile."""
         if self._trie is None:
             raise RequestError.unsupported(f"'{param}' with this model's tokenizer", param)
         matcher = Matcher(LLMatcher(self._trie, lark, log_level=0, limits=_LIMITS), param)

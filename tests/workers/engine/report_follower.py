@@ -5,14 +5,14 @@ import sys
 import numpy as np
 
 from radix_cache import Prefix
-from workers.engine.cache.scope import Scope
+from workers.engine.cache.reuse_limits import ReuseLimits
 
 
 def unpack(chain):
     return np.frombuffer(chain.hashes, "<i8").tolist()
 
 
-class Onlooker:
+class ReportFollower:
     """Follows the changes, as a gateway and the console do."""
 
     def __init__(self, cache):
@@ -20,14 +20,14 @@ class Onlooker:
         self.prefixes = {}  # of every mark that was ever sent
         self.marks, self.nodes = set(), {}
 
-    def scope(self, prompt, tenant, marks_reused):
+    def reuse(self, prompt, tenant, marks_reused):
         namespace = f"x:{tenant}"
         marks = []
         for depth in range(7, len(prompt) + 1, 7):
             marks.append((hash((tenant, *prompt[:depth])), depth))
             self.prefixes[marks[-1][0]] = Prefix(prompt[:depth], namespace)
         limit = sys.maxsize if marks_reused is None else 7 * marks_reused
-        return Scope(namespace, limit, protect=7, marks=tuple(marks[:marks_reused]))
+        return ReuseLimits(namespace, limit, protect=7, marks=tuple(marks[:marks_reused]))
 
     def catch_up(self):
         dropped, held = self.cache.marks.changes()

@@ -5,19 +5,19 @@ from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """The defaults suit a CPU."""
+class SchedulerConfig:
+    """The scheduler's limits. The defaults suit a CPU."""
 
-    prefill_tokens: int = 256  # in one step; every decoding request adds its own
-    running: int = 64
-    waiting: int = 1024
-    draft_tokens: int = 7  # for one request in one step
+    max_prefill_tokens: int = 256  # per step; each decoding request adds its own token
+    max_running: int = 64
+    max_waiting: int = 1024
+    max_draft_tokens: int = 7  # per request and step
     rows_per_step: float = 3.0  # what an empty step costs, in rows: the time to read the weights
 
     @classmethod
     def of(cls, device: str, *, speculation: bool) -> Self:
-        limits = cls() if device == "cpu" else cls(4096, running=256, rows_per_step=32)
-        return limits if speculation else replace(limits, draft_tokens=0)
+        config = cls() if device == "cpu" else cls(4096, max_running=256, rows_per_step=32)
+        return config if speculation else replace(config, max_draft_tokens=0)
 
     def break_even(self, decoding: int) -> float:
         """The chance of acceptance at which a draft token pays for its row."""

@@ -16,8 +16,8 @@ MarkDepths = tuple[tuple[int, int], ...]  # each mark's hash and depth
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
-    """The default reuses and keeps nothing."""
+class ReuseLimits:
+    """What one request may reuse and keep. The default is nothing."""
 
     namespace: str = ""
     limit: int = 0  # tokens past this depth are neither reused nor kept
@@ -28,7 +28,8 @@ class Scope:
     session: Hold | None = None
     pin: Hold | None = None
     pull_from: str = ""
-    most_cached: int = sys.maxsize  # reuse past this is another engine's prefill, and no hit
+    # Caps `cached_tokens`: what a prefill engine just computed is no hit.
+    max_cached: int = sys.maxsize
 
     @classmethod
     def of(
@@ -40,21 +41,21 @@ class Scope:
         def depth(marks: int) -> int:
             return max(mark_depths[: max(0, marks)], default=0)
 
-        reuse, most_cached = directive.reuse_marks, directive.most_cached
-        if directive.pin and reuse is None:
-            reuse = len(directive.marks) or None
+        reuse_marks, max_cached = directive.reuse_marks, directive.most_cached
+        if directive.pin and reuse_marks is None:
+            reuse_marks = len(directive.marks) or None
         hashes = (mark.hash for mark in directive.marks)
         return cls(
             namespace=f"{directive.namespace.encode().hex()}:{directive.tenant}",
-            limit=sys.maxsize if reuse is None else depth(reuse),
+            limit=sys.maxsize if reuse_marks is None else depth(reuse_marks),
             protect=depth(directive.protect_marks),
-            marks=tuple(zip(hashes, mark_depths, strict=True))[:reuse],
+            marks=tuple(zip(hashes, mark_depths, strict=True))[:reuse_marks],
             request_id=directive.request_id,
             header=header,
             session=directive.session,
             pin=directive.pin,
             pull_from=directive.pull_from,
-            most_cached=sys.maxsize if most_cached is None else max(0, most_cached),
+            max_cached=sys.maxsize if max_cached is None else max(0, max_cached),
         )
 
     def prefix(self, tokens: Tokens) -> Prefix:

@@ -1,4 +1,4 @@
-"""Remember results within a budget of bytes, dropping the least recently used."""
+"""A least-recently-used cache with a budget in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -10,8 +10,8 @@ V = TypeVar("V")
 _ENTRY_BYTES = 600  # what Python spends on an entry, beside its text and arrays
 
 
-class Memo(Generic[V]):
-    """Any thread may call it. No entry is found from another namespace, so none can be timed."""
+class LruCache(Generic[V]):
+    """A thread-safe LRU cache. Namespaces share no entry, so timing leaks nothing between them."""
 
     def __init__(self, budget: int) -> None:
         self._room = budget
@@ -20,7 +20,8 @@ class Memo(Generic[V]):
 
     def get(self, namespace: Hashable, key: Hashable) -> V | None:
         with self._lock:
-            if (entry := self._entries.get((namespace, key))) is None:
+            entry = self._entries.get((namespace, key))
+            if entry is None:
                 return None
             self._entries.move_to_end((namespace, key))
             return entry[0]

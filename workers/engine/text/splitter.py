@@ -15,24 +15,25 @@ _PROBE = (
 )
 
 
-class Cuts:
-    """A tokenizer never looks across a special token, and most never across the end of a word."""
+class TextSplitter:
+    """Splits text at special tokens and, where the tokenizer allows it, at word ends."""
 
     def __init__(self, tokenizer: Tokenizer, template_text: str) -> None:
         specials = map(re.escape, _lone_specials(tokenizer, template_text))
         self._special = re.compile("|".join(specials) or "(?!)")
-        self._cuts_words = _stops_at_words(tokenizer)
+        self._splits_words = _stops_at_words(tokenizer)
 
     def spans(self, text: str) -> list[tuple[int, int]]:
-        """A cut depends only on the text up to it, so texts that begin alike are cut alike."""
+        """The pieces of `text`. Texts with a common prefix are split alike within that prefix."""
         turns = [0, *(cut.start() for cut in self._special.finditer(text, 1)), len(text)]
         starts = [at for start, end in pairwise(turns) for at in self._starts(text, start, end)]
         return list(pairwise([*starts, len(text)]))
 
     def _starts(self, text: str, start: int, end: int) -> Iterator[int]:
         yield start
-        while self._cuts_words and (cut := _WORD_END.search(text, start + PIECE_CHARACTERS, end)):
-            yield (start := cut.start())
+        while self._splits_words and (cut := _WORD_END.search(text, start + PIECE_CHARACTERS, end)):
+            start = cut.start()
+            yield start
 
 
 def _lone_specials(tokenizer: Tokenizer, template_text: str) -> list[str]:

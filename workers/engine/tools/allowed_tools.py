@@ -21,10 +21,10 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
-    tools: Sequence[Tool]  # those that may be called
+class AllowedTools:
+    tools: Sequence[Tool]  # the tools that may be called
     required: bool = False
-    several: bool = True
+    parallel: bool = True
     narrowed: bool = False  # the prompt lists more tools than these
 
     @property
@@ -32,24 +32,26 @@ class Offer:
         return self.required or self.narrowed or any(tool.strict for tool in self.tools)
 
 
-def read_offer(listed: Sequence[object], choice: object, parallel: bool | None) -> Offer | None:
-    """None if no tool may be called."""
+def allowed_tools(
+    listed: Sequence[object], choice: object, parallel: bool | None
+) -> AllowedTools | None:
+    """Applies `tool_choice` to the listed tools. None if no tool may be called."""
     tools = {tool.name: tool for tool in map(_tool, listed)}
     if len(tools) < len(listed):
         raise RequestError("Two of 'tools' have the same name; rename one.", param="tools")
-    several = parallel is not False
+    parallel = parallel is not False
     match choice:
         case "none":
             return None
         case None | "auto":
-            return Offer([*tools.values()], several=several) if tools else None
+            return AllowedTools([*tools.values()], parallel=parallel) if tools else None
         case "required" if tools:
-            return Offer([*tools.values()], required=True, several=several)
+            return AllowedTools([*tools.values()], required=True, parallel=parallel)
         case {"type": "function"}:
-            return Offer([_chosen(choice, tools)], required=True, several=False)
+            return AllowedTools([_chosen(choice, tools)], required=True, parallel=False)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
             chosen = {tool.name: tool for tool in (_chosen(each, tools) for each in allowed)}
-            return Offer([*chosen.values()], mode == "required", several, narrowed=True)
+            return AllowedTools([*chosen.values()], mode == "required", parallel, narrowed=True)
     raise RequestError(
         "'tool_choice' must be 'none' or 'auto' or, beside 'tools', 'required', a function or "
         "allowed_tools.",

@@ -11,49 +11,51 @@ import numpy as np
 
 from ace_kernels import Pools
 from radix_cache import Copy, Run, Slots, Tier
-from workers.engine.cache.plan import SlotCounts
-from workers.engine.cache.tiers.pace import Pace
-from workers.engine.cache.tiers.rows import DeviceShelf, HostShelf, Rows, Shelf
+from workers.engine.cache.config import SlotCounts
+from workers.engine.cache.tiers.storage import DeviceStorage, HostStorage, Rows, Storage
+from workers.engine.cache.tiers.throughput import ThroughputEstimate
 
 T = TypeVar("T")
 
-PIECE_BYTES = 8 << 20  # the most that a copy holds in between, unless one slot is larger
+PIECE_BYTES = 8 << 20  # the size of a copy's buffer, unless one slot is larger
 SECONDS_BETWEEN_WARNINGS = 60.0
 
 log = logging.getLogger(__name__)
 
 
-class Mover:
-    """Jobs are numbered as they are submitted. The methods after `wait` belong inside a job."""
+class CopyWorker:
+    """Runs numbered copy jobs. Call the methods below `wait` only from inside a job."""
 
-    def __init__(self, pools: Pools, host: SlotCounts, disk: Mapping[str, Shelf]) -> None:
+    def __init__(self, pools: Pools, host: SlotCounts, disk: Mapping[str, Storage]) -> None:
         self.slot_bytes: dict[str, int] = {name: pool.slot_bytes for name, pool in pools.items()}
-        self._shelves: dict[Tier, Mapping[str, Shelf]] = {
-            Tier.DEVICE: {name: DeviceShelf(pool) for name, pool in pools.items()},
-            Tier.HOST: {name: HostShelf(pools[name], n) for name in pools if (n := host.get(name))},
+        self._storages: dict[Tier, Mapping[str, Storage]] = {
+            Tier.DEVICE: {name: DeviceStorage(pool) for name, pool in pools.items()},
+            Tier.HOST: {
+                name: HostStorage(pools[name], n) for name in pools if (n := host.get(name))
+            },
             Tier.DISK: disk,
         }
-        self.tiers = [tier for tier in (Tier.HOST, Tier.DISK) if self._shelves[tier]]
-        self.load_pace = {tier: Pace() for tier in self.tiers}  # in bytes
-        self.last_ticket = self._done = 0
+        self.tiers = [tier for tier in (Tier.HOST, Tier.DISK) if self._storages[tier]]
+        self.load_rate = {tier: ThroughputEstimate() for tier in self.tiers}  # in bytes
+        self.last_job_id = self._done = 0
         self._progress = threading.Condition()
         self._thread = ThreadPoolExecutor(1, "mover")
         self._quiet_until = 0.0
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        self.last_ticket += 1
+        self.last_job_id += 1
         job = self._thread.submit(work)
-        # A job of its own, since whoever awaits the work may cancel it.
+        # Counting is a separate job, because the caller may cancel the work.
         self._thread.submit(self._count_done)
         return job
 
-    def wait(self, ticket: int) -> None:
-        if self._done < ticket:
+    def wait(self, job_id: int) -> None:
+        if self._done < job_id:
             with self._progress:
-                self._progress.wait_for(lambda: self._done >= ticket)
+                self._progress.wait_for(lambda: self._done >= job_id)
 
-    def make(self, copies: Sequence[Copy]) -> list[Copy]:
-        """Returns those that failed."""
+    def run_copies(self, copies: Sequence[Copy]) -> list[Copy]:
+        """Makes the copies, and returns those that failed."""
         failed = []
         for copy in copies:
             began = time.perf_counter()
@@ -66,28 +68,33 @@ class Mover:
                 continue
             if copy.target is Tier.DEVICE:
                 size = len(copy.target_slots) * self.slot_bytes[copy.component]
-                self.load_pace[copy.source].record(size, time.perf_counter() - began)
+                self.load_rate[copy.source].record(size, time.perf_counter() - began)
         return failed
 
     def copy(self, name: str, source: Run, target: Run) -> None:
-        read, write = self._shelves[source.tier][name].read, self._shelves[target.tier][name].write
+        read, write = (
+            self._storages[source.tier][name].read,
+            self._storages[target.tier][name].write,
+        )
         for piece in self.pieces(name, len(source.slots)):
             write(target.slots[piece], read(source.slots[piece]))
 
     def read(self, name: str, runs: Sequence[Run]) -> bytes:
         return b"".join(
-            np.ascontiguousarray(self._shelves[run.tier][name].read(run.slots)).data for run in runs
+            np.ascontiguousarray(self._storages[run.tier][name].read(run.slots)).data
+            for run in runs
         )
 
     def write(self, name: str, slots: Slots, rows: Rows) -> None:
-        self._shelves[Tier.DEVICE][name].write(slots, rows)
+        self._storages[Tier.DEVICE][name].write(slots, rows)
 
     def pieces(self, name: str, slots: int) -> Iterator[slice]:
         size = max(1, PIECE_BYTES // max(1, self.slot_bytes[name]))
         return (slice(start, min(start + size, slots)) for start in range(0, slots, size))
 
     def warn(self, error: OSError) -> None:
-        if (now := time.monotonic()) >= self._quiet_until:
+        now = time.monotonic()
+        if now >= self._quiet_until:
             self._quiet_until = now + SECONDS_BETWEEN_WARNINGS
             log.warning("The disk tier failed, so some prefixes will be computed again: %s", error)
 

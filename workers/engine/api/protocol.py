@@ -13,22 +13,22 @@ from workers.engine.api.unsupported import UNSUPPORTED
 from workers.engine.errors import RequestError
 from workers.engine.grammar.schemas import Schema
 from workers.engine.text.template import Message
-from workers.engine.text.vocabulary import Defaults
-from workers.engine.tools.offer import MAX_TOOLS, Offer, read_offer
+from workers.engine.text.vocabulary import GenerationDefaults
+from workers.engine.tools.allowed_tools import MAX_TOOLS, AllowedTools, allowed_tools
 
 MAX_BODY_BYTES = 64 << 20
-MAX_FIELD_BYTES = 2 << 20  # of a field that is no part of the prompt
+MAX_FIELD_BYTES = 2 << 20  # for each field other than the prompt's
 MAX_MESSAGES = 20_000
 MAX_CHOICES = 16
 
 _Stop = Annotated[str, Meta(max_length=1_000)]
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Count = Annotated[int, Meta(ge=1)]
-_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _Biases = Annotated[dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1_024)]
 
 _PROMPT_FIELDS = ("messages", "tools", "documents", "prompt")
-# An escaped backslash or a whole pair is matched only to be stepped over.
+# Finds lone surrogates. Escaped backslashes and valid pairs match only so as to be skipped.
 _SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
@@ -46,8 +46,8 @@ class ResponseFormat(Struct):
     schema: Schema | None = None  # where llama.cpp's clients put it
 
 
-class Request(Defaults, kw_only=True):
-    """What both APIs share. Unknown fields are ignored, and null means the default."""
+class BaseRequest(GenerationDefaults, kw_only=True):
+    """The fields of both APIs. Unknown fields are ignored, and null means the default."""
 
     model: Annotated[str, Meta(max_length=1_000)] | None = None
     stream: bool | None = None
@@ -73,11 +73,11 @@ class Request(Defaults, kw_only=True):
         if self.best_of not in (None, self.n or 1):
             raise RequestError.unsupported("a 'best_of' other than 'n'", "best_of")
 
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens to list at each step. None: no log probabilities."""
+    def num_top_logprobs(self) -> int | None:
+        """How many top tokens to list per position, or None for no log probabilities."""
         return None
 
-    def offer(self) -> Offer | None:
+    def allowed_tools(self) -> AllowedTools | None:
         return None
 
     def stop_strings(self) -> list[str]:
@@ -85,7 +85,8 @@ class Request(Defaults, kw_only=True):
         return [stop for stop in stops if stop]
 
     def schema(self) -> Schema | None:
-        if (wanted := self.response_format) is None or wanted.type == "text":
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
             return None
         given = wanted.json_schema.schema if wanted.json_schema else wanted.schema
         if given is None and wanted.type == "json_schema":
@@ -94,13 +95,13 @@ class Request(Defaults, kw_only=True):
         return {"type": "object"} if given is None else given
 
 
-class ChatRequest(Request, kw_only=True):
+class ChatRequest(BaseRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
-    top_logprobs: _Alternatives | None = None
+    top_logprobs: _TopLogprobs | None = None
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -114,11 +115,11 @@ class ChatRequest(Request, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
 
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs or 0 if self.logprobs else None
 
-    def offer(self) -> Offer | None:
-        return read_offer(self.tools or (), self.tool_choice, self.parallel_tool_calls)
+    def allowed_tools(self) -> AllowedTools | None:
+        return allowed_tools(self.tools or (), self.tool_choice, self.parallel_tool_calls)
 
     def template_variables(self) -> dict[str, Any]:
         variables = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
@@ -128,9 +129,9 @@ class ChatRequest(Request, kw_only=True):
         return {**variables, **own, "tools": self.tools or None}
 
 
-class CompletionRequest(Request, kw_only=True):
+class CompletionRequest(BaseRequest, kw_only=True):
     prompt: str | list[_TokenId | str | list[_TokenId]]
-    logprobs: _Alternatives | bool | None = None
+    logprobs: _TopLogprobs | bool | None = None
     tools: list[Any] | None = None
 
     def __post_init__(self) -> None:
@@ -138,11 +139,11 @@ class CompletionRequest(Request, kw_only=True):
         self.max_tokens = self.max_tokens or 16
         if self.tools:
             raise RequestError.unsupported("'tools' outside a chat", "tools")
-        if self.echo and self.alternatives() is not None:
+        if self.echo and self.num_top_logprobs() is not None:
             what = "'echo' beside 'logprobs', which asks for the prompt's log probabilities"
             raise RequestError.unsupported(what, "echo")
 
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
     def only_prompt(self) -> str | list[int]:
@@ -157,11 +158,11 @@ class CompletionRequest(Request, kw_only=True):
         return tokens
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=BaseRequest)
 
 
 def parse(body: bytes, kind: type[R], refuse_oversize: Callable[[memoryview, str], None]) -> R:
-    """Decoding holds up every thread, so each field's size is checked first."""
+    """Decodes a body. Decoding holds the GIL, so each field's size is checked first."""
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
         try:

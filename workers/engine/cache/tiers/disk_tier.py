@@ -1,4 +1,4 @@
-"""The disk tier's folder across restarts: take it over, keep its index, and fill it at a stop."""
+"""Manage the disk tier's folder: lock it, restore and save its index, and fill it at shutdown."""
 
 import asyncio
 import fcntl
@@ -14,44 +14,44 @@ from pathlib import Path
 import numpy as np
 
 from radix_cache import Copy, RadixTree
-from workers.engine.cache.marks import MarkLedger
-from workers.engine.cache.plan import Plan
+from workers.engine.cache.config import CacheConfig
+from workers.engine.cache.marks import MarkIndex
 from workers.engine.cache.tiers import index
-from workers.engine.cache.tiers.disk import UNWRITTEN, DiskShelf
-from workers.engine.cache.tiers.mover import Mover
+from workers.engine.cache.tiers.copy_worker import CopyWorker
+from workers.engine.cache.tiers.file_storage import UNWRITTEN, FileStorage
 from workers.engine.errors import StartupError
 
-MOST_INDEX_BYTES_PER_SLOT = 1024  # a node for each slot, and then some; more is a foreign file
-INDEX_SHARE_OF_STOP = 0.2  # of a stop's time, left for writing the index
+MAX_INDEX_BYTES_PER_SLOT = 1024  # generous; a larger file is not our index
+INDEX_SHARE_OF_STOP = 0.2  # the share of the shutdown time that is left for writing the index
 
 log = logging.getLogger(__name__)
 
 
-class Archive:
+class DiskTier:
     def __init__(
         self,
-        plan: Plan,
+        config: CacheConfig,
         slot_bytes: Mapping[str, int],
         tree: RadixTree,
-        marks: MarkLedger,
+        marks: MarkIndex,
         flushes: deque[str],
     ) -> None:
-        if plan.folder is None:
+        if config.folder is None:
             raise StartupError("A disk tier needs a folder; set kv_folder, or disk_kv_tokens to 0.")
-        self._lock = _lock(plan.folder)
-        self._path = plan.folder / "index"
-        self._identity = plan.identity
+        self._lock = _lock(config.folder)
+        self._path = config.folder / "index"
+        self._identity = config.identity
         self._tree = tree
         self._marks = marks
         self._flushes = flushes
-        self.shelves = {
-            name: DiskShelf(plan.folder / f"{name}.kv", plan.disk[name], size)
+        self.storages = {
+            name: FileStorage(config.folder / f"{name}.kv", config.disk[name], size)
             for name, size in slot_bytes.items()
         }
-        self._checksums = {name: shelf.checksums for name, shelf in self.shelves.items()}
-        self._restore(most_bytes=(1 << 20) + MOST_INDEX_BYTES_PER_SLOT * sum(plan.disk.values()))
+        self._checksums = {name: storage.checksums for name, storage in self.storages.items()}
+        self._restore(max_bytes=(1 << 20) + MAX_INDEX_BYTES_PER_SLOT * sum(config.disk.values()))
 
-    def save_index(self, mover: Mover) -> Future[None]:
+    def save_index(self, copier: CopyWorker) -> Future[None]:
         """Record what lies on disk now. No transfer may be under way."""
         records, marks, flushes = self._tree.stored(), self._marks.saved(), tuple(self._flushes)
 
@@ -64,22 +64,24 @@ class Archive:
                 draft.write_bytes(index.encode(index.Index(self._identity, nodes, marks, flushes)))
                 draft.replace(self._path)
             except OSError as error:
-                mover.warn(error)
+                copier.warn(error)
 
-        return mover.submit(write)
+        return copier.submit(write)
 
-    async def close(self, mover: Mover, seconds: float) -> None:
-        """Move all that fits to disk, the most recently used first, for as long as time lasts."""
+    async def close(self, copier: CopyWorker, seconds: float) -> None:
+        """Writes all that fits to disk, the most recently used first, until time runs out."""
         deadline = time.monotonic() + seconds * (1 - INDEX_SHARE_OF_STOP)
         if transfer := self._tree.demote_all(time.time()).transfer:
             await asyncio.wrap_future(
-                mover.submit(lambda: self._copy_hottest(mover, transfer.copies, deadline))
+                copier.submit(lambda: self._copy_most_recent(copier, transfer.copies, deadline))
             )
             self._tree.finish(transfer, time.time())  # the index tells which slots were written
-        await asyncio.wrap_future(self.save_index(mover))
+        await asyncio.wrap_future(self.save_index(copier))
         os.close(self._lock)
 
-    def _copy_hottest(self, mover: Mover, copies: Sequence[Copy], deadline: float) -> None:
+    def _copy_most_recent(
+        self, copier: CopyWorker, copies: Sequence[Copy], deadline: float
+    ) -> None:
         # Order matters only where copies share a slot, and there the last one alone counts.
         taken = {name: np.zeros(len(sums), np.bool_) for name, sums in self._checksums.items()}
         lasting = []
@@ -89,17 +91,17 @@ class Archive:
             taken[name][targets], self._checksums[name][targets] = True, UNWRITTEN
             lasting.append(replace(copy, source_slots=sources[mine], target_slots=targets[mine]))
         for copy in sorted(lasting, key=lambda copy: (-copy.node.last_accessed, copy.start)):
-            for piece in mover.pieces(copy.component, len(copy.source_slots)):
+            for piece in copier.pieces(copy.component, len(copy.source_slots)):
                 if time.monotonic() >= deadline:
                     return
                 sources, targets = copy.source_slots[piece], copy.target_slots[piece]
-                mover.make([replace(copy, source_slots=sources, target_slots=targets)])
+                copier.run_copies([replace(copy, source_slots=sources, target_slots=targets)])
 
-    def _restore(self, most_bytes: int) -> None:
+    def _restore(self, max_bytes: int) -> None:
         try:
             if self._path.is_file():
                 with self._path.open("rb") as file:
-                    saved = index.decode(file.read(most_bytes), self._identity)
+                    saved = index.decode(file.read(max_bytes), self._identity)
                 records = index.usable_records(saved.nodes, self._checksums)
                 nodes = self._tree.restore(records, time.time())
                 former_ids = (record.node_id for record in records)
@@ -109,8 +111,8 @@ class Archive:
             log.warning("The disk tier starts empty, ignoring %s: %s", self._path, error)
             for checksums in self._checksums.values():
                 checksums[:] = UNWRITTEN
-        for shelf in self.shelves.values():
-            shelf.trim()
+        for storage in self.storages.values():
+            storage.trim()
 
 
 def _lock(folder: Path) -> int:

@@ -11,13 +11,13 @@ from zlib import crc32
 import numpy as np
 
 from radix_cache import Slots
-from workers.engine.cache.tiers.rows import Rows
+from workers.engine.cache.tiers.storage import Rows
 
 UNWRITTEN = 0
 
 
-class DiskShelf:
-    """A slot that is torn, stale or another engine's fails its checksum, so nothing is synced."""
+class FileStorage:
+    """Slots in a file. A torn, stale or foreign slot fails its checksum, so no fsync is needed."""
 
     def __init__(self, path: Path, slots: int, slot_bytes: int) -> None:
         self.checksums = np.zeros(slots, np.int64)
@@ -27,7 +27,7 @@ class DiskShelf:
     def read(self, slots: Slots) -> Rows:
         rows = np.zeros((len(slots), self._slot_bytes), np.uint8)
         with self._opened(os.O_RDONLY) as file:
-            for offset, part in self._stretches(slots, rows):
+            for offset, part in self._contiguous_runs(slots, rows):
                 os.preadv(file, [part], offset)
         if not np.array_equal(_checksums(rows), self.checksums[slots]):
             raise OSError(errno.EBADMSG, "a checksum does not match", str(self._path))
@@ -37,7 +37,7 @@ class DiskShelf:
         self.checksums[slots] = UNWRITTEN
         rows = np.ascontiguousarray(rows)
         with self._opened(os.O_WRONLY | os.O_CREAT) as file:
-            for offset, part in self._stretches(slots, rows):
+            for offset, part in self._contiguous_runs(slots, rows):
                 written = 0
                 while written < len(part):
                     written += os.pwrite(file, part[written:], offset + written)
@@ -57,7 +57,7 @@ class DiskShelf:
         finally:
             os.close(file)
 
-    def _stretches(self, slots: Slots, rows: Rows) -> Iterator[tuple[int, memoryview]]:
+    def _contiguous_runs(self, slots: Slots, rows: Rows) -> Iterator[tuple[int, memoryview]]:
         """Each run of neighbouring slots: where it lies in the file, and its rows."""
         breaks = np.flatnonzero(np.diff(slots) != 1) + 1
         for start, stop in pairwise([0, *breaks.tolist(), len(slots)]):

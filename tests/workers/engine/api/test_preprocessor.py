@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Tokenizer
 from tests.messages import user
 from tests.workers.engine.parts import chat
 from tests.workers.engine.tools.test_tool_calls import ARGUMENTS, NAME, call, hermes, native
-from workers.engine.api.planning import Planner
+from workers.engine.api.preprocessor import Preprocessor
+from workers.engine.api.protocol import ChatRequest, CompletionRequest
 from workers.engine.api.replies import ReplyWriter
-from workers.engine.api.requests import ChatRequest, CompletionRequest
 from workers.engine.errors import RequestError, StartupError
 from workers.engine.text.vocabulary import read_vocabulary
 
@@ -22,7 +22,7 @@ ONLY_ROME = {"type": "string", "pattern": "^Rome+$"}
 CITY = {"type": "object", "properties": {"city": ONLY_ROME}, "required": ["city"]}
 ROME = '{"city": "Rome"}'
 THINKS = "{# <think> #}"
-FORMS = {
+FORMATS = {
     "hermes": (hermes("{{ c.function | tojson }}"), hermes(call("f", ROME)), "{0}\n{0}"),
     "llama": (call(NAME, ARGUMENTS, "parameters"), call("f", ROME, "parameters"), "{0}; {0}"),
     "mistral": (
@@ -38,7 +38,7 @@ def tools(**more):
     return [{"type": "function", "function": {"name": "f", "parameters": CITY, **more}}]
 
 
-def shaped(schema):
+def normalized(schema):
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
@@ -47,25 +47,27 @@ class Scripted:
 
     def __init__(self, folder):
         self.vocabulary = read_vocabulary(folder)
-        self.planner = Planner(self.vocabulary, VOCAB_SIZE, 4096)
+        self.preprocessor = Preprocessor(self.vocabulary, VOCAB_SIZE, 4096)
 
-    async def plan(self, **fields):
+    async def prepare(self, **fields):
         body = json.dumps(chat([user("Go.")], max_tokens=200) | fields).encode()
-        return await self.planner.plan(ChatRequest, body, alone=True)
+        return await self.preprocessor.prepare(ChatRequest, body, alone=True)
 
     async def says(self, text, **fields):
         """The reply's only choice, or None if the request does not let the model say this."""
-        plan, deltas = await self.plan(**fields), []
-        (choice,) = plan.choices
+        prepared, deltas = await self.prepare(**fields), []
+        (choice,) = prepared.choices
         for token in [*self.vocabulary.tokenizer.encode(text).ids, 2]:
             logits = np.zeros(VOCAB_SIZE, np.float32)
             logits[token] = 1
-            if (pick := choice.sequence.sampler.pick(logits)).token != token:
+            if (sampled := choice.sequence.sampler.sampled(logits)).token != token:
                 return None
-            deltas.append(choice.read(pick, choice.sequence.append(pick)))
+            deltas.append(choice.read(sampled, choice.sequence.append(sampled)))
             if deltas[-1].finish_reason:
                 break
-        reply = json.loads(ReplyWriter(plan, "m", self.planner.lexicon.spell, {}).whole(deltas))
+        reply = json.loads(
+            ReplyWriter(prepared, "m", self.preprocessor.compiler.token_bytes, {}).whole(deltas)
+        )
         return reply["choices"][0] | reply["usage"]["completion_tokens_details"]
 
 
@@ -87,10 +89,10 @@ def plain(model_folder):
     return Scripted(model_folder)
 
 
-@pytest.fixture(scope="module", params=[*FORMS, "prompted"])
+@pytest.fixture(scope="module", params=[*FORMATS, "prompted"])
 def speaker(request, marked, plain):
     """A model, and how it writes two calls."""
-    writes_call, one, two = FORMS.get(request.param, FORMS["hermes"])
+    writes_call, one, two = FORMATS.get(request.param, FORMATS["hermes"])
     if request.param == "prompted":
         return plain, two.format(one)
     (marked / "chat_template.jinja").write_text(native(writes_call) + THINKS)
@@ -101,12 +103,12 @@ def calls_of(choice):
     return [each["function"] for each in choice["message"].get("tool_calls", ())]
 
 
-async def test_each_form_is_forced_and_read(speaker):
+async def test_each_format_is_forced_and_read(speaker):
     model, text = speaker
     wrong, twice = text.replace("Rome", "Oslo"), [{"name": "f", "arguments": ROME}] * 2
     free, strict = {"tools": tools()}, {"tools": tools(strict=True)}
     required = free | {"tool_choice": "required"}
-    beside_json = free | {"response_format": shaped(CITY)}
+    beside_json = free | {"response_format": normalized(CITY)}
     once = text.replace(", " + call("f", ROME), "")  # a grammar makes Mistral close its list
     for fields in (free, strict, required, beside_json):
         choice = await model.says(text, **fields)
@@ -120,7 +122,7 @@ async def test_each_form_is_forced_and_read(speaker):
         choice = await model.says(answer, **free, response_format={"type": "json_object"})
         assert choice["message"]["content"] == answer
     unwanted = await model.says(text, **free, tool_choice="none")
-    unwanted_plan = await model.plan(**free, tool_choice="none")
+    unwanted_plan = await model.prepare(**free, tool_choice="none")
     prompt = model.vocabulary.tokenizer.decode(unwanted_plan.choices[0].sequence.tokens)
     assert (unwanted is None) == ("city" in prompt)  # barred by a token, or else not shown
     assert unwanted is None or not calls_of(unwanted)
@@ -143,7 +145,7 @@ async def test_a_model_that_reasons_may_do_so_before_what_is_forced(speaker, pla
     model, text = speaker
     thought = "<think>\nHm.\n</think>\n\n"
     called = await model.says(thought + text, tools=tools(), tool_choice="required")
-    answered = await model.says(thought + ROME, response_format=shaped(CITY))
+    answered = await model.says(thought + ROME, response_format=normalized(CITY))
     if model is plain:
         assert called is answered is None
         return
@@ -153,24 +155,26 @@ async def test_a_model_that_reasons_may_do_so_before_what_is_forced(speaker, pla
 
 
 async def test_json_has_no_endless_padding_and_no_unlisted_keys(plain):
-    wanted = {"response_format": shaped(CITY)}
+    wanted = {"response_format": normalized(CITY)}
     assert await plain.says('{\n  "city": "Rome"\n}', **wanted)
     assert not await plain.says('{\n\n\n"city": "Rome"}', **wanted)
     assert not await plain.says('{"city": "Rome", "more": 1}', **wanted)
-    opened = shaped(CITY | {"additionalProperties": True})
+    opened = normalized(CITY | {"additionalProperties": True})
     assert await plain.says('{"city": "Rome", "more": 1}', response_format=opened)
-    number = await plain.says("12", response_format=shaped({"type": "integer"}))
+    number = await plain.says("12", response_format=normalized({"type": "integer"}))
     assert (number["message"]["content"], number["finish_reason"]) == ("12", "stop")
 
 
 async def test_parts_of_a_schema_are_closed_unless_they_are_combined(plain):
     part, text = {"$ref": "#/$defs/city"}, '{"city": "Rome", "more": 1}'
-    optional = shaped({"$defs": {"city": CITY}, "anyOf": [part, {"type": "null"}]})
+    optional = normalized({"$defs": {"city": CITY}, "anyOf": [part, {"type": "null"}]})
     assert await plain.says(ROME, response_format=optional)
     assert not await plain.says(text, response_format=optional)
     more = {"properties": {"more": {"type": "integer"}}, "required": ["more"]}
     for extended in ({"allOf": [part, more]}, part | more):
-        assert await plain.says(text, response_format=shaped({"$defs": {"city": CITY}} | extended))
+        assert await plain.says(
+            text, response_format=normalized({"$defs": {"city": CITY}} | extended)
+        )
 
 
 def nested(depth):
@@ -209,21 +213,21 @@ def either(rest, level):
 )
 async def test_a_schema_that_cannot_be_enforced_is_refused(plain, schema, cause):
     with pytest.raises(RequestError, match=cause) as refusal:
-        await plain.plan(response_format=shaped(schema))
+        await plain.prepare(response_format=normalized(schema))
     assert (refusal.value.status, refusal.value.param) == (400, "response_format")
 
 
 async def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_express(plain):
     parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(RequestError, match="uniqueItems"):
-        await plain.plan(tools=tools(parameters=parameters, strict=True))
+        await plain.prepare(tools=tools(parameters=parameters, strict=True))
     loose = {"tools": tools(parameters=parameters), "tool_choice": "required"}
     assert await plain.says(hermes(call("f", '{"a": [1, 1]}')), **loose)
 
 
 async def test_ignore_eos_is_refused_where_a_grammar_would_end_the_reply(plain):
     with pytest.raises(RequestError, match="ignore_eos"):
-        await plain.plan(tools=tools(strict=True), ignore_eos=True)
+        await plain.prepare(tools=tools(strict=True), ignore_eos=True)
 
 
 async def test_stops_wait_for_min_tokens(plain):
@@ -238,8 +242,10 @@ async def test_stops_wait_for_min_tokens(plain):
 
 async def test_a_null_max_tokens_is_a_completions_default(plain):
     body = b'{"prompt": "Go", "max_tokens": null}'
-    sequence = (await plain.planner.plan(CompletionRequest, body, alone=True)).choices[0].sequence
-    assert sequence.longest - sequence.length == 16
+    sequence = (
+        (await plain.preprocessor.prepare(CompletionRequest, body, alone=True)).choices[0].sequence
+    )
+    assert sequence.max_length - sequence.length == 16
 
 
 async def test_the_models_defaults_fill_what_the_request_leaves_out(marked, tmp_path):

@@ -6,28 +6,30 @@ from collections import OrderedDict
 from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
 
-MOST_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 
 
-class Repeats:
-    """Logits alone are no hit: the tree must also hold the whole prompt, for the reply."""
+class LogitsCache:
+    """An LRU cache of prompts' last logits. A hit also needs the whole prompt in the tree."""
 
     def __init__(self) -> None:
         self._logits: OrderedDict[tuple[str, bytes], Logits] = OrderedDict()
 
-    def remember(self, sequence: Sequence, logits: Logits) -> None:
+    def put(self, sequence: Sequence, logits: Logits) -> None:
         if sequence.keeps_prompt:
             self._logits[_key(sequence)] = logits.copy()
-            while len(self._logits) * logits.nbytes > MOST_BYTES:
+            while len(self._logits) * logits.nbytes > MAX_BYTES:
                 self._logits.popitem(last=False)
 
-    def recall(self, sequence: Sequence) -> Logits | None:
-        if sequence.replied or not sequence.keeps_prompt:
+    def get(self, sequence: Sequence) -> Logits | None:
+        if sequence.num_output_tokens or not sequence.keeps_prompt:
             return None
-        if (logits := self._logits.get(key := _key(sequence))) is not None:
+        key = _key(sequence)
+        logits = self._logits.get(key)
+        if logits is not None:
             self._logits.move_to_end(key)
         return logits
 
 
 def _key(sequence: Sequence) -> tuple[str, bytes]:
-    return sequence.scope.namespace, hashlib.sha256(sequence.tokens.data).digest()
+    return sequence.reuse.namespace, hashlib.sha256(sequence.tokens.data).digest()

@@ -1,4 +1,4 @@
-"""How one family of models writes a tool call: enough to read it, to force it and to replay it."""
+"""How one family of models writes a tool call: enough to parse, constrain and replay it."""
 
 import json
 import re
@@ -19,13 +19,13 @@ OBJECT_HEAD = re.compile(
 )
 
 
-class Form(ABC):
-    """The defaults suit calls that are JSON objects."""
+class ToolCallFormat(ABC):
+    """One model family's tool call syntax. The defaults suit calls that are JSON objects."""
 
-    telltale: str  # what a template writes for a call of `probe(x=1)`, less white space
-    opener: str  # stands before the first call
-    opener_optional = False  # then a reply may simply begin with a call
-    glue: tuple[str, ...]  # all else that stands around and between calls, white space aside
+    signature: str  # what a template writes for a call of `probe(x=1)`, less white space
+    start_tag: str  # stands before the first call
+    start_tag_optional = False  # if true, a reply may begin with a call and no start tag
+    separators: tuple[str, ...]  # the other text around and between calls, white space aside
     head = OBJECT_HEAD
     is_object = True  # False: nothing of a call follows its arguments
 
@@ -34,8 +34,8 @@ class Form(ABC):
         """One call in Lark, given the name of the rule for its arguments."""
 
     @abstractmethod
-    def calls_rule(self, several: bool, marker: Marker) -> str:
-        """All that follows the opener, in Lark, in terms of the rule `call`."""
+    def calls_rule(self, parallel: bool, marker: Marker) -> str:
+        """All that follows the start tag, in Lark, in terms of the rule `call`."""
 
     def new_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
@@ -46,7 +46,7 @@ class Form(ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class CallPiece:
+class ToolCallDelta:
     """The start of a call, if it has a name, or else more of the last call's arguments."""
 
     index: int

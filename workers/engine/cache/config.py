@@ -1,4 +1,4 @@
-"""The shape of one engine's cache: its components, their pools in each tier, and its policies."""
+"""The configuration of one engine's cache: its components, pool sizes and policies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,22 +26,22 @@ class PagedWindow(Window):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CacheConfig:
     device: SlotCounts
     window: int | None = None
     step_tokens: int = 256  # the longest chunk
     host: SlotCounts = field(default_factory=dict)
     disk: SlotCounts = field(default_factory=dict)
     folder: Path | None = None  # of the disk tier
-    identity: str = ""  # of the weights and the KV format: rows move only where it is equal
+    identity: str = ""  # names the weights and KV format; KV moves only between equal identities
     eviction: str = "adaptive"
     pinned_share: float = 0.5
     protected_share: float = 0.25
-    peer_token: str = ""  # opens other engines, to pull prefixes from them
+    peer_token: str = ""  # the bearer token for pulling prefixes from other engines
 
     @property
     def resumes_anywhere(self) -> bool:
-        """Whether every head of a cached prefix is usable too, as under full attention alone."""
+        """Whether a cached prefix can be reused at any length, as under full attention alone."""
         return len(self.device) == 1
 
     def components(self) -> list[Component]:

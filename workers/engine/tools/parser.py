@@ -1,4 +1,4 @@
-"""Tell a reply's tool calls from its content as the text comes, however it is cut up.
+"""Parse tool calls out of a streamed reply, however its text is split into deltas.
 
 Arguments are passed on as the model writes them. What looks like a call but is none stays content.
 """
@@ -10,132 +10,138 @@ from typing import TypeVar
 import msgspec
 
 from workers.engine.text.detokenizer import possible_start
-from workers.engine.tools.form import CallPiece, Form
+from workers.engine.tools.call_format import ToolCallDelta, ToolCallFormat
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # it yields when it needs more text
+Parsing = Generator[None, None, T]  # a parser that yields when it needs more text
 
-_LONGEST_HEAD = 300
+_MAX_HEAD_CHARACTERS = 300
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
-class CallReader:
-    def __init__(self, form: Form, names: Collection[str], *, several: bool = True) -> None:
+class ToolCallParser:
+    def __init__(
+        self, call_format: ToolCallFormat, names: Collection[str], *, parallel: bool = True
+    ) -> None:
         self.calls = 0
         self.done = False  # the only call that was allowed is whole
         self.cut = False  # the reply ended inside a call's arguments
-        self._form = form
+        self._format = call_format
         self._names = names
-        self._several = several
-        self._text = ""  # what has come and is not passed on yet
+        self._parallel = parallel
+        self._text = ""  # text that was received and not yet emitted
         self._ended = False
         self._content = ""
-        self._pieces: list[CallPiece] = []
-        self._reading = self._read_reply()
+        self._deltas: list[ToolCallDelta] = []
+        self._parsing = self._read_reply()
 
-    def add(self, text: str, *, last: bool = False) -> tuple[str, list[CallPiece]]:
+    def add(self, text: str, *, last: bool = False) -> tuple[str, list[ToolCallDelta]]:
         """The content and the pieces of calls that are now certain."""
         self._text += text
         self._ended = last
-        next(self._reading, None)
-        certain = self._content, self._pieces
-        self._content, self._pieces = "", []
+        next(self._parsing, None)
+        certain = self._content, self._deltas
+        self._content, self._deltas = "", []
         return certain
 
-    def _read_reply(self) -> Reading[None]:
-        if self._form.opener_optional:
-            yield from self._read_calls(announced=False)
+    def _read_reply(self) -> Parsing[None]:
+        if self._format.start_tag_optional:
+            yield from self._read_calls(tagged=False)
         while not self.done and (yield from self._read_content()):
-            if not (yield from self._read_calls(announced=True)):
-                opener = self._form.opener
-                self._content += self._take(self._text.index(opener) + len(opener))
+            if not (yield from self._read_calls(tagged=True)):
+                start_tag = self._format.start_tag
+                self._content += self._take(self._text.index(start_tag) + len(start_tag))
 
-    def _read_content(self) -> Reading[bool]:
-        """Up to the next opener and the white space before it. False if there is none."""
-        opener = self._form.opener
-        while (at := self._text.find(opener)) < 0:
+    def _read_content(self) -> Parsing[bool]:
+        """Reads content up to the next start tag and the space before it. False if none comes."""
+        start_tag = self._format.start_tag
+        while (at := self._text.find(start_tag)) < 0:
             if self._ended:
                 self._content += self._take(len(self._text))
                 return False
             self._content += self._take(
-                len(self._text[: possible_start(self._text, opener)].rstrip())
+                len(self._text[: possible_start(self._text, start_tag)].rstrip())
             )
             yield
         self._content += self._take(len(self._text[:at].rstrip()))
         return True
 
-    def _read_calls(self, *, announced: bool) -> Reading[bool]:
-        """A run of calls with their glue. False, and nothing is taken, if there is no call."""
+    def _read_calls(self, *, tagged: bool) -> Parsing[bool]:
+        """Reads a run of calls and separators. False, consuming nothing, if there is none."""
         before = self.calls
         while True:
-            start = yield from self._past_glue()
+            start = yield from self._skip_separators()
             if self.calls > before:
                 self._take(start)
                 start = 0
-            if not (yield from self._read_call(start, announced or self.calls > before)):
-                if self.calls > before and self._form.is_object and self._ends_in_object():
+            if not (yield from self._read_call(start, tagged or self.calls > before)):
+                if self.calls > before and self._format.is_object and self._ends_in_object():
                     self._take(len(self._text))  # one more call, cut before its arguments
                 return self.calls > before
-            if not self._several:
+            if not self._parallel:
                 self.done = True
                 return True
 
     def _ends_in_object(self) -> bool:
         return self._ended and self._text.startswith("{") and _ObjectEnd().find(self._text) is None
 
-    def _past_glue(self) -> Reading[int]:
-        at, glue = 0, self._form.glue
+    def _skip_separators(self) -> Parsing[int]:
+        at, separators = 0, self._format.separators
         while True:
             rest = self._text[at:].lstrip()
             at = len(self._text) - len(rest)
-            if not self._ended and any(word.startswith(rest) and word != rest for word in glue):
+            if not self._ended and any(
+                word.startswith(rest) and word != rest for word in separators
+            ):
                 yield
-            elif word := next((word for word in glue if rest.startswith(word)), ""):
+            elif word := next((word for word in separators if rest.startswith(word)), ""):
                 at += len(word)
             else:
                 return at
 
-    def _read_call(self, start: int, announced: bool) -> Reading[bool]:
-        """Unless an opener announced it, only the name of a tool makes an object a call."""
-        form, whole = self._form, _ObjectEnd()
-        if form.is_object and not self._text.startswith("{", start):
+    def _read_call(self, start: int, tagged: bool) -> Parsing[bool]:
+        """Reads one call. Without a start tag, an object is a call only if it names a tool."""
+        call_format, whole = self._format, _ObjectEnd()
+        if call_format.is_object and not self._text.startswith("{", start):
             return False
         scanned = start
-        while not (head := form.head.match(self._text, start, start + _LONGEST_HEAD)):
-            if form.is_object and (length := whole.find(self._text[scanned:])) is not None:
-                return self._read_odd_call(start, scanned + length, announced)
+        while not (head := call_format.head.match(self._text, start, start + _MAX_HEAD_CHARACTERS)):
+            if call_format.is_object and (length := whole.find(self._text[scanned:])) is not None:
+                return self._read_unusual_call(start, scanned + length, tagged)
             scanned = len(self._text)
-            if self._ended or (not form.is_object and scanned > start + _LONGEST_HEAD):
+            if self._ended or (
+                not call_format.is_object and scanned > start + _MAX_HEAD_CHARACTERS
+            ):
                 return False
             yield
-        if not (announced or head["name"] in self._names):
+        if not (tagged or head["name"] in self._names):
             return False
         self._take(head.end())
         self._begin(head["name"], "")
         yield from self._read_object(_ObjectEnd(), is_arguments=True)
-        if form.is_object:
+        if call_format.is_object:
             yield from self._read_object(_ObjectEnd(depth=1), is_arguments=False)
         return True
 
-    def _read_object(self, end: "_ObjectEnd", *, is_arguments: bool) -> Reading[None]:
+    def _read_object(self, end: "_ObjectEnd", *, is_arguments: bool) -> Parsing[None]:
         while True:
             length = end.find(self._text)
             text = self._take(len(self._text) if length is None else length)
             if text and is_arguments:
-                self._pieces.append(CallPiece(self.calls - 1, text))
+                self._deltas.append(ToolCallDelta(self.calls - 1, text))
             if length is not None or self._ended:
                 self.cut |= is_arguments and length is None
                 return
             yield
 
-    def _read_odd_call(self, start: int, end: int, announced: bool) -> bool:
-        """An object with its name last, or with arguments that are absent or in a string."""
+    def _read_unusual_call(self, start: int, end: int, tagged: bool) -> bool:
+        """Reads a call whose name comes last, or whose arguments are absent or a string."""
         try:
             call = msgspec.json.decode(self._text[start:end])
         except (msgspec.DecodeError, RecursionError):
             return False
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-        if not (name and isinstance(name, str) and (announced or name in self._names)):
+        if not (name and isinstance(name, str) and (tagged or name in self._names)):
             return False
         self._take(end)
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
@@ -143,7 +149,7 @@ class CallReader:
         return True
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self.calls, arguments, name, self._form.new_id()))
+        self._deltas.append(ToolCallDelta(self.calls, arguments, name, self._format.new_id()))
         self.calls += 1
 
     def _take(self, length: int) -> str:
@@ -165,7 +171,8 @@ class _ObjectEnd:
         if piece and self._escaped:
             start, self._escaped = 1, False
         for found in _STRUCTURE.finditer(piece, start):
-            if (sign := found[0]) == '"':
+            sign = found[0]
+            if sign == '"':
                 self._in_string = not self._in_string
             elif sign == "\\":
                 self._escaped = True

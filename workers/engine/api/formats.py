@@ -1,23 +1,23 @@
-"""How a choice looks in a chat completion and in a text completion, whole or in a chunk."""
+"""The JSON of a choice in a chat completion and in a text completion, whole or streamed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from workers.engine.api.choice import Delta
-from workers.engine.sampling.sampler import Pick
-from workers.engine.tools.form import CallPiece
+from workers.engine.sampling.sampler import SampledToken
+from workers.engine.tools.call_format import ToolCallDelta
 
 Json = dict[str, Any]
-Spell = Callable[[int], bytes]
+TokenBytes = Callable[[int], bytes]
 
-_IMPOSSIBLE = -9999.0  # as OpenAI writes a probability of 0
+_MIN_LOGPROB = -9999.0  # as OpenAI writes a probability of 0
 
 
-class ChatShape:
+class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, spell: Spell) -> None:
-        self._spell = spell
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes = token_bytes
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         content = "".join(delta.content for delta in deltas)
@@ -44,28 +44,28 @@ class ChatShape:
     def no_change(self) -> Json:
         return {"delta": {}}
 
-    def logprobs(self, index: int, picks: Sequence[Pick]) -> Json:
+    def logprobs(self, index: int, samples: Sequence[SampledToken]) -> Json:
         content = [
-            self._entry(pick.token, pick.logprob or 0.0)
-            | {"top_logprobs": [self._entry(*each) for each in pick.top]}
-            for pick in picks
+            self._entry(sampled.token, sampled.logprob or 0.0)
+            | {"top_logprobs": [self._entry(*each) for each in sampled.top]}
+            for sampled in samples
         ]
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self._spell(token)
+        raw_bytes = self._token_bytes(token)
         return {
-            "token": _text(spelling),
-            "logprob": max(logprob, _IMPOSSIBLE),
-            "bytes": [*spelling],
+            "token": _text(raw_bytes),
+            "logprob": max(logprob, _MIN_LOGPROB),
+            "bytes": [*raw_bytes],
         }
 
 
-class TextShape:
+class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, spell: Spell, echo: str) -> None:
-        self._spell = spell
+    def __init__(self, token_bytes: TokenBytes, echo: str) -> None:
+        self._token_bytes = token_bytes
         self._echo = echo
         self._offsets: dict[int, int] = {}  # for each choice, the characters so far
 
@@ -80,34 +80,37 @@ class TextShape:
     def no_change(self) -> Json:
         return {"text": ""}
 
-    def logprobs(self, index: int, picks: Sequence[Pick]) -> Json:
-        spellings, offsets = [self._spell(pick.token) for pick in picks], []
-        for spelling in spellings:
-            offsets.append(offset := self._offsets.get(index, 0))
-            self._offsets[index] = offset + sum(byte & 0xC0 != 0x80 for byte in spelling)
+    def logprobs(self, index: int, samples: Sequence[SampledToken]) -> Json:
+        token_bytes, offsets = [self._token_bytes(sampled.token) for sampled in samples], []
+        for raw_bytes in token_bytes:
+            offset = self._offsets.get(index, 0)
+            offsets.append(offset)
+            self._offsets[index] = offset + sum(byte & 0xC0 != 0x80 for byte in raw_bytes)
         return {
-            "tokens": [*map(_text, spellings)],
-            "token_logprobs": [pick.logprob for pick in picks],
-            "top_logprobs": [self._alternatives(pick) for pick in picks],
+            "tokens": [*map(_text, token_bytes)],
+            "token_logprobs": [sampled.logprob for sampled in samples],
+            "top_logprobs": [self._top_logprobs(sampled) for sampled in samples],
             "text_offset": offsets,
         }
 
-    def _alternatives(self, pick: Pick) -> dict[str, float]:
-        """This API lists the picked token even if it is not among the likeliest."""
-        listed = (*pick.top, (pick.token, pick.logprob or 0.0))
-        return {_text(self._spell(token)): max(logprob, _IMPOSSIBLE) for token, logprob in listed}
+    def _top_logprobs(self, sampled: SampledToken) -> dict[str, float]:
+        """The completions API lists the sampled token even if it is not among the top ones."""
+        listed = (*sampled.top, (sampled.token, sampled.logprob or 0.0))
+        return {
+            _text(self._token_bytes(token)): max(logprob, _MIN_LOGPROB) for token, logprob in listed
+        }
 
 
-def _text(spelling: bytes) -> str:
-    return spelling.decode(errors="backslashreplace")
+def _text(raw_bytes: bytes) -> str:
+    return raw_bytes.decode(errors="backslashreplace")
 
 
 def _reasoning(text: str) -> Json:
-    """Clients know it by one name or the other."""
+    """Some clients read `reasoning_content` and others `reasoning`, so both are sent."""
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
-def _calls(pieces: Sequence[CallPiece]) -> dict[int, Json]:
+def _calls(pieces: Sequence[ToolCallDelta]) -> dict[int, Json]:
     calls: dict[int, Json] = {}
     for piece in pieces:
         call = calls.setdefault(piece.index, {"function": {"arguments": ""}})

@@ -1,0 +1,142 @@
+"""The KV of one running request: a lease in the tree, and its pages in each pool."""
+
+import sys
+import time
+from bisect import bisect_right, insort
+from contextlib import suppress
+from typing import Self
+
+from ace_kernels import Chunk
+from radix_cache import FULL, STATE, WINDOW, Insert, Lease, Match, Prefix
+from workers.engine.cache.allocator import PageAllocator, PageRefs
+from workers.engine.cache.checkpoints import checkpoints
+from workers.engine.cache.config import CacheConfig, window_span
+from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
+from workers.engine.cache.tables import PageTable, StateSlots, StepSetup
+
+
+class KVAllocation:
+    """An allocation holds nothing until `attach_prefix`, which may have to wait for a fetch."""
+
+    lease: Lease  # locks the request's tokens that are in the tree
+
+    def __init__(
+        self,
+        allocator: PageAllocator,
+        config: CacheConfig,
+        reuse: ReuseLimits,
+        prefix: Prefix,
+        total: int,
+    ) -> None:
+        self.reuse = reuse
+        self.prefix = prefix  # the part of its `total` tokens that may be reused
+        self.total = total
+        self.length = 0  # tokens that needed no computing
+        self.attached = self.fetching = self.pulled = False
+        self._allocator = allocator
+        self._config = config
+        self._checkpoints: list[int] = []  # depths of the checkpoints still to store
+        self._computed = 0
+        self._paged = {FULL: PageTable(allocator, FULL)}
+        if config.window:
+            span = window_span(config.window, config.step_tokens)
+            self._paged[WINDOW] = PageTable(allocator, WINDOW, span)
+        self._state = StateSlots(allocator) if STATE in config.device else None
+        self._tables: dict[str, PageTable | StateSlots] = {**self._paged}
+        if self._state:
+            self._tables[STATE] = self._state
+
+    @property
+    def all_refs(self) -> list[PageRefs]:
+        return [table.refs for table in self._tables.values()]
+
+    def fits(self, match: Match, spare_pages: int) -> bool:
+        return all(
+            table.room_left(self._allocator.slots(match, name), match.length, self.total)
+            >= spare_pages
+            for name, table in self._tables.items()
+        )
+
+    def attach_prefix(self, prefix: Prefix) -> None:
+        """Locks the part of `prefix` that is on the device, and allocates pages for the rest."""
+        tree = self._allocator.tree
+        self.lease = tree.acquire(prefix, time.time())
+        self.attached, self.length = True, self.lease.length
+        self._computed = self.length
+        for name, table in self._tables.items():
+            table.open(tree.slots(self.lease, name), self.length)
+        if not self._config.resumes_anywhere:
+            known, window = tree.known(self.prefix), self._config.window or 0
+            own = checkpoints(
+                self.reuse, reused=self.length, known=known, total=self.total, window=window
+            )
+            self._checkpoints = sorted(
+                {*own, *(stop for stop in self._checkpoints if stop > self.length)}
+            )
+        self.grow(self.total)
+
+    def fork_from(self, parent: Self, length: int) -> bool:
+        """Shares the parent's first `length` tokens, whether or not the tree has them."""
+        self.lease = self._allocator.tree.acquire(self.prefix.head(0), time.time(), hit=False)
+        self.attached, self.length, self._computed = True, length, length
+        if self._state and parent._state and not self._state.share(parent._state, length):
+            return False
+        return all(table.share(parent._paged[name], length) for name, table in self._paged.items())
+
+    def grow(self, length: int) -> bool:
+        """Makes room for `length` tokens, evicting if need be. False if too much is in use."""
+        return all(table.grow(length) for table in self._tables.values())
+
+    def branch_at(self, depth: int) -> None:
+        """Adds a checkpoint at `depth`, where another request's prompt branches off."""
+        wanted = self._computed < depth <= self.reuse.limit and not self._config.resumes_anywhere
+        if wanted and depth not in self._checkpoints:
+            insort(self._checkpoints, depth)
+
+    def stop_at(self, start: int) -> int:
+        """The position that a chunk from `start` must not pass."""
+        stop = self._paged[WINDOW].end if WINDOW in self._paged else sys.maxsize
+        if self._state and (ahead := self._checkpoints[bisect_right(self._checkpoints, start) :]):
+            return min(stop, ahead[0])
+        return stop
+
+    def chunk(self, tokens: Tokens, start: int, logits: int, setup: StepSetup) -> Chunk:
+        end = start + len(tokens)
+        pages = {name: table.write(start, end, setup) for name, table in self._paged.items()}
+        state = self._state.write(end, setup) if self._state else None
+        return Chunk(tokens, start, pages[FULL], logits, pages.get(WINDOW), state)
+
+    def advance(self, computed: Tokens) -> None:
+        """Stores checkpoints and slides the window. Keeps the pages that the next step reads."""
+        self._computed = len(computed)
+        while self._checkpoints and self._checkpoints[0] <= len(computed):
+            self.store(computed[: self._checkpoints.pop(0)], adopt=False)
+        window = self._paged.get(WINDOW)
+        if window and window.should_slide(len(computed)):
+            if window.is_half_free:
+                self.store(computed, adopt=False)
+            window.slide(len(computed))
+
+    def store(self, computed: Tokens, *, adopt: bool = True, last: bool = False) -> None:
+        """Inserts the computed tokens into the tree, and moves the lease to their end."""
+        tree, lease = self._allocator.tree, self.lease
+        length = min(len(computed), self.reuse.limit)
+        if length <= lease.length:
+            return
+        slots = {
+            name: table.slots_to_store(lease.length, length) for name, table in self._paged.items()
+        }
+        if self._state:
+            slots[STATE] = self._state.slots_to_store(length, last=last)
+        self._allocator.insert(Insert(self.reuse.prefix(computed), slots, time.time(), lease=lease))
+        for name, table in self._paged.items():
+            table.follow(tree.slots(lease, name), length, adopt=adopt)
+        if self._state:
+            with suppress(LookupError):  # no slot could be spared for a checkpoint
+                self._state.follow(tree.slots(lease, STATE))
+
+    def release(self) -> None:
+        if self.attached:
+            self._allocator.tree.release(self.lease, time.time())
+        for refs in self.all_refs:
+            refs.release()
