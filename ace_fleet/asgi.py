@@ -14,7 +14,6 @@ from prometheus_client import Metric
 
 from ace_fleet.celery import start_celery
 from ace_fleet.environment import require_redis_url, require_secret, start_django
-from ace_fleet.launch.http_protocol import WebConnection
 from ace_fleet.launch.listener import local_url
 from bus.logs import start_logging
 from bus.presence import WorkerHeartbeat
@@ -72,7 +71,7 @@ class Site:
         async with self._gateway or nullcontext(), asyncio.TaskGroup() as tasks:
             background = tasks.create_task(self._run_background())
             if self._gateway:
-                await self._gateway.await_catalog()
+                await self._gateway.wait_for_catalog()
             await send({"type": "lifespan.startup.complete"})
             await receive()
             background.cancel()
@@ -104,7 +103,7 @@ def main(listener: int, with_gateway: bool, deployment: str | None) -> None:
     sockets: dict[str, Any] = {"ws_max_size": 65_536, "ws_per_message_deflate": False}
     inherited = socket.socket(fileno=listener)
     site = Site(local_url(inherited), gateway, engines_serve)
-    config = uvicorn.Config(site, **sockets, **{**UVICORN_OPTIONS, "http": WebConnection})
+    config = uvicorn.Config(site, **sockets, **UVICORN_OPTIONS)
     gc.freeze()  # a full collection over Django's objects would stall every stream
     uvicorn.Server(config).run(sockets=[inherited])
 

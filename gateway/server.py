@@ -13,14 +13,14 @@ import uvicorn
 from bus.logs import start_logging
 from bus.secret import Secret
 from gateway.app import Gateway
-from gateway.downstream import ClientConnection
+from gateway.http_protocol import HttpProtocol
 
 GRACE_SECONDS = 30  # for running requests, after SIGINT or SIGTERM
 OPEN_FILES = 65_536
 _SIBLINGS_VARIABLE = "_ACE_GATEWAY_SIBLINGS"  # uvicorn gives its processes no arguments
 UVICORN_OPTIONS: dict[str, Any] = {
     "loop": "uvloop",
-    "http": "httptools",
+    "http": HttpProtocol,
     "lifespan": "on",
     "interface": "asgi3",
     "log_config": None,
@@ -47,7 +47,7 @@ def serve(host: str, port: int, processes: int = 1) -> None:
             workers=processes,
             ws="none",
             proxy_headers=False,
-            **{**UVICORN_OPTIONS, "http": ClientConnection},
+            **UVICORN_OPTIONS,
         )
 
 

@@ -16,7 +16,7 @@ from bus.link import Link
 from bus.secret import credential_digest
 from bus.topics import CATALOG, MISS_EVIDENCE, USAGE
 from gateway.app import Gateway
-from gateway.downstream import ClientConnection
+from gateway.http_protocol import HttpProtocol
 from tests.messages import user
 from tests.mock_engine import MockEngine
 from tests.parts import eventually
@@ -118,7 +118,7 @@ class Rig(contextlib.AsyncExitStack):
             port=port,
             log_config=None,
             ws="none",
-            http=ClientConnection,
+            http=HttpProtocol,
             timeout_graceful_shutdown=1,
         )
         server = _Server(config)

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import json
 
+import pytest
+
 from tests.messages import user
+from tests.parts import eventually
 
 BODY = json.dumps({"model": "chat", "messages": [user("Hello")]}).encode()
 STREAM = BODY[:-1] + b', "stream": true}'
@@ -82,3 +85,24 @@ async def test_a_connection_that_never_finishes_its_head_is_closed(rig):
     rig.servers[0].config.timeout_keep_alive = 0.05
     with contextlib.suppress(ConnectionResetError):
         assert await all_that_answers(rig, b"GET /heal") == b""
+
+
+async def test_headers_past_the_limit_are_refused_though_they_come_whole(rig):
+    await rig.start()
+    request = head(BODY, b"Cookie: " + b"x" * 66_000) + BODY
+    assert (await all_that_answers(rig, request)).startswith(b"HTTP/1.1 431 ")
+
+
+@pytest.mark.parametrize("key", [b"key", b"wrong"])
+async def test_trailers_have_the_limit_of_headers(rig, key):
+    await rig.start()
+    chunked = head(key=key).replace(
+        b"Content-Length: %d" % len(BODY), b"Transfer-Encoding: chunked"
+    )
+    async with connection(rig) as (reader, writer):
+        writer.write(chunked + b"%x\r\n%b\r\n0\r\n" % (len(BODY), BODY))
+        await eventually(
+            lambda: any(each.cycle for each in rig.servers[0].server_state.connections)
+        )
+        writer.write(b"x-trailer: y\r\n" * 4_700)
+        assert b"HTTP/1.1 431 " in await reader.read()
