@@ -77,6 +77,7 @@ async def main(options: argparse.Namespace) -> None:
         case("2 KB", [860]),
         case("200 KB, 2 messages", [175_000]),
         case("200 KB, 100 messages", [1750] * 99),
+        case("200 KB, 400 messages", [410] * 399),
         case("stream of 64 tokens", [860], stream=True),
     ]
     async with contextlib.AsyncExitStack() as stack:

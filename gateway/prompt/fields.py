@@ -44,7 +44,7 @@ def parse(body: bytes, checked_later: str = "") -> Fields:
 
 
 def read(fields: Fields, name: str, schema: type[T] | Any) -> T | None:
-    """One field's value, or None if it is absent or null. A misfit is refused by name."""
+    """One field's value, or None if it is absent or null. A wrong type is refused by name."""
     found = fields.get(name)
     if found is None or found == _NULL:
         return None

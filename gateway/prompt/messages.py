@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
@@ -52,17 +52,16 @@ class _UsualMessage(Message, forbid_unknown_fields=True, gc=False):
     function_call: _Flat | None = None
 
 
+_RAW_MESSAGES = msgspec.json.Decoder(list[Raw])
 _USUAL_MESSAGES = msgspec.json.Decoder(list[_UsualMessage])
 
 
-def messages_of(fields: Fields) -> Sequence[Message]:
-    """Also checks their nesting."""
-    messages: Sequence[Message] | None
+def raw_messages(fields: Fields) -> list[Raw]:
+    """Each message as the JSON that was sent, for `decode_messages`."""
     try:
-        messages = _USUAL_MESSAGES.decode(fields["messages"])
-    except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
-        check_nesting(bytes(fields.get("messages", b"")), depth=1)
-        messages = read(fields, "messages", list[Message])
+        messages = _RAW_MESSAGES.decode(fields.get("messages", b"[]"))
+    except msgspec.DecodeError:
+        messages = read(fields, "messages", list[Raw]) or []  # names the cause
     if not messages:
         raise BadRequest("`messages` is required: a list of at least one message.", "messages")
     if len(messages) > MAX_MESSAGES:
@@ -70,6 +69,23 @@ def messages_of(fields: Fields) -> Sequence[Message]:
             f"`messages` has {len(messages):,} entries, and may have {MAX_MESSAGES:,}.", "messages"
         )
     return messages
+
+
+def json_array(items: Sequence[Raw]) -> bytes:
+    return b"[%b]" % b",".join(items)
+
+
+def decode_messages(array: bytes, fields: Fields) -> Sequence[Message]:
+    """Decodes some of the messages of `fields`, and checks their nesting."""
+    try:
+        return _USUAL_MESSAGES.decode(array)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        check_nesting(array, depth=1)
+    try:
+        return msgspec.json.decode(array, type=list[Message])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Decoding all of them raises an error that names the message by its place in the body.
+        return read(fields, "messages", list[Message]) or []
 
 
 def tools_of(fields: Fields) -> bytes:

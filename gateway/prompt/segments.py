@@ -2,13 +2,19 @@
 
 The chain's hash at a message's end is the turn hash. Each byte is hashed once: a chunk's id is
 the digest, so far, of its message's running SHA-256.
+
+Each turn repeats the history, so the segments of earlier messages are cached, in blocks of
+messages. A block is known by a digest of its raw JSON and of all before it: no text is kept.
 """
 
+from bisect import bisect_left
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from bus.engine import TOOLS
 from gateway.dialects.dialect import CHAT, COMPLETIONS
@@ -17,7 +23,9 @@ from gateway.prompt.fields import Fields, read
 from gateway.prompt.messages import (
     STATIC_ROLES,
     Message,
-    messages_of,
+    decode_messages,
+    json_array,
+    raw_messages,
     split_parts,
     template_arguments_of,
     tools_of,
@@ -31,6 +39,22 @@ ATTACHMENT_TOKENS = 512
 MIN_CHUNK = 512
 MESSAGE_FRACTION = 8
 PROMPT_FRACTION = 32
+# A block ends with the message that brings it to either size.
+BLOCK_BYTES = 16 << 10
+BLOCK_MESSAGES = 32
+MAX_CACHED_BLOCKS = 4096
+
+Place = tuple[int, int | None]  # a message, and an offset into its text; None is the end
+
+
+class _Block(NamedTuple):
+    """The segments that some messages add to a prompt, with its new `static` and `opening`."""
+
+    hashes: list[bytes]
+    sizes: list[int]
+    places: list[Place]
+    static: int
+    opening: int
 
 
 class Prompt:
@@ -41,7 +65,7 @@ class Prompt:
     def __init__(self, tenant: str) -> None:
         self.hashes: list[bytes] = []  # 8 bytes each
         self.sizes: list[int] = []  # tokens
-        self.places: list[tuple[int, int | None]] = []  # a message, and an offset into its text
+        self.places: list[Place] = []
         self.tokens = 0
         self.static = 0  # segments of tool schemas and leading system messages
         self.opening = 0  # segments up to the end of the first message after those
@@ -58,6 +82,26 @@ class Prompt:
         self._previous = digest.hexdigest()[:16]
         if tools:
             self._add(digest.digest(), len(tools) // BYTES_PER_TOKEN + 1, (TOOLS, None))
+        self.static = len(self.hashes)
+
+    def add_messages(self, messages: list[Raw], fields: Fields) -> None:
+        ends = list(accumulate(map(len, messages), initial=0))
+        running, start = sha256(self._previous.encode()), 0
+        while start < len(messages):
+            stop = min(bisect_left(ends, ends[start] + BLOCK_BYTES), start + BLOCK_MESSAGES)
+            array, first = json_array(messages[start:stop]), len(self.hashes)
+            cached = []
+            if stop <= len(messages):  # a block that is not full will grow with the next turn
+                running.update(array)
+                cached = _cache_entry(running.digest())
+            if cached:
+                self._add_block(cached[0])
+            else:
+                for number, message in enumerate(decode_messages(array, fields), start):
+                    self.add_message(number, message)
+                added = self.hashes[first:], self.sizes[first:], self.places[first:]
+                cached.append(_Block(*added, self.static, self.opening))
+            start = stop
 
     def add_message(self, number: int, message: Message) -> None:
         running = sha256((self._previous + message.role).encode())
@@ -65,9 +109,9 @@ class Prompt:
         text, attachments = message.content or "", None
         if not isinstance(text, str):
             text, attachments = split_parts(text)
-        thought = message.reasoning_content or message.reasoning
-        if thought or message.name or message.tool_call_id:
-            tokens += _fold(running, (message.name, message.tool_call_id, thought or None))
+        reasoning = message.reasoning_content or message.reasoning
+        if reasoning or message.name or message.tool_call_id:
+            tokens += _hash_json(running, (message.name, message.tool_call_id, reasoning or None))
 
         least = max(MIN_CHUNK, self.tokens * BYTES_PER_TOKEN // PROMPT_FRACTION)
         start, end = 0, least
@@ -80,14 +124,26 @@ class Prompt:
         tokens += len(chunk) // BYTES_PER_TOKEN
 
         if attachments:
-            _fold(running, attachments)
+            _hash_json(running, attachments)
             tokens += ATTACHMENT_TOKENS * len(attachments)
         if calls := message.tool_calls or message.function_call:
-            tokens += _fold(running, calls)
+            tokens += _hash_json(running, calls)
         self._add(running.digest(), tokens or 1, (number, None))
         self._previous = self.hashes[-1].hex()
+        if not self.opening and message.role in STATIC_ROLES:
+            self.static = len(self.hashes)
+        elif not self.opening:
+            self.opening = len(self.hashes)
 
-    def _add(self, digest: bytes, tokens: int, place: tuple[int, int | None]) -> None:
+    def _add_block(self, block: _Block) -> None:
+        self.hashes += block.hashes
+        self.sizes += block.sizes
+        self.places += block.places
+        self.tokens += sum(block.sizes)
+        self.static, self.opening = block.static, block.opening
+        self._previous = self.hashes[-1].hex()
+
+    def _add(self, digest: bytes, tokens: int, place: Place) -> None:
         self.hashes.append(digest[:8])
         self.sizes.append(tokens)
         self.places.append(place)
@@ -97,24 +153,16 @@ class Prompt:
 def segment(tenant: str, route: str, fields: Fields) -> Prompt:
     """The prompt of a request to this route. One that generates nothing has no segments."""
     prompt = Prompt(tenant)
-    if route == CHAT:
-        messages = messages_of(fields)
-    elif route == COMPLETIONS:
-        messages = [Message("prompt", completion_text(fields))]
-    else:
+    if route not in (CHAT, COMPLETIONS):
         prompt.tokens = sum(map(len, fields.values())) // BYTES_PER_TOKEN + 1
         return prompt
     template_arguments, tools = template_arguments_of(fields), tools_of(fields)
     if template_arguments or tools:
         prompt.add_preamble(template_arguments, tools)
-    prompt.static = len(prompt.hashes)
-    for number, message in enumerate(messages):
-        prompt.add_message(number, message)
-        if not prompt.opening:
-            if message.role in STATIC_ROLES:
-                prompt.static = len(prompt.hashes)
-            else:
-                prompt.opening = len(prompt.hashes)
+    if route == CHAT:
+        prompt.add_messages(raw_messages(fields), fields)
+    else:
+        prompt.add_message(0, Message("prompt", completion_text(fields)))
     prompt.opening = prompt.opening or prompt.static
     return prompt
 
@@ -133,11 +181,17 @@ def completion_text(fields: Fields) -> str:
     return msgspec.json.encode(prompt).decode()
 
 
-def _fold(running: Any, value: object) -> int:
+def _hash_json(running: Any, value: object) -> int:
     """Hashes something other than text, and returns its estimated tokens."""
     encoded = msgspec.json.encode(value, order="sorted")
     running.update(b"\xff%b\xff" % encoded)  # no text holds this byte
     return len(encoded) // BYTES_PER_TOKEN
+
+
+@lru_cache(maxsize=MAX_CACHED_BLOCKS)
+def _cache_entry(digest: bytes) -> list[_Block]:
+    """Empty until the block with this digest is appended to it."""
+    return []
 
 
 @lru_cache(maxsize=4096)

@@ -22,7 +22,7 @@ class _Metadata(Struct):
 
 
 def session_of(fields: Fields) -> str:
-    """The id that a body gives, or nothing."""
+    """The session id that a body gives, or an empty string."""
     for name in _FIELDS:
         if name in fields and (found := read(fields, name, str | int)) not in (None, ""):
             return checked(str(found), name)
@@ -30,7 +30,7 @@ def session_of(fields: Fields) -> str:
 
 
 def session_in_metadata(fields: Fields) -> str:
-    """Anthropic's API has no field for one. A plain `user_id` names a person, not a session."""
+    """Anthropic's API has no session field. A plain `user_id` names a person, not a session."""
     with suppress(BadRequest):
         metadata = read(fields, "metadata", _Metadata)
         if metadata and (found := _IN_USER_ID.search(metadata.user_id[:MAX_ID_LENGTH])):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.dialects.dialect import CHAT, COMPLETIONS
 from gateway.errors import BadRequest
-from gateway.prompt import json_limits
+from gateway.prompt import json_limits, segments
 from gateway.prompt.fields import parse
 from gateway.prompt.segments import segment
 from tests.gateway.rig import prose
@@ -120,3 +120,38 @@ def test_depth_is_exact_whatever_the_strings_hold(value, slab):
 def test_a_body_of_countless_empty_arrays_is_refused_unparsed():
     with pytest.raises(BadRequest, match="objects and arrays"):
         parse(b'{"a": [%b[]]}' % (b"[]," * json_limits.MAX_CONTAINERS))
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=12), st.integers(0, 3))
+@seeded
+def test_a_cached_history_has_the_segments_of_one_hashed_anew(lengths, system_messages):
+    messages = [system(prose(n, 700)) for n in range(system_messages)]
+    messages += [user(prose(n, 50 * length)) for n, length in enumerate(lengths)]
+
+    def parts(prompt):
+        return [getattr(prompt, name) for name in prompt.__slots__]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(segments, "BLOCK_BYTES", 10**9)
+        uncached = parts(prompt_of(*messages, tools=[TOOL]))
+        patch.setattr(segments, "BLOCK_BYTES", 1000)
+        patch.setattr(segments, "BLOCK_MESSAGES", 3)
+        for turn in range(1, len(messages) + 1):
+            prompt = prompt_of(*messages[:turn], tools=[TOOL])
+    assert parts(prompt) == uncached
+
+
+def test_a_later_turn_decodes_only_the_end_of_its_history(monkeypatch):
+    history = [user(prose(n, 500)) for n in range(400)]
+    prompt_of(*history)
+    decoded, decode = [], segments.decode_messages
+
+    def counting(array, fields):
+        decoded.extend(json.loads(array))
+        return decode(array, fields)
+
+    monkeypatch.setattr(segments, "decode_messages", counting)
+    prompt_of(*history, user("next"))
+    assert 0 < len(decoded) <= segments.BLOCK_MESSAGES
+    with pytest.raises(BadRequest, match=r"messages\[400\]\.role"):
+        prompt_of(*history, {"role": 1})
