@@ -14,7 +14,7 @@ from prometheus_client import Metric
 
 from bus.cache import CloseSession
 from bus.catalog import DevKey
-from bus.grant import GRANT_PREFIX, WARM_UP_PREFIX, Grant, Grants
+from bus.grant import GRANT_PREFIX, WARM_UP_PREFIX, Grants
 from bus.link import BusError, Link
 from bus.metrics import REFUSED, exposition, may_scrape
 from bus.secret import Secret
@@ -26,11 +26,15 @@ from gateway.errors import ApiError
 from gateway.metrics.families import families
 from gateway.metrics.siblings import Siblings
 from gateway.prompt import sessions
-from gateway.proxy.handler import RequestHandler, refuse
-from gateway.request import MAX_MODEL_LENGTH
+from gateway.proxy.client import Client, Outcome, refusal
+from gateway.proxy.handler import RequestHandler
+from gateway.proxy.recorder import Recorder
+from gateway.proxy.router import Router
+from gateway.request import MAX_MODEL_LENGTH, RequestHead
 from gateway.routing.rules import RoutingTable
 from gateway.state import GatewayState
 from gateway.sync import Sync
+from gateway.tracing import trace_of
 
 FIRST_CATALOG_SECONDS = 5.0
 _METHODS = {"models": "GET", "sessions": "DELETE"}  # the routes that reach no engine
@@ -41,7 +45,9 @@ class Gateway:
 
     def __init__(self, redis_url: str, secret: Secret, siblings_folder: Path | None = None) -> None:
         """Processes that share a port are given one `siblings_folder`."""
-        self.state = GatewayState(secret)
+        self.state = state = GatewayState(secret)
+        self._router = Router(state.endpoints, state.index, state.in_flight)
+        self._recorder = Recorder(state)
         self._link = Link(redis_url, secret)
         self._sync = Sync(self.state, self._link)
         self._siblings = siblings_folder and Siblings(
@@ -59,7 +65,7 @@ class Gateway:
         await asyncio.sleep(0)  # requests that the server has just cancelled record their usage
         await self._sync.stop()
 
-    async def await_catalog(self) -> None:
+    async def wait_for_catalog(self) -> None:
         """Call it before taking connections. It gives up, so that /readyz can say what is wrong."""
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_CATALOG_SECONDS):
@@ -78,7 +84,7 @@ class Gateway:
         elif scope["type"] == "lifespan":
             await receive()
             async with self, self._siblings.joined() if self._siblings else nullcontext():
-                await self.await_catalog()
+                await self.wait_for_catalog()
                 await send({"type": "lifespan.startup.complete"})
                 await receive()
             await send({"type": "lifespan.shutdown.complete"})
@@ -94,29 +100,24 @@ class Gateway:
             await self._scrape(dict(scope["headers"]), send)
             return
         route = path.removeprefix("/v1/")
-        request_id = f"req_{random.getrandbits(96):024x}"
-        id_header = [(b"x-request-id", request_id.encode())]
+        client = Client(receive, send, f"req_{random.getrandbits(96):024x}")
         try:
             if path != "/readyz":
                 _check_route(route, scope["method"])
             if routing_table is None:
                 message = "This gateway has no catalog yet. Check that control and Redis are up."
                 raise ApiError(503, "not_ready", message, retry_after=1)
-            headers = dict(scope["headers"])
-            key, grant = self._caller(_credential(headers), routing_table)
-            if grant and grant.pin:
-                request_id = request_id.replace("req_", WARM_UP_PREFIX)
+            head = self._authenticate(route, dict(scope["headers"]), client, routing_table)
             if route in APIS:
-                await RequestHandler(
-                    self.state, key, grant, route, request_id, headers, receive, send
-                ).run(routing_table)
+                handler = RequestHandler(self.state, self._router, self._recorder, head, client)
+                await handler.run(routing_table)
                 return
-            answer = await self._answer_here(route, key, routing_table)
-            await respond(send, 200, msgspec.json.encode(answer), id_header)
+            answer = await self._answer_here(route, head.key, routing_table)
+            await client.finish(Outcome(200, msgspec.json.encode(answer)))
         except ApiError as error:
             if path != "/readyz":
-                self.state.counters.add_refusal(route if route in APIS else "", error.status)
-            await refuse(send, APIS.get(route, ClientApi), error, id_header)
+                self._recorder.counters.add_refusal(route if route in APIS else "", error.status)
+            await client.finish(refusal(APIS.get(route, ClientApi), error))
 
     async def _answer_here(self, route: str, key: DevKey, routing_table: RoutingTable) -> object:
         head, _, name = route.partition("/")
@@ -138,8 +139,8 @@ class Gateway:
 
     async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
         """Only engines know which sessions there are, so an unknown id gets the same answer."""
-        loads, salt = self.state.in_flight, self.state.secret.tenant_salt(key.tenant)
-        loads.admit(key, time.time())
+        in_flight, salt = self.state.in_flight, self.state.secret.tenant_salt(key.tenant)
+        in_flight.admit(key, time.time())
         try:
             command = CloseSession(name=sessions.hold_name(salt, session))
             await self._link.publish(COMMANDS, [command])
@@ -147,16 +148,32 @@ class Gateway:
             message = "Redis is away, so the session is still open. Try again, or let it time out."
             raise ApiError(503, "not_ready", message, retry_after=1) from None
         finally:
-            loads.dismiss(key, 0, time.time())
+            in_flight.release(key, 0, time.time())
         return {"id": session, "object": "session", "deleted": True}
 
-    def _caller(self, credential: str, routing_table: RoutingTable) -> tuple[DevKey, Grant | None]:
-        if not credential.startswith(GRANT_PREFIX):
-            return routing_table.key(credential, time.time()), None
-        if grant := self._grants.redeem(credential, time.time()):
-            return grant.key, grant
-        message = "This grant is forged or has expired. Control's secret and clock must match ours."
-        raise ApiError(401, "invalid_api_key", message)
+    def _authenticate(
+        self, route: str, headers: dict[bytes, bytes], client: Client, routing_table: RoutingTable
+    ) -> RequestHead:
+        credential, grant, now = _credential(headers), None, time.time()
+        if credential.startswith(GRANT_PREFIX):
+            grant = self._grants.redeem(credential, now)
+            if grant is None:
+                message = (
+                    "This grant is forged or has expired. Control's secret and clock must match "
+                    "ours."
+                )
+                raise ApiError(401, "invalid_api_key", message)
+            if grant.pin:
+                client.request_id = client.request_id.replace("req_", WARM_UP_PREFIX)
+        return RequestHead(
+            request_id=client.request_id,
+            path=route,
+            headers=headers,
+            key=grant.key if grant else routing_table.key(credential, now),
+            grant=grant,
+            trace=trace_of(headers),
+            arrived_at=now,
+        )
 
 
 def _check_route(route: str, method: str) -> None:

@@ -1,4 +1,4 @@
-"""The little of ASGI that the gateway uses."""
+"""The ASGI types that the gateway uses, and a whole response."""
 
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any

@@ -1,124 +1,144 @@
-"""One request as the gateway understands it: whose it is, its prompt, and how far it may reuse."""
+"""The parse stage, and the values that describe a request before and after it."""
 
-import copy
 from array import array
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Self
 
-from msgspec import Raw
+from msgspec import Raw, Struct, structs
 
 from bus.cache import Chain
 from bus.catalog import DevKey, Skills
 from bus.engine import Hold
 from bus.grant import Grant
 from bus.secret import Secret
-from gateway.apis import ClientApi
+from gateway.apis import APIS, ClientApi
 from gateway.errors import BadRequest
 from gateway.prompt import sessions
-from gateway.prompt.fields import raw, read
+from gateway.prompt.fields import Fields, parse, raw, read
 from gateway.prompt.segments import Prompt, segment
-from gateway.routing.cost import Candidate
 from gateway.tracing import Trace
 
 MAX_MODEL_LENGTH = 256
 
 _OPTIONS = dict[str, Any]
 _REPLY_FIELDS = ("stream", "stream_options", "max_completion_tokens", "min_tokens", "n", "best_of")
-_ANY_QUESTION = raw({"role": "user", "content": "Hi"})
+_PLACEHOLDER_QUESTION = raw({"role": "user", "content": "Hi"})
 
 
-class ParsedRequest:
-    def __init__(
-        self, api: ClientApi, key: DevKey, model: str, secret: Secret, trace: Trace = ()
-    ) -> None:
-        self.request_id = api.request_id
-        self.trace = trace
-        self.route = api.route
-        self.fields = fields = api.fields
-        self.optional_fields = api.optional_fields
-        self.lenient_tools = api.lenient_tools
-        self.key = key
-        self.model = model
-        self.stream = bool(read(fields, "stream", bool))
-        self.stream_options: dict[str, Any] = read(fields, "stream_options", _OPTIONS) or {}
-        self.prompt = segment(key.tenant, self.route, fields)
-        self.covered = covered_segments(self.prompt, key.skills)
-        self.weighed: tuple[list[str], list[Candidate], list[float]] | None = None  # URLs, costs
-        self._last_chain: tuple[str, int, Chain] | None = None
-        self.only_endpoint = ""
-        self.pin: Hold | None = None
-        self.session: Hold | None = None
-        self.most_cached: int | None = None  # set once another engine has prefilled the rest
-        self.salt = _tenant_salt(secret, key.tenant)
-        if api.session and self.covered:
-            self.session = Hold(sessions.hold_name(self.salt, api.session), sessions.IDLE_SECONDS)
-        if narrowing := read(fields, "cache_salt", str):
-            self.salt = sha256(f"{self.salt}:{narrowing}".encode()).hexdigest()
+class RequestHead(Struct, frozen=True, kw_only=True):
+    """What is known of an authenticated request before its body is read."""
+
+    request_id: str
+    path: str  # a key of APIS
+    headers: dict[bytes, bytes]
+    key: DevKey
+    grant: Grant | None
+    trace: Trace
+    arrived_at: float
+
+
+class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
+    """A request in the form that engines take. A stage that needs another makes a copy."""
+
+    head: RequestHead
+    api: ClientApi  # translates the reply
+    model: str  # as the client named it
+    fields: Fields
+    stream: bool
+    stream_options: dict[str, Any]
+    prompt: Prompt
+    reusable_segments: int  # the head of the prompt that the key's skills let an engine reuse
+    salt: str
+    session: Hold | None
+    pin: Hold | None = None
+    only_endpoint: str = ""  # a grant may name the one endpoint to use
 
     @property
     def conversation(self) -> bytes:
-        """The same for every turn of a conversation."""
+        """An id that is the same for every turn of a conversation."""
         prompt = self.prompt
-        return prompt.hashes[prompt.opening - 1] if prompt.hashes else self.request_id.encode()
+        return prompt.hashes[prompt.opening - 1] if prompt.hashes else self.head.request_id.encode()
 
     @property
     def tie_breaker(self) -> int:
-        """The first covered segment past the static prefix: alike for one document's questions."""
-        if not self.covered:
-            return hash(self.request_id)
-        return int.from_bytes(self.prompt.hashes[min(self.prompt.static, self.covered - 1)])
-
-    def obey(self, grant: Grant) -> None:
-        self.only_endpoint, self.pin = grant.endpoint, grant.pin
-        if self.pin is None:
-            return
-        self._ask_for_one_token()
-        if 0 < self.prompt.static == len(self.prompt.hashes):
-            # Many templates need a user's turn, or print the tools in it. It gets no mark.
-            messages: list[Raw] = read(self.fields, "messages", list[Raw]) or []
-            self.fields["messages"] = raw([*messages, _ANY_QUESTION])
-
-    def prefill_only(self) -> Self:
-        """The same prompt, for an engine that is only to compute it."""
-        job = copy.copy(self)
-        job._ask_for_one_token()
-        return job
+        """The first reusable segment past the static prefix. Questions on one document share it."""
+        if not self.reusable_segments:
+            return hash(self.head.request_id)
+        position = min(self.prompt.static, self.reusable_segments - 1)
+        return int.from_bytes(self.prompt.hashes[position])
 
     def chain(self, upstream_model: str, segments: int = 0) -> Chain:
-        """The covered segments, or this many, with hashes that no other salt or model shares."""
-        count = segments or self.covered
-        if self._last_chain and self._last_chain[:2] == (upstream_model, count):
-            return self._last_chain[2]
+        """The reusable segments, or this many, with hashes that no other salt or model shares."""
+        count = segments or self.reusable_segments
         hashes = int.from_bytes(b"".join(self.prompt.hashes[:count]))
         mask = int.from_bytes(_mask(self.salt, upstream_model) * count)
         sizes = array("q", self.prompt.sizes[:count])
-        chain = Chain(self.key.tenant, (hashes ^ mask).to_bytes(8 * count), sizes.tobytes())
-        self._last_chain = upstream_model, count, chain
-        return chain
+        return Chain(self.head.key.tenant, (hashes ^ mask).to_bytes(8 * count), sizes.tobytes())
 
-    def _ask_for_one_token(self) -> None:
-        self.fields = {
-            name: each for name, each in self.fields.items() if name not in _REPLY_FIELDS
-        }
-        self.fields["max_tokens"] = raw(1)
-        self.stream, self.session = False, None
+    def prefill_only(self) -> Self:
+        """The same prompt with a reply of one token, for an engine that is only to compute it."""
+        fields = {name: each for name, each in self.fields.items() if name not in _REPLY_FIELDS}
+        fields["max_tokens"] = raw(1)
+        return structs.replace(self, fields=fields, stream=False, session=None)
 
 
-def covered_segments(prompt: Prompt, skills: Skills) -> int:
-    """How much of a prompt a key's skills let an engine reuse, and the gateway route by."""
-    if skills.radix_cache_attention:
-        return len(prompt.hashes)
-    return prompt.static if skills.prefix_kv_cache else 0
-
-
-def model_of(api: ClientApi) -> str:
+def translate(head: RequestHead, body: bytes) -> tuple[ClientApi, str]:
+    """The body as its client API reads it, and the model that it names."""
+    api_type = APIS[head.path]
+    # Plain chat's messages go straight to `segment`, which bounds their nesting as it reads them.
+    fields = parse(body, checked_later="messages" if api_type is ClientApi else "")
+    api = api_type(fields, head.request_id)
     model = read(api.fields, "model", str)
     if not model:
         raise BadRequest("`model` is required. /v1/models lists this key's models.", "model")
     if len(model) > MAX_MODEL_LENGTH:
         raise BadRequest(f"`model` has at most {MAX_MODEL_LENGTH} characters.", "model")
-    return model
+    return api, model
+
+
+def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret) -> ParsedRequest:
+    key, fields = head.key, api.fields
+    stream = bool(read(fields, "stream", bool))
+    stream_options: _OPTIONS = read(fields, "stream_options", _OPTIONS) or {}
+    prompt = segment(key.tenant, api.route, fields)
+    reusable = reusable_segments(prompt, key.skills)
+    salt, session = _tenant_salt(secret, key.tenant), None
+    if api.session and reusable:
+        session = Hold(sessions.hold_name(salt, api.session), sessions.IDLE_SECONDS)
+    if clients_salt := read(fields, "cache_salt", str):
+        salt = sha256(f"{salt}:{clients_salt}".encode()).hexdigest()
+    request = ParsedRequest(
+        head=head,
+        api=api,
+        model=model,
+        fields=fields,
+        stream=stream,
+        stream_options=stream_options,
+        prompt=prompt,
+        reusable_segments=reusable,
+        salt=salt,
+        session=session,
+    )
+    return _apply_grant(request, head.grant) if head.grant else request
+
+
+def reusable_segments(prompt: Prompt, skills: Skills) -> int:
+    if skills.radix_cache_attention:
+        return len(prompt.hashes)
+    return prompt.static if skills.prefix_kv_cache else 0
+
+
+def _apply_grant(request: ParsedRequest, grant: Grant) -> ParsedRequest:
+    request = structs.replace(request, only_endpoint=grant.endpoint, pin=grant.pin)
+    if grant.pin is None:
+        return request
+    if 0 < request.prompt.static == len(request.prompt.hashes):
+        # Many templates need a user's turn, or print the tools in it. The added turn gets no mark.
+        messages: list[Raw] = read(request.fields, "messages", list[Raw]) or []
+        fields = {**request.fields, "messages": raw([*messages, _PLACEHOLDER_QUESTION])}
+        request = structs.replace(request, fields=fields)
+    return request.prefill_only()
 
 
 @lru_cache(maxsize=4096)

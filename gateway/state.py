@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from bus.cache import IndexEvent
-from bus.catalog import Catalog, Destination
+from bus.catalog import Catalog
 from bus.presence import GatewayHeartbeat
 from bus.secret import Secret
 from gateway.endpoints.endpoint import Endpoint
@@ -23,7 +23,7 @@ from gateway.telemetry.counters import Counters
 from gateway.telemetry.miss_buffer import MissEvidenceBuffer
 from gateway.telemetry.usage import UsageBuffer
 
-MAX_UNSENT_FACTS = 5_000
+MAX_UNSENT_EVENTS = 5_000
 
 
 class GatewayState:
@@ -32,7 +32,6 @@ class GatewayState:
         self.secret = secret
         self.routing_table: RoutingTable | None = None  # until a catalog has come
         self.has_catalog = asyncio.Event()
-        self.destinations: dict[str, Destination] = {}
         self.placed: Counter[str] = Counter()  # engines, by deployment
         self.endpoints = Endpoints(secret, self._watch)
         self.index = Index()
@@ -40,16 +39,15 @@ class GatewayState:
         self.uploads = Uploads()
         self.usage = UsageBuffer(self.name)
         self.counters = Counters()
-        self.served = MissEvidenceBuffer(secret)
-        self.unsent: deque[IndexEvent] = deque(maxlen=MAX_UNSENT_FACTS)
-        self.has_news = asyncio.Event()  # facts, or a change of load
+        self.miss_evidence = MissEvidenceBuffer(secret)
+        self.unsent: deque[IndexEvent] = deque(maxlen=MAX_UNSENT_EVENTS)
+        self.needs_publish = asyncio.Event()  # there are unsent events, or the load changed
         self.token_digests: tuple[str, ...] = ()
         self._catalog_version = ""
         self._hung_elsewhere: set[str] = set()
 
     def set_catalog(self, catalog: Catalog) -> None:
         self.routing_table = RoutingTable(catalog)
-        self.destinations = {each.name: each for each in catalog.destinations}
         self.placed = Counter(each.deployment for each in catalog.placements)
         self.endpoints.set_catalog(catalog)
         self.token_digests = catalog.token_digests
@@ -57,15 +55,15 @@ class GatewayState:
         self.has_catalog.set()
 
     def publish_event(self, event: IndexEvent) -> None:
-        """Gives a fact to this index now, and to the others soon."""
+        """Gives an event to this gateway's index now, and to the other gateways soon."""
         self.index.enqueue(event)
         self.unsent.append(event)
-        self.has_news.set()
+        self.needs_publish.set()
 
     def heartbeat(self) -> GatewayHeartbeat:
         def error(endpoint: Endpoint) -> float | None:
-            holdings = self.index.endpoints.get(endpoint.url)
-            return holdings.estimate_error if holdings else None
+            index = self.index.endpoints.get(endpoint.url)
+            return index.estimate_error if index else None
 
         return GatewayHeartbeat(
             name=self.name,
@@ -74,24 +72,24 @@ class GatewayState:
         )
 
     def apply_peer_health(self, peers: Iterable[GatewayHeartbeat]) -> None:
-        """Believes another gateway's finding, once: our own probe decides when it is over."""
+        """Marks down what a peer has newly found hung. This gateway's probe brings it back."""
         hung = {each.url for peer in peers for each in peer.endpoints if each.detail == HUNG}
-        news, self._hung_elsewhere = hung - self._hung_elsewhere, hung
+        newly_hung, self._hung_elsewhere = hung - self._hung_elsewhere, hung
         for endpoint in self.endpoints:
-            if endpoint.url in news and endpoint.health.up:
-                # In other words than HUNG, or two gateways would go on convincing each other.
+            if endpoint.url in newly_hung and endpoint.health.up:
+                # Peers copy the detail HUNG, and would keep marking the endpoint down in turn.
                 endpoint.health.down(State.STALLED, "another gateway found that it has hung")
 
     def endpoints_needing_snapshot(self) -> list[str]:
-        """The ACE engines of which a report may have been missed."""
+        """The ACE engines from which a report may have been missed."""
         for endpoint in self.endpoints:
             if endpoint.address.boot_id:  # a replay may have ended on an earlier boot
                 self.index.boot(endpoint.url, endpoint.address.boot_id)
-        holdings = {each.url: self.index.endpoints.get(each.url) for each in self.endpoints}
+        indexes = {each.url: self.index.endpoints.get(each.url) for each in self.endpoints}
         return [
             url
-            for url, held in holdings.items()
-            if isinstance(held, ExactIndex) and not held.synced
+            for url, index in indexes.items()
+            if isinstance(index, ExactIndex) and not index.synced
         ]
 
     async def _watch(self, endpoint: Endpoint) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a replica in step with the fleet through Redis, off the path of any request."""
+"""Keeps a gateway's state in sync with the fleet through Redis, off the path of any request."""
 
 import asyncio
 import contextlib
@@ -16,11 +16,11 @@ RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4
 USAGE_SECONDS = 0.5
 USAGE_PAUSE = 0.05  # between deliveries; a gateway that is killed takes this much usage with it
-FACTS_PER_ENTRY = 32  # with the stream's cap, this bounds what a new replica must replay
-# News goes out at once, up to BURST times; in a rush, once every BUSY_PAUSE.
+EVENTS_PER_ENTRY = 32  # with the stream's cap, this bounds what a new gateway must replay
+# Token bucket for publishes: BURST deep, refilled by one every BUSY_PAUSE.
 BURST = 2000
 BUSY_PAUSE = 0.02
-LONE_PAUSE = 0.1  # with no other gateway, only the live view is waiting
+ALONE_PAUSE = 0.1  # with no other gateway, only the live view is waiting
 FORGET_SECONDS = 60.0
 SHUTDOWN_FLUSH_SECONDS = 3.0
 
@@ -33,24 +33,24 @@ class Sync:
         self._link = link
         self._tasks: list[asyncio.Task[None]] = []
         self._alone = False
-        self._in_touch = False
+        self._connected = False
         self._workers: dict[str, WorkerHeartbeat] = {}
-        self._distrust_roster_until = 0.0
+        self._keep_absent_workers_until = 0.0
         self._unknown_endpoints: set[str] = set()
 
     def start(self) -> None:
         state = self._state
-        state.has_news.set()  # a first Load tells the others that they have company
+        state.needs_publish.set()  # a first Load tells the other gateways of this one
         jobs: list[tuple[Callable[[], Awaitable[None]], float]] = [
             (self._follow_index, RETRY_SECONDS),
             (self._follow_catalog, RETRY_SECONDS),
             (state.endpoints.follow_dns, RETRY_SECONDS),
-            (self._publish_news, RETRY_SECONDS),
+            (self._publish_events, RETRY_SECONDS),
             (self._exchange_heartbeats, HEARTBEAT_SECONDS),
             (self._deliver_usage, USAGE_PAUSE),
-            (lambda: state.served.deliver(self._link), USAGE_SECONDS),
-            (self._tidy, 1.0),
-            (self._forget_strangers, FORGET_SECONDS),
+            (lambda: state.miss_evidence.deliver(self._link), USAGE_SECONDS),
+            (self._expire, 1.0),
+            (self._forget_unknown_endpoints, FORGET_SECONDS),
         ]
         self._tasks = [asyncio.create_task(_repeat(job, pause)) for job, pause in jobs]
 
@@ -61,9 +61,9 @@ class Sync:
         try:
             async with asyncio.timeout(SHUTDOWN_FLUSH_SECONDS):
                 await self._state.usage.deliver(self._link)
-                while self._state.usage.has_news.is_set():
+                while self._state.usage.needs_publish.is_set():
                     await self._state.usage.deliver(self._link)
-                await self._state.served.deliver(self._link)
+                await self._state.miss_evidence.deliver(self._link)
                 await self._publish()
                 await self._link.withdraw(GATEWAYS, self._state.name)
         except (BusError, TimeoutError):
@@ -75,7 +75,7 @@ class Sync:
 
     async def _follow_catalog(self) -> None:
         if self._state.routing_table is None:
-            await self._exchange_heartbeats()  # or it would be ready, and know of no hosted engine
+            await self._exchange_heartbeats()  # so that a ready gateway knows the hosted engines
         async for catalogs in self._link.follow(CATALOG, replay=True):
             self._state.set_catalog(catalogs[-1])
 
@@ -88,30 +88,30 @@ class Sync:
                 state.index.apply(event)
                 if isinstance(event, Load):
                     self._alone = False
-                    state.in_flight.hear(event, time.time())
+                    state.in_flight.merge_peer(event, time.time())
             await asyncio.sleep(0)  # a long replay must not hold up requests
 
-    async def _publish_news(self) -> None:
-        allowance, since = float(BURST), time.monotonic()
+    async def _publish_events(self) -> None:
+        tokens, since = float(BURST), time.monotonic()
         while True:
-            await self._state.has_news.wait()
+            await self._state.needs_publish.wait()
             now = time.monotonic()
-            allowance, since = min(BURST, allowance + (now - since) / BUSY_PAUSE) - 1, now
-            if self._alone or allowance < 0:
-                await asyncio.sleep(LONE_PAUSE if self._alone else BUSY_PAUSE)
-                allowance = max(allowance, -1)
+            tokens, since = min(BURST, tokens + (now - since) / BUSY_PAUSE) - 1, now
+            if self._alone or tokens < 0:
+                await asyncio.sleep(ALONE_PAUSE if self._alone else BUSY_PAUSE)
+                tokens = max(tokens, -1)
             await self._publish()
 
     async def _publish(self) -> None:
         """Each entry begins with a Load, by which a gateway knows its own."""
         state = self._state
-        state.has_news.clear()
+        state.needs_publish.clear()
         state.index.flush()
         events = list(state.unsent)
         state.unsent.clear()
         entries = [
-            [state.in_flight.share(time.time()), *events[start : start + FACTS_PER_ENTRY]]
-            for start in range(0, len(events) or 1, FACTS_PER_ENTRY)
+            [state.in_flight.to_load(time.time()), *events[start : start + EVENTS_PER_ENTRY]]
+            for start in range(0, len(events) or 1, EVENTS_PER_ENTRY)
         ]
         await self._link.publish_each(INDEX, entries)
 
@@ -119,44 +119,44 @@ class Sync:
         usage = self._state.usage
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(USAGE_SECONDS):
-                await usage.has_news.wait()
+                await usage.needs_publish.wait()
         await usage.deliver(self._link)
 
     async def _exchange_heartbeats(self) -> None:
         link, state = self._link, self._state
-        unbroken, self._in_touch = self._in_touch, False
+        was_connected, self._connected = self._connected, False
         workers = {heartbeat.name: heartbeat for heartbeat in await link.present(WORKERS)}
         peers = [each for each in await link.present(GATEWAYS) if each.name != state.name]
         self._alone = not peers
         state.apply_peer_health(peers)
         remembered = await link.announce(GATEWAYS, state.name, state.heartbeat())
-        self._in_touch = True
-        if self._workers and not (unbroken and remembered):
+        self._connected = True
+        if self._workers and not (was_connected and remembered):
             # Redis was away or has lost our heartbeat, so it may lack those of living workers.
-            self._distrust_roster_until = time.monotonic() + WORKERS.lifetime_seconds
-        if time.monotonic() < self._distrust_roster_until:
+            self._keep_absent_workers_until = time.monotonic() + WORKERS.lifetime_seconds
+        if time.monotonic() < self._keep_absent_workers_until:
             workers = self._workers | workers
         self._workers = workers
         state.endpoints.set_workers([workers[name] for name in sorted(workers)])
 
-    async def _tidy(self) -> None:
+    async def _expire(self) -> None:
         state, now = self._state, time.time()
         state.in_flight.expire(now)
         state.index.expire(now)
         state.uploads.expire()
         if state.in_flight.busy:
-            state.has_news.set()
+            state.needs_publish.set()
         await state.endpoints.retire()
         if behind := state.endpoints_needing_snapshot():
             await self._link.publish(COMMANDS, [SendSnapshot(endpoint=url) for url in behind])
 
-    async def _forget_strangers(self) -> None:
+    async def _forget_unknown_endpoints(self) -> None:
         """Drops the index of each endpoint that was in no destination twice in a row."""
         index = self._state.index
-        strangers = index.endpoints.keys() - {each.url for each in self._state.endpoints}
-        for url in strangers & self._unknown_endpoints:
+        unknown = index.endpoints.keys() - {each.url for each in self._state.endpoints}
+        for url in unknown & self._unknown_endpoints:
             index.forget(url)
-        self._unknown_endpoints = strangers
+        self._unknown_endpoints = unknown
 
 
 async def _repeat(job: Callable[[], Awaitable[None]], pause: float) -> None:
@@ -164,7 +164,7 @@ async def _repeat(job: Callable[[], Awaitable[None]], pause: float) -> None:
         try:
             await job()
         except BusError:
-            pass  # the stream readers have said so once
+            pass  # the stream readers log an outage, once
         except Exception:
             log.exception("A background job failed, and will run again.")
         await asyncio.sleep(pause)

@@ -94,7 +94,7 @@ def _configured(destination: Destination, secret: Secret) -> Iterator[Address]:
         except ValueError as error:
             log.warning("Skipped an endpoint of %r: %s", destination.name, error)
             continue
-        # Only the operator's word earns the fleet's token: any server can claim to be ACE.
+        # Only a configured ACE engine gets the fleet's token: any server can claim to be one.
         is_ace = destination.engine == "ace" or url.startswith("grpc://")
         yield Address(
             url=url,

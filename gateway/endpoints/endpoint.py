@@ -14,18 +14,18 @@ from gateway.upstream import transport_for
 from gateway.upstream.redaction import Redaction
 from gateway.upstream.token_counts import TokenCounts
 
-PACE_SAMPLES = 16  # replies that are timed before their mean is believed, and that it spans
-PACE_FLOOR_SECONDS = 0.002  # differences below this are noise
+SPEED_SAMPLES = 16  # the span of the running means, and the replies timed before one is used
+SPEED_FLOOR_SECONDS = 0.002  # differences below this are noise
 MIN_REPLY_TOKENS = 64  # even the shortest reply holds a place in the batch
-SILENT_REPLIES = 3
+UNREPORTED_REPLIES = 3  # replies without cached tokens before the status advises a flag
 
 
-class Waiting(Protocol):
+class RunningRequest(Protocol):
     """A request that an endpoint is working on."""
 
     sent_at: float
 
-    def look_after(self, now: float, endpoint_stalled: bool) -> None: ...
+    def check_timeouts(self, now: float, endpoint_stalled: bool) -> None: ...
 
     def abort(self, cause: str) -> None: ...
 
@@ -41,26 +41,24 @@ class Endpoint:
         self.draining = False
         self.role: Role = "both"
         # A pull carries the fleet's token, so an engine's own claim to be ACE is not enough.
-        self.pulls = address.engine == "ace"
+        self.can_pull = address.engine == "ace"
 
         self.dialect = DIALECTS.get(address.engine, GENERIC)
-        self.probed = asyncio.Event()  # set once the dialect has had its chance to be detected
+        self.probed = asyncio.Event()  # set after the first try at detecting its dialect
         self.models: dict[str, int | None] = {}  # each with its window
         self.capacity_tokens = address.capacity_tokens
         self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
         self.refuses_key = False
         self.requires_own_model_name = False  # it answers 404 to any model name but its own
 
-        self.running: set[Waiting] = set()
+        self.running: set[RunningRequest] = set()
         self.heard = False  # it has sent bytes of a reply since the last look
         self.owes_reply = False  # a client gave up on it, and it has sent nothing since
         self.reports_reuse = False
         self.reply_tokens = 128.0  # a running mean
-        self.seconds_per_token = (
-            0.0  # its typical seconds for a token of a reply; 0 until that is known
-        )
+        self.seconds_per_token = 0.0  # typical for a reply; 0 until it is known
         self._unreported = 0
-        self._log_pace = 0.0
+        self._log_seconds = 0.0
         self._timed = 0
 
     @property
@@ -68,13 +66,13 @@ class Endpoint:
         return min(filter(None, self.models.values()), default=None)
 
     @property
-    def lends(self) -> bool:
+    def serves_pulls(self) -> bool:
         """Whether other engines can pull from it. One that is stopping may refuse all else."""
         health = self.health
         answers = health.up or (
             self.draining and health.refused_at is None and health.state is not State.STALLED
         )
-        return self.pulls and answers and self.url.startswith("http")
+        return self.can_pull and answers and self.url.startswith("http")
 
     def model_name(self, asked: str) -> str:
         if self.requires_own_model_name and len(self.models) == 1:
@@ -82,7 +80,7 @@ class Endpoint:
         return asked
 
     def learn(self, counts: TokenCounts, decode_seconds: float | None) -> None:
-        """Takes in a finished reply to a request that generates."""
+        """Updates the running means from a finished chat or completions reply."""
         if counts.cached is None and self.reports_reuse and self.dialect.omits_zero:
             counts.cached = 0
         self.reports_reuse |= counts.cached is not None
@@ -90,13 +88,13 @@ class Endpoint:
         if not counts.completion:
             return
         tokens = max(counts.completion, MIN_REPLY_TOKENS)
-        self.reply_tokens += (tokens - self.reply_tokens) / PACE_SAMPLES
+        self.reply_tokens += (tokens - self.reply_tokens) / SPEED_SAMPLES
         if decode_seconds is not None:
             self._timed += 1
-            sample = math.log(decode_seconds / counts.completion + PACE_FLOOR_SECONDS)
-            self._log_pace += (sample - self._log_pace) / min(self._timed, PACE_SAMPLES)
+            sample = math.log(decode_seconds / counts.completion + SPEED_FLOOR_SECONDS)
+            self._log_seconds += (sample - self._log_seconds) / min(self._timed, SPEED_SAMPLES)
             self.seconds_per_token = (
-                math.exp(self._log_pace) if self._timed >= PACE_SAMPLES else 0.0
+                math.exp(self._log_seconds) if self._timed >= SPEED_SAMPLES else 0.0
             )
 
     def status(self, estimate_error: float | None) -> EndpointStatus:
@@ -121,6 +119,10 @@ class Endpoint:
             return "It refuses the gateway. Check the destination's api_key."
         if "cache_salt" in self.rejected_fields:
             return "It refuses cache_salt, so tenants share its cache and reuse cannot be off."
-        if dialect.report_flag and not self.reports_reuse and self._unreported >= SILENT_REPLIES:
+        if (
+            dialect.report_flag
+            and not self.reports_reuse
+            and self._unreported >= UNREPORTED_REPLIES
+        ):
             return f"It reports no cached tokens. Start {dialect.title} with {dialect.report_flag}."
         return ""

@@ -27,7 +27,7 @@ class Health:
     def up(self) -> bool:
         return self.state is State.UP
 
-    def ramp(self, now: float) -> float:
+    def slow_start_factor(self, now: float) -> float:
         """How many times each running request counts, so that a cold engine fills slowly."""
         return max(1.0, RAMP_START * (1 - (now - self._recovered_at) / RAMP_SECONDS))
 

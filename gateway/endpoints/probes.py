@@ -61,12 +61,12 @@ class Prober:
             await self._check()
             self._endpoint.probed.set()
             self._look_after_requests(time.time())
-            self._endpoint.transport.tidy()
+            self._endpoint.transport.close_idle()
             await asyncio.sleep(UP_INTERVAL if self._health.up else DOWN_INTERVAL)
 
     def _look_after_requests(self, now: float) -> None:
         for request in list(self._endpoint.running):
-            request.look_after(now, not self._health.up)
+            request.check_timeouts(now, not self._health.up)
         self._give_up_if_hung(now)
 
     def _give_up_if_hung(self, now: float) -> None:

@@ -1,4 +1,4 @@
-"""The endpoints of every destination, kept in step with the catalog, the workers and DNS."""
+"""The endpoints of every destination, kept in sync with the catalog, the workers and DNS."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from gateway.endpoints.discovery import Address, addresses, resolve
 from gateway.endpoints.endpoint import Endpoint
 
 DNS_INTERVAL = 5.0
-NEWS_SECONDS = 2.0  # within this, a worker's word that an engine is ready is here
+READY_REPORT_SECONDS = 2.0  # a worker reports that an engine is ready within this time
 
 
 class Endpoints:
@@ -45,13 +45,13 @@ class Endpoints:
             self._workers = workers
             self._reconcile()
 
-    async def await_newcomer(self, destination: str) -> None:
-        """Gives an engine that was last heard of as loading a moment to be heard of as ready.
+    async def wait_for_loading_engine(self, destination: str) -> None:
+        """Waits briefly for the loading engines of a destination to be reported ready.
 
-        A rolling restart stops one engine as soon as the one before is back.
+        A rolling restart stops one engine as soon as the previous one is ready.
         """
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(NEWS_SECONDS):
+            async with asyncio.timeout(READY_REPORT_SECONDS):
                 while any(
                     engine.deployment == destination and engine.status.state == "loading"
                     for _, engine in self._hosted()

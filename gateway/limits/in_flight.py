@@ -7,8 +7,8 @@ from bus.catalog import DevKey
 from gateway.limits.rate_limits import RateLimiter, over_limit
 
 PEER_SECONDS = 3.0  # a gateway with anything running says so every second
-NEWS_SECONDS = 0.1  # within this, another gateway's word that a request has ended is here
-NEWS_POLLS = 20
+PEER_UPDATE_SECONDS = 0.1  # another gateway reports a request's end within this time
+PEER_UPDATE_POLLS = 20
 _NOTHING = (0, 0)
 
 
@@ -17,7 +17,7 @@ class InFlight:
         self._gateway = gateway
         self._endpoints: dict[str, tuple[int, int]] = {}
         self._running: dict[int, int] = {}  # only for keys with a limit
-        self._spending = RateLimiter()
+        self._rate_limiter = RateLimiter()
         self._peers: dict[str, tuple[Load, float]] = {}
 
     @property
@@ -37,53 +37,53 @@ class InFlight:
         if before[0] + in_flight:
             self._endpoints[endpoint] = (before[0] + in_flight, before[1] + queued)
 
-    async def await_news(self, key: DevKey) -> None:
-        """A client may send its next request here before we hear that its last ended elsewhere."""
-        for _ in range(NEWS_POLLS):
+    async def wait_for_peer_update(self, key: DevKey) -> None:
+        """A client's next request may arrive before a peer has reported the end of its last."""
+        for _ in range(PEER_UPDATE_POLLS):
             if not (key.max_concurrent and self._peers):
                 return
             here = self._running.get(key.id, 0)
             if not here < key.max_concurrent <= here + self._running_elsewhere(key):
                 return
-            await asyncio.sleep(NEWS_SECONDS / NEWS_POLLS)
+            await asyncio.sleep(PEER_UPDATE_SECONDS / PEER_UPDATE_POLLS)
 
     def admit(self, key: DevKey, now: float) -> None:
         """Counts a request of this key as running, or refuses it with 429."""
-        self._spending.check(key, now)
+        self._rate_limiter.check(key, now)
         if key.max_concurrent is not None:
             here = self._running.get(key.id, 0)
             if here + self._running_elsewhere(key) >= key.max_concurrent:
                 raise over_limit(f"{key.max_concurrent} requests at once", 1)
             self._running[key.id] = here + 1
         if key.rpm is not None:
-            self._spending.spend(key.id, 1, 0, now)
+            self._rate_limiter.record(key.id, 1, 0, now)
 
-    def dismiss(self, key: DevKey, tokens: int, now: float) -> None:
+    def release(self, key: DevKey, tokens: int, now: float) -> None:
         """Ends an admitted request. `key` must be as it was at admission."""
         if key.max_concurrent is not None and (left := self._running.pop(key.id) - 1):
             self._running[key.id] = left
         if key.tpm is not None:
-            self._spending.spend(key.id, 0, tokens, now)
+            self._rate_limiter.record(key.id, 0, tokens, now)
 
-    def share(self, now: float) -> Load:
+    def to_load(self, now: float) -> Load:
         return Load(
             gateway=self._gateway,
             endpoints=dict(self._endpoints),
             running=dict(self._running),
-            spent=self._spending.share(),
+            spent=self._rate_limiter.take_delta(),
             at=now,
         )
 
-    def hear(self, load: Load, now: float) -> None:
+    def merge_peer(self, load: Load, now: float) -> None:
         self._peers.pop(load.gateway, None)
         if load.endpoints or load.running:
             self._peers[load.gateway] = (load, now)
-        self._spending.hear(load.spent, min(load.at, now))
+        self._rate_limiter.merge_peer(load.spent, min(load.at, now))
 
     def expire(self, now: float) -> None:
-        """Forgets the load of gateways that have fallen silent."""
+        """Forgets the load of gateways that have stopped reporting."""
         self._peers = {
-            name: heard for name, heard in self._peers.items() if heard[1] + PEER_SECONDS > now
+            name: peer for name, peer in self._peers.items() if peer[1] + PEER_SECONDS > now
         }
 
     def _running_elsewhere(self, key: DevKey) -> int:

@@ -47,7 +47,7 @@ class RateLimiter:
     def __init__(self) -> None:
         self._requests: defaultdict[int, Window] = defaultdict(Window)
         self._tokens: defaultdict[int, Window] = defaultdict(Window)
-        self._unshared: Spent = {}
+        self._unpublished: Spent = {}
 
     def check(self, key: DevKey, now: float) -> None:
         """Refuses, with 429, a key that has spent its minute's requests or tokens."""
@@ -56,17 +56,17 @@ class RateLimiter:
         if key.tpm is not None and (wait := self._tokens[key.id].wait(key.tpm, now)):
             raise over_limit(f"{key.tpm} tokens a minute", wait)
 
-    def spend(self, key: int, requests: int, tokens: int, now: float) -> None:
+    def record(self, key: int, requests: int, tokens: int, now: float) -> None:
         self._count(key, requests, tokens, now)
-        before = self._unshared.get(key, (0, 0))
-        self._unshared[key] = (before[0] + requests, before[1] + tokens)
+        before = self._unpublished.get(key, (0, 0))
+        self._unpublished[key] = (before[0] + requests, before[1] + tokens)
 
-    def share(self) -> Spent:
+    def take_delta(self) -> Spent:
         """What was spent here since the last call."""
-        spent, self._unshared = self._unshared, {}
+        spent, self._unpublished = self._unpublished, {}
         return spent
 
-    def hear(self, spent: Spent, at: float) -> None:
+    def merge_peer(self, spent: Spent, at: float) -> None:
         for key, (requests, tokens) in spent.items():
             self._count(key, requests, tokens, at)
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BUFFERED_BYTES = 256 << 20  # all uploads under way; one key may have half
-SMALL_BODY_BYTES = 256 << 10  # these are never turned away because of other uploads
+SMALL_BODY_BYTES = 256 << 10  # a body this small is never refused because of other uploads
 QUICK_BODY_BYTES = 1 << 20  # parsing more would hold up the streams that share the loop
 UPLOAD_SECONDS = 120.0
 
@@ -55,8 +55,8 @@ class Uploads:
         encoding = headers.get(b"content-encoding")
         return _decompress(body, encoding.strip().lower()) if encoding else body
 
-    async def parse_aside(self, parse: Callable[[bytes], T], body: bytes, key: int) -> T:
-        """On a thread. A body that waits for it still counts as an upload under way."""
+    async def parse_in_thread(self, parse: Callable[[bytes], T], body: bytes, key: int) -> T:
+        """A body that waits for the thread still counts as an upload under way."""
         self._count(len(body), key)
         try:
             self._check_room(len(body), key)
@@ -65,7 +65,7 @@ class Uploads:
             self._count(-len(body), key)
 
     def expire(self) -> None:
-        """Ends the uploads that are overdue. Call it now and then: a timer each would cost more."""
+        """Ends the uploads that are overdue. Call it periodically: a timer each costs more."""
         overdue = time.monotonic() - UPLOAD_SECONDS
         for reader in [reader for reader, began in self._began.items() if began <= overdue]:
             del self._began[reader]

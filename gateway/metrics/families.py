@@ -1,4 +1,4 @@
-"""A replica's state as Prometheus families. No label's value is a client's choice."""
+"""A gateway's state as Prometheus families. No label's value is a client's choice."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -67,8 +67,9 @@ def _traffic(counters: Counters) -> Iterator[Metric]:
 
 
 def _endpoints(state: GatewayState) -> Iterator[Metric]:
-    states = Counter({(name, state): 0 for name in state.destinations for state in _STATES})
-    in_flight = Counter({(name,): 0 for name in state.destinations})
+    destinations = state.routing_table.destinations if state.routing_table else ()
+    states = Counter({(name, each): 0 for name in destinations for each in _STATES})
+    in_flight = Counter({(name,): 0 for name in destinations})
     for endpoint in state.endpoints:
         states[endpoint.address.destination, _state(endpoint)] += 1
         in_flight[endpoint.address.destination,] += len(endpoint.running)

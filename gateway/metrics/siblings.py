@@ -1,6 +1,6 @@
 """One scrape for all the processes that share a port, whichever of them is asked.
 
-Each takes a number, and gives its own page to the others over a socket in a private folder.
+Each process takes a number, and gives its own page to the others over a socket in a private folder.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""One request at one endpoint: the call itself, and the books that are kept on it."""
+"""The send stage: one request at one endpoint, from the call to the end of the engine's reply."""
 
 import asyncio
 import contextlib
@@ -6,166 +6,158 @@ import re
 import time
 from collections.abc import Callable
 
-from bus.cache import Answered, Chain, Dispatched
-from bus.catalog import Rule
 from gateway.errors import ApiError
 from gateway.proxy.fixups import RequestFixups
-from gateway.proxy.selection import Choice
+from gateway.proxy.recorder import AttemptResult, Recorder
+from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import upstream_body
 from gateway.request import ParsedRequest
-from gateway.state import GatewayState
 from gateway.upstream import Call, Unreachable, UpstreamError
 from gateway.upstream.errors import refusal, status_of_event
-from gateway.upstream.sse import ERROR_EVENT
-from gateway.upstream.token_counts import TokenCounts
+from gateway.upstream.sse import ERROR_EVENT, EventReader
+from gateway.upstream.token_counts import TokenCounts, reported_in
 
 DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
 SILENCE_SECONDS = 300.0
-PREFILL_PER_REPLY_TOKEN = 8  # with more than this, a plain reply's time says little of its pace
-_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
+PREFILL_PER_REPLY_TOKEN = 8  # with more prefill, a plain reply's time says little of decode speed
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
 
 
 class Attempt:
-    """Counts as load on its endpoint from when it is made until `settle`."""
+    """Counts as load on its endpoint from when it is made until `finish`."""
 
     def __init__(
-        self,
-        state: GatewayState,
-        job: ParsedRequest,
-        rule: Rule,
-        chain: Chain,
-        choice: Choice,
-        on_stall: Callable[[], None],
+        self, request: ParsedRequest, route: Route, recorder: Recorder, on_stall: Callable[[], None]
     ) -> None:
-        self.rule = rule
-        self.endpoint = endpoint = choice.endpoint
-        self.held_tokens = choice.held_tokens
-        self.uncached_tokens = choice.uncached_tokens
-        self.pull_from = choice.pull_from
+        self.route = route
+        self.endpoint = route.endpoint
+        self.sent_at = self._last_read_at = time.time()
         self.first_byte_at: float | None = None
-        self.is_stream = False
         self.content_type = b""
-        self._state = state
-        self._job = job
-        self.chain = chain
+        self.stream: EventReader | None = None  # None: the reply came whole
+        self.complete = False  # the engine's reply has come to its end
+        self.aborted: str | None = None
+        self._request = request
+        self._recorder = recorder
         self._on_stall: Callable[[], None] | None = on_stall
         self._call: Call | None = None
-        self.aborted: str | None = None
-        self._heard = False
-        self.sent_at = self._heard_at = time.time()
+        self._unread = b""  # the whole reply, or a stream's first bytes
+        self._counts = TokenCounts()
+        self._has_read = False
+        self._result: AttemptResult | None = None
+        self.endpoint.running.add(self)
+        recorder.attempt_started(request, route, self.sent_at)
 
-        endpoint.running.add(self)
-        state.in_flight.change(endpoint.url, 1, self.uncached_tokens)
-        state.publish_event(
-            Dispatched(
-                request_id=job.request_id,
-                gateway=state.name,
-                endpoint=endpoint.url,
-                chain=chain,
-                at=self.sent_at,
-                estimated_tokens=job.prompt.tokens,
-                capacity_tokens=endpoint.capacity_tokens,
-            )
-        )
-
-    async def begin(self) -> bytes:
-        """A whole reply, or a stream's first bytes. Raises ApiError or UpstreamError."""
+    async def send(self) -> None:
+        """Waits for the whole reply, or a stream's start. Raises ApiError or UpstreamError."""
         endpoint = self.endpoint
         if not endpoint.probed.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(endpoint.probed.wait(), DETECTION_SECONDS)
-        fixups = RequestFixups(self._job, self.rule, endpoint)
+        fixups = RequestFixups(self._request, self.route)
         while True:
             try:
-                body = await self._send(fixups)
+                self._unread = await self._call_engine(fixups)
             except ApiError as error:
-                if fixups.mend(error):
+                if fixups.apply(error):
                     continue
-                if error.status >= 500:  # its words may quote the prompt, so they reach no page
+                if error.status >= 500:  # the engine's words may quote the prompt: omit them
                     endpoint.health.failed(f"it answered {error.status}")
                 raise
             except UpstreamError as error:
-                self.blame(error)
+                self.record_failure(error)
                 raise
-            fixups.keep()
+            fixups.remember()
             self.first_byte_at = time.time()
             endpoint.health.succeeded(self.first_byte_at)
-            self._state.in_flight.change(endpoint.url, 0, -self.uncached_tokens)
-            self._state.has_news.set()
-            self._state.counters.pulls += bool(self.pull_from)
-            return body
+            self._recorder.first_byte(self.route)
+            return
 
-    async def read(self) -> bytes:
-        assert self._call
-        chunk = await self._call.read()
-        self._heard = self.endpoint.heard = True
-        return chunk
+    def whole_reply(self) -> bytes:
+        body, self._unread = self.endpoint.redaction.of_reply(self._unread), b""
+        reported = reported_in(body)
+        self._counts, self.complete = reported.counts(), True
+        self.finish()  # the endpoint may know that a missing count of cached tokens means 0
+        return reported.with_cached(body, self._counts.cached)
+
+    async def next_events(self) -> bytes:
+        """The stream's next whole events, perhaps none. Raises UpstreamError."""
+        assert self.stream
+        chunk, self._unread = self._unread or await self._read(), b""
+        events = self.stream.feed(chunk) if chunk else self.stream.flush()
+        if self.stream.done or not chunk:
+            if not self.stream.complete:
+                raise UpstreamError("it ended the stream before the reply's end")
+            self.complete = True
+        return self.endpoint.redaction.of_reply(events)
 
     def abort(self, cause: str) -> None:
         self.aborted = cause
         if self._call:
             self._call.abort(cause)
 
-    def blame(self, error: UpstreamError) -> None:
+    def record_failure(self, error: UpstreamError) -> None:
         if isinstance(error, Unreachable) and error.refused:
             self.endpoint.health.refused(time.time())
         elif not self.aborted:
             self.endpoint.health.failed(str(error))
 
-    def look_after(self, now: float, endpoint_stalled: bool) -> None:
-        if self._heard:
-            self._heard, self._heard_at = False, now
-        patience = SILENCE_SECONDS if self.first_byte_at else FIRST_BYTE_SECONDS
-        if now - self._heard_at > patience:
-            self.abort(f"nothing moved for {patience:.0f} s")
+    def check_timeouts(self, now: float, endpoint_stalled: bool) -> None:
+        if self._has_read:
+            self._has_read, self._last_read_at = False, now
+        timeout = SILENCE_SECONDS if self.first_byte_at else FIRST_BYTE_SECONDS
+        if now - self._last_read_at > timeout:
+            self.abort(f"nothing moved for {timeout:.0f} s")
         elif endpoint_stalled and not self.first_byte_at and self._on_stall:
             self._on_stall()
 
-    def settle(self, counts: TokenCounts | None = None) -> None:
-        """Ends the attempt, once. `counts` are given for a reply that the engine completed."""
-        endpoint, state, now = self.endpoint, self._state, time.time()
-        if self._on_stall is None:
-            return
+    def finish(self) -> AttemptResult:
+        """Ends the call and records the attempt. Later calls return the same result."""
+        if self._result:
+            return self._result
+        endpoint, now = self.endpoint, time.time()
+        counts, events = (
+            (self.stream.counts, self.stream.events) if self.stream else (self._counts, 0)
+        )
         self._on_stall = None
         endpoint.running.remove(self)
-        state.in_flight.change(endpoint.url, -1, 0 if self.first_byte_at else -self.uncached_tokens)
-        if self._call and counts:
+        if self._call and self.complete:
             self._call.release()
         elif self._call:
             self._call.abort("the request is over")
-        if counts and self._job.prompt.hashes:
+        if self.complete and self._request.prompt.hashes:
             endpoint.learn(counts, self._decode_seconds(counts, now))
         endpoint.owes_reply |= bool(self.aborted) and not self.first_byte_at
-        state.publish_event(
-            Answered(
-                request_id=self._job.request_id,
-                gateway=state.name,
-                endpoint=endpoint.url,
-                prompt_tokens=counts.prompt if counts else None,
-                cached_tokens=counts.cached if counts else None,
-                at=now,
-                served=self.first_byte_at is not None,
-            )
+        self._result = AttemptResult(
+            self.route, self.sent_at, self.first_byte_at, now, self.complete, counts, events
         )
+        self._recorder.attempt_ended(self._request, self._result)
+        return self._result
 
-    async def _send(self, fixups: RequestFixups) -> bytes:
-        job, endpoint = self._job, self.endpoint
+    async def _read(self) -> bytes:
+        assert self._call
+        chunk = await self._call.read()
+        self._has_read = self.endpoint.heard = True
+        return chunk
+
+    async def _call_engine(self, fixups: RequestFixups) -> bytes:
+        request, endpoint, head = self._request, self.endpoint, self._request.head
         if self.aborted:
             raise UpstreamError(self.aborted)
-        request = upstream_body(
-            job, self.chain, fixups.model, endpoint.dialect, fixups.omitted_fields, self.pull_from
+        call = self._call = endpoint.transport.call(
+            f"/v1/{request.api.route}",
+            upstream_body(request, self.route, fixups.model, fixups.omitted_fields),
+            head.request_id,
+            head.trace,
         )
-        call = endpoint.transport.call(f"/v1/{job.route}", request, job.request_id, job.trace)
-        self._call = call
-        del request
         await call.start()
-        body = await self.read()
+        body = await self._read()
         status, self.content_type = call.status, call.content_type
-        self.is_stream = status == 200 and (
-            b"event-stream" in call.content_type or (job.stream and body.startswith(b"data:"))
+        is_stream = status == 200 and (
+            b"event-stream" in call.content_type or (request.stream and body.startswith(b"data:"))
         )
-        if not self.is_stream:
+        if not is_stream:
             body = await call.read_rest(body)
             if status == 200 and not _looks_whole(body):
                 raise UpstreamError("its reply is cut short, or is not JSON")
@@ -174,19 +166,21 @@ class Attempt:
         elif failure := ERROR_EVENT.match(body):
             call.abort("it failed")
             status, body = status_of_event(failure[1]), failure[1]
+        else:
+            self.stream = EventReader(bool(request.stream_options.get("include_usage")))
         if 200 <= status < 300:
             return body
         body = endpoint.redaction.of_error(body)
-        raise refusal(status, body, call.retry_after, job.prompt.tokens, endpoint.window)
+        raise refusal(status, body, call.retry_after, request.prompt.tokens, endpoint.window)
 
     def _decode_seconds(self, counts: TokenCounts, now: float) -> float | None:
-        if self.is_stream and self.first_byte_at:
+        if self.stream and self.first_byte_at:
             return max(0.0, now - self.first_byte_at)
-        if self.uncached_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
+        if self.route.uncached_tokens <= PREFILL_PER_REPLY_TOKEN * (counts.completion or 0):
             return max(0.0, now - self.sent_at)
         return None
 
 
 def _looks_whole(json: bytes) -> bool:
-    """Without a stated length, an engine's death looks like its reply's end."""
-    return bool(_OPENING.match(json)) and json[-64:].rstrip().endswith((b"}", b"]"))
+    """Without a content-length, an engine's death looks like the end of its reply."""
+    return bool(_JSON_START.match(json)) and json[-64:].rstrip().endswith((b"}", b"]"))

@@ -1,22 +1,18 @@
-"""Finds an endpoint that will answer: fallbacks, retries, and a second try beside a hang."""
+"""Routes and sends until an endpoint answers: retries, fallbacks, and a hedge beside a hang."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable
+
+from msgspec import structs
 
 from bus.catalog import Rule
 from gateway.endpoints.endpoint import Endpoint
-from gateway.errors import ApiError, BadRequest, ClientGone
+from gateway.errors import ApiError, ClientGone
 from gateway.proxy.attempt import Attempt
-from gateway.proxy.selection import select
-from gateway.proxy.split_prefill import prefill_for
-from gateway.proxy.upstream_body import steering_fields
+from gateway.proxy.recorder import AttemptResult, Recorder
+from gateway.proxy.router import Router
 from gateway.request import ParsedRequest
-from gateway.routing.rules import in_order
-from gateway.state import GatewayState
 from gateway.upstream import Unreachable, UpstreamError
-from gateway.upstream.token_counts import reported_in
 
 MAX_DELIVERIES = 2  # so that a request that crashes engines cannot take them all
 MAX_ATTEMPTS = 8  # with those that could not connect
@@ -25,62 +21,62 @@ log = logging.getLogger(__name__)
 
 
 class Failover:
-    def __init__(self, state: GatewayState, job: ParsedRequest, rules: list[Rule]) -> None:
+    def __init__(
+        self, router: Router, recorder: Recorder, request: ParsedRequest, rules: list[Rule]
+    ) -> None:
+        """`rules` are in the order in which to try them."""
         self.attempt: Attempt | None = None  # the one that answered, or else the latest
-        self._state = state
-        self._job = job
-        self.rules = in_order(_permitting(state, job, rules), job.conversation)
+        self._router = router
+        self._recorder = recorder
+        self._request = request
+        self._rules = rules
         self._attempts: list[Attempt] = []
         self._prefill: Attempt | None = None
+        self._most_cached: int | None = None
         self._deliveries = 0
         self._error: ApiError | None = None
-        self._worth_repeating: Endpoint | None = None
-        self._hedge: asyncio.Task[bytes | None] | None = None
+        self._retry_endpoint: Endpoint | None = None
+        self._hedge: asyncio.Task[bool] | None = None
         self._hung_up = False
 
-    @property
-    def tried(self) -> list[Endpoint]:
-        return [attempt.endpoint for attempt in self._attempts]
-
-    async def begin(self) -> bytes:
-        """The reply of `self.attempt`, whole or its first bytes. Raises ApiError or ClientGone."""
-        while attempt := self._next(last_resort=True) or await self._next_newcomer():
+    async def send(self) -> Attempt:
+        """The attempt whose reply has begun. Raises ApiError or ClientGone."""
+        while attempt := self._next(last_resort=True) or await self._wait_for_new_endpoint():
             self.attempt = attempt
             if attempt.endpoint.role == "decode" and self._prefill is None:
-                await self._prefill_apart(attempt)
-            body = await self._try(attempt)
-            if body is None and self._hedge:
-                body = await self._hedge
-            if body is not None:
+                await self._prefill_elsewhere(attempt)
+            if await self._try(attempt) or (self._hedge and await self._hedge):
                 self._abort("another endpoint answered first", but=self.attempt)
-                return body
+                return self.attempt
         if self._hung_up:
             raise ClientGone
-        raise self._error or _no_endpoint(self._job.model, "none is registered, ready or undrained")
+        raise self._error or self._no_endpoint("none is registered, ready or undrained")
 
     def hang_up(self) -> None:
         self._hung_up = True
         self._abort("the client hung up")
 
-    def close(self) -> None:
+    def close(self) -> AttemptResult | None:
+        """Ends every attempt. The result is that of `self.attempt`."""
         for attempt in self._attempts:
-            attempt.settle()
+            attempt.finish()
         if self._hedge:
             self._hedge.cancel()
-        self._error = self._hedge = None  # their tracebacks lead back here
+        self._error = self._hedge = None  # their tracebacks refer back to this object
+        return self.attempt.finish() if self.attempt else None
 
-    async def _try(self, attempt: Attempt) -> bytes | None:
-        """None if it failed, having noted why, and whether another may be tried."""
+    async def _try(self, attempt: Attempt) -> bool:
+        """Whether the reply has begun. A failure is noted, with whether to try elsewhere."""
         try:
-            return await attempt.begin()
+            await attempt.send()
         except Unreachable as error:
             self._log(attempt, str(error))
             self._deliveries -= 1
-            self._error = self._error or _no_endpoint(self._job.model, str(error))
+            self._error = self._error or self._no_endpoint(str(error))
         except UpstreamError as error:
             self._log(attempt, str(error))
-            if not attempt.aborted:  # it may only have closed an idle connection as that was used
-                self._worth_repeating = attempt.endpoint
+            if not attempt.aborted:  # the engine may only have closed an idle connection
+                self._retry_endpoint = attempt.endpoint
             status = 504 if attempt.aborted else 502
             self._error = ApiError(status, "engine_failed", f"The engine did not answer: {error}.")
         except ApiError as error:
@@ -88,108 +84,93 @@ class Failover:
             self._error = error
             if error.status < 500 and error.status != 429:
                 self._deliveries = MAX_DELIVERIES
-        attempt.settle()
-        return None
+        else:
+            return True
+        attempt.finish()
+        return False
 
-    async def _prefill_apart(self, decode: Attempt) -> None:
-        """Whatever goes wrong, the decode engine can still prefill for itself."""
-        prefill = self._prefill = prefill_for(self._state, self._job, decode)
-        if prefill is None:
+    async def _prefill_elsewhere(self, decode: Attempt) -> None:
+        """Asks a prefill engine for one token, so that the decode engine can pull the prompt.
+
+        After any failure here, the decode engine prefills for itself.
+        """
+        route = self._router.route_prefill(self._request, decode.route)
+        if route is None:
             return
+        prefill = self._prefill = Attempt(
+            self._request.prefill_only(),
+            route,
+            self._recorder,
+            on_stall=lambda: prefill.abort("it has stalled"),
+        )
         try:
-            body = await prefill.begin()
+            await prefill.send()
         except (ApiError, Unreachable):
             self._log(prefill, "it refused the prefill")
         except UpstreamError as error:
             self._log(prefill, str(error))
-            self._deliveries += 1  # the request may have crashed it
+            self._deliveries += 1  # the request may have crashed the engine
         else:
-            self._job.most_cached = reported_in(body).counts().cached or 0
-            decode.pull_from = prefill.endpoint.url
-            self._state.counters.split_prefills += 1
+            prefill.whole_reply()
+            self._most_cached = prefill.finish().counts.cached or 0
+            decode.route = structs.replace(
+                decode.route, pull_from=route.endpoint.url, most_cached=self._most_cached
+            )
+            self._recorder.counters.split_prefills += 1
         finally:
-            prefill.settle()
-
-    def _log(self, attempt: Attempt, cause: str) -> None:
-        fields = {"request_id": self._job.request_id, "endpoint": attempt.endpoint.url}
-        log.info("A try failed: %s.", cause, extra=fields)
+            prefill.finish()
 
     def _on_stall(self) -> None:
         """A hung engine looks just like one that is very busy, so the first try is left running."""
         if self._hedge is None and (spare := self._next(last_resort=False)):
             self._hedge = asyncio.create_task(self._race(spare))
 
-    async def _race(self, spare: Attempt) -> bytes | None:
-        body = await self._try(spare)
-        if body is not None and not (self.attempt and self.attempt.first_byte_at):
+    async def _race(self, spare: Attempt) -> bool:
+        answered = await self._try(spare)
+        if answered and not (self.attempt and self.attempt.first_byte_at):
             self.attempt = spare
             self._abort("another endpoint answered first", but=spare)
-        return body
+        return answered
 
     def _abort(self, cause: str, but: Attempt | None = None) -> None:
         for attempt in (*self._attempts, self._prefill):
             if attempt and attempt is not but:
                 attempt.abort(cause)
 
-    async def _next_newcomer(self) -> Attempt | None:
-        """The engine that turned the request away may have been stopped for one that is back."""
+    async def _wait_for_new_endpoint(self) -> Attempt | None:
+        """In a rolling restart, waits briefly for the replacement endpoint, then retries there."""
         if not (self.attempt and self._may_try()):
             return None
-        await self._state.endpoints.await_newcomer(self.attempt.rule.destination)
+        await self._router.endpoints.wait_for_loading_engine(self.attempt.route.rule.destination)
         return self._next(last_resort=False)
 
     def _may_try(self) -> bool:
-        spent = self._deliveries >= MAX_DELIVERIES or len(self._attempts) >= MAX_ATTEMPTS
-        return not (spent or self._hung_up)
+        exhausted = self._deliveries >= MAX_DELIVERIES or len(self._attempts) >= MAX_ATTEMPTS
+        return not (exhausted or self._hung_up)
 
     def _next(self, last_resort: bool) -> Attempt | None:
         if not self._may_try():
             return None
-        tried = self.tried
-        found = self._first(lambda each: each.health.up and each not in tried)
-        if not found and last_resort:
-            # What is known of health can be stale, and to try costs less than to refuse.
-            again, self._worth_repeating = self._worth_repeating, None
-            found = self._first(lambda each: each is again or each not in tried)
-        if not found:
+        request, rules, router = self._request, self._rules, self._router
+        tried = [attempt.endpoint for attempt in self._attempts]
+        route = router.route(request, rules, lambda it: it.health.up and it not in tried, tried)
+        if not route and last_resort:
+            # An endpoint's health may be out of date, and trying it costs less than refusing.
+            again, self._retry_endpoint = self._retry_endpoint, None
+            route = router.route(request, rules, lambda it: it is again or it not in tried, tried)
+        if not route:
             return None
-        rule, endpoints = found
-        state, job = self._state, self._job
-        chain = job.chain(rule.upstream_model or rule.model_alias)
-        choice = select(state, job, chain, endpoints, time.time())
+        if self._most_cached is not None:
+            route = structs.replace(route, most_cached=self._most_cached)
         self._deliveries += 1
-        state.counters.retries += bool(tried)
-        self._attempts.append(Attempt(state, job, rule, chain, choice, self._on_stall))
+        self._recorder.counters.retries += bool(tried)
+        self._attempts.append(Attempt(request, route, self._recorder, self._on_stall))
         return self._attempts[-1]
 
-    def _first(self, fits: Callable[[Endpoint], bool]) -> tuple[Rule, list[Endpoint]] | None:
-        only = self._job.only_endpoint
-        for rule in self.rules:
-            if fitting := [
-                each
-                for each in self._state.endpoints.of(rule.destination)
-                if (each.url == only if only else not each.draining) and fits(each)
-            ]:
-                return rule, [each for each in fitting if each.role != "prefill"] or fitting
-        return None
+    def _log(self, attempt: Attempt, cause: str) -> None:
+        fields = {"request_id": self._request.head.request_id, "endpoint": attempt.endpoint.url}
+        log.info("A try failed: %s.", cause, extra=fields)
 
-
-def _permitting(state: GatewayState, job: ParsedRequest, rules: list[Rule]) -> list[Rule]:
-    """The rules whose destinations allow the steering fields that this request has."""
-    for name in steering_fields(job.fields):
-        allowing = {
-            each.name for each in state.destinations.values() if name in each.allowed_fields
-        }
-        rules = [rule for rule in rules if rule.destination in allowing]
-        if not rules:
-            raise BadRequest(
-                f"`{name}` steers the engine's internals and is not allowed. Remove it, or ask "
-                "for it to be added to the destination's allowed_fields.",
-                name,
-            )
-    return rules
-
-
-def _no_endpoint(model: str, cause: str) -> ApiError:
-    message = f"No endpoint for `{model}` is up: {cause}. Try again soon."
-    return ApiError(503, "no_endpoint", message, retry_after=1)
+    def _no_endpoint(self, cause: str) -> ApiError:
+        message = f"No endpoint for `{self._request.model}` is up: {cause}. Try again soon."
+        return ApiError(503, "no_endpoint", message, retry_after=1)

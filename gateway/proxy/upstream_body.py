@@ -5,16 +5,15 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
-from bus.cache import Chain
 from bus.engine import DIRECTIVE_FIELD, CacheDirective, Mark
-from gateway.dialects import Dialect
 from gateway.prompt.fields import Fields
+from gateway.proxy.router import Route
 from gateway.request import ParsedRequest
 
 HINTS = ("cache_prefix_id", "enable_radix_attention")
 ADDED_FIELDS = (*HINTS, "cache_salt", "stream_options")  # those that an engine might not know
 
-# These reach past the request: into other tenants' cache, other hosts, or the engine's code.
+# Steering fields reach past the request: into other tenants' cache, other hosts or engine code.
 STEERING_FIELDS = frozenset(
     {
         "bootstrap_host",
@@ -53,64 +52,58 @@ def steering_fields(fields: Fields) -> list[str]:
 
 
 def upstream_body(
-    job: ParsedRequest,
-    chain: Chain,
-    model: str,
-    dialect: Dialect,
-    rejected_fields: Collection[str],
-    pull_from: str,
+    request: ParsedRequest, route: Route, model: str, omitted_fields: Collection[str]
 ) -> bytes:
-    """`unwanted` names the ADDED_FIELDS that this endpoint has refused."""
-    body: dict[str, object] = dict(job.fields)
-    for name in (*_OURS, *job.optional_fields.intersection(dialect.refuses)):
+    api, dialect = request.api, route.endpoint.dialect
+    body: dict[str, object] = dict(request.fields)
+    for name in (*_OURS, *api.optional_fields.intersection(dialect.refuses)):
         body.pop(name, None)
-    if job.lenient_tools and not dialect.takes_strict_tools:
-        body["tools"] = job.lenient_tools
-    if model != job.model:
+    if api.lenient_tools and not dialect.takes_strict_tools:
+        body["tools"] = api.lenient_tools
+    if model != request.model:
         body["model"] = model
-    if job.prompt.hashes:
-        body.update(_additions(job, chain, dialect, pull_from))
-        for name in rejected_fields:
-            body.pop(name, None)
-    elif job.route in dialect.salted_routes:  # embeddings and rerank, which have no static prefix
-        body["cache_salt"] = _salt(job, reuses=job.key.skills.radix_cache_attention)
+    if request.prompt.hashes:
+        body.update(_cache_controls(request, route))
+    elif api.route in dialect.salted_routes:  # embeddings and rerank, which have no static prefix
+        body["cache_salt"] = _salt(request, reuses=request.head.key.skills.radix_cache_attention)
+    for name in omitted_fields:
+        body.pop(name, None)
     return msgspec.json.encode(body)
 
 
-def _additions(
-    job: ParsedRequest, chain: Chain, dialect: Dialect, pull_from: str
-) -> Iterable[tuple[str, object]]:
-    if job.stream:
-        yield "stream_options", {**job.stream_options, "include_usage": True}
+def _cache_controls(request: ParsedRequest, route: Route) -> Iterable[tuple[str, object]]:
+    dialect, reusable = route.endpoint.dialect, request.reusable_segments
+    if request.stream:
+        yield "stream_options", {**request.stream_options, "include_usage": True}
     if dialect.takes_hints:
-        if turn_hash := job.prompt.turn_hash(job.covered):
+        if turn_hash := request.prompt.turn_hash(reusable):
             yield "cache_prefix_id", turn_hash
-        yield "enable_radix_attention", job.key.skills.radix_cache_attention
+        yield "enable_radix_attention", request.head.key.skills.radix_cache_attention
     if dialect.takes_directive:
-        yield DIRECTIVE_FIELD, _directive(job, chain, pull_from)
-    if job.route in dialect.salted_routes:
-        yield "cache_salt", _salt(job, reuses=job.covered > 0)
-    if not job.covered:
+        yield DIRECTIVE_FIELD, _directive(request, route)
+    if request.api.route in dialect.salted_routes:
+        yield "cache_salt", _salt(request, reuses=reusable > 0)
+    if not reusable:
         yield from dialect.reuse_off.items()
 
 
-def _salt(job: ParsedRequest, reuses: bool) -> str:
-    return job.salt if reuses else secrets.token_hex(32)
+def _salt(request: ParsedRequest, reuses: bool) -> str:
+    return request.salt if reuses else secrets.token_hex(32)
 
 
-def _directive(job: ParsedRequest, chain: Chain, pull_from: str) -> CacheDirective:
-    skills, hashes = job.key.skills, memoryview(chain.hashes).cast("q")
-    marks = zip(hashes, job.prompt.places, strict=False)
-    both = skills.prefix_kv_cache and skills.radix_cache_attention
+def _directive(request: ParsedRequest, route: Route) -> CacheDirective:
+    key, hashes = request.head.key, memoryview(route.chain.hashes).cast("q")
+    marks = zip(hashes, request.prompt.places, strict=False)
+    both_skills = key.skills.prefix_kv_cache and key.skills.radix_cache_attention
     return CacheDirective(
-        namespace=job.salt,
-        tenant=job.key.tenant,
+        namespace=request.salt,
+        tenant=key.tenant,
         marks=tuple(Mark(mark, message, offset) for mark, (message, offset) in marks),
-        reuse_marks=None if skills.radix_cache_attention else job.covered,
-        protect_marks=job.prompt.static if both else 0,
-        request_id=job.request_id,
-        session=job.session,
-        pin=job.pin,
-        pull_from=pull_from,
-        most_cached=job.most_cached,
+        reuse_marks=None if key.skills.radix_cache_attention else request.reusable_segments,
+        protect_marks=request.prompt.static if both_skills else 0,
+        request_id=request.head.request_id,
+        session=request.session,
+        pin=request.pin,
+        pull_from=route.pull_from,
+        most_cached=route.most_cached,
     )

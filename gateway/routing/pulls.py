@@ -12,7 +12,7 @@ MIN_PULL_TOKENS = 32  # fewer are computed in the time that a call takes
 
 
 class Donor(NamedTuple):
-    """Tokens are in the prompt's own estimate."""
+    """An engine to pull from. Its token counts are in the prompt's own estimate."""
 
     url: str = ""
     tokens: int = 0
@@ -25,10 +25,10 @@ NO_DONOR = Donor()
 def find_donor(
     index: Index, prompt: Prompt, prefix: Prefix, endpoints: Sequence[Endpoint]
 ) -> Donor:
-    """The one that holds the most, be it busy, drained or about to stop."""
-    lenders = [endpoint.url for endpoint in endpoints if endpoint.lends]
+    """The endpoint that holds the longest prefix, even if it is busy, drained or stopping."""
+    sources = [endpoint.url for endpoint in endpoints if endpoint.serves_pulls]
     segments, url = max(
-        ((index.held(url, prefix).segments, url) for url in lenders), default=(0, "")
+        ((index.match(url, prefix).segments, url) for url in sources), default=(0, "")
     )
     if not segments:
         return NO_DONOR

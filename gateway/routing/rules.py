@@ -1,4 +1,4 @@
-"""A catalog, arranged to say which key this is and where its request may go."""
+"""The catalog, arranged to look up a credential's key and the rules for a model name."""
 
 from collections import defaultdict
 from hashlib import blake2b
@@ -6,7 +6,7 @@ from math import inf, log
 
 from bus.catalog import Catalog, DevKey, Rule
 from bus.secret import credential_digest
-from gateway.errors import ApiError
+from gateway.errors import ApiError, BadRequest
 
 _MODELS_IN_AN_ERROR = 50
 
@@ -14,6 +14,7 @@ _MODELS_IN_AN_ERROR = 50
 class RoutingTable:
     def __init__(self, catalog: Catalog) -> None:
         self._keys = {key.digest: key for key in catalog.keys}
+        self.destinations = {each.name: each for each in catalog.destinations}
         self._rules: dict[str, list[Rule]] = defaultdict(list)
         for rule in catalog.rules:
             self._rules[rule.model_alias].append(rule)
@@ -46,6 +47,21 @@ class RoutingTable:
             listed += ", and more at /v1/models"
         message = f"The model `{model}` does not exist for this key. Its models: {listed}."
         raise ApiError(404, "model_not_found", message, param="model")
+
+    def allowing(self, rules: list[Rule], steering_fields: list[str]) -> list[Rule]:
+        """The rules whose destinations allow all of a request's steering fields."""
+        for name in steering_fields:
+            allowed = [
+                each.name for each in self.destinations.values() if name in each.allowed_fields
+            ]
+            rules = [rule for rule in rules if rule.destination in allowed]
+            if not rules:
+                raise BadRequest(
+                    f"`{name}` steers the engine's internals and is not allowed. Remove it, or "
+                    "ask for it to be added to the destination's allowed_fields.",
+                    name,
+                )
+        return rules
 
     def _find(self, key: DevKey, model: str) -> list[Rule]:
         if key.models and not any(matches(pattern, model) for pattern in key.models):

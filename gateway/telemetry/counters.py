@@ -1,4 +1,4 @@
-"""What this process has served, in plain numbers."""
+"""What this process has served, as plain numbers for /metrics."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -23,7 +23,7 @@ class Timings:
 
 @dataclass(slots=True)
 class Traffic:
-    """Of one alias at one destination."""
+    """The counts of one alias at one destination."""
 
     requests: Counter[tuple[str, int]] = field(default_factory=Counter)  # by API and status
     prompt_tokens: int = 0
@@ -52,7 +52,10 @@ class Counters:
             traffic.duration.add(record.duration_ms / 1000)
 
     def add_refusal(self, api: str, status: int) -> None:
-        """A request that never came as far as a usage record. `api` must be one of ours."""
+        """Counts a request that was refused before it had a usage record.
+
+        `api` must be one of ours.
+        """
         self._open(("", "")).requests[api, status] += 1
 
     def _open(self, route: tuple[str, str]) -> Traffic:

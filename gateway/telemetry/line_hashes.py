@@ -14,13 +14,13 @@ from bus.engine import TOOLS
 from bus.misses import Line
 from gateway.dialects.dialect import CHAT
 from gateway.prompt.fields import Fields
-from gateway.prompt.messages import messages_of, split_parts
+from gateway.prompt.messages import decode_messages, json_array, raw_messages, split_parts
 from gateway.prompt.segments import BYTES_PER_TOKEN, completion_text
 from gateway.request import ParsedRequest
 
 MAX_CHARACTERS = 131_072
 MAX_LINES = 2_048
-LONG_LINE = 128  # about the least that counts as a repeat, so that none hides in one piece
+LONG_LINE = 128  # a longer line is cut, since a repeat of this length must fill a whole piece
 MAX_PIECE = 256
 LOOK_BACK = 1_024  # to find the first cut after a point, one must have seen the cut before it
 MAX_SEARCHED = 8_192  # characters, for a time or an id
@@ -31,13 +31,13 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 Piece = tuple[int, int, str]  # a message, an offset, and the text there
 
 
-def tail_lines(job: ParsedRequest, matched_segments: int, key: bytes) -> list[Line]:
+def tail_lines(request: ParsedRequest, matched_segments: int, key: bytes) -> list[Line]:
     """The lines that begin after the matched segments, as far as the limits go."""
     lines: list[Line] = []
     read = 0
     # Whatever changed did so in the first segment that does not match.
-    searched = min(BYTES_PER_TOKEN * job.prompt.sizes[matched_segments], MAX_SEARCHED)
-    for message, start, text in islice(_tail(job, matched_segments), MAX_LINES):
+    searched = min(BYTES_PER_TOKEN * request.prompt.sizes[matched_segments], MAX_SEARCHED)
+    for message, start, text in islice(_tail(request, matched_segments), MAX_LINES):
         volatile = read <= searched and bool(_VOLATILE.search(text, 0, 2 * MAX_PIECE))
         data = text.encode()
         lines.append(Line(keyed_hash(data, key), message, start, len(text), len(data), volatile))
@@ -51,19 +51,19 @@ def keyed_hash(data: bytes, key: bytes) -> int:
 
 
 def cut(text: str, offset: int) -> Iterator[tuple[int, str]]:
-    """The pieces that begin at `offset` or later, each with its own."""
+    """The pieces that begin at `offset` or later, each with its offset."""
     begin = max(0, offset - LOOK_BACK)
-    for start, stretch in _stretches(text[begin : offset + MAX_CHARACTERS], begin):
+    for start, piece in _lines_and_sentences(text[begin : offset + MAX_CHARACTERS], begin):
         if start < offset:
             continue
         # Where nothing marks a place, count from the end: changes tend to be at the front.
-        for stop in reversed(range(len(stretch), 0, -MAX_PIECE)):
+        for stop in reversed(range(len(piece), 0, -MAX_PIECE)):
             first = max(0, stop - MAX_PIECE)
-            yield start + first, stretch[first:stop]
+            yield start + first, piece[first:stop]
 
 
-def _stretches(text: str, start: int) -> Iterator[tuple[int, str]]:
-    """Lines. A long one is cut where its own words say, so that a change moves no other cut."""
+def _lines_and_sentences(text: str, start: int) -> Iterator[tuple[int, str]]:
+    """Lines. A long one is cut by its content, so that an edit moves no other cut."""
     for line in text.split("\n"):
         if len(line) > LONG_LINE:
             yield from _cut_sentences(line, start)
@@ -74,12 +74,16 @@ def _stretches(text: str, start: int) -> Iterator[tuple[int, str]]:
 
 def _cut_sentences(line: str, start: int) -> Iterator[tuple[int, str]]:
     for sentence in line.replace(". ", ".\n").replace("。", "\n").split("\n"):
-        cuts = [0, *(_landmarks(sentence) if len(sentence) > LONG_LINE else ()), len(sentence)]
+        cuts = [
+            0,
+            *(_content_defined_cuts(sentence) if len(sentence) > LONG_LINE else ()),
+            len(sentence),
+        ]
         yield from ((start + begin, sentence[begin:end]) for begin, end in pairwise(cuts))
         start += len(sentence) + 1
 
 
-def _landmarks(text: str) -> list[int]:
+def _content_defined_cuts(text: str) -> list[int]:
     """About one offset in 64, chosen by the eight characters that follow it."""
     low_bytes = text.encode("utf-32-le")[::4]
     windows: NDArray[np.uint64] = np.ndarray((len(text) - 7,), "<u8", low_bytes, strides=(1,))
@@ -87,14 +91,14 @@ def _landmarks(text: str) -> list[int]:
     return list(map(int, found[np.diff(found, prepend=0) >= 16]))
 
 
-def _tail(job: ParsedRequest, matched_segments: int) -> Iterator[Piece]:
+def _tail(request: ParsedRequest, matched_segments: int) -> Iterator[Piece]:
     number, offset = 0, 0
     if not matched_segments:
-        yield from _tools(job.fields)
+        yield from _tools(request.fields)
     else:
-        message, within = job.prompt.places[matched_segments - 1]
+        message, within = request.prompt.places[matched_segments - 1]
         number, offset = (message + 1, 0) if within is None else (message, within)
-    for message, (text, calls) in enumerate(_texts(job, number), number):
+    for message, (text, calls) in enumerate(_texts(request, number), number):
         yield from ((message, start, line) for start, line in cut(text, offset))
         if calls:
             yield message, len(text), msgspec.json.encode(calls, order="sorted").decode()
@@ -110,12 +114,13 @@ def _tools(fields: Fields) -> Iterator[Piece]:
         yield TOOLS, place, msgspec.json.encode(tool, order="sorted").decode()
 
 
-def _texts(job: ParsedRequest, first: int) -> Iterator[tuple[str, Any]]:
+def _texts(request: ParsedRequest, first: int) -> Iterator[tuple[str, Any]]:
     """Each message's text and tool calls."""
-    if job.route != CHAT:
-        yield completion_text(job.fields), None
+    if request.api.route != CHAT:
+        yield completion_text(request.fields), None
         return
-    for message in messages_of(job.fields)[first:]:
+    tail = json_array(raw_messages(request.fields)[first:])
+    for message in decode_messages(tail, request.fields):
         content = message.content or ""
         text = content if isinstance(content, str) else split_parts(content)[0]
         yield text, message.tool_calls or message.function_call

@@ -1,4 +1,4 @@
-"""Keeps served requests until they are published, and hashes their lines as time allows."""
+"""Keeps miss evidence until it is published, and hashes its prompts' lines as time allows."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,8 @@ from gateway.request import ParsedRequest
 from gateway.telemetry.line_hashes import keyed_hash, tail_lines
 
 MAX_UNSENT = 5_000
-FACTS_PER_ENTRY = 250
-# Hashing lines gets this share of the time. In a rush, only the newest prompts have theirs done.
+ITEMS_PER_ENTRY = 250
+# Hashing lines gets this share of the time. Under load, only the newest prompts have theirs done.
 LINES_SHARE = 0.02
 LINES_BURST_SECONDS = 0.25  # saved up while idle: about a million tokens
 MAX_AWAITING_LINES = 64
@@ -32,36 +32,40 @@ class MissEvidenceBuffer:
         self._awaiting_lines: deque[tuple[MissEvidence, ParsedRequest, int]] = deque(
             maxlen=MAX_AWAITING_LINES
         )
-        self._allowance = LINES_BURST_SECONDS
-        self._allowed_at = time.monotonic()
+        self._budget = LINES_BURST_SECONDS
+        self._refilled_at = time.monotonic()
 
-    def add(self, served: MissEvidence, job: ParsedRequest, unmatched_tokens: int) -> None:
-        self._unsent.append(served)
+    def add(self, evidence: MissEvidence, request: ParsedRequest, unmatched_tokens: int) -> None:
+        self._unsent.append(evidence)
         if not unmatched_tokens:
-            served.lines = []
-        elif job.prompt.tokens <= MAX_TOKENS_FOR_LINES:
-            self._awaiting_lines.append((served, job, job.prompt.tokens - unmatched_tokens))
+            evidence.lines = []
+        elif request.prompt.tokens <= MAX_TOKENS_FOR_LINES:
+            self._awaiting_lines.append(
+                (evidence, request, request.prompt.tokens - unmatched_tokens)
+            )
 
     async def deliver(self, link: Link) -> None:
-        """Raises BusError. What it was sending is then lost, and is recorded as unexplained."""
-        events, awaiting = list(self._unsent), list(self._awaiting_lines)
+        """Raises BusError. The evidence is then lost, and its misses stay unexplained."""
+        unsent, awaiting = list(self._unsent), list(self._awaiting_lines)
         self._unsent.clear()
         self._awaiting_lines.clear()
         now = time.monotonic()
-        earned, self._allowed_at = (now - self._allowed_at) * LINES_SHARE, now
-        self._allowance = min(LINES_BURST_SECONDS, self._allowance + earned)
-        while awaiting and self._allowance > 0:
+        earned, self._refilled_at = (now - self._refilled_at) * LINES_SHARE, now
+        self._budget = min(LINES_BURST_SECONDS, self._budget + earned)
+        while awaiting and self._budget > 0:
             began = time.thread_time()
             # Tool schemas pass through unread, so this may be the first look inside them.
             with contextlib.suppress(ValueError, RecursionError):
                 self._hash_lines(*awaiting.pop())
-            self._allowance -= time.thread_time() - began
+            self._budget -= time.thread_time() - began
             await asyncio.sleep(0)
-        for start in range(0, len(events), FACTS_PER_ENTRY):
-            await link.publish(MISS_EVIDENCE, events[start : start + FACTS_PER_ENTRY])
+        for start in range(0, len(unsent), ITEMS_PER_ENTRY):
+            await link.publish(MISS_EVIDENCE, unsent[start : start + ITEMS_PER_ENTRY])
 
-    def _hash_lines(self, served: MissEvidence, job: ParsedRequest, matched_tokens: int) -> None:
-        key = blake2b(f"{job.salt}:{job.model}".encode(), key=self._key).digest()
-        matched = bisect_right(list(accumulate(job.prompt.sizes)), matched_tokens)
-        served.arguments = keyed_hash(template_arguments_of(job.fields), key)
-        served.lines = tail_lines(job, matched if matched_tokens else 0, key)
+    def _hash_lines(
+        self, evidence: MissEvidence, request: ParsedRequest, matched_tokens: int
+    ) -> None:
+        key = blake2b(f"{request.salt}:{request.model}".encode(), key=self._key).digest()
+        matched = bisect_right(list(accumulate(request.prompt.sizes)), matched_tokens)
+        evidence.arguments = keyed_hash(template_arguments_of(request.fields), key)
+        evidence.lines = tail_lines(request, matched if matched_tokens else 0, key)

@@ -31,7 +31,7 @@ class UsageBuffer:
     def __init__(self, gateway: str, max_records: int = MAX_RECORDS) -> None:
         self.kept = 0
         self.dropped = 0
-        self.has_news = asyncio.Event()  # there are records to send, and room for them
+        self.needs_publish = asyncio.Event()  # there are records to send, and room for them
         self._max_records = max_records
         self._unsent: deque[Batch] = deque()
         self._sent: deque[tuple[tuple[int, ...], Batch]] = deque()  # each with its entry's id
@@ -46,13 +46,13 @@ class UsageBuffer:
         self._unsent[-1].append(record)
         self.kept += 1
         if self.kept > self._max_records:
-            self._make_room()
+            self._evict_oldest()
         if not self._stream_is_full:
-            self.has_news.set()
+            self.needs_publish.set()
 
     async def deliver(self, link: Link) -> None:
-        """Sends what is new, and lets go of what is stored. Raises BusError."""
-        self.has_news.clear()
+        """Sends what is new, and forgets what control has stored. Raises BusError."""
+        self.needs_publish.clear()
         if not self.kept:
             return
         count = 0 if self._stream_is_full else min(len(self._unsent), BATCHES_AT_ONCE)
@@ -69,24 +69,24 @@ class UsageBuffer:
             self._unsent.extendleft(reversed(batches))
             raise
         if receipt != b"%d" % self._receipt:
-            self._take_back()
+            self._requeue_sent()
         self._receipt += 1
         while self._sent and not (first and entry_order(first[0][0]) <= self._sent[0][0]):
             self.kept -= len(self._sent.popleft()[1])
-            self._only_in_redis = 0  # they were older still
+            self._only_in_redis = 0  # those records were older than this batch
         self._sent.extend(zip(map(entry_order, entry_ids), batches, strict=True))
         self._stream_is_full = waiting >= FULL_STREAM_ENTRIES
         if self._unsent and not self._stream_is_full:
-            self.has_news.set()
+            self.needs_publish.set()
 
-    def _take_back(self) -> None:
+    def _requeue_sent(self) -> None:
         while self._sent:
             self._unsent.appendleft(self._sent.pop()[1])
         if self._only_in_redis:
             self._drop(self._only_in_redis)
             self._only_in_redis = 0
 
-    def _make_room(self) -> None:
+    def _evict_oldest(self) -> None:
         if self._sent:
             oldest = self._sent.popleft()[1]
             self._only_in_redis += len(oldest)

@@ -94,5 +94,5 @@ class Transport(ABC):
     async def close(self) -> None:
         """Call it when no call is running."""
 
-    def tidy(self) -> None:  # noqa: B027
-        """Closes connections that have been idle too long. Call it now and then."""
+    def close_idle(self) -> None:  # noqa: B027
+        """Closes connections that have been idle too long. Call it periodically."""

@@ -1,4 +1,4 @@
-"""Makes sense of an engine's refusal, in whichever words and shape it came."""
+"""Turns an engine's error reply, in any of their shapes, into an ApiError."""
 
 import re
 
@@ -13,7 +13,7 @@ _MAX_MESSAGE = 2000
 def refusal(
     status: int, body: bytes, retry_after: bytes, estimated_tokens: int, window: int | None
 ) -> ApiError:
-    """What the client is told, should no other endpoint do better."""
+    """The error for the client, if no other endpoint serves the request."""
     if status in (401, 403):
         message = f"The engine refused the gateway with {status}. Check the destination's api_key."
         return ApiError(502, "engine_refused_key", message)

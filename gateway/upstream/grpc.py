@@ -26,7 +26,7 @@ _OPTIONS = (
 class GrpcTransport(Transport):
     def __init__(self, url: str, credential: str) -> None:
         self.redaction = Redaction(credential)
-        self.in_doubt = True  # whether the host still has the addresses that the channel has
+        self.needs_look_up = True  # the host's addresses may have changed
         self._parts = urlsplit(url)
         self._authorization = ("authorization", f"Bearer {credential}")
         self._target = ""
@@ -39,10 +39,10 @@ class GrpcTransport(Transport):
         return GrpcCall(self, request, (self._authorization, ("x-request-id", request_id), *trace))
 
     async def method(self) -> Any:
-        """The channel is given addresses: given a name, grpc would look it up past the guard."""
-        if self.in_doubt:
+        """The channel gets addresses, since grpc would resolve a name without the SSRF check."""
+        if self.needs_look_up:
             target = _target(await look_up(self._parts.hostname or ""), self._parts.port)
-            self.in_doubt = False
+            self.needs_look_up = False
             if target != self._target:
                 self._target, outdated = target, self._channel
                 self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
@@ -82,14 +82,14 @@ class GrpcCall(Call):
             details = (error.details() or error.code().name).encode(errors="replace")
             cause = self._transport.redaction.of_error(details).decode(errors="replace")
             if "failed to connect" in cause:
-                self._transport.in_doubt = True
+                self._transport.needs_look_up = True
                 refused = "refused" in cause
                 raise Unreachable(
                     "connection refused" if refused else cause, refused=refused
                 ) from None
             raise UpstreamError(cause) from None
         except asyncio.CancelledError:
-            # grpc tells the reader of a cancelled call so by the exception of a cancelled task.
+            # grpc raises CancelledError in the reader of a cancelled call, too.
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise

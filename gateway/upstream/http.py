@@ -1,4 +1,4 @@
-"""HTTP/1.1 to one engine: httptools' parser over a pool of connections that never makes one wait.
+"""HTTP/1.1 to one engine: httptools' parser over a pool of connections of unlimited size.
 
 A general client costs more CPU than all the rest of a request. This one follows no redirect,
 and uses no proxy, cookie or compression.
@@ -30,7 +30,7 @@ IDLE_SECONDS = 3.0  # engines close idle connections after 5, and a request must
 # Some servers close a connection right after a reply, without saying that they will. For a while
 # after one has, a connection is used again only once it has stayed open that long.
 EARLY_CLOSE_SECONDS = 0.2
-WARY_SECONDS = 60.0
+DELAYED_REUSE_SECONDS = 60.0
 BUFFER_BYTES = 64 << 10  # past this, a slow reader slows the engine
 
 
@@ -47,7 +47,7 @@ class HttpTransport(Transport):
             self._headers += f"authorization: Bearer {credential}\r\n"
         self.idle: dict[Connection, float] = {}  # since when, oldest first
         self.finishing: dict[Connection, float] = {}  # released, with their last bytes to come
-        self.wary_until = 0.0
+        self.delay_reuse_until = 0.0
 
     def call(
         self, path: str, body: bytes | None = None, request_id: str = "", trace: Trace = ()
@@ -66,7 +66,7 @@ class HttpTransport(Transport):
     def take_idle(self) -> "Connection | None":
         if not self.idle:
             return None
-        if not self.wary_until:
+        if not self.delay_reuse_until:
             return self.idle.popitem()[0]
         oldest, since = next(iter(self.idle.items()))
         if time.monotonic() - since < EARLY_CLOSE_SECONDS:
@@ -102,10 +102,10 @@ class HttpTransport(Transport):
             read_into_buffers(connection.socket)
         return connection
 
-    def tidy(self) -> None:
+    def close_idle(self) -> None:
         now = time.monotonic()
-        if self.wary_until < now:
-            self.wary_until = 0.0
+        if self.delay_reuse_until < now:
+            self.delay_reuse_until = 0.0
         self._close_since(now - IDLE_SECONDS)
 
     async def close(self) -> None:
@@ -216,7 +216,7 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> None:
         since, now = self._pool.idle.get(self), time.monotonic()
         if since is not None and now - since < EARLY_CLOSE_SECONDS:
-            self._pool.wary_until = now + WARY_SECONDS
+            self._pool.delay_reuse_until = now + DELAYED_REUSE_SECONDS
         self._retire()
 
     def connection_lost(self, error: Exception | None) -> None:

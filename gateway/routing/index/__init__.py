@@ -1,4 +1,4 @@
-"""Which endpoint holds which chain, folded from the facts that gateways and engines publish."""
+"""Which endpoint holds which chain, built from the events that gateways and engines publish."""
 
 from gateway.routing.index.base import EndpointIndex, PrefixMatch
 from gateway.routing.index.estimated import EstimatedIndex

@@ -16,7 +16,7 @@ class PrefixMatch(NamedTuple):
 
     segments: int = 0
     is_tip: bool = False  # an earlier prompt ended just there, and none has gone on from it
-    forks: bool = False  # earlier prompts go separate ways just there
+    forks: bool = False  # earlier prompts diverge just there
 
 
 class EndpointIndex:
@@ -36,12 +36,14 @@ class EndpointIndex:
         """How far expected reuse has lately been from reported, as a share of prompt tokens."""
         return None
 
-    def held(self, prefix: Prefix) -> PrefixMatch:
+    def match(self, prefix: Prefix) -> PrefixMatch:
         match = self.tree.match(prefix)
         if match.length < match.node.depth:
             return PrefixMatch(match.length)
-        ways = len(match.node.children)
-        return PrefixMatch(match.length, is_tip=ways == 0, forks=ways > 1 and match.length > 0)
+        children = len(match.node.children)
+        return PrefixMatch(
+            match.length, is_tip=children == 0, forks=children > 1 and match.length > 0
+        )
 
     def dispatched(self, event: Dispatched) -> None:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""An ACE engine's holdings, as the engine itself reports them."""
+"""An ACE engine's index, built from the engine's own reports."""
 
 from collections import OrderedDict
 
@@ -10,12 +10,12 @@ from radix_cache import FULL, Insert, Prefix
 from radix_cache.events import Listener
 
 REPORT_DELAY_SECONDS = 2.0  # how long after its answer a request's marks may be on their way
-MAX_PROMISED_MARKS = 100_000
+MAX_PENDING_MARKS = 100_000
 
 
 class ExactIndex(EndpointIndex):
-    """Only reports change the tree. A request that was just sent is a promise, kept beside it,
-    so that the next one with its prefix follows it without waiting for the report."""
+    """Only reports change the tree. The marks of a request that was just sent are pending beside
+    it, so that the next request with that prefix follows without waiting for the report."""
 
     exact = True
 
@@ -24,43 +24,43 @@ class ExactIndex(EndpointIndex):
         self.boot_id = boot_id
         self.synced = False  # False: a report may be missing, so a snapshot is wanted
         self._next_sequence = 0
-        self._pending: dict[int, str] = {}  # a mark, and the last request that promised it
-        self._promises: OrderedDict[str, list[int]] = OrderedDict()
-        self._promised_count = 0
-        self._lapses: OrderedDict[str, float] = OrderedDict()
+        self._pending: dict[int, str] = {}  # a mark, and the last request that sent it
+        self._pending_by_request: OrderedDict[str, list[int]] = OrderedDict()
+        self._pending_count = 0
+        self._expiries: OrderedDict[str, float] = OrderedDict()
 
-    def held(self, prefix: Prefix) -> PrefixMatch:
-        held = super().held(prefix)
+    def match(self, prefix: Prefix) -> PrefixMatch:
+        match = super().match(prefix)
         marks = memoryview(prefix.packed).cast("q")
-        end = held.segments
+        end = match.segments
         while end < len(marks) and marks[end] in self._pending:
             end += 1
-        if end == held.segments:
-            return held
+        if end == match.segments:
+            return match
         last = marks[end - 1]
-        return PrefixMatch(end, self._promises[self._pending[last]][-1] == last)
+        return PrefixMatch(end, self._pending_by_request[self._pending[last]][-1] == last)
 
     def dispatched(self, event: Dispatched) -> None:
-        self._withdraw(event.request_id)
+        self._drop_pending(event.request_id)
         known = self.tree.match(Prefix(event.chain.hashes, event.chain.tenant)).length
         if marks := memoryview(event.chain.hashes).cast("q")[known:].tolist():
-            self._promises[event.request_id] = marks
+            self._pending_by_request[event.request_id] = marks
             self._pending.update(dict.fromkeys(marks, event.request_id))
-            self._promised_count += len(marks)
-        while self._promised_count > MAX_PROMISED_MARKS:
-            self._withdraw(next(iter(self._promises)))
+            self._pending_count += len(marks)
+        while self._pending_count > MAX_PENDING_MARKS:
+            self._drop_pending(next(iter(self._pending_by_request)))
 
     def answered(self, event: Answered) -> None:
         if event.served:
-            self._lapses[event.request_id] = event.at + REPORT_DELAY_SECONDS
+            self._expiries[event.request_id] = event.at + REPORT_DELAY_SECONDS
         else:
-            self._withdraw(event.request_id)
+            self._drop_pending(event.request_id)
         self.expire_pending(event.at)
 
     def expire_pending(self, now: float) -> None:
-        """Ends the promises whose reports have had time to come."""
-        while self._lapses and next(iter(self._lapses.values())) <= now:
-            self._withdraw(self._lapses.popitem(last=False)[0])
+        """Drops the pending marks whose reports have had time to come."""
+        while self._expiries and next(iter(self._expiries.values())) <= now:
+            self._drop_pending(self._expiries.popitem(last=False)[0])
 
     def reported(self, report: MarksReport) -> None:
         if report.whole:
@@ -77,9 +77,9 @@ class ExactIndex(EndpointIndex):
             for mark in memoryview(chain.hashes).cast("q") if self._pending else ():
                 self._pending.pop(mark, None)
 
-    def _withdraw(self, request_id: str) -> None:
-        marks = self._promises.pop(request_id, [])
-        self._promised_count -= len(marks)
+    def _drop_pending(self, request_id: str) -> None:
+        marks = self._pending_by_request.pop(request_id, [])
+        self._pending_count -= len(marks)
         for mark in marks:
             if self._pending.get(mark) == request_id:
                 del self._pending[mark]

@@ -1,4 +1,4 @@
-"""The one fold from facts to an index, the same in every gateway and in the observer."""
+"""Applies index events to each endpoint's index, alike in every gateway and in the observer."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -15,49 +15,49 @@ MAX_NODES = 60_000  # shared among the endpoints
 MIN_NODES_EACH = 5_000
 LONGEST_REQUEST_SECONDS = 600.0
 STREAK = 5
-MAX_NOTED = 128
-MAX_NOTED_BYTES = 8192
+MAX_QUEUED = 128
+MAX_QUEUED_BYTES = 8192
 
 
 class Index:
-    """`on_event` hears of each change to an endpoint's tree, with that endpoint's URL."""
+    """`on_event` is called for each change to an endpoint's tree, with that endpoint's URL."""
 
     def __init__(self, on_event: Callable[[str, Event], None] | None = None) -> None:
         self.endpoints: dict[str, EndpointIndex] = {}
         self._on_event = on_event
-        self._noted: list[IndexEvent] = []
-        self._noted_hashes = b""
+        self._queued: list[IndexEvent] = []
+        self._queued_hashes = b""
 
     def apply(self, event: IndexEvent) -> None:
         self.enqueue(event)
         self.flush()
 
     def enqueue(self, event: IndexEvent) -> None:
-        """Folds a fact later, with others, which costs less; at once if `held` would miss it."""
+        """Queues an event for the next batch. `match` flushes first if its answer may change."""
         if isinstance(event, Dispatched):
-            holdings = self.endpoints.get(event.endpoint) or self._add(event.endpoint)
-            holdings.recent.append(event.at)
-            self._noted_hashes += event.chain.hashes
-        self._noted.append(event)
-        if len(self._noted) >= MAX_NOTED or len(self._noted_hashes) >= MAX_NOTED_BYTES:
+            index = self.endpoints.get(event.endpoint) or self._add(event.endpoint)
+            index.recent.append(event.at)
+            self._queued_hashes += event.chain.hashes
+        self._queued.append(event)
+        if len(self._queued) >= MAX_QUEUED or len(self._queued_hashes) >= MAX_QUEUED_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        events, self._noted, self._noted_hashes = self._noted, [], b""
+        events, self._queued, self._queued_hashes = self._queued, [], b""
         for event in events:
             if not isinstance(event, Load):
                 self._apply(event, self.endpoints.get(event.endpoint))
 
-    def held(self, endpoint: str, prefix: Prefix) -> PrefixMatch:
-        if (holdings := self.endpoints.get(endpoint)) is None:
+    def match(self, endpoint: str, prefix: Prefix) -> PrefixMatch:
+        if (index := self.endpoints.get(endpoint)) is None:
             return PrefixMatch()
-        held = holdings.held(prefix)
-        following = prefix.packed[8 * held.segments : 8 * held.segments + 8]
-        may_differ = held.is_tip or (held.segments and not held.forks)
-        if self._noted and (may_differ or following in self._noted_hashes):
+        match = index.match(prefix)
+        following = prefix.packed[8 * match.segments : 8 * match.segments + 8]
+        may_differ = match.is_tip or (match.segments and not match.forks)
+        if self._queued and (may_differ or following in self._queued_hashes):
             self.flush()
-            return self.held(endpoint, prefix)
-        return held
+            return self.match(endpoint, prefix)
+        return match
 
     def recent(self, endpoints: Sequence[str]) -> list[int]:
         """Requests that each was sent while the busiest was sent its last RECENT_REQUESTS.
@@ -73,39 +73,39 @@ class Index:
         return [len(sent) - bisect_left(sent, since) for sent in times]
 
     def boot(self, endpoint: str, boot_id: str) -> ExactIndex:
-        """The holdings of an ACE engine, which are empty if this boot is a new one."""
-        holdings = self.endpoints.get(endpoint)
-        if not isinstance(holdings, ExactIndex) or holdings.boot_id != boot_id:
-            holdings = self.endpoints[endpoint] = ExactIndex(self._listener(endpoint), boot_id)
-        return holdings
+        """The index of an ACE engine, which is empty if this boot is a new one."""
+        index = self.endpoints.get(endpoint)
+        if not isinstance(index, ExactIndex) or index.boot_id != boot_id:
+            index = self.endpoints[endpoint] = ExactIndex(self._listener(endpoint), boot_id)
+        return index
 
     def expire(self, now: float) -> None:
-        """Lets go of requests whose ends were never heard of. Call it now and then."""
-        for holdings in self.endpoints.values():
-            if isinstance(holdings, ExactIndex):
-                holdings.expire_pending(now)
-            elif isinstance(holdings, EstimatedIndex):
-                holdings.abandon(now - LONGEST_REQUEST_SECONDS)
+        """Forgets requests whose end was never reported. Call it periodically."""
+        for index in self.endpoints.values():
+            if isinstance(index, ExactIndex):
+                index.expire_pending(now)
+            elif isinstance(index, EstimatedIndex):
+                index.expire_open(now - LONGEST_REQUEST_SECONDS)
 
     def forget(self, endpoint: str) -> None:
         self.endpoints.pop(endpoint, None)
 
-    def _apply(self, event: IndexEvent, holdings: EndpointIndex | None) -> None:
-        if isinstance(event, Dispatched) and holdings:
-            holdings.dispatched(event)
-            holdings.shrink(self._nodes_each(), event.at)
-        elif isinstance(event, Answered) and holdings:
-            holdings.answered(event)
+    def _apply(self, event: IndexEvent, index: EndpointIndex | None) -> None:
+        if isinstance(event, Dispatched) and index:
+            index.dispatched(event)
+            index.shrink(self._nodes_each(), event.at)
+        elif isinstance(event, Answered) and index:
+            index.answered(event)
         elif isinstance(event, MarksReport):
             engine = self.boot(event.endpoint, event.boot_id)
             engine.reported(event)
             engine.shrink(self._nodes_each(), event.at)
-        elif isinstance(event, Restarted) and isinstance(holdings, EstimatedIndex):
-            holdings.lose(event.at, event.at, "restarted")
+        elif isinstance(event, Restarted) and isinstance(index, EstimatedIndex):
+            index.drop_older(event.at, event.at, "restarted")
 
     def _add(self, endpoint: str) -> EndpointIndex:
-        holdings = self.endpoints[endpoint] = EstimatedIndex(self._listener(endpoint))
-        return holdings
+        index = self.endpoints[endpoint] = EstimatedIndex(self._listener(endpoint))
+        return index
 
     def _listener(self, endpoint: str) -> Listener | None:
         return partial(self._on_event, endpoint) if self._on_event else None

@@ -20,7 +20,7 @@ class Court(Rig):
             return [each for _, batch in await self.link.oldest(stream, 10_000) for each in batch]
 
         async def published():
-            await self.state.served.deliver(self.link)
+            await self.state.miss_evidence.deliver(self.link)
             await asyncio.sleep(0)
             return wanted in {each.request_id for each in await everything(MISS_EVIDENCE)}
 

@@ -58,16 +58,18 @@ async def test_concurrency_is_counted_across_gateways(rig):
 
 
 async def test_a_request_that_has_just_ended_elsewhere_does_not_cost_its_client_a_429():
-    loads, key = InFlight("here"), dev_key(max_concurrent=1)
+    in_flight, key = InFlight("here"), dev_key(max_concurrent=1)
 
-    def hear(running):
-        loads.hear(Load(gateway="there", endpoints={}, running=running, spent={}, at=0), 0)
+    def merge_peer(running):
+        in_flight.merge_peer(
+            Load(gateway="there", endpoints={}, running=running, spent={}, at=0), 0
+        )
 
-    hear({key.id: 1})
-    asyncio.get_running_loop().call_soon(hear, {})
-    await loads.await_news(key)
-    loads.admit(key, 0)
-    assert loads.share(0).running == {key.id: 1}
+    merge_peer({key.id: 1})
+    asyncio.get_running_loop().call_soon(merge_peer, {})
+    await in_flight.wait_for_peer_update(key)
+    in_flight.admit(key, 0)
+    assert in_flight.to_load(0).running == {key.id: 1}
 
 
 def test_a_window_frees_what_is_a_minute_old():
@@ -78,11 +80,13 @@ def test_a_window_frees_what_is_a_minute_old():
 
 
 def test_a_dead_gateways_load_is_forgotten():
-    loads = InFlight("here")
-    loads.hear(Load(gateway="there", endpoints={"e": (2, 9)}, running={}, spent={}, at=0), 0)
-    assert loads.of("e") == (2, 9)
-    loads.expire(PEER_SECONDS)
-    assert loads.of("e") == (0, 0)
+    in_flight = InFlight("here")
+    in_flight.merge_peer(
+        Load(gateway="there", endpoints={"e": (2, 9)}, running={}, spent={}, at=0), 0
+    )
+    assert in_flight.of("e") == (2, 9)
+    in_flight.expire(PEER_SECONDS)
+    assert in_flight.of("e") == (0, 0)
 
 
 async def test_the_key_is_checked_before_the_body_is_read(rig):
@@ -116,10 +120,10 @@ async def test_slow_uploads_are_bounded_in_time_and_in_sum(monkeypatch):
 async def test_large_bodies_are_parsed_off_the_loop_and_count_while_they_wait(monkeypatch):
     monkeypatch.setattr(uploads, "MAX_BUFFERED_BYTES", 8 << 20)
     reader, body, go_on = uploads.Uploads(), b" " * (3 << 20), threading.Event()
-    first = asyncio.create_task(reader.parse_aside(lambda _: go_on.wait(10), body, 1))
+    first = asyncio.create_task(reader.parse_in_thread(lambda _: go_on.wait(10), body, 1))
     await asyncio.sleep(0)
     with pytest.raises(ApiError, match="Too many large bodies"):
-        await reader.parse_aside(len, body, 1)
+        await reader.parse_in_thread(len, body, 1)
     go_on.set()
     assert await first
-    assert await reader.parse_aside(len, body, 1) == len(body)
+    assert await reader.parse_in_thread(len, body, 1) == len(body)

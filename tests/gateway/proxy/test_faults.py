@@ -170,7 +170,7 @@ async def test_three_minutes_of_prefill_are_borne_but_not_an_hour(rig):
         request = asyncio.create_task(rig.chat())
         await eventually(lambda: engine.active)
         (waiting,) = next(iter(rig.state.endpoints)).running
-        waiting.look_after(time.time() + seconds, endpoint_stalled=False)
+        waiting.check_timeouts(time.time() + seconds, endpoint_stalled=False)
         engine.resume.set()
         return await request
 

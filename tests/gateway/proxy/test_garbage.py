@@ -6,23 +6,22 @@ import weakref
 
 import pytest
 
-from gateway.proxy import handler
+from gateway.proxy import client, handler
 from tests.gateway.rig import user
 from tests.parts import eventually
 
 
 @pytest.fixture
-def jobs(monkeypatch):
-    """Those that are still in memory."""
-    alive = weakref.WeakSet()
+def requests(monkeypatch):
+    """The parsed requests that are still in memory."""
+    alive, parse = weakref.WeakValueDictionary(), handler.parse_request
 
-    class ParsedRequest(handler.ParsedRequest):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            alive.add(self)
+    def parse_request(head, *arguments):
+        request = alive[head.request_id] = parse(head, *arguments)
+        return request
 
-    monkeypatch.setattr(handler, "Job", ParsedRequest)
-    monkeypatch.setattr(handler, "WATCH_AFTER_SECONDS", 0)
+    monkeypatch.setattr(handler, "parse_request", parse_request)
+    monkeypatch.setattr(client, "WATCH_AFTER_SECONDS", 0)
     gc.disable()
     yield alive
     gc.enable()
@@ -30,11 +29,11 @@ def jobs(monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("ending", ["reply", "hang-up", "refusal", "drop", "die", "stopped"])
-async def test_a_request_leaves_nothing_behind(rig, jobs, ending, stream):
+async def test_a_request_leaves_nothing_behind(rig, requests, ending, stream):
     engine = await rig.start(fault="hang")
     request = asyncio.create_task(rig.chat(user("Hello"), stream=stream))
     await eventually(lambda: engine.active)
-    assert len(jobs) == 1
+    assert len(requests) == 1
     connection = weakref.ref(*rig.servers[0].server_state.connections)
     if ending == "hang-up":
         request.cancel()
@@ -47,6 +46,6 @@ async def test_a_request_leaves_nothing_behind(rig, jobs, ending, stream):
     if ending == "refusal":
         engine.refusal = (400, {"error": "no"})
         assert (await rig.chat(stream=stream)).status == 400
-    await eventually(lambda: not jobs)
+    await eventually(lambda: not requests)
     await rig.http.close()
     await eventually(lambda: connection() is None)

@@ -8,7 +8,7 @@ from itertools import count
 from bus.cache import Answered, Chain, Dispatched, MarksReport, Restarted
 from gateway.endpoints import probes
 from gateway.routing.index import Index, PrefixMatch
-from gateway.routing.index import index as fold
+from gateway.routing.index import index as index_module
 from radix_cache import Prefix
 from radix_cache.events import apply
 from tests.gateway.rig import prose
@@ -39,8 +39,8 @@ class History:
     def holdings(self):
         return self.index.endpoints[URL]
 
-    def held(self, sought):
-        return self.index.held(URL, Prefix(sought.hashes, sought.tenant))
+    def match(self, sought):
+        return self.index.match(URL, Prefix(sought.hashes, sought.tenant))
 
     def send(self, sent, **more):
         at = next(self.clock)
@@ -66,7 +66,7 @@ def test_an_eviction_takes_everything_older_with_it():
     history = History()
     for number, cached in [(1, 0), (1, 1024), (2, 0), (3, 0), (2, 0)]:
         history.serve(document(number), cached)
-    assert [history.held(document(number)).segments for number in (1, 2, 3)] == [0, 4, 4]
+    assert [history.match(document(number)).segments for number in (1, 2, 3)] == [0, 4, 4]
 
 
 def test_what_is_no_eviction_changes_nothing():
@@ -75,7 +75,7 @@ def test_what_is_no_eviction_changes_nothing():
         history.serve(document(number), cached)
     history.send(document(3))
     history.serve(document(3), 0)  # sent while the first of its kind was still in prefill
-    assert history.held(document(1)).segments == 4
+    assert history.match(document(1)).segments == 4
 
 
 def test_an_unknown_capacity_is_learned_and_estimates_come_right():
@@ -92,14 +92,14 @@ def test_a_stated_capacity_bounds_the_tree_and_an_onlooker_can_mirror_it():
     history = History(lambda url, event: apply(rows, event))
     for number in [1, 2, 1, 3, 4]:
         history.serve(document(number), None, capacity_tokens=3072)
-    assert [history.held(document(number)).segments for number in (1, 2, 3, 4)] == [4, 0, 4, 4]
+    assert [history.match(document(number)).segments for number in (1, 2, 3, 4)] == [4, 0, 4, 4]
     assert rows == {row.node_id: row for row in history.holdings.tree.snapshot()}
     assert sorted(row.hits for row in rows.values()) == [0, 0, 1]
 
 
 def test_prompts_that_never_recur_leave_a_bounded_index(monkeypatch):
-    monkeypatch.setattr(fold, "MAX_NODES", 100)
-    monkeypatch.setattr(fold, "MIN_NODES_EACH", 100)
+    monkeypatch.setattr(index_module, "MAX_NODES", 100)
+    monkeypatch.setattr(index_module, "MIN_NODES_EACH", 100)
     history = History()
     for number in range(1000):
         history.serve(document(number), 0)
@@ -113,7 +113,7 @@ def test_a_fact_that_is_only_noted_is_found_all_the_same():
     history.index.enqueue(
         Dispatched(request_id="r", gateway="g", endpoint=URL, chain=chain(1, 3), at=9)
     )
-    assert history.held(chain(1, 3, 4)) == PrefixMatch(2, is_tip=True)
+    assert history.match(chain(1, 3, 4)) == PrefixMatch(2, is_tip=True)
 
 
 def test_a_restart_spares_what_was_sent_after_it():
@@ -122,21 +122,23 @@ def test_a_restart_spares_what_was_sent_after_it():
     restart = Restarted(endpoint=URL, at=next(history.clock))
     history.serve(document(2), 0)
     history.index.apply(restart)
-    assert [history.held(document(number)).segments for number in (1, 2)] == [0, 4]
+    assert [history.match(document(number)).segments for number in (1, 2)] == [0, 4]
 
 
 def test_an_ace_engine_holds_what_it_reports_and_nothing_else():
     history = History()
     history.report(0, held=(chain(1, 2, 3),))
     history.report(1, dropped=(chain(1, 2),), held=(chain(7),))
-    assert history.held(chain(1, 2, 3)) == PrefixMatch(1, is_tip=True)
-    assert history.held(chain(7, tenant="other")) == PrefixMatch()
+    assert history.match(chain(1, 2, 3)) == PrefixMatch(1, is_tip=True)
+    assert history.match(chain(7, tenant="other")) == PrefixMatch()
 
     request = history.send(chain(7, 8))
-    assert history.held(chain(7, 8, 9)) == PrefixMatch(2, is_tip=True)  # promised, not yet reported
+    assert history.match(chain(7, 8, 9)) == PrefixMatch(
+        2, is_tip=True
+    )  # promised, not yet reported
     history.answer(request)
     history.index.expire(100.0)
-    assert history.held(chain(7, 8, 9)).segments == 1
+    assert history.match(chain(7, 8, 9)).segments == 1
 
     history.report(0, boot_id="again")
     assert history.holdings.tree.used == 0

@@ -1,0 +1,89 @@
+"""The client's side of a request: writes the reply, and notices a hang-up."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from gateway.apis import ClientApi
+from gateway.asgi import JSON, Headers, Receive, Send, respond
+from gateway.errors import ApiError
+
+WATCH_AFTER_SECONDS = 0.05  # a request that ends sooner needs no task to watch for a hang-up
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
+_STREAM_HEADERS = (
+    (b"content-type", EVENT_STREAM),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Outcome(Struct, frozen=True):
+    """How a request ended: the status to record, and the bytes that the client is still to get."""
+
+    status: int
+    body: bytes = b""
+    content_type: bytes = JSON
+    error: ApiError | None = None
+
+
+def refusal(api: type[ClientApi], error: ApiError) -> Outcome:
+    error.__context__ = None  # a traceback would keep the request's frames, and so its prompt
+    return Outcome(error.status, api.error(error), error=error.with_traceback(None))
+
+
+class Client:
+    def __init__(self, receive: Receive, send: Send, request_id: str) -> None:
+        self.receive = receive
+        self.request_id = request_id
+        self.endpoint = ""  # the URL to name in the reply's headers
+        self.hung_up = False
+        self._send = send
+        self._streaming = False
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def watch(self, on_hang_up: Callable[[], None]) -> None:
+        """Call it once the body is read, and `stop_watching` at the request's end."""
+        loop = asyncio.get_running_loop()
+        self._watcher = loop.call_later(WATCH_AFTER_SECONDS, self._start_watcher, on_hang_up)
+
+    def stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None  # a cancelled task's traceback refers back to this object
+
+    async def start_stream(self) -> None:
+        self._streaming = True
+        headers = [*_STREAM_HEADERS, *self._headers()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, events: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def finish(self, outcome: Outcome) -> None:
+        if self._streaming:
+            await self._send({"type": "http.response.body", "body": outcome.body})
+            return
+        # A stream reports its errors as events, under the status 200.
+        status = 200 if outcome.content_type == EVENT_STREAM else outcome.status
+        headers = self._headers(outcome.error)
+        await respond(self._send, status, outcome.body, headers, outcome.content_type)
+
+    def _headers(self, error: ApiError | None = None) -> Headers:
+        headers = [(b"x-request-id", self.request_id.encode())]
+        if self.endpoint:
+            headers.append((b"x-ace-endpoint", self.endpoint.encode()))
+        if error and error.retry_after:
+            headers.append((b"retry-after", b"%d" % error.retry_after))
+        if error and error.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        return headers
+
+    def _start_watcher(self, on_hang_up: Callable[[], None]) -> None:
+        self._watcher = asyncio.create_task(self._wait_for_hang_up(on_hang_up))
+
+    async def _wait_for_hang_up(self, on_hang_up: Callable[[], None]) -> None:
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        self.hung_up = True
+        on_hang_up()

@@ -1,0 +1,169 @@
+"""The record stage: the one place where requests change load, limits, the index and usage."""
+
+import time
+
+from msgspec import Struct
+
+from bus.cache import Answered, Dispatched
+from bus.catalog import DevKey
+from bus.misses import MissEvidence
+from bus.usage import HUNG_UP, UsageRecord
+from gateway.proxy.client import Outcome
+from gateway.proxy.router import Route
+from gateway.request import ParsedRequest, RequestHead
+from gateway.state import GatewayState
+from gateway.telemetry.request_log import log_request
+from gateway.upstream.token_counts import TokenCounts
+
+
+class AttemptResult(Struct, frozen=True):
+    route: Route
+    sent_at: float
+    first_byte_at: float | None
+    ended_at: float
+    complete: bool  # the engine's reply came to its end
+    counts: TokenCounts
+    events: int  # of a stream; each is about one token
+
+
+class Recorder:
+    def __init__(self, state: GatewayState) -> None:
+        self.counters = state.counters
+        self._state = state
+
+    def attempt_started(self, request: ParsedRequest, route: Route, now: float) -> None:
+        state, endpoint = self._state, route.endpoint
+        state.in_flight.change(endpoint.url, 1, route.uncached_tokens)
+        state.publish_event(
+            Dispatched(
+                request_id=request.head.request_id,
+                gateway=state.name,
+                endpoint=endpoint.url,
+                chain=route.chain,
+                at=now,
+                estimated_tokens=request.prompt.tokens,
+                capacity_tokens=endpoint.capacity_tokens,
+            )
+        )
+
+    def first_byte(self, route: Route) -> None:
+        self._state.in_flight.change(route.endpoint.url, 0, -route.uncached_tokens)
+        self._state.needs_publish.set()
+        self.counters.pulls += bool(route.pull_from)
+
+    def attempt_ended(self, request: ParsedRequest, result: AttemptResult) -> None:
+        state, url = self._state, result.route.endpoint.url
+        state.in_flight.change(
+            url, -1, 0 if result.first_byte_at else -result.route.uncached_tokens
+        )
+        state.publish_event(
+            Answered(
+                request_id=request.head.request_id,
+                gateway=state.name,
+                endpoint=url,
+                prompt_tokens=result.counts.prompt if result.complete else None,
+                cached_tokens=result.counts.cached if result.complete else None,
+                at=result.ended_at,
+                served=result.first_byte_at is not None,
+            )
+        )
+
+    def release(self, key: DevKey, result: AttemptResult | None, hung_up: bool) -> None:
+        """Ends an admitted request, and charges its tokens to its key."""
+        tokens = _billable_tokens(result, hung_up) if result else 0
+        self._state.in_flight.release(key, tokens, time.time())
+        self._state.needs_publish.set()
+
+    def request_ended(
+        self,
+        head: RequestHead,
+        model: str,
+        alias: str,
+        request: ParsedRequest | None,
+        result: AttemptResult | None,
+        outcome: Outcome,
+    ) -> None:
+        """`request` is None if the body was refused, and `result` if no endpoint was tried."""
+        counts, first_byte_at = TokenCounts(), None
+        if request and result:
+            counts, first_byte_at = _usage(request, result, outcome.status), result.first_byte_at
+            if first_byte_at and request.prompt.hashes:
+                evidence = _miss_evidence(request, result, counts.completion)
+                self._state.miss_evidence.add(evidence, request, result.route.uncached_tokens)
+        record = UsageRecord(
+            request_id=head.request_id,
+            at=head.arrived_at,
+            dev_key=head.key.id,
+            tenant=head.key.tenant,
+            api=head.path,
+            model=model,
+            model_alias=alias,
+            destination=result.route.rule.destination if result else "",
+            endpoint=result.route.endpoint.url if result else "",
+            status=outcome.status,
+            stream=bool(request and request.stream),
+            prompt_tokens=counts.prompt,
+            cached_tokens=counts.cached,
+            completion_tokens=counts.completion,
+            ttft_ms=(first_byte_at - head.arrived_at) * 1000 if first_byte_at else None,
+            duration_ms=(time.time() - head.arrived_at) * 1000,
+            user_agent=head.headers.get(b"user-agent", b"")[:256].decode(errors="replace"),
+        )
+        log_request(record, head.trace, outcome.error)
+        if not (head.grant and head.grant.pin):  # a pin's warm-up is nobody's usage
+            self._state.usage.add(record)
+            self.counters.add(record)
+
+
+def _usage(request: ParsedRequest, result: AttemptResult, status: int) -> TokenCounts:
+    """Engines send their counts last, so a reply that was cut short gets our estimates."""
+    counts = result.counts
+    if status == 200 or not (result.first_byte_at or status == HUNG_UP):
+        return counts
+    return TokenCounts(
+        request.prompt.tokens if counts.prompt is None else counts.prompt,
+        counts.cached,
+        (result.events or None) if counts.completion is None else counts.completion,
+    )
+
+
+def _billable_tokens(result: AttemptResult, hung_up: bool) -> int:
+    """Uncached input plus output, by our own estimate where the engine gave no counts."""
+    counts = result.counts
+    if counts.prompt is not None:
+        output = result.events if counts.completion is None else counts.completion
+        return max(0, counts.prompt - (counts.cached or 0)) + output
+    return result.route.uncached_tokens + result.events if result.first_byte_at or hung_up else 0
+
+
+def _miss_evidence(
+    request: ParsedRequest, result: AttemptResult, completion_tokens: int | None
+) -> MissEvidence:
+    """Describes a served request to the observer, which explains its misses."""
+    route, segments = result.route, len(request.prompt.hashes)
+    chain, mark_mask = route.chain, 0
+    upstream_model = route.rule.upstream_model or route.rule.model_alias
+    if upstream_model != request.model or request.reusable_segments < segments:
+        # The observer's chain has the client's name for the model, so a fallback sees the same one.
+        chain = request.chain(request.model, segments)
+        mark_mask = _first_hash(chain.hashes) ^ _first_hash(request.chain(upstream_model, 1).hashes)
+    return MissEvidence(
+        request.head.request_id,
+        result.sent_at,
+        result.ended_at,
+        route.endpoint.url,
+        chain,
+        mark_mask,
+        request.prompt.places,
+        request.reusable_segments,
+        result.counts.prompt,
+        result.counts.cached,
+        completion_tokens,
+        route.endpoint.capacity_tokens,
+        route.endpoint.health.refused_at,
+        route.scores,
+    )
+
+
+def _first_hash(hashes: bytes) -> int:
+    return int.from_bytes(hashes[:8], "little", signed=True)

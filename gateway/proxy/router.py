@@ -1,0 +1,186 @@
+"""The route stage: gathers what the routing cost needs to know, and picks an endpoint."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from math import inf
+
+from msgspec import Struct, structs
+
+from bus.cache import Chain
+from bus.catalog import Rule
+from bus.misses import CandidateScore, CandidateStatus
+from gateway.endpoints.endpoint import Endpoint
+from gateway.endpoints.registry import Endpoints
+from gateway.limits.in_flight import InFlight
+from gateway.request import ParsedRequest
+from gateway.routing.cost import Candidate, Demand, cheapest, costs
+from gateway.routing.index import Index
+from gateway.routing.pulls import MIN_PULL_TOKENS, NO_DONOR, find_donor
+from radix_cache import Prefix
+
+NOTICEABLY_SLOWER = 1.5
+MAX_SLOWNESS = 8.0
+MAX_SCORES = 16
+MIN_SPLIT_TOKENS = 64  # fewer delay the decode engine's batch less than a KV transfer would
+
+
+class Route(Struct, frozen=True):
+    """Where a request goes, and what it should find there. Token counts are estimates."""
+
+    rule: Rule
+    endpoint: Endpoint
+    chain: Chain
+    held_tokens: int
+    uncached_tokens: int  # those that the endpoint is expected to prefill
+    scores: list[CandidateScore]  # why each endpoint of the alias was chosen or not
+    pull_from: str = ""
+    most_cached: int | None = None  # set once another engine has prefilled the rest
+
+
+class Router:
+    def __init__(self, endpoints: Endpoints, index: Index, in_flight: InFlight) -> None:
+        self.endpoints = endpoints
+        self._index = index
+        self._in_flight = in_flight
+
+    def route(
+        self,
+        request: ParsedRequest,
+        rules: list[Rule],
+        eligible: Callable[[Endpoint], bool],
+        failed: Collection[Endpoint],
+    ) -> Route | None:
+        """The best eligible endpoint of the first rule that has one."""
+        only = request.only_endpoint
+        for rule in rules:
+            peers = self.endpoints.of(rule.destination)
+            endpoints = [
+                each
+                for each in peers
+                if (each.url == only if only else not each.draining) and eligible(each)
+            ]
+            if not endpoints:
+                continue
+            decoding = [each for each in endpoints if each.role != "prefill"]
+            route = self._select(request, rule, decoding or endpoints)
+            scores = route.scores
+            if len(rules) > 1 or len(peers) > len(scores):
+                scores += self._unscored(rules, rule, failed, {each.url for each in scores})
+            if len(scores) > MAX_SCORES:
+                scores.sort(key=lambda each: (each.standing != "chosen", -(each.held_tokens or 0)))
+                del scores[MAX_SCORES:]
+            return route
+        return None
+
+    def route_prefill(self, request: ParsedRequest, decode: Route) -> Route | None:
+        """The engine that is to prefill for `decode`. None if it should prefill for itself."""
+        prompt = request.prompt
+        # Only a prompt that an engine may keep whole can be pulled from it.
+        transferable = 0 < len(prompt.hashes) == request.reusable_segments
+        if not transferable or request.only_endpoint or decode.uncached_tokens < MIN_SPLIT_TOKENS:
+            return None
+        endpoints = [
+            each
+            for each in self.endpoints.of(decode.rule.destination)
+            if each.role == "prefill" and each.serves_pulls and not each.draining
+        ]
+        if not endpoints:
+            return None
+        route = self._select(request, decode.rule, endpoints)
+        static_tokens = sum(prompt.sizes[: prompt.static])
+        if not decode.pull_from and static_tokens < route.held_tokens <= decode.held_tokens:
+            # The decode engine also has the KV of its last reply, which no index shows.
+            return structs.replace(route, pull_from=decode.endpoint.url)
+        return route
+
+    def _select(self, request: ParsedRequest, rule: Rule, endpoints: Sequence[Endpoint]) -> Route:
+        chain = request.chain(rule.upstream_model or rule.model_alias)
+        prompt, prefix, donor = request.prompt, Prefix(chain.hashes, chain.tenant), NO_DONOR
+        endpoint, peers = endpoints[0], self.endpoints.of(rule.destination)
+        if endpoint.can_pull and len(peers) > 1:
+            donor = find_donor(self._index, prompt, prefix, peers)
+        if len(endpoints) > 1:
+            chosen, scores = self._score(request, prefix, endpoints, donor.reported_tokens)
+            endpoint, held = endpoints[chosen], scores[chosen].held_tokens or 0
+        else:
+            held = sum(prompt.sizes[: self._index.match(endpoint.url, prefix).segments])
+            scores = [CandidateScore(endpoint.url, "chosen", held)]
+        if donor.tokens - held >= MIN_PULL_TOKENS and endpoint.can_pull:
+            uncached = prompt.tokens - max(held, donor.reported_tokens)
+            return Route(rule, endpoint, chain, held, uncached, scores, donor.url)
+        return Route(rule, endpoint, chain, held, prompt.tokens - held, scores)
+
+    def _score(
+        self,
+        request: ParsedRequest,
+        prefix: Prefix,
+        endpoints: Sequence[Endpoint],
+        pullable_tokens: int,
+    ) -> tuple[int, list[CandidateScore]]:
+        """The position of the cheapest endpoint, and every endpoint's score."""
+        prompt, index, now = request.prompt, self._index, time.time()
+        urls = [endpoint.url for endpoint in endpoints]
+        fastest = min([endpoint.seconds_per_token or inf for endpoint in endpoints])
+        candidates = []
+        static_forks = []  # for each endpoint that holds just the static prefix
+        for endpoint, recent in zip(endpoints, index.recent(urls), strict=True):
+            segments, is_tip, forks = index.match(endpoint.url, prefix)
+            if 0 < segments == prompt.static:
+                static_forks.append(forks)
+            in_flight, queued = self._in_flight.of(endpoint.url)
+            slowness = endpoint.seconds_per_token / fastest
+            candidates.append(
+                Candidate(
+                    endpoint.seed,
+                    cached_tokens=sum(prompt.sizes[:segments]),
+                    is_home=is_tip and segments < request.reusable_segments,
+                    in_flight=in_flight and in_flight * endpoint.health.slow_start_factor(now),
+                    queued_tokens=queued,
+                    recent=recent,
+                    slowness=min(slowness, MAX_SLOWNESS) if slowness >= NOTICEABLY_SLOWER else 1.0,
+                )
+            )
+        demand = Demand(
+            prompt.tokens,
+            static_tokens=sum(prompt.sizes[: prompt.static]),
+            reply_tokens=min([endpoint.reply_tokens for endpoint in endpoints]),
+            tie_breaker=request.tie_breaker,
+            is_rare=bool(static_forks) and not any(static_forks),
+            spreads=request.head.key.skills.radix_cache_attention or not request.reusable_segments,
+            pullable_tokens=pullable_tokens,
+        )
+        prices = costs(demand, candidates)
+        chosen = cheapest(demand, candidates, prices)
+        scores = [
+            CandidateScore(
+                url,
+                "weighed",
+                each.cached_tokens,
+                round(each.in_flight),
+                each.queued_tokens,
+                round(price),
+            )
+            for url, each, price in zip(urls, candidates, prices, strict=True)
+        ]
+        scores[chosen].standing = "chosen"
+        return chosen, scores
+
+    def _unscored(
+        self, rules: list[Rule], chosen: Rule, failed: Collection[Endpoint], listed: set[str]
+    ) -> Iterator[CandidateScore]:
+        for rule in rules:
+            for endpoint in self.endpoints.of(rule.destination):
+                if endpoint.url not in listed:
+                    listed.add(endpoint.url)
+                    yield CandidateScore(endpoint.url, _why_unscored(endpoint, chosen, failed))
+
+
+def _why_unscored(
+    endpoint: Endpoint, chosen: Rule, failed: Collection[Endpoint]
+) -> CandidateStatus:
+    if endpoint.draining:
+        return "draining"
+    if endpoint in failed:
+        return "failed"
+    is_peer = endpoint.address.destination == chosen.destination and endpoint.role != "prefill"
+    return "down" if is_peer or not endpoint.health.up else "standby"
