@@ -36,6 +36,7 @@ class Engine:
         self.cache = cache
         self.scheduler = Scheduler(cache, config, refuse=self._fail)
         self.gc = GcController()
+        self.num_steps = 0  # forward passes so far
         self.vocab_size = runner.model.config.vocab_size
         self.max_model_len = min(runner.model.config.max_model_len, cache.capacity)
         self.on_change: Callable[[], None] = lambda: None  # called when the cache may have changed
@@ -75,6 +76,7 @@ class Engine:
             future = self._model_thread.submit(self.runner.run, step)
         self._ahead = self._launch_ahead(step, future)
         self._record(await asyncio.wrap_future(future))
+        self.num_steps += 1
         prefilled = sum(len(chunk.tokens) - chunk.logits for chunk in step.chunks.values())
         self.cache.record_step(prefilled, time.perf_counter() - began)
         return True
@@ -149,7 +151,7 @@ class Engine:
             error = RequestError("The model failed on this request.", status=500)
             self._fail(sequence, error, failed=True)
             return
-        wanted = not sequence.ended  # It may have been aborted while the step ran.
+        wanted = not sequence.ended  # the request may have been aborted while the step ran.
         sent = sampled is sequence.first_token and not sequence.first_token_is_last
         reason = self.scheduler.append(sequence, sampled)
         if wanted and not sent:

@@ -112,6 +112,15 @@ def models_body(model: str, max_model_len: int) -> bytes:
     return encode({"object": "list", "data": [card | {"max_model_len": max_model_len}]})
 
 
+def metrics_body(num_steps: int) -> bytes:
+    """Prometheus text. A gateway tells a busy engine from a hung one by this counter."""
+    return (
+        "# HELP ace_engine_steps_total Forward passes, of prefill and of decode.\n"
+        "# TYPE ace_engine_steps_total counter\n"
+        f"ace_engine_steps_total {num_steps}\n"
+    ).encode()
+
+
 def _finish_fields(last: Delta) -> Json:
     if last.stop_reason is None:
         return {"finish_reason": last.finish_reason}

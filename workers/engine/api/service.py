@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 _JSON = "application/json"
 _EVENTS = "text/event-stream"
+_TEXT = "text/plain; version=0.0.4"
 _BYTES = "application/octet-stream"
+_METRICS = "/metrics"
 _PREFIX = "/ace/prefix"
 _REQUESTS: dict[str, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -88,7 +90,8 @@ class Service:
         read_body: Callable[[], Awaitable[bytes]],
         cleanup: AsyncExitStack,
     ) -> Reply:
-        if self._draining and path != _PREFIX:  # peers pull from a stopping engine
+        # Peers pull from a stopping engine, and gateways watch its last replies make progress.
+        if self._draining and path not in (_PREFIX, _METRICS):
             raise RequestError("This engine is stopping; use another.", status=503)
         if path == "/health":
             return Reply(Head(200, _JSON), b'{"status":"ok"}')
@@ -100,6 +103,8 @@ class Service:
         if path == "/v1/models":
             listing = replies.models_body(self._model, self._engine.max_model_len)
             return Reply(Head(200, _JSON), listing)
+        if path == _METRICS:
+            return Reply(Head(200, _TEXT), replies.metrics_body(self._engine.num_steps))
         if path == _PREFIX:
             return Reply(Head(200, _BYTES), await self._engine.cache.export(await read_body()))
         if path not in _REQUESTS:

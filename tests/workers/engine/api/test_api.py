@@ -6,6 +6,7 @@ import json
 import aiohttp
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.messages import system, user
 from tests.workers.engine.parts import CHAT, TOKEN, cached, chat, directive, prompt_tokens, text_of
@@ -25,6 +26,19 @@ async def test_only_health_is_open_to_callers_without_the_token(engine, headers)
         assert (await session.get("/health")).status == 200
         assert (await session.get("/v1/models")).status == 401
         assert (await session.post(CHAT, json=chat(HELLO))).status == 401
+
+
+async def test_metrics_count_every_chunk_of_a_prefill(engine):
+    async def steps():
+        async with engine.session() as session, session.get("/metrics") as response:
+            (family,) = text_string_to_metric_families(await response.text())
+        (sample,) = family.samples
+        assert (family.type, sample.name) == ("counter", "ace_engine_steps_total")
+        return sample.value
+
+    before = await steps()
+    await engine.post({"prompt": [7] * 1000, "max_tokens": 1}, "/v1/completions")
+    assert await steps() - before == 4  # in chunks of 256 tokens
 
 
 def test_models(client):
