@@ -1,4 +1,4 @@
-"""Random traffic under memory pressure: replies, books and reports all stay exact."""
+"""Random traffic under memory pressure: replies, page counts and reports all stay exact."""
 
 import asyncio
 import gc

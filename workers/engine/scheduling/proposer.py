@@ -30,11 +30,11 @@ class DraftProposer:
     def needs_tree_lookup(self) -> bool:
         return self._on_tree and self._source != "tree"
 
-    def follow(self, continuation: Tokens, replied: int) -> None:
+    def follow(self, continuation: Tokens, num_output_tokens: int) -> None:
         """Takes the tree's continuation as the proposal. An empty one ends the lookups."""
         self._on_tree = len(continuation) > 0
         if self._on_tree:
-            self._expected, self._source, self._run = continuation, "tree", replied + 1
+            self._expected, self._source, self._run = continuation, "tree", num_output_tokens + 1
 
     def observe(self, tokens: Tokens) -> None:
         """Scores the proposal against the newest token. Call it after every output token."""

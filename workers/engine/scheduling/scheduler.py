@@ -17,7 +17,7 @@ from workers.engine.scheduling.shared_prefix import awaits_shared_prefix
 from workers.engine.scheduling.step import SequenceResult, Step
 
 _CONTINUATION_TOKENS = 256  # read from the tree at a time
-_PLACEHOLDER = np.zeros(1, np.int32)  # placeholder for the token that the running step will sample
+_PLACEHOLDER = np.zeros(1, np.int32)  # stands for the token that the running step will sample
 
 
 class Scheduler:

@@ -24,7 +24,7 @@ def awaits_shared_prefix(
 
 
 def _shared_tokens(later: Sequence, earlier: Sequence) -> int:
-    """How much of the leader's prompt the follower could reuse."""
+    """How much of the earlier prompt the later request could reuse."""
     if later.reuse.namespace != earlier.reuse.namespace:
         return 0
     most = min(later.length - 1, later.reuse.limit, earlier.prompt_tokens, earlier.reuse.limit)

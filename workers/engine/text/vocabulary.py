@@ -82,7 +82,7 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(decoded(path.read_bytes()))
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} cannot be read ({error}); mend or replace it.") from error
+        raise StartupError(f"{path} cannot be read ({error}); repair or replace it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -94,7 +94,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"{path} cannot be read ({error}); mend or replace it.") from error
+        raise StartupError(f"{path} cannot be read ({error}); repair or replace it.") from error
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""On a GPU, a back end that fails its trial is passed over, and the engine says so.
+"""On a GPU, a back end that fails its self-check is passed over, and the engine says so.
 
 Plain torch on the CPU, in bfloat16, stands in for the kernels, with faults that they might have.
 """
@@ -58,7 +58,7 @@ class NoLaunch(ReferenceOperations):
         raise RuntimeError("Failed to find C compiler.")
 
 
-def trial_of(folder, family):
+def self_check_of(folder, family):
     return partial(error_against_reference, read_config(save_chat_model(folder, family)), "none")
 
 
@@ -67,8 +67,8 @@ def trial_of(folder, family):
     [("llama", StalePositions), ("gemma3", NoWindow), ("granite", ForgottenState)],
 )
 def test_the_self_check_tells_a_fault_from_rounding(tmp_path, family, fault):
-    trial = trial_of(tmp_path, family)
-    assert 3 * trial(StandIn()) < TOLERANCES["bfloat16"] < trial(StandIn(fault))
+    self_check = self_check_of(tmp_path, family)
+    assert 3 * self_check(StandIn()) < TOLERANCES["bfloat16"] < self_check(StandIn(fault))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_graphs_give_way_to_kernels_and_kernels_to_plain_torch(
         return StandIn(with_graphs, "graphs") if graphs else StandIn(without, "kernels")
 
     pytest.importorskip("triton")
-    trial = trial_of(tmp_path, "llama")
+    self_check = self_check_of(tmp_path, "llama")
     monkeypatch.setattr("ace_kernels.gpu.backend.TritonBackend", backend)
     monkeypatch.setattr("ace_kernels.selection._gpu_dtype", lambda *_: "bfloat16")
-    assert select_backend("auto", 1, "cuda", trial).description == description
+    assert select_backend("auto", 1, "cuda", self_check).description == description
     assert (description in caplog.text) == ("fallback" in description)

@@ -37,7 +37,7 @@ class Llama(Generic[Matrix]):
         named = settings.values.get(cls.activation_key)
         if named and ACTIVATIONS.get(str(named)) != cls.activation:
             raise unsupported(f"The activation {named!r}", "a model with its family's own")
-        longest, layers = settings.count("max_position_embeddings"), cls._layers(settings)
+        max_positions, layers = settings.count("max_position_embeddings"), cls._layers(settings)
         full = _attention_shape(settings, layers.count(FULL))
         shapes = {FULL: full}
         if WINDOW in layers:
@@ -47,7 +47,7 @@ class Llama(Generic[Matrix]):
         return ModelConfig(
             architecture=architecture,
             vocab_size=settings.count("vocab_size"),
-            max_model_len=max([longest, *(rope.reach for rope in ropes.values())]),
+            max_model_len=max([max_positions, *(rope.reach for rope in ropes.values())]),
             hidden_size=settings.count("hidden_size"),
             intermediate_size=settings.count("intermediate_size"),
             layers=tuple(layers),

@@ -19,5 +19,5 @@ class Mistral(Llama[Matrix]):
 
     @classmethod
     def component(cls, settings: Settings, index: int) -> str:
-        longest = settings.count("max_position_embeddings")
-        return WINDOW if settings.count("sliding_window", longest) < longest else FULL
+        max_positions = settings.count("max_position_embeddings")
+        return WINDOW if settings.count("sliding_window", max_positions) < max_positions else FULL
