@@ -1,39 +1,12 @@
-"""Converts a radix tree's nodes and events into bus messages.
+"""Converts a radix tree's nodes and events into bus messages."""
 
-The bus and the tree do not import each other, so `Row` and `RowEvent` give the shapes of
-`radix_cache.NodeRow` and `radix_cache.Event`.
-"""
-
-from typing import Protocol, cast
+from typing import cast
 
 from bus.cache import EventKind, Node, NodeEvent, Retention, Tier
+from radix_cache import Event, NodeRow
 
 
-class Row(Protocol):
-    node_id: int
-    parent: int | None
-    size: int
-    ref_count: int
-    last_accessed: float
-    hits: int
-
-    @property
-    def tier(self) -> str | None: ...
-    @property
-    def retention(self) -> str: ...
-
-
-class RowEvent(Protocol):
-    reason: str | None
-    age: float
-
-    @property
-    def kind(self) -> str: ...
-    @property
-    def node(self) -> Row: ...
-
-
-def reported_node(row: Row, tenant: str) -> Node:
+def reported_node(row: NodeRow, tenant: str) -> Node:
     return Node(
         node_id=row.node_id,
         parent=row.parent,
@@ -47,7 +20,7 @@ def reported_node(row: Row, tenant: str) -> Node:
     )
 
 
-def reported_event(event: RowEvent, tenant: str, at: float) -> NodeEvent:
+def reported_event(event: Event, tenant: str, at: float) -> NodeEvent:
     return NodeEvent(
         kind=cast(EventKind, str(event.kind)),
         node_id=event.node.node_id,

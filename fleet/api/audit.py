@@ -7,6 +7,7 @@ from rest_framework.viewsets import ReadOnlyModelViewSet
 from fleet.api.paging import OldestFirst
 from fleet.models import AuditEntry
 from fleet.serializers.audit import AuditEntrySerializer, AuditFilter, matching
+from fleet.serializers.fields import validated
 
 
 class LatestFirst(OldestFirst):
@@ -23,6 +24,5 @@ class AuditViewSet(ReadOnlyModelViewSet[AuditEntry]):
     lookup_value_regex = r"\d{1,18}"
 
     def get_queryset(self) -> QuerySet[AuditEntry]:
-        asked = AuditFilter(data=self.request.query_params)
-        asked.is_valid(raise_exception=True)
+        asked = validated(AuditFilter(data=self.request.query_params))
         return matching(asked.validated_data)

@@ -12,6 +12,7 @@ from rest_framework.views import APIView
 from fleet.api.paging import single_page
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.serializers.cache import FlushSerializer, NodeQuery, TreesSerializer
+from fleet.serializers.fields import validated
 from fleet.serializers.requests import RequestSerializer
 
 
@@ -24,15 +25,13 @@ class TreeView(APIView):
 class NodeRequestsView(GenericAPIView[Any]):
     @extend_schema(parameters=[NodeQuery], responses=RequestSerializer(many=True))
     def get(self, request: Request) -> Response:
-        query = NodeQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(NodeQuery(data=request.query_params))
         return single_page(RequestSerializer(query.records(), many=True).data)
 
 
 class FlushView(APIView):
     @extend_schema(request=FlushSerializer, responses=FlushSerializer)
     def post(self, request: Request) -> Response:
-        serializer = FlushSerializer(data=request.data)
-        serializer.is_valid(raise_exception=True)
+        serializer = validated(FlushSerializer(data=request.data))
         flush = serializer.flush()
         return Response({"destination": flush.destination, "tenant": flush.tenant})

@@ -11,14 +11,14 @@ from fleet.serializers.checks import (
     PreviewQuerySerializer,
     PreviewSerializer,
 )
+from fleet.serializers.fields import validated
 
 
 class ConnectionTestView(APIView):
     @extend_schema(request=ConnectionTestSerializer, responses=FindingSerializer)
     def post(self, request: Request) -> Response:
         """Finds an endpoint's engine, models and missing flags. Nothing is stored."""
-        test = ConnectionTestSerializer(data=request.data)
-        test.is_valid(raise_exception=True)
+        test = validated(ConnectionTestSerializer(data=request.data))
         return Response(FindingSerializer(test.run()).data)
 
 
@@ -26,6 +26,5 @@ class PreviewView(APIView):
     @extend_schema(parameters=[PreviewQuerySerializer], responses=PreviewSerializer)
     def get(self, request: Request) -> Response:
         """Where this key's request for this model would go, fallbacks included."""
-        query = PreviewQuerySerializer(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(PreviewQuerySerializer(data=request.query_params))
         return Response(PreviewSerializer(query.run()).data)

@@ -13,6 +13,7 @@ from fleet.serializers.configuration import (
     ApplyOptions,
     OutcomeSerializer,
 )
+from fleet.serializers.fields import validated
 
 
 class DocumentParser(JSONObjectParser):
@@ -32,8 +33,7 @@ class ConfigurationView(APIView):
     )
     def post(self, request: Request) -> Response:
         """Makes the configuration match a document shaped like the one GET gives, or refuses."""
-        options = ApplyOptions(data=request.query_params.dict())
-        options.is_valid(raise_exception=True)
+        options = validated(ApplyOptions(data=request.query_params.dict()))
         try:
             outcome = document.apply(dict(request.data), **options.validated_data)
         except document.DocumentErrors as errors:

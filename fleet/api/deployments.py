@@ -14,6 +14,7 @@ from fleet.serializers.deployments import (
     LogSerializer,
     RestartSerializer,
 )
+from fleet.serializers.fields import validated
 
 
 class DeploymentViewSet(ConfigurationViewSet):
@@ -30,8 +31,7 @@ class DeploymentViewSet(ConfigurationViewSet):
     @action(detail=True)
     def logs(self, request: Request, pk: str) -> Response:
         """The last lines that one replica printed."""
-        query = LogQuerySerializer(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(LogQuerySerializer(data=request.query_params))
         deployment, replica = self.get_object(), query.validated_data["replica"]
         lines = actions.log_lines(deployment, replica)
         return Response({"engine": deployment.engine_name(replica), "lines": lines})

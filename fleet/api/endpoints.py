@@ -10,6 +10,7 @@ from fleet.api.paging import SinglePage, single_page
 from fleet.catalog.publish import config_transaction
 from fleet.endpoints.status import Presence, endpoints, find_endpoint
 from fleet.serializers.endpoints import DrainSerializer, EndpointSerializer
+from fleet.serializers.fields import validated
 
 _ID = OpenApiParameter("id", int, OpenApiParameter.PATH)
 
@@ -27,8 +28,7 @@ class EndpointViewSet(ViewSet):
 
     @extend_schema(parameters=[_ID], request=DrainSerializer)
     def partial_update(self, request: Request, pk: str) -> Response:
-        serializer = DrainSerializer(find_endpoint(pk), data=request.data)
-        serializer.is_valid(raise_exception=True)
+        serializer = validated(DrainSerializer(find_endpoint(pk), data=request.data))
         with config_transaction():
             endpoint = serializer.save()
         return published(Response(EndpointSerializer(endpoint).data))

@@ -11,6 +11,7 @@ from rest_framework.views import APIView
 
 from fleet.live.traffic import traffic
 from fleet.planner.recording import as_trace
+from fleet.serializers.fields import validated
 from fleet.serializers.plans import NO_TRAFFIC, TraceQuery
 from fleet.serializers.usage import BreakdownQuery, ScopeQuery
 from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
@@ -20,8 +21,7 @@ class UsageExport(APIView):
     @extend_schema(parameters=[BreakdownQuery], responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
         """A row for each alias, endpoint, tenant or key, and each step of the window."""
-        query = BreakdownQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(BreakdownQuery(data=request.query_params))
         return _download("usage.csv", usage_rows(query.report(), query.validated_data["by"]))
 
 
@@ -29,8 +29,7 @@ class RequestsExport(APIView):
     @extend_schema(parameters=[ScopeQuery], responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
         """A row for each request of the window."""
-        query = ScopeQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(ScopeQuery(data=request.query_params))
         return _download("requests.csv", request_rows(query.report().since, query.scope()))
 
 
@@ -38,8 +37,7 @@ class TraceExport(APIView):
     @extend_schema(parameters=[TraceQuery], responses={(200, "application/jsonl"): str})
     def get(self, request: Request) -> HttpResponse:
         """Recent traffic as a Mooncake trace, which `ace-fleet simulate` reads."""
-        query = TraceQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(TraceQuery(data=request.query_params))
         recent = traffic.recent()
         if not recent:
             raise NotFound(NO_TRAFFIC)

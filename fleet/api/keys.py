@@ -9,6 +9,7 @@ from rest_framework.views import APIView
 from fleet.api.base import ConfigurationViewSet, published
 from fleet.catalog.publish import config_transaction
 from fleet.models import DevKey
+from fleet.serializers.fields import validated
 from fleet.serializers.keys import DevKeySerializer, KeyChoice, SkillsChange, SkillsSerializer
 
 
@@ -31,8 +32,7 @@ class SkillsView(APIView):
 
     @extend_schema(parameters=[KeyChoice])
     def get(self, request: Request) -> Response:
-        choice = KeyChoice(data={"dev_key": request.query_params.get("dev_key")})
-        choice.is_valid(raise_exception=True)
+        choice = validated(KeyChoice(data={"dev_key": request.query_params.get("dev_key")}))
         return _skills(choice.validated_data["dev_key"])
 
     def post(self, request: Request) -> Response:

@@ -8,6 +8,7 @@ from rest_framework.views import APIView
 from fleet.access.roles import own_account
 from fleet.api.base import ConfigurationViewSet
 from fleet.models import ApiToken, User
+from fleet.serializers.fields import validated
 from fleet.serializers.people import ApiTokenSerializer, PasswordChangeSerializer, UserSerializer
 
 
@@ -32,7 +33,8 @@ class PasswordView(APIView):
     @extend_schema(request=PasswordChangeSerializer, responses={204: None})
     def post(self, request: Request) -> Response:
         """Changes the caller's own password."""
-        change = PasswordChangeSerializer(data=request.data, context={"request": request})
-        change.is_valid(raise_exception=True)
+        change = validated(
+            PasswordChangeSerializer(data=request.data, context={"request": request})
+        )
         change.save()
         return Response(status=204)

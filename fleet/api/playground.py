@@ -14,6 +14,7 @@ from fleet.catalog.publish import catalog_key
 from fleet.clients.gateway import gateway_url
 from fleet.playground import samples
 from fleet.playground.chat import Caller, Event
+from fleet.serializers.fields import validated
 from fleet.serializers.playground import SampleProgressSerializer, SamplesSerializer, TurnSerializer
 
 _NDJSON = "application/x-ndjson"
@@ -26,8 +27,7 @@ class ChatView(APIView):
     )
     def post(self, request: Request) -> StreamingHttpResponse:
         """Streams a reply, then its cached tokens and time to first token. No text is stored."""
-        turn = TurnSerializer(data=request.data)
-        turn.is_valid(raise_exception=True)
+        turn = validated(TurnSerializer(data=request.data))
         fields = dict(turn.validated_data)
         key = catalog_key(fields.pop("dev_key"))
         if not fields.pop("cache"):
@@ -52,7 +52,6 @@ class SamplesView(APIView):
     @extend_schema(request=SamplesSerializer, responses={202: SampleProgressSerializer})
     def post(self, request: Request) -> Response:
         """Sends a few generated conversations, one request at a time."""
-        asked = SamplesSerializer(data=request.data)
-        asked.is_valid(raise_exception=True)
+        asked = validated(SamplesSerializer(data=request.data))
         started = samples.start(gateway_url(request), **asked.validated_data)
         return Response(SampleProgressSerializer(started).data, status=202)

@@ -1,7 +1,8 @@
-"""/model_aliases and /routing_rules: which destination serves each name that clients ask for."""
+"""/destinations, /model_aliases and /routing_rules: where each model name is routed."""
 
 from fleet.api.base import ConfigurationViewSet
-from fleet.models import ModelAlias, RoutingRule
+from fleet.models import Destination, ModelAlias, RoutingRule
+from fleet.serializers.destinations import DestinationSerializer
 from fleet.serializers.routing import (
     AliasSerializer,
     RuleSerializer,
@@ -16,3 +17,8 @@ class AliasViewSet(ConfigurationViewSet):
 class RuleViewSet(ConfigurationViewSet):
     queryset = RoutingRule.objects.select_related("model_alias", "destination", "tenant")
     serializer_class = RuleSerializer
+
+
+class DestinationViewSet(ConfigurationViewSet):
+    queryset = Destination.objects.select_related("deployment")
+    serializer_class = DestinationSerializer

@@ -14,11 +14,9 @@ from fleet.api import (
     checks,
     configuration,
     deployments,
-    destinations,
     endpoints,
     exports,
     keys,
-    misses,
     people,
     pins,
     plans,
@@ -41,7 +39,7 @@ class UnknownPath(APIView):
 
 router = SimpleRouter()
 router.trailing_slash = "/?"
-router.register("destinations", destinations.DestinationViewSet)
+router.register("destinations", routing.DestinationViewSet)
 router.register("endpoints", endpoints.EndpointViewSet, basename="endpoint")
 router.register("model_aliases", routing.AliasViewSet)
 router.register("routing_rules", routing.RuleViewSet)
@@ -65,7 +63,7 @@ urlpatterns = [
     re_path(r"^dev_key/skills/?$", keys.SkillsView.as_view()),
     re_path(r"^cache/tree/?$", cache.TreeView.as_view()),
     re_path(r"^cache/requests/?$", cache.NodeRequestsView.as_view()),
-    re_path(r"^miss_causes/?$", misses.CausesView.as_view()),
+    re_path(r"^miss_causes/?$", requests.CausesView.as_view()),
     re_path(r"^cache/flush/?$", cache.FlushView.as_view()),
     re_path(r"^usage/?$", usage.UsageView.as_view()),
     re_path(r"^usage/breakdown/?$", usage.BreakdownView.as_view()),

@@ -10,6 +10,7 @@ from rest_framework.views import APIView
 
 from fleet.catalog.publish import config_transaction
 from fleet.models import UsageSettings
+from fleet.serializers.fields import validated
 from fleet.serializers.usage import (
     BreakdownPageQuery,
     BreakdownQuery,
@@ -24,8 +25,7 @@ class UsageView(APIView):
     @extend_schema(parameters=[ScopeQuery], responses=UsageSerializer)
     def get(self, request: Request) -> Response:
         """Totals and a series, for the fleet or for one alias, endpoint, tenant or key."""
-        query = ScopeQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(ScopeQuery(data=request.query_params))
         return Response(UsageSerializer(query.report().history(query.scope())).data)
 
 
@@ -40,8 +40,7 @@ class BreakdownView(APIView):
     @extend_schema(parameters=[BreakdownQuery], responses=UsageMemberSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Every alias, endpoint, tenant or key that had requests, most prompt tokens first."""
-        query = BreakdownPageQuery(data=request.query_params)
-        query.is_valid(raise_exception=True)
+        query = validated(BreakdownPageQuery(data=request.query_params))
         report, dimension, pages = query.report(), query.validated_data["by"], MemberPages()
         ranking: Any = report.ranking(dimension)
         members = report.members(dimension, pages.paginate_queryset(ranking, request) or [])
@@ -56,7 +55,6 @@ class UsageSettingsView(APIView):
 
     def patch(self, request: Request) -> Response:
         with config_transaction():
-            change = UsageSettingsSerializer(UsageSettings.locked(), request.data)
-            change.is_valid(raise_exception=True)
+            change = validated(UsageSettingsSerializer(UsageSettings.locked(), request.data))
             change.save()
         return Response(change.data)

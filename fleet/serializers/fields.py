@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db.models import Model
 from rest_framework import serializers
@@ -11,11 +11,19 @@ from rest_framework.validators import UniqueValidator
 from fleet.models import DevKey
 from gateway.upstream.url import normalize
 
+S = TypeVar("S", bound=serializers.BaseSerializer[Any])
+
 MAX_COUNT = 10**12
 MAX_PAGE_SIZE = 1000
 INVALID_CURSOR = "This cursor is damaged. Follow `next` from the first page."
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def validated(serializer: S) -> S:
+    """Returns the serializer if its data is valid, and otherwise raises ValidationError."""
+    serializer.is_valid(raise_exception=True)
+    return serializer
 
 
 class Strict(serializers.Serializer[Any]):

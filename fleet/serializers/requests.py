@@ -1,4 +1,4 @@
-"""The request log: its records, their diagnoses and its filters."""
+"""The request log: its records, their diagnoses, its filters and its ranked miss causes."""
 
 from typing import Any, get_args
 
@@ -93,3 +93,24 @@ class LogQuery(serializers.Serializer[Any]):
             raise NotFound(INVALID_CURSOR) from None
         limit = min(given.get("limit", page_size), MAX_PAGE_SIZE)
         return read_log(filters, cursor, limit)
+
+
+class CauseQuery(serializers.Serializer[Any]):
+    dev_key = serializers.IntegerField(required=False, min_value=0, max_value=2**62)
+    since = serializers.DateTimeField(required=False, help_text="By default, seven days ago.")
+
+
+class MissClientSerializer(serializers.Serializer[Any]):
+    user_agent = serializers.CharField()
+    requests = serializers.IntegerField()
+    lost_tokens = serializers.IntegerField()
+
+
+class MissCauseSerializer(serializers.Serializer[Any]):
+    cause = serializers.CharField()
+    miss_reason = serializers.CharField()
+    title = serializers.CharField()
+    advice = serializers.CharField()
+    requests = serializers.IntegerField()
+    lost_tokens = serializers.IntegerField()
+    clients = MissClientSerializer(many=True)

@@ -23,28 +23,7 @@ _MEMBERS_AT_ONCE = 10
 # Where a formula could start: also after ; or a tab, where some spreadsheets split, and with full-
 # width signs.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
-_REQUEST_COLUMNS = (
-    "request_id",
-    "at",
-    "dev_key",
-    "tenant",
-    "api",
-    "model",
-    "model_alias",
-    "destination",
-    "endpoint",
-    "status",
-    "stream",
-    "prompt_tokens",
-    "cached_tokens",
-    "completion_tokens",
-    "ttft_ms",
-    "duration_ms",
-    "user_agent",
-    "miss_reason",
-    "miss_cause",
-    "lost_tokens",
-)
+_REQUEST_COLUMNS = [f.name for f in RequestRecord._meta.fields if f.name not in ("id", "diagnosis")]
 
 
 def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
