@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from benchmarks.rig.fleet import ALIAS, Fleet
-from benchmarks.rig.load_generator import OutsideEngines, send_new_prompts
-from benchmarks.rig.resource_usage import census
+from benchmarks.rig.load_generator import ExternalEngines, send_new_prompts
+from benchmarks.rig.resource_usage import sample_usage
 from gateway.server import allow_open_files
 
 # Only the first gateway is sent requests, so the second shows what it costs to follow them.
@@ -43,7 +43,7 @@ def main(requests: int, per_second: int) -> None:
         for destinations, endpoints in SHAPES:
             with ExitStack() as stack:
                 for number in range(destinations):
-                    stack.enter_context(OutsideEngines(fleet, f"pool-{number}", endpoints))
+                    stack.enter_context(ExternalEngines(fleet, f"pool-{number}", endpoints))
                 report.measure(f"{destinations} x {endpoints} outside", "pool-0", requests)
 
 
@@ -66,7 +66,7 @@ class Report:
         busy, seconds = self._cpu_seconds_of(partial(self._send, alias, requests))
         shares = {part: idle[part] / idle_seconds for part in COLUMNS}
         costs = [(busy[part] - shares[part] * seconds) / requests for part in COLUMNS]
-        readings = census(self._fleet)
+        readings = sample_usage(self._fleet)
         self._add("CPU ms a request", name, (f"{1000 * cost:.2f}" for cost in costs))
         self._add("Idle, % of a core", name, (f"{100 * share:.1f}" for share in shares.values()))
         self._add("MB", name, (f"{readings[part].megabytes:.0f}" for part in COLUMNS))
@@ -82,9 +82,9 @@ class Report:
 
     def _cpu_seconds_of(self, work: Callable[[], None]) -> tuple[dict[str, float], float]:
         """By part, and the seconds that passed."""
-        before, began = census(self._fleet), time.monotonic()
+        before, began = sample_usage(self._fleet), time.monotonic()
         work()
-        after = census(self._fleet)
+        after = sample_usage(self._fleet)
         spent = {part: after[part].cpu_seconds - before[part].cpu_seconds for part in COLUMNS}
         return spent, time.monotonic() - began
 

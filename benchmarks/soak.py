@@ -14,24 +14,24 @@ import aiohttp
 import click
 
 from benchmarks.rig.fleet import ALIAS, Fleet
-from benchmarks.rig.load_generator import OutsideEngines, send_new_prompts
-from benchmarks.rig.resource_usage import Reading, census
+from benchmarks.rig.load_generator import ExternalEngines, send_new_prompts
+from benchmarks.rig.resource_usage import ResourceUsage, sample_usage
 from benchmarks.rig.traffic import Traffic
 
 SAMPLE_SECONDS = 10
-OUTSIDE = "outside"
+EXTERNAL = "outside"
 MODEL_WORDS = 8_000  # an engine keeps 32 MB of logits, which bytes alone would take hours to fill
 FILL_PER_SECOND = 400
 FILL = (  # alias, requests, and the messages and new characters of each
-    (OUTSIDE, 3_000, 61, 900),  # the observer's segments and lines
-    (OUTSIDE, 48_000, 3, 900),  # the index, and the observer's prompts
+    (EXTERNAL, 3_000, 61, 900),  # the observer's segments and lines
+    (EXTERNAL, 48_000, 3, 900),  # the index, and the observer's prompts
     (ALIAS, 30_000, 1, 40),  # each engine's history for adaptive eviction
     (ALIAS, 3_000, 31, 900),  # its remembered tokens
 )
 # Flat: from the second sixth of the run to the last, no median rises by more than this.
-SPARE_MEGABYTES, SPARE_SHARE, SPARE_DESCRIPTORS = 2.0, 0.02, 4
+ALLOWED_MEGABYTES, ALLOWED_SHARE, ALLOWED_DESCRIPTORS = 2.0, 0.02, 4
 
-Sample = dict[str, Reading]
+Sample = dict[str, ResourceUsage]
 
 
 @click.command(help=__doc__)
@@ -41,8 +41,8 @@ Sample = dict[str, Reading]
 def main(minutes: float, fill: bool, per_second: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="ace-soak-"))
     click.echo(f"The logs and samples are in {folder}.", err=True)
-    samples, outside_requests = [], 0
-    with Fleet(folder, MODEL_WORDS) as fleet, OutsideEngines(fleet, OUTSIDE, endpoints=2):
+    samples, external_requests = [], 0
+    with Fleet(folder, MODEL_WORDS) as fleet, ExternalEngines(fleet, EXTERNAL, endpoints=2):
         send = partial(send_new_prompts, fleet.gateways, fleet.key)
         problems = operate(fleet)
         for alias, requests, messages, characters in FILL if fill else ():
@@ -51,14 +51,14 @@ def main(minutes: float, fill: bool, per_second: int) -> None:
         end = time.monotonic() + 60 * minutes
         with Traffic(fleet, per_second) as traffic:
             while time.monotonic() < end:
-                problems += send(OUTSIDE, SAMPLE_SECONDS * per_second, per_second)
-                outside_requests += SAMPLE_SECONDS * per_second
-                samples.append(census(fleet))
+                problems += send(EXTERNAL, SAMPLE_SECONDS * per_second, per_second)
+                external_requests += SAMPLE_SECONDS * per_second
+                samples.append(sample_usage(fleet))
                 with (folder / "samples.jsonl").open("a") as file:
                     print(json.dumps(samples[-1]), file=file)
                 problems += operate(fleet)
     calls = traffic.calls()
-    click.echo(f"{len(calls) + outside_requests} requests in {minutes:.0f} minutes.\n")
+    click.echo(f"{len(calls) + external_requests} requests in {minutes:.0f} minutes.\n")
     click.echo("\n".join(table(samples)))
     problems += [*growth(samples), *(call.error for call in calls if call.error)]
     if problems:
@@ -110,11 +110,11 @@ def growth(samples: Sequence[Sample]) -> Iterator[str]:
         if any(name not in sample or sample[name].pid != first.pid for sample in samples):
             yield f"{name} was started anew."
         early, late = early_and_late(samples, name, "megabytes")
-        if late - early > max(SPARE_MEGABYTES, SPARE_SHARE * early):
+        if late - early > max(ALLOWED_MEGABYTES, ALLOWED_SHARE * early):
             yield f"{name} grew from {early:.1f} to {late:.1f} MB."
         for field in ("descriptors", "threads"):
             early, late = early_and_late(samples, name, field)
-            if late - early > SPARE_DESCRIPTORS:
+            if late - early > ALLOWED_DESCRIPTORS:
                 yield f"{name} went from {early:.0f} to {late:.0f} {field}."
 
 

@@ -1,4 +1,4 @@
-"""Generated traces of block ids, each made to trouble a policy that learns."""
+"""Generated traces of block ids, each designed to mislead a policy that learns."""
 
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -17,7 +17,7 @@ Sent = tuple[float, Blocks, int]  # when, the prompt, and the reply's tokens
 
 
 class Source(Random):
-    """Luck, and blocks that were never sent before."""
+    """A seeded random source that also hands out new block ids."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
@@ -76,7 +76,7 @@ def recency(source: Source) -> Iterator[Sent]:
 
 
 def reversals(source: Source) -> Iterator[Sent]:
-    """Long replies are followed up, then short ones are, and the pace changes with them."""
+    """Long replies are followed up, then short ones are, and the time between turns changes too."""
     for now in source.arrivals(1 / 2):
         prompt, later = source.blocks(16), now
         odd_phase = int(4 * now * PER_SECOND / REQUESTS) % 2

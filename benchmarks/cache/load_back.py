@@ -42,8 +42,8 @@ async def served(engine: Engine) -> AsyncIterator[str]:
         yield str(server.make_url(""))
 
 
-def forget_files(folder: Path) -> None:
-    """So that the next read comes from the disk itself, and not from the kernel's cache."""
+def drop_page_cache(folder: Path) -> None:
+    """Evicts the tier's files from the page cache, so that the next read comes from the disk."""
     for path in folder.glob("*.kv"):
         with path.open("rb") as file:
             os.fsync(file)
@@ -85,7 +85,7 @@ async def measure(model: Model, length: int, rounds: int, folder: Path) -> dict[
             await timed(Tier.HOST, host, first)
             await timed("disk, in the page cache", disk, first)
             disk.cache.audit()
-            forget_files(folder)
+            drop_page_cache(folder)
             await timed("disk, read afresh", disk, second)
     return seconds
 

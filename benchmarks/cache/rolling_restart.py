@@ -1,4 +1,4 @@
-"""Restarts two engines in turn under load, and compares the hit rate with that of a quiet spell.
+"""Restarts two engines in turn under load, and compares the hit rate with that of a quiet phase.
 
 Each user holds one conversation after another, about a document that no one else has. The restart
 is measured from its request until every user has had a turn after its end.
@@ -27,7 +27,7 @@ _WORDS = ("the", "cache", "keeps", "a", "prefix", "of", "each", "prompt", "in", 
 
 
 @dataclass
-class Spell:
+class Phase:
     """The requests that began in a stretch of time."""
 
     seconds: float = 0.0
@@ -46,10 +46,10 @@ class Load:
         self._fleet = fleet
         self._pause = pause
         self._turns = [0] * users
-        self._spell: Spell | None = Spell()  # None: stop
+        self._phase: Phase | None = Phase()  # None: stop
 
-    async def compare(self, quiet_turns: int) -> tuple[Spell, Spell]:
-        """A quiet spell, and one with a rolling restart."""
+    async def compare(self, quiet_turns: int) -> tuple[Phase, Phase]:
+        """A quiet phase, and one with a rolling restart."""
         headers = {"Authorization": f"Bearer {self._fleet.key}"}
         async with (
             aiohttp.ClientSession(self._fleet.url, headers=headers) as http,
@@ -60,15 +60,15 @@ class Load:
             await self._await_turns(1)
             quiet = await self._measure(self._await_turns(quiet_turns))
             rolling = await self._measure(self._restart())
-            self._spell = None
+            self._phase = None
         return quiet, rolling
 
-    async def _measure(self, work: Awaitable[None]) -> Spell:
-        spell = self._spell = Spell()
+    async def _measure(self, work: Awaitable[None]) -> Phase:
+        phase = self._phase = Phase()
         began = time.monotonic()
         await work
-        spell.seconds = time.monotonic() - began
-        return spell
+        phase.seconds = time.monotonic() - began
+        return phase
 
     async def _restart(self) -> None:
         admin = self._fleet.admin
@@ -86,39 +86,39 @@ class Load:
         await self._await_turns(1)
 
     async def _await_turns(self, turns: int) -> None:
-        """Until each user has begun and ended this many more."""
+        """Waits until each user has begun and ended `turns` more turns."""
         goals = [done + turns + 1 for done in self._turns]
         while any(map(int.__lt__, self._turns, goals)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def _converse(self, http: aiohttp.ClientSession, user: int) -> None:
-        chance = random.Random(user)
+        rng = random.Random(user)
         messages: list[dict[str, str]] = []
-        # Users are out of step, so that conversations begin at an even rate.
+        # Users are staggered, so that conversations begin at an even rate.
         for turn in count(user):
-            if (spell := self._spell) is None:
+            if (phase := self._phase) is None:
                 return
             if turn % TURNS == 0:
                 messages = []
-            words = chance.choices(_WORDS, k=10 if messages else DOCUMENT_WORDS)
+            words = rng.choices(_WORDS, k=10 if messages else DOCUMENT_WORDS)
             messages.append({"role": "user", "content": f"{user}.{turn}: {' '.join(words)}"})
-            messages.append({"role": "assistant", "content": await _ask(http, messages, spell)})
+            messages.append({"role": "assistant", "content": await _ask(http, messages, phase)})
             self._turns[user] += 1
-            await asyncio.sleep(self._pause * chance.uniform(0.5, 1.5))
+            await asyncio.sleep(self._pause * rng.uniform(0.5, 1.5))
 
 
-async def _ask(http: aiohttp.ClientSession, messages: list[dict[str, str]], spell: Spell) -> str:
-    """Once: a client's own retries would hide a failure."""
+async def _ask(http: aiohttp.ClientSession, messages: list[dict[str, str]], phase: Phase) -> str:
+    """Sends one request, with no retries, which would hide a failure."""
     body = {"model": "default", "messages": messages, "max_tokens": 8, "temperature": 0}
-    spell.requests += 1
+    phase.requests += 1
     async with http.post("/v1/chat/completions", json=body) as response:
         reply = await response.json()
     if response.status != 200:
-        spell.failed += 1
+        phase.failed += 1
         print(f"A request failed with {response.status}: {reply}")
         return ""
-    spell.prompt_tokens += reply["usage"]["prompt_tokens"]
-    spell.cached_tokens += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    phase.prompt_tokens += reply["usage"]["prompt_tokens"]
+    phase.cached_tokens += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     return reply["choices"][0]["message"]["content"] or ""
 
 
@@ -130,10 +130,10 @@ def main(options: argparse.Namespace) -> None:
             quiet, rolling = asyncio.run(Load(fleet, options.users, options.pause).compare(TURNS))
     print("| | Seconds | Requests | Failed | Hit rate | Of the quiet rate |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for name, spell in (("Quiet", quiet), ("Rolling restart", rolling)):
+    for name, phase in (("Quiet", quiet), ("Rolling restart", rolling)):
         print(
-            f"| {name} | {spell.seconds:.0f} | {spell.requests} | {spell.failed} "
-            f"| {spell.hit_rate:.1%} | {spell.hit_rate / quiet.hit_rate:.0%} |"
+            f"| {name} | {phase.seconds:.0f} | {phase.requests} | {phase.failed} "
+            f"| {phase.hit_rate:.1%} | {phase.hit_rate / quiet.hit_rate:.0%} |"
         )
 
 

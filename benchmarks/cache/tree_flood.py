@@ -10,7 +10,7 @@ from radix_cache import FULL, Evict, Full, Insert, Prefix, RadixTree
 POOL = 100_000
 SYSTEM_PROMPTS, SYSTEM_TOKENS, QUESTION_TOKENS = 8, 2000, 200
 FLOOD_TOKENS = 2000  # in each unique prompt
-CALM_ROUNDS, FLOODED_ROUNDS = 3, 10
+WARM_UP_ROUNDS, FLOODED_ROUNDS = 3, 10
 
 
 class Traffic:
@@ -45,7 +45,7 @@ class Traffic:
 
 def hits(policy: str, protect: bool, flood: int) -> int:
     traffic = Traffic(policy, protect)
-    for _ in range(CALM_ROUNDS):
+    for _ in range(WARM_UP_ROUNDS):
         traffic.round(0)
     return sum(traffic.round(flood) for _ in range(FLOODED_ROUNDS))
 
@@ -55,8 +55,8 @@ def main() -> None:
     print("| --- | --- | ---: | ---: |")
     for policy in ("lru", "adaptive"):
         for protect in (False, True):
-            calm = hits(policy, protect, 0)
-            light, heavy = (hits(policy, protect, flood) / calm for flood in (POOL, 10 * POOL))
+            baseline = hits(policy, protect, 0)
+            light, heavy = (hits(policy, protect, flood) / baseline for flood in (POOL, 10 * POOL))
             print(f"| {policy} | {'yes' if protect else 'no'} | {light:.0%} | {heavy:.0%} |")
 
 

@@ -60,7 +60,7 @@ async def user(engine: Engine, seed: int, reply_tokens: int) -> None:
 
 
 async def serve(model: Model, policy: str, reply_tokens: int) -> tuple[float, float]:
-    """The seconds that it took, on the clock and on all cores together."""
+    """Serves every user's turns, and returns the wall-clock seconds and the CPU seconds."""
     async with running(model, CacheConfig({FULL: POOL_TOKENS}, eviction=policy)) as engine:
         began, used = perf_counter(), process_time()
         await asyncio.gather(*(user(engine, seed, reply_tokens) for seed in range(USERS)))

@@ -25,7 +25,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Subject:
+class TimedTree:
     """A tree that stays the same size, as each request adds one leaf and evicts another."""
 
     def __init__(self, nodes: int, policy: str) -> None:
@@ -37,10 +37,10 @@ class Subject:
         while self.tree.node_count < nodes:
             self.tree.insert(Insert(self.new_key(), slots, self.keys / 100))
             if self.keys == SMALL // 2:
-                self.graft(nodes - SMALL)
+                self.add_leaves(nodes - SMALL)
 
-    def graft(self, leaves: int) -> None:
-        """Hang leaves straight under the heads: a million inserts would take minutes."""
+    def add_leaves(self, leaves: int) -> None:
+        """Add leaves directly under the heads: a million inserts would take minutes."""
         trie = self.tree._trie
         heads = {int(head.key[0]): head for head in trie.root.children.values()}
         for _ in range(leaves):
@@ -76,16 +76,16 @@ class Subject:
 
 def against_tree_size(policy: str, nodes: int) -> None:
     gc.disable()  # only while the trees are built, which is not timed
-    subjects = [Subject(SMALL, policy), Subject(nodes, policy)]
+    timed_trees = [TimedTree(SMALL, policy), TimedTree(nodes, policy)]
     gc.collect()
     gc.enable()
-    for subject in subjects * ROUNDS:
+    for timed_tree in timed_trees * ROUNDS:
         for _ in range(REQUESTS):
-            subject.request()
+            timed_tree.request()
     print(f"| {policy}, median µs | {SMALL:,} nodes | {nodes:,} nodes | Ratio |")
     print("| --- | ---: | ---: | ---: |")
-    for name in subjects[0].times:
-        small, large = (statistics.median(each.times[name]) * 1e6 for each in subjects)
+    for name in timed_trees[0].times:
+        small, large = (statistics.median(each.times[name]) * 1e6 for each in timed_trees)
         print(f"| `{name}` | {small:.1f} | {large:.1f} | {large / small:.2f} |")
 
 

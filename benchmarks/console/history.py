@@ -1,4 +1,4 @@
-"""Fills a database with a month of requests, for `console_pages`. Import it after Django's setup.
+"""Fills a database with a month of requests, for `pages.py`. Import it after Django's setup.
 
 Yesterday and today are stored as the control plane would store them. The days before are copies
 of yesterday, records and rollups alike, made in SQL.
@@ -69,7 +69,7 @@ def _configure() -> None:
 
 
 def _deploy_and_plan() -> None:
-    """Only so that their pages exist."""
+    """Adds a deployment and a capacity plan, so that their pages can be timed."""
     lines = (b'{"hash_ids": [%d, %d]}\n' % (turn % 7, 7 + turn % 91) for turn in range(500))
     for serializer in (
         DeploymentSerializer(data={"name": "hosted", "model": "org/model", "replicas": 4}),
@@ -82,24 +82,24 @@ def _deploy_and_plan() -> None:
 
 
 def _serve(since: float, until: float, gap: float) -> None:
-    dice = random.Random(since)
+    rng = random.Random(since)
     moments = [since + number * gap for number in range(int((until - since) / gap) + 1)]
     for first in range(0, len(moments), _BATCH):
-        store([_request(at, dice) for at in moments[first : first + _BATCH] if at < until])
+        store([_request(at, rng) for at in moments[first : first + _BATCH] if at < until])
 
 
-def _request(at: float, dice: random.Random) -> models.RequestRecord:
-    [key] = dice.choices(range(1, KEYS + 1), cum_weights=_POPULARITY)
-    alias = (key + dice.randrange(3)) % ALIASES
-    url = _url(alias % DESTINATIONS, dice.randrange(ENDPOINTS_EACH))
-    prompt, reply = 50 + int(dice.lognormvariate(8, 1)), int(dice.lognormvariate(5, 1))
-    cause = dice.choice(list(_CAUSES)) if dice.random() < 0.1 + key % 5 / 20 else ""
-    cached = int(prompt * (dice.uniform(0, 0.3) if cause else dice.uniform(0.8, 1)))
-    ttft_ms = dice.lognormvariate(3.3, 0.6) + 0.1 * (prompt - cached)
+def _request(at: float, rng: random.Random) -> models.RequestRecord:
+    [key] = rng.choices(range(1, KEYS + 1), cum_weights=_POPULARITY)
+    alias = (key + rng.randrange(3)) % ALIASES
+    url = _url(alias % DESTINATIONS, rng.randrange(ENDPOINTS_EACH))
+    prompt, reply = 50 + int(rng.lognormvariate(8, 1)), int(rng.lognormvariate(5, 1))
+    cause = rng.choice(list(_CAUSES)) if rng.random() < 0.1 + key % 5 / 20 else ""
+    cached = int(prompt * (rng.uniform(0, 0.3) if cause else rng.uniform(0.8, 1)))
+    ttft_ms = rng.lognormvariate(3.3, 0.6) + 0.1 * (prompt - cached)
     spans = [Span("reused", 0, 3, cached), Span("lost" if cause else "new", 4, 4, prompt - cached)]
     chosen = CandidateScore(url=url, standing="chosen")
     return models.RequestRecord(
-        request_id=f"req-{dice.getrandbits(96):024x}",
+        request_id=f"req-{rng.getrandbits(96):024x}",
         at=datetime.fromtimestamp(at, UTC),
         dev_key=key,
         tenant=f"team-{key % TENANTS}",
@@ -108,14 +108,14 @@ def _request(at: float, dice: random.Random) -> models.RequestRecord:
         model_alias=f"model-{alias}",
         destination=f"pool-{alias % DESTINATIONS}",
         endpoint=url,
-        status=200 if dice.random() < 0.995 else 502,
+        status=200 if rng.random() < 0.995 else 502,
         stream=True,
         prompt_tokens=prompt,
         cached_tokens=cached,
         completion_tokens=reply,
         ttft_ms=ttft_ms,
         duration_ms=ttft_ms + 20 * reply,
-        user_agent=dice.choice(_CLIENTS),
+        user_agent=rng.choice(_CLIENTS),
         miss_reason=_CAUSES.get(cause),
         miss_cause=cause,
         lost_tokens=prompt - cached if cause else 0,

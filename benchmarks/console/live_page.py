@@ -131,7 +131,7 @@ def stalled_socket(fleet: RunningFleet) -> socket.socket:
     return connection
 
 
-def elsewhere(coroutine: Any) -> Any:
+def run_in_thread(coroutine: Any) -> Any:
     """Playwright keeps an event loop running on this thread."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
@@ -140,7 +140,7 @@ def elsewhere(coroutine: Any) -> Any:
 def measure(label: str, page: Any, engine: Engine, seconds: float, rate: int) -> bool:
     first = len(engine.begun_at)
     page.evaluate("() => { seen.frames.length = seen.paints.length = 0; }")
-    reached = elsewhere(engine.run(seconds, rate))
+    reached = run_in_thread(engine.run(seconds, rate))
     page.wait_for_timeout(2 * LAG_LIMIT_MS)
     seen = page.evaluate("seen")
     lags = [
@@ -176,7 +176,7 @@ def main() -> int:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         fleet = stack.enter_context(RunningFleet(folder, "--no-engine", environment=settings))
         engine = Engine(redis.url, arguments.nodes)
-        elsewhere(engine.join())
+        run_in_thread(engine.join())
         page = stack.enter_context(signed_in(fleet.url, PASSWORD))
         page.goto("/cache/")
         page.get_by_text(f"{engine.tree.used:,} of").wait_for()

@@ -21,7 +21,7 @@ IDLE_SECONDS = 0.3  # each side's threads spin for a while after their work
 
 
 def peer_timer(peer: PreTrainedModel, case: Case) -> Callable[[], float]:
-    """It keeps its KV between steps, and makes logits for the last token alone, as we do."""
+    """Times transformers with a KV cache, and logits for the last token alone, as ACE runs."""
     end = case.cached + case.new * case.steps
     tokens = torch.randint(peer.config.vocab_size, (case.streams, end))
 

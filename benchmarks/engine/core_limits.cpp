@@ -7,9 +7,9 @@
 // As many independent sums as a tile has, so that no instruction waits for another.
 constexpr int kSums = kTileRows * kTileVectors;
 
-// The compiler must take it that this reads and changes the vector.
+// The compiler must assume that this reads and changes the vector.
 template <class Vector>
-ALWAYS_INLINE void hide(Vector& vector) {
+ALWAYS_INLINE void do_not_optimize(Vector& vector) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(vector));
 #else
@@ -23,9 +23,9 @@ ALWAYS_INLINE int64_t repeat(int64_t rounds, int products_per_lane, const Body& 
   for (int64_t round = 0; round < rounds; round++)
 #pragma GCC unroll 32
     for (int i = 0; i < kSums; i++) {
-      hide(factor);
+      do_not_optimize(factor);
       sums[i] = body(sums[i], factor);
-      hide(sums[i]);
+      do_not_optimize(sums[i]);
     }
   return rounds * kSums * kLanes * products_per_lane;
 }
@@ -51,7 +51,7 @@ EXPORT int64_t multiply_bfloat16(int64_t rounds) {
   return 0;
 }
 
-// Reads `bytes` as so many streams at once, and returns how many it read.
+// Reads `bytes` as `streams` streams at once, and returns how many it read.
 EXPORT int64_t read_memory(const char* memory, int64_t bytes, int64_t streams) {
   constexpr int kRun = 4 * kCacheLine;
   const int64_t length = bytes / streams / kRun * kRun;
@@ -60,7 +60,7 @@ EXPORT int64_t read_memory(const char* memory, int64_t bytes, int64_t streams) {
 #pragma GCC unroll 16
       for (int i = 0; i < kRun; i += sizeof(Ints)) {
         Ints value = load<Ints>(memory + stream * length + at + i);
-        hide(value);
+        do_not_optimize(value);
       }
   return streams * length;
 }

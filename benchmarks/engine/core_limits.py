@@ -25,22 +25,22 @@ TRIES = 3
 
 
 @dataclass(frozen=True)
-class Limits:
+class Roofline:
     products_per_s: float
     bytes_per_s: float
 
-    def least_seconds(self, products: float, bytes_read: float) -> float:
-        """If arithmetic and memory overlapped perfectly, and nothing else took time."""
+    def roofline_seconds(self, products: float, bytes_read: float) -> float:
+        """The time if arithmetic and memory overlapped perfectly, and nothing else took any."""
         return max(products / self.products_per_s, bytes_read / self.bytes_per_s)
 
 
-def measure_limits(threads: int) -> Limits:
-    """It takes about two seconds. The rate is that of the fastest format of 16 bits or more."""
-    return Limits(max(multiply_rates(threads).values()), memory_bandwidth(threads))
+def measure_limits(threads: int) -> Roofline:
+    """Measures the cores in about two seconds, using the fastest format of 16 bits or more."""
+    return Roofline(max(multiply_rates(threads).values()), memory_bandwidth(threads))
 
 
 def multiply_rates(threads: int) -> dict[str, float]:
-    """Products added up per second, from registers alone. It is 0 where the CPU has no such."""
+    """Products added up per second, from registers alone. 0 for a format the CPU lacks."""
 
     def rate(numbers: str) -> float:
         loop = getattr(_library(), f"multiply_{numbers}")

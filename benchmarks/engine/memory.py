@@ -48,7 +48,7 @@ def peak_bytes(pid: int) -> int:
 
 
 def peaks(folder: Path, options: EngineOptions, redis_url: str) -> tuple[int, int]:
-    """When the engine is ready, and after the requests."""
+    """The engine's peak memory once it is ready, and again after the requests."""
     placement = Placement(name="e", deployment="d", worker="w", model=str(folder), options=options)
     launch = msgspec.json.encode(Launch(placement=placement)).decode()
     command = [sys.executable, "-P", "-m", "workers.engine", launch]

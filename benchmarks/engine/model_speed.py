@@ -15,7 +15,7 @@ import numpy as np
 
 from ace_kernels import FULL, PAGE_TOKENS, DType
 from ace_kernels.quantization import Quantization
-from benchmarks.engine.core_limits import Limits, measure_limits
+from benchmarks.engine.core_limits import Roofline, measure_limits
 from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from workers.engine.models import Model, ModelConfig, load_model
 
@@ -71,10 +71,10 @@ def timer(model: Model, case: Case) -> Callable[[], float]:
     return run
 
 
-def least_seconds(
-    config: ModelConfig, case: Case, limits: Limits, dtype: DType, quantization: Quantization
+def roofline_seconds(
+    config: ModelConfig, case: Case, limits: Roofline, dtype: DType, quantization: Quantization
 ) -> float:
-    """Rows without logits need nothing of the last layer but its keys and values."""
+    """A case's least time. Rows without logits need only keys and values of the last layer."""
     shape = config.attention()
     context = case.cached + case.new * case.steps / 2
     queries = shape.heads * shape.head_dim
@@ -84,7 +84,7 @@ def least_seconds(
     products = case.new * (shape.layers * kv + (shape.layers - 1) * rest) + sampled
     kv_bytes = context * config.slot_bytes(dtype, "cpu")[FULL] * (case.shared or case.streams)
     weight_bytes = config.weight_bytes(dtype, quantization, "cpu")
-    return case.steps * limits.least_seconds(case.streams * products, weight_bytes + kv_bytes)
+    return case.steps * limits.roofline_seconds(case.streams * products, weight_bytes + kv_bytes)
 
 
 def main() -> None:
@@ -117,7 +117,7 @@ def main() -> None:
         cells = []
         for (name, model), times in zip(models.items(), zip(*rounds, strict=True), strict=True):
             seconds = statistics.median(times)
-            share = least_seconds(model.config, case, limits, dtype, name) / seconds
+            share = roofline_seconds(model.config, case, limits, dtype, name) / seconds
             cells.append(f"{case.show(seconds)} ({share:.0%})")
         print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
 

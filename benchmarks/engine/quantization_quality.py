@@ -43,7 +43,7 @@ def score(logits: Tensor, expected: Tensor, targets: Tensor) -> Tensor:
 
 
 def spread_windows(tokens: list[int], count: int) -> list[Tensor]:
-    """Evenly through the text. Each ends with one more token, the last to be predicted."""
+    """Windows spread evenly through the text. Each has one extra token, its last target."""
     if not 0 < count <= (len(tokens) - 1) // WINDOW_TOKENS:
         raise SystemExit(f"{len(tokens):,} tokens do not make {count} windows of {WINDOW_TOKENS}.")
     starts = [(len(tokens) - 1) // count * index for index in range(count)]

@@ -14,17 +14,17 @@ import psutil
 
 from ace_kernels import FULL
 from benchmarks.engine.core_limits import measure_limits
-from benchmarks.engine.model_speed import Case, least_seconds
+from benchmarks.engine.model_speed import Case, roofline_seconds
 from benchmarks.peers.flags import add_peer_flags, start_llama, start_vllm
 from benchmarks.peers.side_by_side import (
     Targets,
     decode_rate,
     in_turn,
-    median_wait,
+    median_ttft,
     one_by_one,
     print_table,
     start_fleet,
-    writing,
+    with_reply_length,
 )
 from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from benchmarks.rig.running_fleet import RunningFleet
@@ -58,16 +58,16 @@ def _conversation(seed: str, tokens: int, turns: int) -> Conversation:
 def _first_tokens(targets: Targets, rounds: int) -> Iterator[Round]:
     for number in range(rounds):
         for turn in _conversation(f"prefill {number}", COLD.new, turns=4).turns():
-            results = one_by_one(writing(targets, 1), [turn])
-            waits = {name: median_wait(each) for name, each in results.items()}
+            results = one_by_one(with_reply_length(targets, 1), [turn])
+            waits = {name: median_ttft(each) for name, each in results.items()}
             yield COLD if turn.number == 1 else WARM, waits
 
 
 def _decodes(targets: Targets, rounds: int) -> Iterator[Round]:
     turns = [_conversation(f"decode {n}", ONE.cached, turns=1).turns()[0] for n in range(STREAMS)]
-    in_turn(writing(targets, 1), [turns])  # so that the rounds find their prompts cached
+    in_turn(with_reply_length(targets, 1), [turns])  # so that the rounds find their prompts cached
     for case in [ONE, EIGHT] * rounds:
-        results = in_turn(writing(targets, REPLY_TOKENS), [turns[: case.streams]])
+        results = in_turn(with_reply_length(targets, REPLY_TOKENS), [turns[: case.streams]])
         yield case, {name: case.streams / decode_rate(each) for name, each in results.items()}
 
 
@@ -107,19 +107,19 @@ def measure(flags: argparse.Namespace, model: Path) -> None:
         targets = start_vllm(stack, flags, model)
         fleets, peers = {}, {}
         for name in flags.formats:
-            quantization, form = FORMATS[name]
+            quantization, gguf_type = FORMATS[name]
             options = f"--quantization={quantization}", f"--kv-tokens={KV_TOKENS}"
             fleet = fleets[name] = start_fleet(stack, model, "--no-speculation", *options)
-            llama = start_llama(stack, flags, model, form, STREAMS, window=2304)
+            llama = start_llama(stack, flags, model, gguf_type, STREAMS, window=2304)
             peers[name] = [*llama, *targets.keys() & {"vLLM"}]
             targets |= {f"ACE {name}": Target(fleet.url, fleet.key), **llama}
-        one_by_one(writing(targets, 8), _warm_up())
+        one_by_one(with_reply_length(targets, 8), _warm_up())
         rounds = [*_first_tokens(targets, flags.rounds), *_decodes(targets, flags.rounds)]
         limits, config = measure_limits(count_cores()), read_config(model)
         for name, fleet in fleets.items():
             quantization, _ = FORMATS[name]
             least = {
-                case: least_seconds(config, case, limits, "auto", quantization)
+                case: roofline_seconds(config, case, limits, "auto", quantization)
                 for case in (COLD, WARM, ONE, EIGHT)
             }
             _report(rounds, f"ACE {name}", peers[name], least)

@@ -1,4 +1,4 @@
-"""Prints the faults of docs/benchmarks.md, and exits with 1 if the fleet broke a promise."""
+"""Prints the faults of docs/benchmarks.md, and exits with 1 if the fleet missed a target."""
 
 import sys
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.faults.experiment import Outcome, try_fault
+from benchmarks.faults.experiment import Outcome, run_experiment
 from benchmarks.faults.scenarios import FAULTS
 from benchmarks.rig.fleet import Fleet
 
@@ -28,12 +28,12 @@ def main(words: tuple[str, ...], outage: float) -> None:
             "| Seconds to recover | Records lost |\n| --- | ---: | ---: | ---: | ---: | ---: |"
         )
         for name in names:
-            outcome = try_fault(fleet, FAULTS[name], outage)
+            outcome = run_experiment(fleet, FAULTS[name], outage)
             click.echo(
                 f"| {name} | {outcome.requests} | {outcome.cut_off} | {len(outcome.failures)} "
                 f"| {outcome.seconds:.1f} | {outcome.records_lost} |"
             )
-            broken = outcome.failures + outcome.broken_promises + missed_targets(name, outcome)
+            broken = outcome.failures + outcome.violations + missed_targets(name, outcome)
             problems += [f"{name}: {each}" for each in broken]
     if problems:
         sys.exit("\n".join(problems))
@@ -43,7 +43,7 @@ def missed_targets(name: str, outcome: Outcome) -> list[str]:
     missed = []
     if outcome.seconds > (limit := 15 if name.startswith("Redis") else 45):
         missed.append(f"Recovery took more than {limit} s.")
-    if outcome.records_lost and name != "Gateway killed":  # it takes its last 50 ms with it
+    if outcome.records_lost and name != "Gateway killed":  # its last 50 ms are in memory
         missed.append("Usage was lost.")
     return missed
 

@@ -10,37 +10,37 @@ from benchmarks.rig.process import until
 from benchmarks.rig.traffic import Call, Traffic
 
 REQUESTS_PER_SECOND = 5
-_CALM_SECONDS = 1.5  # of load before the fault, and after recovery
+_STEADY_SECONDS = 1.5  # of load before the fault, and after recovery
 _RECORDS_SECONDS = 45
 
 
 @dataclass
 class Outcome:
     requests: int
-    cut_off: int  # they were running on the process that was killed
-    failures: list[str]  # all others
+    cut_off: int  # failed requests that were running on the process that was killed
+    failures: list[str]  # the errors of all other failed requests
     seconds: float
     records_lost: int
-    broken_promises: list[str]
+    violations: list[str]
 
 
-class Trial:
-    """What a fault is given. It breaks something, then calls `recover`."""
+class Experiment:
+    """One fault's run. The fault breaks something, then calls `recover`."""
 
     def __init__(self, fleet: Fleet, traffic: Traffic, outage_seconds: float) -> None:
         self.fleet = fleet
         self.traffic = traffic
         self.outage_seconds = outage_seconds
         self.seconds = 0.0
-        self.broken_promises: list[str] = []
+        self.violations: list[str] = []
         self._engines = fleet.engines()
         self._victim, self._killed_at = "", 0.0
 
     def killed(self, url: str) -> None:
-        """Requests that this gateway or engine already had may fail."""
+        """Records that a gateway or engine was killed: the requests it was running may fail."""
         self._victim, self._killed_at = url, time.monotonic()
 
-    def excuses(self, call: Call) -> bool:
+    def is_expected_failure(self, call: Call) -> bool:
         on_victim = self._victim in (call.gateway, call.endpoint)
         return on_victim and call.connected_at < self._killed_at
 
@@ -59,38 +59,38 @@ class Trial:
         until(lambda: len(fleet.engines().keys() - gone) >= REPLICAS, "the engines")
         self.seconds = time.monotonic() - began
         if not self._engines.keys() - gone <= fleet.engines().keys():
-            self.broken_promises.append("An engine that nothing had touched was started anew.")
+            self.violations.append("An engine that nothing had touched was started anew.")
 
 
-Fault = Callable[[Trial], None]
+Fault = Callable[[Experiment], None]
 
 
-def try_fault(fleet: Fleet, fault: Fault, outage_seconds: float) -> Outcome:
+def run_experiment(fleet: Fleet, fault: Fault, outage_seconds: float) -> Outcome:
     with Traffic(fleet, REQUESTS_PER_SECOND) as traffic:
-        trial = Trial(fleet, traffic, outage_seconds)
-        time.sleep(_CALM_SECONDS)
-        fault(trial)
-        time.sleep(_CALM_SECONDS)
+        experiment = Experiment(fleet, traffic, outage_seconds)
+        time.sleep(_STEADY_SECONDS)
+        fault(experiment)
+        time.sleep(_STEADY_SECONDS)
     calls = traffic.calls()
     failed = [call for call in calls if call.error]
     # A request that died with its gateway never ended, so it has no record to lose.
     ended = {call.request_id for call in calls if not call.error or "stream ended" in call.error}
-    lost = _unstored(fleet, ended)
+    lost = _missing_records(fleet, ended)
     if fleet.lost_keys():
-        trial.broken_promises.append("A stored key is gone.")
+        experiment.violations.append("A stored key is gone.")
     if excess := _counted_twice(fleet):
-        trial.broken_promises.append(f"The rollups differ from the request log by {excess}.")
+        experiment.violations.append(f"The rollups differ from the request log by {excess}.")
     return Outcome(
         requests=len(calls),
-        cut_off=sum(map(trial.excuses, failed)),
-        failures=[call.error for call in failed if not trial.excuses(call)],
-        seconds=trial.seconds,
+        cut_off=sum(map(experiment.is_expected_failure, failed)),
+        failures=[call.error for call in failed if not experiment.is_expected_failure(call)],
+        seconds=experiment.seconds,
         records_lost=len(lost),
-        broken_promises=trial.broken_promises,
+        violations=experiment.violations,
     )
 
 
-def _unstored(fleet: Fleet, request_ids: set[str]) -> set[str]:
+def _missing_records(fleet: Fleet, request_ids: set[str]) -> set[str]:
     def missing() -> set[str]:
         rows = fleet.postgres.query("SELECT request_id FROM fleet_requestrecord")
         return request_ids - {row[0] for row in rows}

@@ -1,91 +1,91 @@
-"""The faults. Whoever runs a process starts it again, as systemd would; the rest is the fleet's."""
+"""The faults to inject. Each restarts a killed role, as systemd would; the fleet does the rest."""
 
 import time
 from collections.abc import Callable
 
-from benchmarks.faults.experiment import Fault, Trial
+from benchmarks.faults.experiment import Experiment, Fault
 from benchmarks.rig.fleet import Fleet
 from benchmarks.rig.process import Process, alive, frozen, until
 
 Part = Callable[[Fleet], Process]
 
 
-def kill_engine(trial: Trial) -> None:
-    url = trial.traffic.open_stream().endpoint
-    trial.fleet.engine_process(url).kill()
-    trial.killed(url)
-    trial.recover([url])
+def kill_engine(experiment: Experiment) -> None:
+    url = experiment.traffic.open_stream().endpoint
+    experiment.fleet.engine_process(url).kill()
+    experiment.killed(url)
+    experiment.recover([url])
 
 
-def freeze_engine(trial: Trial) -> None:
-    """For good: its worker must notice, and kill it."""
-    url = trial.traffic.open_stream().endpoint
-    trial.fleet.engine_process(url).suspend()
-    trial.killed(url)
-    trial.recover([url])
+def freeze_engine(experiment: Experiment) -> None:
+    """The engine is never resumed: its worker must notice, and kill it."""
+    url = experiment.traffic.open_stream().endpoint
+    experiment.fleet.engine_process(url).suspend()
+    experiment.killed(url)
+    experiment.recover([url])
 
 
-def kill_worker(trial: Trial) -> None:
-    url = trial.traffic.open_stream().endpoint
-    worker, engine = trial.fleet.worker_of(url), trial.fleet.engine_process(url)
-    worker.family()[0].kill()  # only the worker: the engine serves on until its guard ends it
-    until(lambda: not alive([engine]), "the guard to end the engine", seconds=5)
-    trial.killed(url)
-    trial.recover([url])
+def kill_worker(experiment: Experiment) -> None:
+    url = experiment.traffic.open_stream().endpoint
+    worker, engine = experiment.fleet.worker_of(url), experiment.fleet.engine_process(url)
+    worker.process_tree()[0].kill()  # only the worker: its reaper must end the engine
+    until(lambda: not alive([engine]), "the reaper to end the engine", seconds=5)
+    experiment.killed(url)
+    experiment.recover([url])
     worker.start()
-    trial.fleet.spread()
+    experiment.fleet.spread()
 
 
-def freeze_worker(trial: Trial) -> None:
-    """With its engine, until that has been replaced."""
-    url = trial.traffic.open_stream().endpoint
-    with frozen(trial.fleet.worker_of(url).family()):
-        trial.recover([url])
-    trial.fleet.spread()
+def freeze_worker(experiment: Experiment) -> None:
+    """Freezes a worker and its engine, until the engine has been replaced."""
+    url = experiment.traffic.open_stream().endpoint
+    with frozen(experiment.fleet.worker_of(url).process_tree()):
+        experiment.recover([url])
+    experiment.fleet.spread()
 
 
-def kill_gateway(trial: Trial) -> None:
-    url = trial.traffic.open_stream().gateway
-    gateway = next(each for each in trial.fleet.gateways if each.url == url)
+def kill_gateway(experiment: Experiment) -> None:
+    url = experiment.traffic.open_stream().gateway
+    gateway = next(each for each in experiment.fleet.gateways if each.url == url)
     gateway.kill()
-    trial.killed(url)
-    time.sleep(trial.outage_seconds)
+    experiment.killed(url)
+    time.sleep(experiment.outage_seconds)
     gateway.start()
-    trial.recover()
+    experiment.recover()
 
 
 def kill(part: Part) -> Fault:
-    def fault(trial: Trial) -> None:
-        part(trial.fleet).kill()
-        time.sleep(trial.outage_seconds)
-        part(trial.fleet).start()
-        trial.recover()
+    def fault(experiment: Experiment) -> None:
+        part(experiment.fleet).kill()
+        time.sleep(experiment.outage_seconds)
+        part(experiment.fleet).start()
+        experiment.recover()
 
     return fault
 
 
 def freeze(part: Part) -> Fault:
-    def fault(trial: Trial) -> None:
-        with frozen(part(trial.fleet).family()):
-            time.sleep(trial.outage_seconds)
-        trial.recover()
+    def fault(experiment: Experiment) -> None:
+        with frozen(part(experiment.fleet).process_tree()):
+            time.sleep(experiment.outage_seconds)
+        experiment.recover()
 
     return fault
 
 
-def fill_disk(trial: Trial) -> None:
+def fill_disk(experiment: Experiment) -> None:
     """No process may write to any file."""
-    fleet = trial.fleet
+    fleet = experiment.fleet
     writers = [fleet.postgres, fleet.redis, *fleet.roles]
     for writer in writers:
         writer.limit_files("0")
     with fleet.redis.saving():
-        time.sleep(trial.outage_seconds)
+        time.sleep(experiment.outage_seconds)
         for writer in writers:
             writer.limit_files("unlimited")
         if not fleet.postgres.running:  # it stops when it cannot write its log
             fleet.postgres.start()
-        trial.recover()
+        experiment.recover()
 
 
 FAULTS: dict[str, Fault] = {

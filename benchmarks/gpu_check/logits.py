@@ -1,4 +1,4 @@
-"""Hold whole models, their graphs and their copies to the host to plain torch in float32."""
+"""Compare whole models, their graphs and their load-backs with plain torch in float32."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from benchmarks.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
 from workers.engine.models import Model
 from workers.engine.models.self_check import error_against_reference, relative_error
 
-COLUMNS = ("Model", "Weights", "Start-up trial", "At full width", "After a load-back")
+COLUMNS = ("Model", "Weights", "Self-check", "At full width", "After a load-back")
 LAYERS = 8  # Enough for each model to have every kind.
 
 
@@ -21,18 +21,18 @@ def rows(rig: Rig, name: str, quantization: Quantization) -> Rows:
     expected, _ = _logits(rig, rig.model(config, quantization, exact))
     actual, reloaded = _logits(rig, rig.model(config, quantization))
     error, same = relative_error(actual, expected), torch.equal(reloaded, actual)
-    trial = None
-    if rig.device != "cpu":  # The trial's 300 rows would take the interpreter minutes.
-        trial = error_against_reference(config, quantization, rig.triton())
-    shown = "not run" if trial is None else f"{trial:.1e}"
+    self_check = None
+    if rig.device != "cpu":  # The self-check would take the interpreter minutes.
+        self_check = error_against_reference(config, quantization, rig.triton())
+    shown = "not run" if self_check is None else f"{self_check:.1e}"
     yield name, quantization, shown, f"{error:.1e}", "the same bits" if same else "OTHER BITS"
-    rig.require_agreement(error, trial or 0)
+    rig.require_agreement(error, self_check or 0)
     if not same:
         raise ArithmeticError(f"a load-back moved logits by {relative_error(reloaded, actual):.1e}")
 
 
 def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
-    """Of a short prefill and a decode: after a prefix, and after its copy through the host."""
+    """The logits of a short prefill and a decode: on a prefix, and on its copy via the host."""
     cached = rig.contexts[0]
     end = cached + rig.new_tokens
     tables = page_tables(2, end + 1)

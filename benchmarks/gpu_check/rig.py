@@ -60,7 +60,7 @@ class Rig:
         return logits.cpu()
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """The median. On a GPU, a first run that may compile is not counted."""
+        """The median time of `run`. On a GPU, a first run that may compile is not counted."""
         times = []
         for _ in range(self.rounds + (self.device != "cpu")):
             start = time.perf_counter()
@@ -71,7 +71,7 @@ class Rig:
         return statistics.median(times[-self.rounds :])
 
     def kernel_seconds(self, run: Callable[[], object]) -> float:
-        """Without Python's time to launch."""
+        """The time of `run` without launch overhead, from a CUDA graph."""
         if self.device == "cpu":
             return self.seconds(run)
         torch.cuda.synchronize()  # Triton times on a stream of its own.
@@ -88,7 +88,7 @@ def milliseconds(seconds: float) -> str:
 
 
 def page_tables(sequences: int, tokens: int) -> Indices:
-    """Shuffled, as in a pool that has been in use."""
+    """Page tables with shuffled pages, as in a pool that has been in use."""
     pages = -(-tokens // PAGE_TOKENS)
     shuffled = np.random.default_rng(0).permutation(sequences * pages)
     return shuffled.astype(np.int32).reshape(-1, pages)

@@ -1,4 +1,4 @@
-"""The peers that a benchmark's flags name, started for it."""
+"""The flags that name the peers of a benchmark, and the code that starts those peers."""
 
 import argparse
 import shlex
@@ -28,15 +28,20 @@ def start_vllm(stack: ExitStack, flags: argparse.Namespace, model: Path) -> dict
 
 
 def start_llama(
-    stack: ExitStack, flags: argparse.Namespace, model: Path, form: str, slots: int, window: int
+    stack: ExitStack,
+    flags: argparse.Namespace,
+    model: Path,
+    gguf_type: str,
+    slots: int,
+    window: int,
 ) -> dict[str, Target]:
     if not flags.llama_server:
         return {}
     folder = scratch(stack)
-    gguf = write_gguf(model, folder / "model.gguf", form)
+    gguf = write_gguf(model, folder / "model.gguf", gguf_type)
     more = ["--parallel", slots, "--ctx-size", slots * window, *shlex.split(flags.llama_flags)]
     peer = stack.enter_context(llama_server(flags.llama_server, gguf, folder, count_cores(), *more))
-    return {f"llama.cpp {form}": Target(peer.url)}
+    return {f"llama.cpp {gguf_type}": Target(peer.url)}
 
 
 def scratch(stack: ExitStack) -> Path:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 
-def write_gguf(folder: Path, path: Path, form: str = "F32") -> Path:
-    """`form` is that of the matrices: F32, F16 or Q8_0."""
+def write_gguf(folder: Path, path: Path, gguf_type: str = "F32") -> Path:
+    """`gguf_type` is that of the matrices: F32, F16 or Q8_0."""
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
@@ -30,7 +30,7 @@ def write_gguf(folder: Path, path: Path, form: str = "F32") -> Path:
         weights = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:
             weights = _paired_for_rope(weights, heads if "q_proj" in name else kv_heads)
-        kind = gguf.GGMLQuantizationType[form if weights.ndim == 2 else "F32"]
+        kind = gguf.GGMLQuantizationType[gguf_type if weights.ndim == 2 else "F32"]
         theirs = names.get_name(name, try_suffixes=(".weight",))
         assert theirs, f"llama.cpp has no name for {name}"
         writer.add_tensor(theirs, gguf.quantize(weights, kind), raw_dtype=kind)

@@ -20,8 +20,6 @@ VLLM_ENVIRONMENT = {
 
 
 class Peer(Process):
-    """It runs in `folder`: in the checkout, vLLM would take our `kernels` for Hugging Face's."""
-
     def __init__(
         self, dialect: str, command: Sequence[object], folder: Path, variables: Mapping[str, str]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Send the same requests to several servers in turn, so that the machine's moods hit all alike."""
+"""Send the same requests to several servers in turn, so that machine noise affects all alike."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from replay.client import Client, Result, Target
 from replay.workload import Turn
 
 IDLE_PERCENT = 15
-SETTLE_TRIES = 100
+IDLE_CHECKS = 100
 
 Targets = Mapping[str, Target]
 Results = dict[str, list[Result]]
@@ -26,7 +26,7 @@ def start_fleet(stack: ExitStack, model: Path, *flags: str) -> RunningFleet:
     return stack.enter_context(RunningFleet(scratch(stack), f"--model={model}", *flags))
 
 
-def writing(targets: Targets, tokens: int) -> Targets:
+def with_reply_length(targets: Targets, tokens: int) -> Targets:
     """The same servers, asked for replies of exactly this length."""
     return {
         name: replace(target, max_tokens=tokens, extra={**target.extra, "ignore_eos": True})
@@ -41,7 +41,7 @@ def in_turn(targets: Targets, batches: Iterable[Sequence[Turn]]) -> Results:
     for number, batch in enumerate(batches):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            _settle()
+            _wait_for_idle_cpu()
             results[name] += asyncio.run(_at_once(targets[name], batch))
     return results
 
@@ -50,9 +50,9 @@ def one_by_one(targets: Targets, turns: Iterable[Turn]) -> Results:
     return in_turn(targets, ([turn] for turn in turns))
 
 
-def _settle() -> None:
+def _wait_for_idle_cpu() -> None:
     """A server's threads spin on after its reply, on the cores that the next one needs."""
-    for _ in range(SETTLE_TRIES):
+    for _ in range(IDLE_CHECKS):
         if psutil.cpu_percent(0.1) < IDLE_PERCENT:
             return
 
@@ -65,7 +65,7 @@ async def _at_once(target: Target, turns: Sequence[Turn]) -> list[Result]:
     return results
 
 
-def median_wait(results: Iterable[Result]) -> float:
+def median_ttft(results: Iterable[Result]) -> float:
     """Seconds to the first token."""
     return statistics.median(each.first_token for each in results if each.first_token)
 

@@ -56,7 +56,7 @@ class Fleet:
             self._loop = stack.enter_context(asyncio.Runner(loop_factory=asyncio.new_event_loop))
             self._link = Link(self.redis.url, Secret(self._secret_key))
             stack.callback(self.on_bus, Link.close)
-            self._plan_roles()
+            self._define_roles()
             for role in self.roles:
                 stack.enter_context(role)
             self._deploy()
@@ -88,11 +88,11 @@ class Fleet:
         return made
 
     def lost_keys(self) -> set[int]:
-        """Those that control said it had stored, and no longer has."""
+        """The ids of keys that control confirmed, but that are not in the database."""
         return set(self._keys) - {row[0] for row in self.postgres.query("TABLE fleet_devkey")}
 
     def await_usage(self) -> None:
-        """Until control has stored all that waits in Redis."""
+        """Waits until control has stored every usage record that is queued in Redis."""
         until(lambda: not self.on_bus(lambda link: link.length(USAGE)), "usage to be stored", 900)
 
     def accepting(self, key: str, alias: str = ALIAS) -> int:
@@ -128,7 +128,7 @@ class Fleet:
         port = urlsplit(url).port
         return next(
             process
-            for process in self.worker_of(url).family()
+            for process in self.worker_of(url).process_tree()
             if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
         )
 
@@ -139,7 +139,7 @@ class Fleet:
             self.admin(f"deployments/{self._deployment}", {"replicas": replicas}, "PATCH")
         self._await_engines()
 
-    def _plan_roles(self) -> None:
+    def _define_roles(self) -> None:
         shared = clean_environment() | {
             "REDIS_URL": self.redis.url,
             "ACE_SECRET_KEY": self._secret_key,

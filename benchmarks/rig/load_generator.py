@@ -1,4 +1,4 @@
-"""Requests by the thousand, to outside engines that cost almost nothing."""
+"""Sends requests at a high rate, and adds external engines that cost almost no CPU."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ _ROLES = ("user", "assistant")
 _SYSTEM = {"role": "system", "content": "You answer briefly, from what you were told. " * 22}
 
 
-class OutsideEngines:
+class ExternalEngines:
     """A `with` block adds a destination of `endpoints` engines, under an alias of the same name."""
 
     def __init__(self, fleet: Fleet, name: str, endpoints: int) -> None:
@@ -42,7 +42,7 @@ class OutsideEngines:
         destination = self._fleet.admin("destinations", {"name": name, "endpoints": urls})
         rule = self._fleet.admin("routing_rules", {"model_alias": name, "destination": name})
         self._added = [f"routing_rules/{rule['id']}", f"destinations/{destination['id']}"]
-        until(self._is_in_force, f"the gateways to take {self._name}")
+        until(self._is_served, f"the gateways to take {self._name}")
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -56,7 +56,7 @@ class OutsideEngines:
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def _is_in_force(self) -> bool:
+    def _is_served(self) -> bool:
         gateways = self._fleet.on_bus(lambda link: link.present(GATEWAYS))
         checks = [each for gateway in gateways for each in gateway.endpoints]
         probed = [each for each in checks if each.destination == self._name and each.models]
@@ -76,7 +76,7 @@ def send_new_prompts(
 ) -> list[str]:
     """A shared system prompt of 1 KB, then `characters` in messages that no other request has.
 
-    The gateways take turns. A fleet that cannot keep the pace slows it. Returns the failures.
+    The gateways take turns. A fleet that cannot keep up lowers the rate. Returns the failures.
     """
     numbers, began = iter(range(requests)), time.monotonic()
     size = characters // messages // 2  # in bytes, which hex doubles

@@ -29,7 +29,7 @@ def until(condition: Callable[[], T | None], what: str, seconds: float = 240) ->
 
 
 def alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Those that still run. A zombie does not: it only waits for init to collect it."""
+    """The processes that still run. Zombies do not count."""
     running = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -46,7 +46,7 @@ def for_each(processes: Iterable[psutil.Process], act: Callable[[psutil.Process]
 
 @contextmanager
 def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
-    """Their sockets stay open and silent, as those of a machine that has hung."""
+    """Suspends processes. Their sockets stay open and silent, as on a machine that has hung."""
     for_each(processes, psutil.Process.suspend)
     try:
         yield
@@ -76,22 +76,24 @@ class Process:
     def running(self) -> bool:
         return self._popen.poll() is None
 
-    def family(self) -> list[psutil.Process]:
-        """Itself, then its descendants."""
+    def process_tree(self) -> list[psutil.Process]:
+        """This process, then its descendants."""
         if not self.running:
             return []
         process = psutil.Process(self._popen.pid)
         return [process, *process.children(recursive=True)]
 
     def kill(self) -> None:
-        """As a power cut would: nobody gets to say goodbye."""
-        for_each(self.family(), psutil.Process.suspend)  # so that none starts another meanwhile
-        for_each(self.family(), psutil.Process.kill)
+        """Sends SIGKILL to the whole process tree, so that nothing shuts down cleanly."""
+        for_each(
+            self.process_tree(), psutil.Process.suspend
+        )  # so that none starts another meanwhile
+        for_each(self.process_tree(), psutil.Process.kill)
         self._popen.wait()
 
     def limit_files(self, size: str) -> None:
-        """A write past this offset fails, in any file. Linux only."""
-        for process in self.family():
+        """Makes every write past this offset fail, as on a full disk. Linux only."""
+        for process in self.process_tree():
             command = ["prlimit", f"--pid={process.pid}", f"--fsize={size}:"]
             limited = subprocess.run(command, capture_output=True, text=True, **self._options)
             if limited.returncode and process.is_running():

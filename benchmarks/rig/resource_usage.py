@@ -1,4 +1,4 @@
-"""What each process of a fleet holds and has spent, by a name that says its part."""
+"""The memory, file descriptors, threads and CPU time of each process in a fleet."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,41 +8,41 @@ import psutil
 
 from benchmarks.rig.fleet import Fleet
 
-_PARTS = {
+_CHILD_NAMES = {
     "ace_fleet.asgi": "web server",
     "ace_fleet.launch.task_worker": "tasks",
     "workers.engine": "engine",
-    "workers.process.reaper": "guard",
+    "workers.process.reaper": "reaper",
 }
 
 
-class Reading(NamedTuple):
-    megabytes: float  # resident, less what a file backs: the kernel takes that back as it likes
+class ResourceUsage(NamedTuple):
+    megabytes: float  # resident, without file-backed pages, which the kernel may drop at any time
     descriptors: int
     threads: int
     cpu_seconds: float
     pid: int
 
 
-def census(fleet: Fleet) -> dict[str, Reading]:
+def sample_usage(fleet: Fleet) -> dict[str, ResourceUsage]:
     readings = {name: _read(process) for name, process in _named(fleet)}
     return readings | {"postgres": _read_postgres(fleet)}
 
 
 def _named(fleet: Fleet) -> Iterator[tuple[str, psutil.Process]]:
     for role in [*fleet.roles, fleet.redis]:
-        parent, *children = role.family()
+        parent, *children = role.process_tree()
         yield role.name, parent
         for child in children:
             with suppress(psutil.NoSuchProcess):
-                for module in _PARTS.keys() & child.cmdline():
-                    yield f"{role.name}: {_PARTS[module]}", child
+                for module in _CHILD_NAMES.keys() & child.cmdline():
+                    yield f"{role.name}: {_CHILD_NAMES[module]}", child
 
 
-def _read(process: psutil.Process) -> Reading:
+def _read(process: psutil.Process) -> ResourceUsage:
     with process.oneshot():
         memory = process.memory_info()
-        return Reading(
+        return ResourceUsage(
             megabytes=(memory.rss - getattr(memory, "shared", 0)) / 1e6,
             descriptors=process.num_fds(),
             threads=process.num_threads(),
@@ -51,10 +51,10 @@ def _read(process: psutil.Process) -> Reading:
         )
 
 
-def _read_postgres(fleet: Fleet) -> Reading:
-    """Its processes come and go with their connections, so they count as one."""
+def _read_postgres(fleet: Fleet) -> ResourceUsage:
+    """The sum over PostgreSQL's processes, which come and go with connections."""
     readings = []
-    for process in fleet.postgres.family():
+    for process in fleet.postgres.process_tree():
         with suppress(psutil.NoSuchProcess):
             readings.append(_read(process))
-    return Reading(*map(sum, zip(*readings, strict=True)))._replace(pid=readings[0].pid)
+    return ResourceUsage(*map(sum, zip(*readings, strict=True)))._replace(pid=readings[0].pid)

@@ -1,4 +1,4 @@
-"""A PostgreSQL and a Redis of one's own, on loopback, each behind a password and TLS."""
+"""A temporary PostgreSQL and Redis on loopback, each behind a password and TLS."""
 
 import ipaddress
 import os
@@ -35,7 +35,7 @@ class Postgres(Process):
         self._user: dict[str, Any] = {"user": "nobody"} if os.geteuid() == 0 else {}
         self._folder = folder = Path(tempfile.mkdtemp(prefix="ace-postgres-"))
         self.port = free_port()
-        self._certificate, key = certify(folder)
+        self._certificate, key = write_certificate(folder)
         settings = {
             "listen_addresses": HOST,
             "port": self.port,
@@ -65,7 +65,7 @@ class Postgres(Process):
         return super().__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._popen.send_signal(signal.SIGQUIT)  # its quickest end that frees its shared memory
+        self._popen.send_signal(signal.SIGQUIT)  # the fastest stop that frees shared memory
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(10)
         self.kill()
@@ -76,9 +76,9 @@ class Postgres(Process):
         self.wait_until(self._answers)
 
     def kill(self) -> None:
-        family = self.family()
+        process_tree = self.process_tree()
         super().kill()
-        psutil.wait_procs(family, timeout=3)  # it will not start beside a backend of the last run
+        psutil.wait_procs(process_tree, timeout=3)  # a leftover backend blocks the next start
 
     def query(self, sql: str) -> list[tuple[Any, ...]]:
         with psycopg.connect(self.url, autocommit=True, connect_timeout=5) as connection:
@@ -102,7 +102,7 @@ class Redis(Process):
 
     def __init__(self, folder: Path) -> None:
         self.port = free_port()
-        certificate, key = certify(folder)
+        certificate, key = write_certificate(folder)
         command = [
             *(find_redis_server(), "--bind", HOST, "--port", 0, "--save", ""),
             *("--tls-port", self.port, "--tls-cert-file", certificate, "--tls-key-file", key),
@@ -145,7 +145,7 @@ def postgres_program(name: str) -> str:
     raise FileNotFoundError(f"Install PostgreSQL, or put its `{name}` on PATH.")
 
 
-def certify(folder: Path) -> tuple[Path, Path]:
+def write_certificate(folder: Path) -> tuple[Path, Path]:
     """Writes a self-signed certificate for HOST, and its key."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, HOST)])

@@ -16,7 +16,7 @@ _TEMPLATE = (
 
 
 def save_tiny_model(folder: Path, words: int = 0) -> Path:
-    """`words` are tokens that it only writes. They widen its logits toward a real model's."""
+    """Saves the model. `words` adds output-only tokens, for logits nearer a real model's size."""
     folder.mkdir()
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"w{n}" for n in range(words))]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))

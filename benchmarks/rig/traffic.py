@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.rig.fleet import ALIAS, Fleet
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 _CONVERSATIONS = 8
 _TURNS = 4
 _ABORTED_SHARE = 0.1
@@ -23,17 +23,17 @@ _ABORTED_SHARE = 0.1
 class Call:
     path: str
     body: dict[str, Any]
-    hangs_up: bool = False  # after the first event
+    disconnects: bool = False  # after the first event
     gateway: str = ""
     connected_at: float = 0.0
     endpoint: str = ""
     request_id: str = ""
     error: str = ""
-    answered: threading.Event = field(default_factory=threading.Event)  # begun, or failed
+    answered: threading.Event = field(default_factory=threading.Event)  # headers, or an error
 
 
 class Traffic:
-    """Requests begin on time whatever became of those before, so a hang cannot thin the load."""
+    """An open-loop load: requests start on schedule, even while earlier ones hang."""
 
     def __init__(self, fleet: Fleet, per_second: float) -> None:
         self._fleet = fleet
@@ -42,15 +42,15 @@ class Traffic:
         self._turn = itertools.count()
         self._stopping = threading.Event()
         self._clients = ThreadPoolExecutor(512)
-        self._pacer = threading.Thread(target=self._keep_sending)
+        self._sender = threading.Thread(target=self._keep_sending)
 
     def __enter__(self) -> Self:
-        self._pacer.start()
+        self._sender.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stopping.set()
-        self._pacer.join()
+        self._sender.join()
         self._clients.shutdown()
 
     def calls(self) -> list[Call]:
@@ -64,14 +64,14 @@ class Traffic:
         return call
 
     def _keep_sending(self) -> None:
-        chance = random.Random()  # unseeded: prompts of an earlier run would all be cached
+        rng = random.Random()  # unseeded: prompts of an earlier run would all be cached
         histories: list[list[dict[str, str]]] = [[] for _ in range(_CONVERSATIONS)]
         while not self._stopping.wait(self._pause):
-            history = chance.choice(histories)
+            history = rng.choice(histories)
             if len(history) >= 2 * _TURNS:
                 history.clear()
-            history.append({"role": "user", "content": chance.randbytes(24).hex()})
-            self._start(_any_call(list(history), chance))
+            history.append({"role": "user", "content": rng.randbytes(24).hex()})
+            self._start(_any_call(list(history), rng))
             history.append({"role": "assistant", "content": "I see."})
 
     def _start(self, call: Call) -> None:
@@ -87,7 +87,7 @@ class Traffic:
                 call.request_id = reply.getheader("x-request-id", "")
                 call.endpoint = reply.getheader("x-ace-endpoint", "")
                 call.answered.set()
-                call.error = _fault_in(reply, call)
+                call.error = _error_in(reply, call)
         except (OSError, HTTPException) as error:
             call.error = repr(error)
         finally:
@@ -97,11 +97,11 @@ class Traffic:
         return call
 
     def _connect(self, call: Call) -> HTTPConnection:
-        """To each gateway in turn, passing over one that refuses the connection."""
+        """Connects to the gateways in round robin, skipping one that refuses the connection."""
         gateways = self._fleet.gateways
         first = next(self._turn) % len(gateways)
         for gateway in gateways[first:] + gateways[:first]:
-            connection = HTTPConnection(urlsplit(gateway.url).netloc, timeout=PATIENCE_SECONDS)
+            connection = HTTPConnection(urlsplit(gateway.url).netloc, timeout=TIMEOUT_SECONDS)
             call.gateway, call.connected_at = gateway.url, time.monotonic()
             try:
                 connection.connect()
@@ -116,13 +116,13 @@ def _chat(messages: list[dict[str, str]], **fields: object) -> Call:
     return Call("/v1/chat/completions", body)
 
 
-def _any_call(history: list[dict[str, str]], chance: random.Random) -> Call:
+def _any_call(history: list[dict[str, str]], rng: random.Random) -> Call:
     system = "You answer briefly, and only from what you were told. " * 2
     messages = [{"role": "system", "content": system}, *history]
-    stream, kind = chance.random() < 0.5, chance.random()
+    stream, kind = rng.random() < 0.5, rng.random()
     if kind < _ABORTED_SHARE:
         call = _chat(messages, max_tokens=500, stream=True)
-        call.hangs_up = True
+        call.disconnects = True
         return call
     if kind < 0.25:
         body = {"model": ALIAS, "system": system, "messages": history, "max_tokens": 6}
@@ -130,10 +130,10 @@ def _any_call(history: list[dict[str, str]], chance: random.Random) -> Call:
     return _chat(messages, max_tokens=6, stream=stream)
 
 
-def _fault_in(reply: HTTPResponse, call: Call) -> str:
+def _error_in(reply: HTTPResponse, call: Call) -> str:
     if reply.status != 200:
         return f"{reply.status}: {reply.read().decode()}"
-    if call.hangs_up:
+    if call.disconnects:
         return "" if reply.readline().startswith(b"data:") else "no first event"
     body = reply.read().rstrip()
     if not call.body["stream"]:

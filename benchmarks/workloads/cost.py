@@ -9,9 +9,9 @@ from benchmarks.peers.side_by_side import (
     one_by_one,
     print_table,
     start_fleet,
-    writing,
+    with_reply_length,
 )
-from benchmarks.workloads.sets import CONTROL, turns_of
+from benchmarks.workloads.datasets import CONTROL, turns_of
 from replay.client import Result, Target
 from replay.skills import SETTINGS
 
@@ -25,7 +25,9 @@ def report(flags: argparse.Namespace, model: Path) -> None:
             name: Target(fleet.url, fleet.new_key(name, **SETTINGS[name]))
             for name in ("radix", "off")
         }
-        results = one_by_one(writing(targets, REPLY_TOKENS), turns_of(CONTROL.read(flags.folder)))
+        results = one_by_one(
+            with_reply_length(targets, REPLY_TOKENS), turns_of(CONTROL.read(flags.folder))
+        )
     pairs = list(zip(*results.values(), strict=True))
     rows = []
     for name, cost in (("request", lambda each: each.seconds), ("computed token", _per_token)):
@@ -35,5 +37,5 @@ def report(flags: argparse.Namespace, model: Path) -> None:
 
 
 def _per_token(result: Result) -> float:
-    """So that the few hits do not hide the cost."""
+    """Seconds per computed token, so that the few cache hits do not hide the cost."""
     return result.seconds / ((result.prompt_tokens or 0) - (result.cached_tokens or 0))

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.peers.flags import scratch
 from benchmarks.peers.side_by_side import print_table
 from benchmarks.rig.running_fleet import RunningFleet
-from benchmarks.workloads.sets import AGENT
+from benchmarks.workloads.datasets import AGENT
 from bus.catalog import DevKey
 from bus.grant import Grants
 from bus.secret import Secret

@@ -7,8 +7,8 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.peers.side_by_side import median_wait, one_by_one, print_table, start_fleet
-from benchmarks.workloads.sets import variant
+from benchmarks.peers.side_by_side import median_ttft, one_by_one, print_table, start_fleet
+from benchmarks.workloads.datasets import variant
 from replay.client import Target
 from replay.generated import Writer
 from replay.summary import summarize
@@ -42,8 +42,8 @@ def _measure(model: Path, window: int, layers: int) -> list[str]:
         target = Target(fleet.url, fleet.key, max_tokens=2, timeout=3600)
         first, *later = results = one_by_one({"": target}, turns)[""]
     assert not any(each.error for each in results), "A turn did not fit in the window."
-    cold, warm = median_wait([first]), median_wait(later)
-    slowest = max(median_wait([each]) for each in later)
+    cold, warm = median_ttft([first]), median_ttft(later)
+    slowest = max(median_ttft([each]) for each in later)
     return [
         f"{first.prompt_tokens:,} to {later[-1].prompt_tokens:,}",
         *(milliseconds(1000 * seconds) for seconds in (cold, warm, slowest)),

@@ -13,7 +13,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 from benchmarks.peers.side_by_side import print_table, start_fleet
-from benchmarks.workloads.sets import SETS, variant
+from benchmarks.workloads.datasets import DATASETS, variant
 from replay.bench import Bench
 from replay.client import Result, Target
 from replay.skills import SETTINGS
@@ -32,7 +32,7 @@ def report(flags: argparse.Namespace, model: Path) -> None:
     with ExitStack() as stack:
         shallow = variant(stack, model, num_hidden_layers=1)
         fleet = start_fleet(stack, shallow, f"--kv-tokens={KV_TOKENS}")
-        for each in SETS:
+        for each in DATASETS:
             bench = Bench(each.read(flags.folder))
             for name in ("static", "radix"):
                 fleet.admin("cache/flush", {})
@@ -44,7 +44,7 @@ def report(flags: argparse.Namespace, model: Path) -> None:
             assert sum(map(len, prompts)) == radix.prompt_tokens, "The engine read other tokens."
             (tree,) = fleet.admin("cache/tree")["endpoints"]
             ceiling = reusable(prompts) / radix.prompt_tokens
-            saved = 1 - tree["used_tokens"] / _held_apart(served)
+            saved = 1 - tree["used_tokens"] / _tokens_without_sharing(served)
             counts = radix.requests, radix.too_long, radix.failed, f"{radix.prompt_tokens:,}"
             shares = static.hit_rate, radix.hit_rate, ceiling, saved
             rows.append([each.name, *counts, *map(percent, shares)])
@@ -64,7 +64,7 @@ def reusable(prompts: Iterable[list[int]]) -> int:
     return total
 
 
-def _held_apart(results: Iterable[Result]) -> int:
+def _tokens_without_sharing(results: Iterable[Result]) -> int:
     """The KV that it would take to keep each conversation's last prompt, with no sharing."""
     last = {id(each.turn.conversation): each.prompt_tokens or 0 for each in results}
     return sum(last.values())

@@ -7,13 +7,13 @@ from pathlib import Path
 from benchmarks.peers.flags import start_llama, start_vllm
 from benchmarks.peers.side_by_side import (
     Results,
-    median_wait,
+    median_ttft,
     one_by_one,
     print_table,
     start_fleet,
-    writing,
+    with_reply_length,
 )
-from benchmarks.workloads.sets import AGENT, SETS, STORY, turns_of
+from benchmarks.workloads.datasets import AGENT, DATASETS, STORY, turns_of
 from replay.client import Target
 from replay.generated import generate
 from replay.skills import SETTINGS
@@ -33,13 +33,13 @@ def report(flags: argparse.Namespace, model: Path) -> None:
         }
         peers = start_llama(stack, flags, model, "F16", slots=1, window=window)
         peers |= start_vllm(stack, flags, model)
-        everyone = writing(targets | peers, REPLY_TOKENS)
+        everyone = with_reply_length(targets | peers, REPLY_TOKENS)
         one_by_one(everyone, turns_of(generate("chat", seed=0)[:1]))  # to warm them up
         runs = {
             each: one_by_one(
                 everyone, turns_of(each.read(flags.folder))[: each.timed * flags.scale]
             )
-            for each in SETS
+            for each in DATASETS
         }
     both = {name: runs[AGENT][name] + runs[STORY][name] for name in everyone}
     named = {each.name: results for each, results in runs.items()} | {"Agent and story": both}
@@ -50,7 +50,7 @@ def report(flags: argparse.Namespace, model: Path) -> None:
 def _row(workload: str, name: str, results: Results) -> list[object]:
     run, ratio = (
         summarize(results[name]),
-        median_wait(results[name]) / median_wait(results["radix"]),
+        median_ttft(results[name]) / median_ttft(results["radix"]),
     )
     waits = map(milliseconds, (run.ttft_p50_ms, run.ttft_p99_ms))
     return [workload, run.requests, name, *waits, percent(run.hit_rate), f"{ratio:.2f}"]

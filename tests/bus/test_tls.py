@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 import uvloop
 
-from benchmarks.rig.servers import HOST, Redis, certify
+from benchmarks.rig.servers import HOST, Redis, write_certificate
 from bus.connection import connect
 from bus.tls import read_into_buffers
 from gateway.upstream import http
@@ -35,7 +35,7 @@ async def peak_bytes(work):
 @asynccontextmanager
 async def tls_server(folder, answer):
     """Yields its port, and a context that trusts it."""
-    certificate, key = certify(folder)
+    certificate, key = write_certificate(folder)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks.faults.experiment import try_fault
+from benchmarks.faults.experiment import run_experiment
 from benchmarks.faults.scenarios import FAULTS
 from benchmarks.rig.fleet import Fleet
 from benchmarks.rig.traffic import Traffic
@@ -45,8 +45,8 @@ def test_each_worker_serves_at_its_own_address(fleet):
     ],
 )
 def test_a_fault_costs_only_what_ran_on_the_killed_process(fleet, name):
-    outcome = try_fault(fleet, FAULTS[name], OUTAGE_SECONDS)
+    outcome = run_experiment(fleet, FAULTS[name], OUTAGE_SECONDS)
     assert outcome.requests > 0
-    assert outcome.failures == outcome.broken_promises == []
+    assert outcome.failures == outcome.violations == []
     # A gateway hands its records over within 50 ms, and takes the rest with it.
     assert outcome.records_lost <= (2 if name == "Gateway killed" else 0)

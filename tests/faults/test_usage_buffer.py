@@ -1,4 +1,4 @@
-"""Whatever befalls Redis and control, each record is stored, or counted as dropped."""
+"""Whatever happens to Redis and control, each record is stored, or counted as dropped."""
 
 import random
 from contextlib import suppress
@@ -15,13 +15,13 @@ from gateway.telemetry.usage import UsageBuffer
 class Scenario:
     """A gateway's buffer, a real Redis, and a control that keeps the ids it has stored."""
 
-    def __init__(self, link, chance, max_records):
-        self.link, self.chance = link, chance
+    def __init__(self, link, rng, max_records):
+        self.link, self.rng = link, rng
         self.buffer = UsageBuffer("gateway", max_records)
         self.made, self.stored = 0, set()
 
     async def serve(self):
-        for _ in range(self.chance.randrange(8)):
+        for _ in range(self.rng.randrange(8)):
             usual = {"at": 0, "dev_key": 1, "tenant": "t", "api": "", "model": "", "status": 200}
             self.buffer.add(UsageRecord(request_id=str(self.made), **usual))
             self.made += 1
@@ -38,7 +38,7 @@ class Scenario:
             await self.link.redis.config_set("min-replicas-to-write", 0)
 
     async def store_and_crash(self):
-        entries = await self.link.oldest(USAGE, self.chance.randrange(1, 4))
+        entries = await self.link.oldest(USAGE, self.rng.randrange(1, 4))
         self.stored.update(record.request_id for _, batch in entries for record in batch)
         return entries
 
@@ -55,10 +55,10 @@ class Scenario:
 async def test_no_record_is_lost_unseen(link, monkeypatch, seed, max_records):
     monkeypatch.setattr(usage, "BATCH_RECORDS", 3)
     monkeypatch.setattr(usage, "FULL_STREAM_ENTRIES", 8)
-    story = Scenario(link, chance := random.Random(seed), max_records)
+    story = Scenario(link, rng := random.Random(seed), max_records)
     usual = [story.serve, story.deliver, story.store]
     mishaps = [story.deliver_while_writes_are_refused, story.store_and_crash, story.empty_redis]
-    for step in chance.choices(usual * 3 + mishaps, k=150):
+    for step in rng.choices(usual * 3 + mishaps, k=150):
         await step()
         assert story.buffer.kept <= max_records
     while story.buffer.kept or await link.length(USAGE):

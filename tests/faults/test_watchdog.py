@@ -26,7 +26,7 @@ async def test_an_engine_is_killed_only_if_it_neither_answers_nor_uses_cpu(
     monkeypatch, then, killed
 ):
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)
-    if sys.platform == "linux":  # as if it were starved: only its wish for a core can save it
+    if sys.platform == "linux":  # as if it were starved: it is spared only as runnable
         monkeypatch.setattr(watchdog, "_cpu_seconds", lambda process: 0.0)
     command = [sys.executable, "-c", LISTEN + then]
     async with (

@@ -11,7 +11,7 @@ from replay.workload import Conversation, Turn
 
 
 @dataclass(frozen=True)
-class Set:
+class Dataset:
     name: str
     file: str
     timed: int  # requests from its start: with no cache, a CPU needs hours for them all
@@ -20,10 +20,16 @@ class Set:
         return read_workload(str(folder / f"{self.file}.jsonl.gz"))
 
 
-AGENT = Set("Agent", "agent_tau_airline", timed=15)
-STORY = Set("Story RAG", "rag_fairytaleqa", timed=10)
-CONTROL = Set("No reuse", "rag_hotpotqa", timed=12)
-SETS = AGENT, Set("SWE", "agent_swe", 7), Set("Chat", "chat_mtbench101", 30), STORY, CONTROL
+AGENT = Dataset("Agent", "agent_tau_airline", timed=15)
+STORY = Dataset("Story RAG", "rag_fairytaleqa", timed=10)
+CONTROL = Dataset("No reuse", "rag_hotpotqa", timed=12)
+DATASETS = (
+    AGENT,
+    Dataset("SWE", "agent_swe", 7),
+    Dataset("Chat", "chat_mtbench101", 30),
+    STORY,
+    CONTROL,
+)
 
 
 def turns_of(conversations: list[Conversation]) -> list[Turn]:
