@@ -91,7 +91,7 @@ def main(listener: int, with_gateway: bool, deployment: str | None) -> None:
     started = False
 
     def engines_serve() -> bool:
-        """All of them at first; from then on, any one is enough."""
+        """Whether the engines are ready: all at start-up, and any one afterwards."""
         nonlocal started
         if not (gateway and deployment and (replicas := gateway.state.placed[deployment])):
             return True  # it may have been scaled to none, deleted, or undone by a restore

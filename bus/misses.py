@@ -1,4 +1,4 @@
-"""What a gateway tells the observer of a served prompt, and the verdict that comes of it."""
+"""What a gateway tells the observer of a served prompt, and the observer's verdict on it."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ SpanState = Literal["reused", "unreported", "lost", "changed", "repeated", "new"
 
 
 class CandidateScore(Struct, array_like=True, gc=False):
-    """An endpoint of the alias, as routing saw it. One that was not weighed has no figures."""
+    """An endpoint of the alias, as routing saw it. One that was not scored has no figures."""
 
     url: str
     standing: CandidateStatus

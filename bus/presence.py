@@ -73,7 +73,7 @@ class EndpointStatus(Struct, frozen=True, kw_only=True):
     url: str
     destination: str
     healthy: bool
-    detail: str = ""  # why it is not
+    detail: str = ""  # why it is not healthy
     engine: str = ""  # as configured or detected
     in_flight: int = 0
     configured_url: str = ""  # the destination's entry; a host name may stand for several `url`s

@@ -43,7 +43,7 @@ CATALOG: Stream[Catalog] = Stream("ace:catalog", Catalog, max_entries=1)
 INDEX: Stream[IndexEvent] = Stream("ace:index", IndexEvent, max_entries=10_000)
 TREES: Stream[TreeReport] = Stream("ace:trees", TreeReport, max_entries=2_000)
 COMMANDS: Stream[EngineCommand] = Stream("ace:commands", EngineCommand, max_entries=1_000)
-# Apart from the commands, since an engine that starts reads these from the beginning.
+# Flushes have their own stream, since an engine that starts reads them from the beginning.
 FLUSHES: Stream[Flush] = Stream("ace:flushes", Flush, max_entries=1_000)
 MISS_EVIDENCE: Stream[MissEvidence] = Stream("ace:served", MissEvidence, max_entries=500)
 VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)

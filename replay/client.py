@@ -37,7 +37,7 @@ class Target:
 
 @dataclass(slots=True)
 class Result:
-    """Times are in seconds. A count that the server did not report is None."""
+    """One reply. Times are in seconds. A count that the server did not report is None."""
 
     turn: Turn
     began: float

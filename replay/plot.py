@@ -47,7 +47,7 @@ _STYLE: dict[Any, object] = {
 def save_plot(
     runs: Mapping[str, Summary], results: Mapping[str, Sequence[Result]], title: str, path: Path
 ) -> None:
-    """Every run must have served a request."""
+    """Draws the runs into an image file. Every run must have served a request."""
     has_turns = any(len(run.by_turn) > 1 for run in runs.values())
     curves: dict[str, Curve] = {
         name: {each.turn: each for each in run.by_turn}

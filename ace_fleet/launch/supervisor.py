@@ -94,6 +94,6 @@ class _Stop:
             with suppress(OSError):  # after a hang-up there is no terminal
                 echo("Stopping once running requests finish. Ctrl-C again cuts them off.", err=True)
         elif number is signal.SIGINT and time.monotonic() - self._since > 0.5:
-            # Sooner than that it is the same key press, passed on by a wrapper.
+            # A second signal that comes sooner is the same key press, passed on by a wrapper.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.raise_signal(signal.SIGINT)

@@ -14,7 +14,7 @@ class InUse(Exception):
 
 
 def remove(target: Model) -> None:
-    """Call it inside `config_transaction()`."""
+    """Deletes the object, or raises InUse. Call it inside `config_transaction()`."""
     try:
         match target:
             case DevKey():

@@ -78,7 +78,7 @@ def misplaced(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> li
 
 
 def place(live: Sequence[WorkerHeartbeat], lost: Collection[str] = ()) -> None:
-    """Call it inside `config_transaction()`."""
+    """Saves the placements that should change. Call it inside `config_transaction()`."""
     Deployment.objects.bulk_update(misplaced(live, lost), ["placed_on"])
 
 

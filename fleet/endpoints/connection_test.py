@@ -28,7 +28,7 @@ _REFUSALS = {
 class Finding:
     endpoint: str
     connected: bool = False
-    detail: str = ""  # why not
+    detail: str = ""  # why the test failed
     engine: str = ""
     models: list[str] = field(default_factory=list)
     max_model_len: int | None = None

@@ -28,5 +28,5 @@ def stale_drains(workers: Sequence[WorkerHeartbeat]) -> list[int]:
 
 
 def delete_stale_drains(workers: Sequence[WorkerHeartbeat]) -> None:
-    """Call it inside `config_transaction()`."""
+    """Deletes the drains of replicas that are gone. Call it inside `config_transaction()`."""
     Drain.objects.filter(pk__in=stale_drains(workers)).delete()

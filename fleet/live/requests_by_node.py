@@ -30,7 +30,7 @@ class RequestsByNode:
             self._ends, self._evicted_parent = deque(ends, maxlen=REQUESTS_KEPT), {}
 
     def through(self, node_id: int, nodes: Mapping[int, Node], limit: int) -> list[str]:
-        """Newest first."""
+        """The ids of the requests that ran through a node, newest first."""
         passes: dict[int | None, bool] = {None: False, node_id: True}
         found: dict[str, None] = {}
         for request, end in reversed(self._ends):

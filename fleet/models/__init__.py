@@ -10,7 +10,7 @@ from fleet.models.pins import CopyState, Pin, PinCopy
 from fleet.models.plans import Plan
 from fleet.models.requests import MissTally, RequestRecord
 from fleet.models.routing import ModelAlias, RoutingRule
-from fleet.models.usage import PrefillPace, Rollup, UsageSettings
+from fleet.models.usage import PrefillFit, Rollup, UsageSettings
 
 __all__ = [
     "ApiToken",
@@ -27,7 +27,7 @@ __all__ = [
     "Pin",
     "PinCopy",
     "Plan",
-    "PrefillPace",
+    "PrefillFit",
     "RequestRecord",
     "Role",
     "Rollup",

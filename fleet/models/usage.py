@@ -35,12 +35,15 @@ class Rollup(models.Model):
         return f"{self.dimension} {self.member} at {self.start}"
 
 
-class PrefillPace(models.Model):
+class PrefillFit(models.Model):
     """The stored state of an endpoint's `PrefillCostModel`."""
 
     endpoint = models.CharField(max_length=300, unique=True)
     moments = models.JSONField()
     updated_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        db_table = "fleet_prefillpace"
 
     def __str__(self) -> str:
         return self.endpoint
@@ -66,5 +69,5 @@ class UsageSettings(models.Model):
 
     @classmethod
     def locked(cls) -> "UsageSettings":
-        """Call it inside a transaction."""
+        """Locks and returns the row. Call it inside a transaction."""
         return cls.objects.select_for_update().get_or_create(pk=1)[0]

@@ -1,6 +1,6 @@
 """A subprocess that reads and replays a trace, so that control's processes are not slowed.
 
-It takes a Job as its argument and the trace as its input, and prints a line for each message.
+It takes a SweepJob as its argument and the trace as its input, and prints a line for each message.
 """
 
 import itertools

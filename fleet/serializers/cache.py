@@ -92,7 +92,7 @@ class FlushSerializer(Strict):
         return name
 
     def flush(self) -> Flush:
-        """Raises BusError."""
+        """Publishes the flush, or raises BusError."""
         flush = Flush(**self.validated_data)
         on_bus(lambda link: link.publish(FLUSHES, [flush]))
         of_tenant = f" (tenant {flush.tenant})" if flush.tenant else ""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fleet.models import PrefillPace, RequestRecord
+from fleet.models import PrefillFit, RequestRecord
 from fleet.usage.totals import tokens_waited_for
 
 _DECAY_REPLIES = 5000
@@ -55,16 +55,13 @@ def fit_prefill_costs(records: Iterable[RequestRecord]) -> dict[str, float]:
             reply = Reply(computed, tokens_waited_for(record), record.ttft_ms)
             replies[record.endpoint].append(reply)
     stored = dict(
-        PrefillPace.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")
+        PrefillFit.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")
     )
     models = {endpoint: PrefillCostModel(stored.get(endpoint)) for endpoint in replies}
     for endpoint, model in models.items():
         model.fit(replies[endpoint])
-    PrefillPace.objects.bulk_create(
-        [
-            PrefillPace(endpoint=url, moments=model.moments.tolist())
-            for url, model in models.items()
-        ],
+    PrefillFit.objects.bulk_create(
+        [PrefillFit(endpoint=url, moments=model.moments.tolist()) for url, model in models.items()],
         update_conflicts=True,
         unique_fields=["endpoint"],
         update_fields=["moments", "updated_at"],

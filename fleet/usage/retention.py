@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from fleet.models import MissTally, PrefillPace, RequestRecord, Rollup, UsageSettings
+from fleet.models import MissTally, PrefillFit, RequestRecord, Rollup, UsageSettings
 from fleet.usage.windows import DAY, DIMENSIONS, FLEET, WINDOWS
 
 WRITERS_GAP_SECONDS = 0.1  # a pause for other writers, which SQLite does not queue
@@ -28,7 +28,7 @@ def _expired(now: float) -> list[QuerySet[Any]]:
     rollups = Rollup.objects.filter(dimension__in=[FLEET.dimension, *DIMENSIONS])  # for its index
     return [
         *(rollups.filter(step=each.step, start__lt=now - each.kept) for each in WINDOWS.values()),
-        PrefillPace.objects.filter(updated_at__lt=oldest),
+        PrefillFit.objects.filter(updated_at__lt=oldest),
         MissTally.objects.filter(hour__lt=oldest),
         RequestRecord.objects.filter(at__lt=oldest),
     ]

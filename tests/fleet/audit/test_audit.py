@@ -16,7 +16,7 @@ from tests.fleet.people import add_user
 
 NOT_CONFIGURATION = {
     *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy", "Tenant"),
-    *("MissTally", "Plan", "PrefillPace", "RequestRecord", "Rollup"),
+    *("MissTally", "Plan", "PrefillFit", "RequestRecord", "Rollup"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The layers that every family is built from, over the fused operations of `kernels`."""
+"""The layers that every family is built from, over the fused operations of `ace_kernels`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
