@@ -11,6 +11,7 @@ import random
 import statistics
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvloop
 
@@ -90,6 +91,9 @@ async def main(options: argparse.Namespace) -> None:
         ]:
             if venv:
                 contenders[name] = await stack.enter_async_context(start(venv, engines))
+        if options.before:
+            earlier = await stack.enter_async_context(routers.ace(engines, checkout=options.before))
+            contenders["ACE before"] = earlier.routers[0]
 
         print(f"{'CPU ms a request':22}", *(f"{name:>14}" for name in contenders), "  ÷ the second")
         for each in cases:
@@ -108,6 +112,7 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     routers.add_peer_arguments(parser, "sglang-router", "litellm")
+    parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="another version of ours")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each router and round")

@@ -75,7 +75,7 @@ def chat_body(messages: Sequence[object], **fields: object) -> bytes:
 
 @contextlib.asynccontextmanager
 async def ace(
-    engines: Sequence[str], replicas: int = 1, engine: str = "auto"
+    engines: Sequence[str], replicas: int = 1, engine: str = "auto", checkout: Path = Path()
 ) -> AsyncIterator[Fleet]:
     """The key has every limit set, too high to be met, so that all metering runs."""
     key = DevKey(id=1, name="benchmark", digest=credential_digest(KEY), tenant="default")
@@ -89,7 +89,8 @@ async def ace(
         link = await stack.enter_async_context(Link(redis.url, Secret(SECRET_KEY)))
         await link.publish(CATALOG, [catalog])
         environment = {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
-        command = [sys.executable, "-m", "ace_fleet", "gateway"]
+        environment["PYTHONPATH"] = str(checkout)
+        command = [sys.executable, "-P", "-m", "ace_fleet", "gateway"]
         routers = [
             await stack.enter_async_context(_router(command, environment)) for _ in range(replicas)
         ]
