@@ -18,7 +18,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from benchmarks.engine.direct_engine import ask, load, running
+from benchmarks.cache.direct_engine import ask, load, running
 from benchmarks.rig.hub_model import SMALL_MODEL
 from radix_cache import Tier
 from workers.engine.cache.config import CacheConfig

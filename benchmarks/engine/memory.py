@@ -17,10 +17,10 @@ import msgspec
 from ace_fleet.launch.redis_server import find_redis_server
 from ace_kernels.quantization import Quantization
 from benchmarks.gateway.routers import SECRET_KEY, running
-from benchmarks.gateway.transports import when_ready
 from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from bus.catalog import EngineOptions, Placement
 from bus.engine import Launch
+from bus.presence import EngineStatus
 from bus.secret import Secret
 from tests.parts import RedisServer
 from workers.engine.models import read_config
@@ -54,7 +54,8 @@ def peaks(folder: Path, options: EngineOptions, redis_url: str) -> tuple[int, in
     command = [sys.executable, "-P", "-m", "workers.engine", launch]
     environment = {"REDIS_URL": redis_url, "ACE_SECRET_KEY": SECRET_KEY}
     with running(command, environment, subprocess.PIPE) as engine:
-        url = when_ready(engine).url
+        statuses = (msgspec.json.decode(line, type=EngineStatus) for line in engine.stdout or ())
+        url = next(status.url for status in statuses if status.state == "ready")
         loading = peak_bytes(engine.pid)
         asyncio.run(fill_pool(url, options.kv_tokens or 0))
         return loading, peak_bytes(engine.pid)
