@@ -8,6 +8,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4"]
 Eviction = Literal["adaptive", "lru"]
 Role = Literal["both", "prefill", "decode"]
+Priority = Literal["interactive", "normal", "batch"]
 
 
 class Skills(Struct, frozen=True):
@@ -27,6 +28,7 @@ class DevKey(Struct, frozen=True, kw_only=True):
     rpm: int | None = None
     tpm: int | None = None
     max_concurrent: int | None = None
+    priority: Priority = "normal"
     expires_at: float | None = None
 
 
@@ -40,6 +42,8 @@ class Destination(Struct, frozen=True, kw_only=True):
     encrypted_api_key: str = ""
     kv_capacity_tokens: int | None = None
     allowed_fields: tuple[str, ...] = ()  # engine-steering fields that clients may send
+    max_in_flight: int | None = None  # requests at once on each endpoint; None: learned
+    max_queue_seconds: float = 240.0
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -51,6 +55,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     priority: int = 0
     tenant: str | None = None
     dev_key: int | None = None
+    overflow_after_seconds: float | None = None  # a longer wait goes to the next priority
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):

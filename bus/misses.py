@@ -62,6 +62,7 @@ class MissEvidence(Struct, array_like=True, gc=False):
     considered: list[CandidateScore]
     lines: list[Line] | None = None  # of the unmatched tail; None if there was no time for it
     arguments: int = 0  # a keyed hash of the template arguments, which stand before every line
+    paused: bool = False  # the queue gave this conversation's room away after its last turn
 
 
 class Change(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from bus.catalog import Priority
+
 EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
 
 
@@ -67,6 +69,27 @@ class WorkerHeartbeat(Struct, frozen=True, kw_only=True):
     at: float = field(default_factory=time.time)  # by its own clock
 
 
+class EndpointLoad(Struct, frozen=True, kw_only=True):
+    """An endpoint's conversations. Each gateway counts the whole fleet's: do not sum them."""
+
+    running: int = 0
+    idle: int = 0  # between two turns, with their room held
+    waiting: int = 0
+    running_tokens: int = 0  # a shared prefix counts once, here and in `idle_tokens`
+    idle_tokens: int = 0
+    waiting_tokens: int = 0
+    capacity_tokens: int | None = None  # None: unknown, so no room is counted or held
+    max_in_flight: int | None = None  # configured or learned; None: no limit was found
+
+
+class QueueStatus(Struct, frozen=True, kw_only=True):
+    """The requests that wait in one gateway for one destination. Sum these over the gateways."""
+
+    destination: str
+    waiting: dict[Priority, int] = field(default_factory=dict)
+    longest_wait_seconds: float = 0.0
+
+
 class EndpointStatus(Struct, frozen=True, kw_only=True):
     """One gateway's view of one endpoint."""
 
@@ -82,10 +105,13 @@ class EndpointStatus(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     advice: str = ""  # what the operator should change, such as a missing flag
     estimate_error: float | None = None  # recent |expected - reported| reuse ÷ prompt tokens
+    queued: int = 0  # requests that wait for it in this gateway; summed, as `in_flight` is
+    load: EndpointLoad = EndpointLoad()
 
 
 class GatewayHeartbeat(Struct, frozen=True, kw_only=True):
     name: str
     catalog_version: str = ""
     endpoints: tuple[EndpointStatus, ...] = ()
+    queues: tuple[QueueStatus, ...] = ()  # only those in which something waits
     at: float = field(default_factory=time.time)  # by its own clock

@@ -27,6 +27,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
+    queue_ms: float = 0.0  # held in the gateway's queue; `ttft_ms` includes it
     ttft_ms: float | None = None
     duration_ms: float = 0.0
     user_agent: str = ""
