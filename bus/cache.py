@@ -74,6 +74,7 @@ class MarksReport(EngineReport, frozen=True, kw_only=True, tag=True):
 
     dropped: tuple[Chain, ...] = ()  # each one's last mark is gone, with all that follow it
     held: tuple[Chain, ...] = ()
+    flushed: bool = False  # a flush dropped them
 
 
 IndexEvent = Dispatched | Answered | Restarted | MarksReport | Load

@@ -10,6 +10,8 @@ Reason = Literal[
     "skill_off",
     "unknown",
     "engine_restarted",
+    "flushed",
+    "paused",
     "evicted",
     "rerouted",
     "engine_mismatch",

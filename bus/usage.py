@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 HUNG_UP = 499  # the status of a request whose client left
+HUNG_UP_CODE = "client_hung_up"
 _MAX_CHARACTERS = 300
 _MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 
@@ -23,6 +24,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     destination: str = ""
     endpoint: str = ""
     status: int
+    error_code: str | None = None  # why it was not served: our code, never the engine's words
     stream: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import msgspec
 from django.db import transaction
@@ -79,6 +80,7 @@ def catalog_key(key: models.DevKey) -> wire.DevKey:
         rpm=key.rpm,
         tpm=key.tpm,
         max_concurrent=key.max_concurrent,
+        priority=cast(wire.Priority, key.priority),
         expires_at=key.expires_at.timestamp() if key.expires_at else None,
     )
 
@@ -93,6 +95,7 @@ def _rule(rule: models.RoutingRule) -> wire.Rule:
         priority=rule.priority,
         tenant=rule.tenant.name if rule.tenant else None,
         dev_key=rule.dev_key_id,
+        overflow_after_seconds=rule.overflow_after_seconds,
     )
 
 
@@ -105,6 +108,8 @@ def _destination(destination: models.Destination) -> wire.Destination:
         encrypted_api_key=destination.encrypted_api_key,
         kv_capacity_tokens=destination.kv_capacity_tokens,
         allowed_fields=tuple(destination.allowed_fields),
+        max_in_flight=destination.max_in_flight,
+        max_queue_seconds=destination.max_queue_seconds,
     )
 
 

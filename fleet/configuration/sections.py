@@ -10,7 +10,7 @@ from fleet.clients.bus import fleet_secret
 from fleet.configuration.section import Entry, Section, clean_name
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, UsageSettings
 from fleet.serializers.deployments import DeploymentSerializer
-from fleet.serializers.destinations import DestinationSerializer
+from fleet.serializers.destinations import HOSTED_FIELDS, DestinationSerializer
 from fleet.serializers.fields import Name
 from fleet.serializers.keys import DevKeySerializer
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
@@ -44,15 +44,16 @@ class Deployments(Section):
     title = "deployments"
     objects = Deployment.objects.select_related("destination")
     serializer = DeploymentSerializer
-    extras: ClassVar[Entry] = {"allowed_fields": []}  # its destination's one editable field
+    extras: ClassVar[Entry] = {name: getattr(Destination(), name) for name in HOSTED_FIELDS}
 
     def describe(self, target: Deployment) -> Entry:
-        return super().describe(target) | {"allowed_fields": target.destination.allowed_fields}
+        destination = DestinationSerializer(target.destination).data
+        return super().describe(target) | {name: destination[name] for name in HOSTED_FIELDS}
 
     def save(self, target: Deployment | None, entry: Entry) -> Any:
         saved = super().save(target, entry)
-        allowed = {"allowed_fields": entry["allowed_fields"]}
-        destination = DestinationSerializer(saved.destination, allowed, partial=True)
+        fields = {name: entry[name] for name in HOSTED_FIELDS}
+        destination = DestinationSerializer(saved.destination, fields, partial=True)
         destination.is_valid(raise_exception=True)
         destination.save()
         return saved

@@ -53,6 +53,7 @@ class Endpoint:
     healthy: bool
     detail: str
     in_flight: int
+    queued: int
     draining: bool
     advice: str
     estimate_error: float | None  # the index's recent error in reuse, as a share of prompt tokens
@@ -123,6 +124,7 @@ def _endpoint(
         healthy=any(check.healthy for check in own),
         detail=max((check.detail for check in own), default=UNCHECKED),
         in_flight=sum(check.in_flight for check in own),
+        queued=sum(check.queued for check in own),
         draining=url in drained or entry in drained,
         advice=max((check.advice for check in own), default=""),
         estimate_error=max(errors, default=None),

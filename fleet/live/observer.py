@@ -45,8 +45,6 @@ class Observer:
         async for reports in self._link.follow(TREES, replay=False):
             for report in reports:
                 self._seen_at[report.endpoint] = time.monotonic()
-                if any(event.reason == "flushed" for event in report.events):
-                    self._thrash.flushed(report.endpoint, report.at)
                 if not self._tree_mirrors.apply(report, exact=True):
                     await self._ask_for_snapshots([report.endpoint])
 
@@ -62,8 +60,7 @@ class Observer:
         traffic.add(served)
         self._thrash.served(served.endpoint, served.ended_at, served.prompt_tokens or 0)
         if verdict.reason == "evicted":
-            holder, idle = verdict.diagnosis.holder, verdict.diagnosis.idle_seconds or 0.0
-            self._thrash.missed(holder, served.at, verdict.lost_tokens, idle)
+            self._thrash.missed(verdict.diagnosis.holder, served.at, verdict.lost_tokens)
 
     async def _poll_presence(self) -> None:
         while True:

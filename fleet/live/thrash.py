@@ -31,17 +31,11 @@ class _Bucket:
 class ThrashDetector:
     def __init__(self) -> None:
         self._buckets: dict[str, deque[_Bucket]] = {}
-        self._flushed_at: dict[str, float] = {}
-
-    def flushed(self, url: str, at: float) -> None:
-        self._flushed_at[url] = at
 
     def served(self, url: str, at: float, prompt_tokens: int) -> None:
         self._bucket(url, at).prompt_tokens += prompt_tokens
 
-    def missed(self, url: str, at: float, lost_tokens: int, idle_seconds: float) -> None:
-        if at - idle_seconds <= self._flushed_at.get(url, 0.0):
-            return  # a flush removed the prefix, so a larger cache would not have kept it
+    def missed(self, url: str, at: float, lost_tokens: int) -> None:
         bucket = self._bucket(url, at)
         bucket.requests += 1
         bucket.lost_tokens += lost_tokens

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bus.cache import MarksReport
 from bus.misses import CandidateScore, MissEvidence
 from fleet.misses.lru import LruMap
-from fleet.misses.reasons import PrefixState
+from fleet.misses.reasons import Loss, PrefixState
 
 MAX_LAST_USES = 80_000
 MAX_MARKS = 40_000
@@ -34,7 +34,7 @@ class SharedMaps:
     def __init__(self) -> None:
         self.last_uses: LruMap[LastUse] = LruMap(MAX_LAST_USES)
         self.depths: LruMap[int] = LruMap(MAX_MARKS)  # each mark's position in tokens
-        self.drops: LruMap[float] = LruMap(MAX_MARKS)  # when each mark was evicted
+        self.drops: LruMap[tuple[float, Loss]] = LruMap(MAX_MARKS)  # when and how marks were lost
 
 
 class CacheHistory:
@@ -67,7 +67,8 @@ class CacheHistory:
             self.restarted(report.at)
         self.boot_id = report.boot_id
         lasts = (memoryview(chain.hashes).cast("q")[-1] for chain in report.dropped)
-        self._maps.drops.update((mark ^ self._seed, report.at) for mark in lasts)
+        drop: tuple[float, Loss] = report.at, "flushed" if report.flushed else "evicted"
+        self._maps.drops.update((mark ^ self._seed, drop) for mark in lasts)
         for chain in report.held:
             marks, sizes = (memoryview(each).cast("q") for each in (chain.hashes, chain.tokens))
             self._maps.depths.update(zip(marks, accumulate(sizes), strict=True))
@@ -108,13 +109,16 @@ class CacheHistory:
             return "engine_restarted"
         if self.exact:
             # The gateway's index may have been a moment behind the engine's report.
-            drops = (self._maps.drops.get(each ^ served.mark_mask ^ self._seed) for each in hashes)
-            dropped = any(at is not None and at > use.at for at in drops)
-            return "evicted" if dropped or not indexed else "held"
+            return self._reported_loss(served, hashes, use) or ("held" if indexed else "evicted")
         return "evicted" if self._could_have_evicted(served, use, tokens) else "held"
 
     def prefix_state_elsewhere(
-        self, served: MissEvidence, use: LastUse, seen: CandidateScore | None, wanted_tokens: int
+        self,
+        served: MissEvidence,
+        hashes: Sequence[int],
+        use: LastUse,
+        seen: CandidateScore | None,
+        wanted_tokens: int,
     ) -> PrefixState:
         """The state of a prefix on this endpoint, when the request was routed to another."""
         if seen and seen.standing in ("down", "failed"):
@@ -122,8 +126,15 @@ class CacheHistory:
         if use.at < self.restarted_at <= served.ended_at:
             return "engine_restarted"
         if seen and seen.held_tokens is not None and seen.held_tokens < wanted_tokens:
-            return "evicted"
+            return self._reported_loss(served, hashes, use) or "evicted"
         return "held"
+
+    def _reported_loss(
+        self, served: MissEvidence, hashes: Sequence[int], use: LastUse
+    ) -> Loss | None:
+        """How an ACE engine lost the earliest of these segments that it dropped since `use`."""
+        drops = (self._maps.drops.get(each ^ served.mark_mask ^ self._seed) for each in hashes)
+        return next((loss for at, loss in filter(None, drops) if at > use.at), None)
 
     def _could_have_evicted(self, served: MissEvidence, use: LastUse, tokens: int) -> bool:
         """Whether enough tokens have arrived since `use` to fill the cache and evict the prefix."""

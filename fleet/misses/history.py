@@ -89,6 +89,7 @@ class History:
             segments=len(hashes),
             sent_before=known,
             fell_short=fell_short,
+            paused=served.paused,
             copies=self._copies(served, hashes[:known], scale, reached or 0) if fell_short else (),
             comparison=self._compare(served, hashes, known),
         )
@@ -128,7 +129,9 @@ class History:
                         tokens=scale.tokens(depth),
                     )
                 else:
-                    state = cache.prefix_state_elsewhere(served, use, seen, scale.estimates[depth])
+                    state = cache.prefix_state_elsewhere(
+                        served, known[:depth], use, seen, scale.estimates[depth]
+                    )
                 yield depth, CachedPrefix(url, state, use.at)
             elif scale.at_least(indexed) >= reached:
                 yield indexed, CachedPrefix(url, "held", served.at)

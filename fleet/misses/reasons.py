@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from bus.misses import Reason
 from fleet.misses.changes import Comparison
 
 MIN_SHARED_TOKENS = 16  # within a first segment; every chat template shares a few
 
-PrefixState = Literal["engine_restarted", "evicted", "held"]
+Loss = Literal["engine_restarted", "flushed", "evicted"]
+PrefixState = Literal[Loss, "held"]
 
 
 class CachedPrefix(NamedTuple):
@@ -29,6 +30,7 @@ class MissInputs:
     segments: int
     sent_before: int  # leading segments that the tenant had sent
     fell_short: bool  # fewer than `sent_before` were reused, beyond rounding
+    paused: bool = False  # the queue gave the conversation's room away after its last turn
     copies: Sequence[CachedPrefix]  # the longest first
     comparison: Comparison
 
@@ -77,12 +79,17 @@ def _explain_shortfall(inputs: MissInputs) -> Decision:
     own = next((each for each in inputs.copies if each.endpoint == inputs.endpoint), None)
     others = [each for each in inputs.copies if each is not own]
     if own and own.state != "held":
-        return Decision(own.state, copy=own)
+        return _explain_loss(own, inputs)
     if holder := next((each for each in others if each.state == "held"), None):
         return Decision("rerouted", copy=holder)
     if own:
-        return Decision("engine_mismatch", copy=own)
-    lost = min(others, key=lambda each: each.state != "engine_restarted")
-    return Decision(
-        "engine_restarted" if lost.state == "engine_restarted" else "evicted", copy=lost
-    )
+        # An outside engine's evictions are only inferred, so the queue's word counts for more.
+        paused = inputs.paused and not inputs.obeys_skills
+        return Decision("paused" if paused else "engine_mismatch", copy=own)
+    return _explain_loss(min(others, key=lambda each: get_args(Loss).index(each.state)), inputs)
+
+
+def _explain_loss(copy: CachedPrefix, inputs: MissInputs) -> Decision:
+    if copy.state in ("engine_restarted", "flushed"):
+        return Decision(copy.state, copy=copy)
+    return Decision("paused" if inputs.paused else "evicted", copy=copy)

@@ -7,6 +7,8 @@ REASONS = {
     "skill_off": "Skill off",
     "unknown": "Not reported",
     "engine_restarted": "Engine restarted",
+    "flushed": "Flushed",
+    "paused": "Paused by the queue",
     "evicted": "Evicted",
     "rerouted": "Rerouted",
     "engine_mismatch": "Engine mismatch",
@@ -27,10 +29,13 @@ ADVICE = {
     "unknown": "Start the engine with its flag for reporting cached tokens; Custom OSS Fleet "
     "names it.",
     "engine_restarted": "If you did not restart it, look in the engine's log for a crash.",
+    "flushed": "The cache fills again by itself. The audit log says who flushed it.",
+    "paused": "More conversations were active than the cache holds, so they took turns. The "
+    "planner shows what one more engine or a host tier would add.",
     "evicted": "Give the engine a larger KV cache, or add an engine. The planner shows what "
     "each would gain.",
     "rerouted": "If this is frequent, the holder is overloaded or unhealthy: add an engine, or "
-    "mend that one.",
+    "fix that one.",
     "engine_mismatch": "Check that prefix caching is on in the engine, and that its chat "
     "template does not print the time or rewrite earlier turns.",
     "time_or_id": "Put the changing part last, or make it change less often.",
@@ -61,6 +66,9 @@ def explain(cause: str, lost_tokens: int, diagnosis: Diagnosis) -> str:
         "not_kept": f"{tokens} were sent before, but under skills that did not keep them.",
         "unknown": "Part of this prompt was sent before, but the engine did not report its reuse.",
         "engine_restarted": f"{holder} held {tokens}, and has restarted since.",
+        "flushed": f"{holder} held {tokens}, and its cache has been flushed since.",
+        "paused": f"{holder} held {tokens}, but the queue gave their room to another "
+        f"conversation{_idle(diagnosis)}.",
         "evicted": f"{holder} held {tokens}, and evicted them{_idle(diagnosis)}.",
         "rerouted": f"{holder} holds {tokens}, but {_absence(diagnosis)}.",
         "engine_mismatch": f"{holder} should hold {tokens}, yet computed them again.",

@@ -10,6 +10,8 @@ class Destination(models.Model):
     encrypted_api_key = models.TextField(blank=True, default="")
     kv_capacity_tokens = models.PositiveBigIntegerField(null=True, blank=True)
     allowed_fields = models.JSONField(default=list)
+    max_in_flight = models.PositiveBigIntegerField(null=True, blank=True)  # null: learned
+    max_queue_seconds = models.FloatField(default=240)
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:

@@ -38,6 +38,7 @@ class DevKey(db.Model):
     rpm = db.PositiveBigIntegerField(null=True, blank=True)
     tpm = db.PositiveBigIntegerField(null=True, blank=True)
     max_concurrent = db.PositiveBigIntegerField(null=True, blank=True)
+    priority = db.CharField(max_length=16, default="normal")  # a bus.catalog.Priority
     expires_at = db.DateTimeField(null=True, blank=True)
     revoked_at = db.DateTimeField(null=True, blank=True)  # the row stays, to name past usage
     created_at = db.DateTimeField(auto_now_add=True)

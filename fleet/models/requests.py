@@ -29,12 +29,19 @@ class RequestRecord(models.Model):
     miss_cause = models.CharField(max_length=20, blank=True)
     lost_tokens = models.BigIntegerField(default=0)
     diagnosis = models.JSONField(null=True)  # a bus.misses.Diagnosis
+    queue_ms = models.FloatField(default=0)
+    error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
 
     class Meta:
         # One for each filter of the log, in the log's order.
         indexes = (
             *(models.Index(fields=[name, "at"], name=f"request_by_{name}") for name in _FILTERED),
             models.Index(fields=["dev_key", "miss_reason", "at"], name="request_by_key_and_reason"),
+            models.Index(
+                fields=["error_code", "at"],
+                name="request_by_error_code",
+                condition=models.Q(error_code__isnull=False),
+            ),
         )
 
     def __str__(self) -> str:

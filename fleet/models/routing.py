@@ -21,6 +21,7 @@ class RoutingRule(models.Model):
     upstream_model = models.CharField(max_length=500, blank=True, default="")
     weight = models.PositiveIntegerField(default=1)
     priority = models.IntegerField(default=0)
+    overflow_after_seconds = models.FloatField(null=True, blank=True)  # null: never
     tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="rules", null=True, blank=True)
     dev_key = models.ForeignKey(DevKey, models.PROTECT, related_name="rules", null=True, blank=True)
     made_by_up = models.BooleanField(default=False)

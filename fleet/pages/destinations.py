@@ -34,13 +34,30 @@ _OUTSIDE = (
     Input("api_key", "API key", "Sent to the endpoints. Stored encrypted, never shown.", "secret"),
 )
 _FORGET_KEY = Input("forget_key", "Remove the stored key", "A blank field keeps it.", "checkbox")
-_ALLOWED_FIELDS = Input(
-    "allowed_fields",
-    "Allowed fields",
-    "Request fields that steer an engine's internals are refused unless listed here, one a line.",
-    "lines",
-    placeholder="chat_template",
-    nullable=True,
+_ANY_DESTINATION = (
+    Input(
+        "max_in_flight",
+        "Requests in flight",
+        "The most that each endpoint is sent at once. Left blank, it is learned from traffic.",
+        "number",
+        nullable=True,
+    ),
+    Input(
+        "max_queue_seconds",
+        "Longest wait in the queue",
+        "In seconds. Then a request that waits for cache room is sent anyway, and one that "
+        "waits for a place gets 429.",
+        placeholder="240",
+    ),
+    Input(
+        "allowed_fields",
+        "Allowed fields",
+        "Request fields that steer an engine's internals are refused unless listed here, "
+        "one a line.",
+        "lines",
+        placeholder="chat_template",
+        nullable=True,
+    ),
 )
 
 
@@ -61,11 +78,11 @@ class DestinationEditor(Editor):
 
     def inputs(self, target: Destination | None) -> list[Input]:
         if target and target.hosted:
-            return [_ALLOWED_FIELDS]
+            return [*_ANY_DESTINATION]
         return [
             *_OUTSIDE,
             *([_FORGET_KEY] if target and target.has_api_key else []),
-            _ALLOWED_FIELDS,
+            *_ANY_DESTINATION,
         ]
 
     def payload(self, target: Destination | None) -> dict[str, object]:

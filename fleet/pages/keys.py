@@ -143,6 +143,13 @@ class KeyEditor(Editor):
             _limit("rpm", "Requests per minute"),
             _limit("tpm", "Tokens per minute", "Uncached input plus output."),
             _limit("max_concurrent", "Concurrent requests"),
+            Input(
+                "priority",
+                "Priority",
+                "Under overload, interactive requests go first and batch requests last.",
+                "select",
+                choices={name: name.capitalize() for name in ("normal", "interactive", "batch")},
+            ),
             Input("expires_at", "Expires", "In UTC. Blank is never.", "moment", nullable=True),
         ]
 

@@ -7,10 +7,12 @@ from django.shortcuts import redirect, render
 from rest_framework.exceptions import NotFound
 
 from bus.misses import Span
+from bus.usage import HUNG_UP
 from fleet.misses import wording
 from fleet.misses.causes import ranked
 from fleet.misses.explanation import explanation_of
 from fleet.models import DevKey, RequestRecord
+from fleet.pages.error_codes import ERROR_CODES
 from fleet.pages.listing import ROWS
 from fleet.serializers.requests import NO_MISS, LogQuery
 from fleet.usage.request_log import LogPage
@@ -49,6 +51,7 @@ def index(request: HttpRequest) -> HttpResponse:
         "keys": keys,
         "dev_key": dev_key,
         "reasons": {NO_MISS: "No miss"} | wording.REASONS,
+        "error_codes": ERROR_CODES,
         "rows": [row_of(record) | {"key": keys.get(record.dev_key)} for record in page.records],
         "older": page.next and str(page.next),
         "causes": ranked(dev_key) if dev_key is not None and "cursor" not in request.GET else [],
@@ -72,7 +75,10 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
 
 def row_of(record: RequestRecord) -> dict[str, Any]:
     """A row of the request log: the record, its outcome, and that outcome's CSS class."""
-    if record.miss_reason:
+    error = ERROR_CODES.get(record.error_code or "")
+    if error:
+        outcome, tone = error.title, "" if record.status == HUNG_UP else "failed"
+    elif record.miss_reason:
         outcome = wording.REASONS[record.miss_reason]
         tone = "" if record.miss_reason in ("first_seen", "unknown") else "degraded"
     elif record.diagnosis:
@@ -81,7 +87,7 @@ def row_of(record: RequestRecord) -> dict[str, Any]:
         outcome, tone = "Not cacheable", ""
     else:
         outcome, tone = "Not served", "failed"
-    return {"record": record, "outcome": outcome, "tone": tone}
+    return {"record": record, "outcome": outcome, "tone": tone, "error": error}
 
 
 def _bar(spans: list[Span]) -> list[dict[str, Any]]:

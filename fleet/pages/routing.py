@@ -69,6 +69,13 @@ class RuleEditor(Editor):
             ),
             Input("weight", "Weight", "Its share among rules of one priority.", "number", "1"),
             Input(
+                "overflow_after_seconds",
+                "Overflow after",
+                "In seconds. A request that would wait longer goes to the next priority.",
+                placeholder="Never",
+                nullable=True,
+            ),
+            Input(
                 "tenant",
                 "Only for tenant",
                 placeholder="Every tenant",

@@ -8,9 +8,20 @@ from fleet.catalog.removal import delete_orphaned_drains
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
-from fleet.serializers.fields import Choice, Distinct, EndpointURL, Limit, Name, Strict, unique_name
+from fleet.serializers.fields import (
+    Choice,
+    Distinct,
+    EndpointURL,
+    Limit,
+    Name,
+    Seconds,
+    Strict,
+    unique_name,
+)
 
 MAX_ENDPOINTS = 256
+# What can be changed on a deployment's destination.
+HOSTED_FIELDS = ("allowed_fields", "max_in_flight", "max_queue_seconds")
 
 
 class ApiKey(serializers.RegexField):
@@ -42,6 +53,8 @@ class DestinationSerializer(Strict):
     has_api_key = serializers.BooleanField(read_only=True)
     kv_capacity_tokens = Limit()
     allowed_fields = Distinct(child=Name(), max_length=64, required=False)
+    max_in_flight = Limit()
+    max_queue_seconds = Seconds()
     hosted = serializers.BooleanField(read_only=True)
     created_at = serializers.DateTimeField(read_only=True)
 
@@ -52,7 +65,7 @@ class DestinationSerializer(Strict):
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         if self.instance and self.instance.hosted:
-            for name in attrs.keys() - {"allowed_fields"}:
+            for name in attrs.keys() - HOSTED_FIELDS:
                 if attrs[name] != getattr(self.instance, name):
                     field = name.removeprefix("encrypted_")
                     raise serializers.ValidationError({field: "Its deployment decides this."})

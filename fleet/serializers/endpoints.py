@@ -20,6 +20,7 @@ class EndpointSerializer(Strict):
     healthy = serializers.BooleanField()
     detail = serializers.CharField()
     in_flight = serializers.IntegerField()
+    queued = serializers.IntegerField()
     draining = serializers.BooleanField()
     advice = serializers.CharField()
     estimate_error = serializers.FloatField(allow_null=True)

@@ -1,5 +1,6 @@
 """Serializer fields that several objects share, with their limits."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from gateway.upstream.url import normalize
 S = TypeVar("S", bound=serializers.BaseSerializer[Any])
 
 MAX_COUNT = 10**12
+MAX_SECONDS = 86_400
 MAX_PAGE_SIZE = 1000
 INVALID_CURSOR = "This cursor is damaged. Follow `next` from the first page."
 
@@ -101,6 +103,29 @@ class Limit(serializers.IntegerField):
 
     def __init__(self) -> None:
         super().__init__(min_value=1, max_value=MAX_COUNT, allow_null=True, required=False)
+
+
+class Seconds(serializers.FloatField):
+    """A wait of up to a day. A whole number is shown without a fraction."""
+
+    def __init__(self, *, allow_null: bool = False) -> None:
+        problem = f"Give a number of seconds from 0 to {MAX_SECONDS}, such as 30 or 0.5."
+        super().__init__(
+            min_value=0,
+            max_value=MAX_SECONDS,
+            allow_null=allow_null,
+            required=False,
+            error_messages=dict.fromkeys(("invalid", "min_value", "max_value", "null"), problem),
+        )
+
+    def to_internal_value(self, data: Any) -> float:
+        seconds = super().to_internal_value(data)
+        if isinstance(data, bool) or math.isnan(seconds):  # NaN passes the range validators
+            self.fail("invalid")
+        return seconds
+
+    def to_representation(self, value: float) -> Any:
+        return int(value) if value == int(value) else value
 
 
 class DevKeyId(serializers.PrimaryKeyRelatedField[DevKey]):

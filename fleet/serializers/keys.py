@@ -1,12 +1,13 @@
 """Dev keys and their skills."""
 
-from typing import Any
+from typing import Any, get_args
 
 from rest_framework import serializers
 
+from bus.catalog import Priority
 from fleet.models import DevKey, Tenant
 from fleet.models.keys import DEFAULT_TENANT
-from fleet.serializers.fields import DevKeyId, Distinct, Limit, Name, Strict
+from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Name, Strict
 
 
 class SkillsSerializer(Strict):
@@ -25,6 +26,7 @@ class DevKeySerializer(Strict):
     rpm = Limit()
     tpm = Limit()
     max_concurrent = Limit()
+    priority = Choice(get_args(Priority))
     expires_at = serializers.DateTimeField(required=False, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)
 

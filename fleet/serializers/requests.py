@@ -77,6 +77,7 @@ class LogQuery(serializers.Serializer[Any]):
     endpoint = EndpointURL(required=False)
     status = serializers.IntegerField(required=False, min_value=100, max_value=599)
     miss_reason = serializers.ChoiceField((*get_args(Reason), NO_MISS), required=False)
+    error_code = serializers.CharField(required=False, max_length=300)
     before = serializers.DateTimeField(required=False)
     cursor = serializers.CharField(required=False)
     limit = serializers.IntegerField(required=False, min_value=1)

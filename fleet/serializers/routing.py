@@ -6,7 +6,7 @@ from rest_framework import serializers
 
 from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
 from fleet.serializers.destinations import MAX_ENDPOINTS
-from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict, unique_name
+from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Seconds, Strict, unique_name
 
 _IDENTITY = ("model_alias", "destination", "upstream_model", "tenant", "dev_key")
 
@@ -35,6 +35,7 @@ class RuleSerializer(Strict):
     upstream_model = Name(max_length=500, required=False, allow_blank=True, allow_null=True)
     weight = serializers.IntegerField(min_value=0, max_value=10**6, required=False)
     priority = serializers.IntegerField(min_value=-(10**6), max_value=10**6, required=False)
+    overflow_after_seconds = Seconds(allow_null=True)
     tenant = Name(required=False, allow_null=True, allow_blank=True)
     dev_key = DevKeyId(required=False, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)

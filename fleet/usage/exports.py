@@ -23,6 +23,7 @@ _MEMBERS_AT_ONCE = 10
 # Where a formula could start: also after ; or a tab, where some spreadsheets split, and with full-
 # width signs.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+# In the model's order. A new field goes last there, so that no column moves.
 _REQUEST_COLUMNS = [f.name for f in RequestRecord._meta.fields if f.name not in ("id", "diagnosis")]
 
 

@@ -16,7 +16,7 @@ _MIN_SPREAD_TOKENS = 16  # prompts that differ by less say nothing of the slope
 class Reply(NamedTuple):
     computed_tokens: int
     written_tokens: int
-    first_byte_ms: float
+    first_byte_ms: float  # without the wait in the gateway's queue
 
 
 class PrefillCostModel:
@@ -52,7 +52,7 @@ def fit_prefill_costs(records: Iterable[RequestRecord]) -> dict[str, float]:
     for record in records:
         if record.prompt_tokens and record.cached_tokens is not None and record.ttft_ms is not None:
             computed = max(0, record.prompt_tokens - record.cached_tokens)
-            reply = Reply(computed, tokens_waited_for(record), record.ttft_ms)
+            reply = Reply(computed, tokens_waited_for(record), record.ttft_ms - record.queue_ms)
             replies[record.endpoint].append(reply)
     stored = dict(
         PrefillFit.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")

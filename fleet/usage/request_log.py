@@ -11,7 +11,7 @@ from django.db.models import QuerySet
 from fleet.models import RequestRecord
 
 # Each filter has an index. With several, SQL applies the first, and `_scan` the others.
-FILTERS = ("status", "miss_reason", "dev_key", "tenant", "model_alias", "endpoint")
+FILTERS = ("error_code", "status", "miss_reason", "dev_key", "tenant", "model_alias", "endpoint")
 MAX_SCANNED = 10_000
 MAX_SCAN_SECONDS = 0.1  # rows that are not in memory cost a disk read each
 

@@ -74,7 +74,7 @@ class RequestHandler:
             events = request.api.overflow_events(overflow)
             if events is None:
                 raise
-            return Outcome(overflow.status, events, EVENT_STREAM)
+            return Outcome(overflow.status, events, EVENT_STREAM, overflow)
         finally:
             self._client.endpoint = failover.attempt.endpoint.url if failover.attempt else ""
         return await relay(request.api, attempt, self._client)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from bus.cache import Answered, Dispatched
 from bus.catalog import DevKey
 from bus.misses import MissEvidence
-from bus.usage import HUNG_UP, UsageRecord
+from bus.usage import HUNG_UP, HUNG_UP_CODE, UsageRecord
 from gateway.proxy.client import Outcome
 from gateway.proxy.router import Route
 from gateway.request import ParsedRequest, RequestHead
@@ -101,6 +101,7 @@ class Recorder:
             destination=result.route.rule.destination if result else "",
             endpoint=result.route.endpoint.url if result else "",
             status=outcome.status,
+            error_code=_error_code(outcome),
             stream=bool(request and request.stream),
             prompt_tokens=counts.prompt,
             cached_tokens=counts.cached,
@@ -113,6 +114,14 @@ class Recorder:
         if not (head.grant and head.grant.pin):  # a pin's warm-up is nobody's usage
             self._state.usage.add(record)
             self.counters.add(record)
+
+
+def _error_code(outcome: Outcome) -> str | None:
+    if outcome.status == HUNG_UP:
+        return HUNG_UP_CODE
+    if outcome.error:
+        return outcome.error.code
+    return None if outcome.status == 200 else "engine_error"  # an error event in its stream
 
 
 def _usage(request: ParsedRequest, result: AttemptResult, status: int) -> TokenCounts:

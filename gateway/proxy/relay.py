@@ -29,4 +29,4 @@ async def relay(api: ClientApi, attempt: Attempt, client: Client) -> Outcome:
         status = HUNG_UP if client.hung_up else 502
         return Outcome(status, api.interrupt(failure), EVENT_STREAM, failure)
     except ApiError as error:
-        return Outcome(error.status, api.interrupt(error), EVENT_STREAM)
+        return Outcome(error.status, api.interrupt(error), EVENT_STREAM, error)

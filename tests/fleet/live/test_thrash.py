@@ -5,10 +5,9 @@ from fleet.live.thrash import WINDOW_SECONDS, Thrash, ThrashDetector
 
 def test_it_takes_several_misses_that_matter_and_ends_when_they_do():
     watch = ThrashDetector()
-    watch.flushed("flushed", 90)
-    for url, misses, sent in (("once", 1, 0), ("busy", 5, 10**6), ("flushed", 5, 0), ("hit", 3, 0)):
+    for url, misses, sent in (("once", 1, 0), ("busy", 5, 10**6), ("hit", 3, 0)):
         watch.served(url, 100, 4000 + sent)
         for _ in range(misses):
-            watch.missed(url, 100, 1000, idle_seconds=20)
+            watch.missed(url, 100, 1000)
     assert watch.warnings(101) == {"hit": Thrash(requests=3, lost_tokens=3000, prompt_tokens=4000)}
     assert watch.warnings(101 + WINDOW_SECONDS) == {}

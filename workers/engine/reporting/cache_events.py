@@ -37,6 +37,7 @@ class CacheReporter:
         self._mark_numbers, self._tree_numbers = count(), count()
         self._totals = (0, 0)
         self._pins: dict[str, int] = {}
+        self._flushed = False  # since the last report of marks
         self._publishers: tuple[_Publisher[Any], ...] = (
             _Publisher(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
             _Publisher(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
@@ -100,6 +101,7 @@ class CacheReporter:
             ):
                 cache.flushes.append(flush.flush_id)
                 cache.flush(flush.tenant)
+                self._flushed = True
 
     def _wake(self, *, whole: bool = False) -> None:
         for publisher in self._publishers:
@@ -108,12 +110,16 @@ class CacheReporter:
     def _marks_report(self, whole: bool) -> IndexEvent | None:
         marks = self._engine.cache.marks
         dropped, held = marks.changes()
+        flushed, self._flushed = self._flushed, False
         if whole:
             dropped, held = (), marks.everything()
         elif not (dropped or held):
             return None
         return MarksReport(
-            **self._common_fields(self._mark_numbers, whole), dropped=dropped, held=held
+            **self._common_fields(self._mark_numbers, whole),
+            dropped=dropped,
+            held=held,
+            flushed=flushed,
         )
 
     def _tree_report(self, whole: bool) -> TreeReport | None:

@@ -1,0 +1,66 @@
+"""Each `error_code` of the request log in words: a title, and what happened and what to do."""
+
+from typing import NamedTuple
+
+from bus.usage import HUNG_UP_CODE
+
+
+class Wording(NamedTuple):
+    title: str
+    explanation: str
+
+
+ERROR_CODES = {
+    "invalid_request": Wording(
+        "Invalid request", "The gateway refused the body. Its reply told the client what to fix."
+    ),
+    "model_not_found": Wording(
+        "Unknown model",
+        "No rule gives this key a model of this name. Check the name, and the key's models.",
+    ),
+    "context_length_exceeded": Wording(
+        "Prompt too long",
+        "The prompt, with the reply that it asked for, does not fit the model's context window.",
+    ),
+    "request_too_large": Wording("Body too large", "The body was larger than a gateway accepts."),
+    "unsupported_encoding": Wording(
+        "Unsupported encoding", "The body was compressed with something other than gzip or deflate."
+    ),
+    "upload_timeout": Wording("Upload too slow", "The client took too long to send the body."),
+    "too_many_uploads": Wording(
+        "Too many uploads", "The gateway was already receiving as many large bodies as it may."
+    ),
+    "rate_limit_exceeded": Wording(
+        "Rate limited",
+        "The key was at its limit of requests per minute, tokens per minute or requests at once.",
+    ),
+    "no_endpoint": Wording(
+        "No endpoint",
+        "Every endpoint for this model was down, draining or starting. "
+        "Custom OSS Fleet shows their state.",
+    ),
+    "engine_error": Wording(
+        "Engine error",
+        "The engine answered with an error. Its words may quote the prompt, so only the client "
+        "got them. Look in the engine's log.",
+    ),
+    "engine_failed": Wording(
+        "Engine failed", "The engine did not answer, or stopped mid-reply. Look in its log."
+    ),
+    "engine_refused_key": Wording(
+        "Engine refused the key", "The engine refused the gateway. Check the destination's API key."
+    ),
+    "bad_engine_reply": Wording(
+        "Bad engine reply",
+        "The engine redirected, or its reply was not that of an OpenAI-compatible server. "
+        "Check the endpoint's URL.",
+    ),
+    "internal_error": Wording(
+        "Gateway error", "The gateway failed. Search its log for this request's id."
+    ),
+    HUNG_UP_CODE: Wording(
+        "Client hung up",
+        "The client closed the connection before the reply ended. If it waited long, its own "
+        "timeout may be too short.",
+    ),
+}
