@@ -5,7 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from gateway.dialects.dialect import CHAT
-from gateway.errors import ApiError, ContextLengthExceeded
+from gateway.errors import ApiError
 from gateway.prompt.fields import Fields
 from gateway.prompt.sessions import session_of
 
@@ -44,13 +44,17 @@ class ClientApi:
         """The last bytes of a stream that the engine completed."""
         return b""
 
+    def keep_alive(self) -> bytes:
+        """What a stream is sent while there is nothing to pass on. Clients ignore it."""
+        return b": keep-alive\n\n"
+
     def interrupt(self, error: ApiError) -> bytes:
         """The last bytes of a stream that broke."""
-        return b"data: %b\n\n" % self.error(error)
+        return b"data: %b\n\n" % b"".join(self.error(error).splitlines())
 
-    def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
-        """A stream that reports a context overflow, if the API's clients expect it in a stream."""
-        return None
+    def reports_in_stream(self, error: ApiError) -> bool:
+        """Whether the API's clients expect this error as an event, though no stream has begun."""
+        return False
 
     @classmethod
     def error(cls, error: ApiError) -> bytes:

@@ -58,6 +58,9 @@ class TranslatedApi(ClientApi, ABC):
     def end_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
+    def keep_alive_event(self) -> Json: ...
+
+    @abstractmethod
     def error_events(self, error: ApiError) -> Iterator[Json]: ...
 
     def with_sequence_number(self, event: Json, number: int) -> Json:
@@ -80,6 +83,11 @@ class TranslatedApi(ClientApi, ABC):
         self._start()
         self._queue_blocks(self.completion.end())
         self._queue(self.end_events())
+        return self._flush()
+
+    def keep_alive(self) -> bytes:
+        self._start()
+        self._queue([self.keep_alive_event()])
         return self._flush()
 
     def interrupt(self, error: ApiError) -> bytes:

@@ -1,6 +1,8 @@
-"""The client's side of a request: writes the reply, and notices a hang-up."""
+"""The client's side of a request: writes the reply, keeps a stream alive, and notices a hang-up."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -10,6 +12,7 @@ from gateway.asgi import JSON, Headers, Receive, Send, respond
 from gateway.errors import ApiError
 
 WATCH_AFTER_SECONDS = 0.05  # a request that ends sooner needs no task to watch for a hang-up
+KEEP_ALIVE_SECONDS = 15.0
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = (
     (b"content-type", EVENT_STREAM),
@@ -28,8 +31,17 @@ class Outcome(Struct, frozen=True):
 
 
 def refusal(api: type[ClientApi], error: ApiError) -> Outcome:
-    error.__context__ = None  # a traceback would keep the request's frames, and so its prompt
-    return Outcome(error.status, api.error(error), error=error.with_traceback(None))
+    return Outcome(error.status, api.error(error), JSON, _without_traceback(error))
+
+
+def error_events(api: ClientApi, error: ApiError) -> Outcome:
+    return Outcome(error.status, api.interrupt(error), EVENT_STREAM, _without_traceback(error))
+
+
+def _without_traceback(error: ApiError) -> ApiError:
+    """A traceback would keep the request's frames, and so its prompt."""
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 class Client:
@@ -38,14 +50,22 @@ class Client:
         self.request_id = request_id
         self.endpoint = ""  # the URL to name in the reply's headers
         self.hung_up = False
+        self.streaming = False  # the status 200 has been sent, so an error must be an event
         self._send = send
-        self._streaming = False
+        self._written_at = 0.0
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    def watch(self, on_hang_up: Callable[[], None]) -> None:
-        """Call it once the body is read, and `stop_watching` at the request's end."""
-        loop = asyncio.get_running_loop()
-        self._watcher = loop.call_later(WATCH_AFTER_SECONDS, self._start_watcher, on_hang_up)
+    def watch(self, on_hang_up: Callable[[], None], keep_alive: Callable[[], bytes] | None) -> None:
+        """Call it once the body is read, and `stop_watching` at the request's end.
+
+        `keep_alive` gives the events for a stream that has been silent. A plain reply has none.
+        """
+
+        def start() -> None:
+            self._watcher = asyncio.create_task(self._watch(on_hang_up, keep_alive))
+
+        self._written_at = time.monotonic()
+        self._watcher = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, start)
 
     def stop_watching(self) -> None:
         if self._watcher:
@@ -53,15 +73,18 @@ class Client:
             self._watcher = None  # a cancelled task's traceback refers back to this object
 
     async def start_stream(self) -> None:
-        self._streaming = True
+        if self.streaming:
+            return
+        self.streaming = True
         headers = [*_STREAM_HEADERS, *self._headers()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, events: bytes) -> None:
+        self._written_at = time.monotonic()
         await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def finish(self, outcome: Outcome) -> None:
-        if self._streaming:
+        if self.streaming:
             await self._send({"type": "http.response.body", "body": outcome.body})
             return
         # A stream reports its errors as events, under the status 200.
@@ -79,11 +102,17 @@ class Client:
             headers.append((b"www-authenticate", b"Bearer"))
         return headers
 
-    def _start_watcher(self, on_hang_up: Callable[[], None]) -> None:
-        self._watcher = asyncio.create_task(self._wait_for_hang_up(on_hang_up))
-
-    async def _wait_for_hang_up(self, on_hang_up: Callable[[], None]) -> None:
-        while (await self.receive())["type"] != "http.disconnect":
-            pass
-        self.hung_up = True
+    async def _watch(
+        self, on_hang_up: Callable[[], None], keep_alive: Callable[[], bytes] | None
+    ) -> None:
+        while not self.hung_up:
+            due_in = self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()
+            if keep_alive and due_in <= 0:
+                events = keep_alive()
+                await self.start_stream()
+                await self.write(events)
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(due_in if keep_alive else None):
+                    self.hung_up = (await self.receive())["type"] == "http.disconnect"
         on_hang_up()

@@ -5,9 +5,9 @@ import time
 
 from bus.usage import HUNG_UP
 from gateway.apis import APIS
-from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
+from gateway.errors import ApiError, ClientGone
 from gateway.limits.uploads import QUICK_BODY_BYTES
-from gateway.proxy.client import EVENT_STREAM, Client, Outcome, refusal
+from gateway.proxy.client import Client, Outcome, error_events, refusal
 from gateway.proxy.failover import Failover
 from gateway.proxy.recorder import Recorder
 from gateway.proxy.relay import relay
@@ -41,17 +41,17 @@ class RequestHandler:
         self._failover: Failover | None = None  # from admission on
 
     async def run(self, routing_table: RoutingTable) -> None:
-        api_type, outcome = APIS[self._head.path], Outcome(HUNG_UP)
+        outcome = Outcome(HUNG_UP)
         try:
             outcome = await self._serve(routing_table)
         except ApiError as error:
-            outcome = refusal(api_type, error)
+            outcome = self._refuse(error)
         except ClientGone:
             return
         except Exception:
             log.exception("The gateway failed.", extra={"request_id": self._head.request_id})
             message = "The gateway failed. Its log says why."
-            outcome = refusal(api_type, ApiError(500, "internal_error", message))
+            outcome = self._refuse(ApiError(500, "internal_error", message))
         finally:
             self._record(outcome)
         await self._client.finish(outcome)
@@ -67,17 +67,27 @@ class RequestHandler:
         rules = in_order(rules, request.conversation)
         await self._admit()
         failover = self._failover = Failover(self._router, self._recorder, request, rules)
-        self._client.watch(failover.hang_up)
+        self._client.watch(failover.hang_up, self._keep_alive if request.stream else None)
         try:
             attempt = await failover.send()  # routes, and routes again after a failure
-        except ContextLengthExceeded as overflow:
-            events = request.api.overflow_events(overflow)
-            if events is None:
-                raise
-            return Outcome(overflow.status, events, EVENT_STREAM, overflow)
         finally:
-            self._client.endpoint = failover.attempt.endpoint.url if failover.attempt else ""
+            self._name_endpoint()
         return await relay(request.api, attempt, self._client)
+
+    def _keep_alive(self) -> bytes:
+        assert self._request
+        self._name_endpoint()
+        return self._request.api.keep_alive()
+
+    def _name_endpoint(self) -> None:
+        if self._failover and self._failover.attempt:
+            self._client.endpoint = self._failover.attempt.endpoint.url
+
+    def _refuse(self, error: ApiError) -> Outcome:
+        api = self._request.api if self._request else None
+        if api and (self._client.streaming or api.reports_in_stream(error)):
+            return error_events(api, error)
+        return refusal(APIS[self._head.path], error)
 
     async def _parse(self) -> ParsedRequest:
         uploads, head = self._state.uploads, self._head

@@ -10,8 +10,10 @@ from gateway.upstream import UpstreamError
 
 
 async def relay(api: ClientApi, attempt: Attempt, client: Client) -> Outcome:
-    """Writes all but the last bytes, which the outcome holds."""
+    """Writes all but the last bytes, which the outcome holds. Raises ApiError."""
     if attempt.stream is None:
+        if client.streaming:
+            raise ApiError(502, "bad_engine_reply", "The engine's reply is not a stream.")
         return Outcome(200, api.reply(attempt.whole_reply()), attempt.content_type or JSON)
     await client.start_stream()
     try:
@@ -28,5 +30,3 @@ async def relay(api: ClientApi, attempt: Attempt, client: Client) -> Outcome:
         failure = ApiError(502, "engine_failed", f"The engine stopped mid-reply: {error}.")
         status = HUNG_UP if client.hung_up else 502
         return Outcome(status, api.interrupt(failure), EVENT_STREAM, failure)
-    except ApiError as error:
-        return Outcome(error.status, api.interrupt(error), EVENT_STREAM, error)

@@ -68,6 +68,9 @@ class Messages(TranslatedApi):
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
+    def keep_alive_event(self) -> Json:
+        return {"type": "ping"}
+
     def error_events(self, error: ApiError) -> Iterator[Json]:
         yield _error(error)
 

@@ -69,16 +69,20 @@ class Responses(TranslatedApi):
         response = self.response_body()
         yield {"type": f"response.{response['status']}", "response": response}
 
+    def keep_alive_event(self) -> Json:
+        """Codex's idle timer goes by events, and so would not notice a comment."""
+        return {"type": "response.in_progress", "response": self._response("in_progress")}
+
     def error_events(self, error: ApiError) -> Iterator[Json]:
         """OpenAI's clients raise on the first event, and Codex reads the second."""
-        code = error.code if isinstance(error, ContextLengthExceeded) else "server_error"
-        details = {"code": code, "message": error.message, "param": error.param}
+        details = {"code": error.code, "message": error.message, "param": error.param}
         yield {"type": "error", **details, "error": details}
-        yield {"type": "response.failed", "response": self._response("failed") | {"error": details}}
+        failure = details | {"code": _failure_code(error)}
+        yield {"type": "response.failed", "response": self._response("failed") | {"error": failure}}
 
-    def overflow_events(self, overflow: ContextLengthExceeded) -> bytes | None:
+    def reports_in_stream(self, error: ApiError) -> bool:
         """Codex recognises a context overflow only in a stream, and not in a 400 reply."""
-        return self.interrupt(overflow) if self.streams else None
+        return self.streams and isinstance(error, ContextLengthExceeded)
 
     def with_sequence_number(self, event: Json, number: int) -> Json:
         return event | {"sequence_number": number}
@@ -159,6 +163,15 @@ class Responses(TranslatedApi):
             "output_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens or 0},
             "total_tokens": prompt + reply,
         }
+
+
+def _failure_code(error: ApiError) -> str:
+    """A failed response has one of a few codes, by which Codex decides whether to try again."""
+    if isinstance(error, ContextLengthExceeded):
+        return error.code
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 else "invalid_prompt"
 
 
 def _part(block: Block, text: str) -> Json:
