@@ -1,9 +1,11 @@
 """Cache messages: events for the gateways' index, tree reports, and commands to engines."""
 
 import secrets
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
+
+from bus.catalog import Priority
 
 Tier = Literal["device", "host", "disk"]
 Retention = Literal["normal", "session", "protected", "pinned"]
@@ -16,6 +18,15 @@ class Chain(Struct, frozen=True, array_like=True):
     tenant: str
     hashes: bytes
     tokens: bytes
+
+
+class Flow(NamedTuple):
+    """Whose request it is. Each field is one level of the queue's fair shares."""
+
+    priority: Priority = "normal"
+    tenant: str = ""
+    key: int = 0
+    user: int = 0  # a hash of the end user's name
 
 
 class Dispatched(Struct, frozen=True, kw_only=True, tag=True):

@@ -11,7 +11,9 @@ from ace_fleet.commands.options import Tokens
 from bus.catalog import Eviction
 
 if TYPE_CHECKING:
-    from gateway.simulator import Outcome, Served, Setup
+    from gateway.simulator import LoadOutcome, Outcome, Served, Setup
+
+_COUNTS = ("total", "engines")  # the fields of an outcome that the JSON has in another shape
 
 
 @click.command()
@@ -26,26 +28,65 @@ if TYPE_CHECKING:
     type=click.IntRange(1, 1 << 20),
     help="The tokens that one of the trace's ids stands for.",
 )
+@click.option(
+    "--agents",
+    type=click.IntRange(1, 4096),
+    help="Run this many sessions at once for an hour, each turn sent after the last is answered.",
+)
+@click.option(
+    "--queue/--no-queue",
+    default=None,
+    help="Time the requests with the gateway's queue, as --agents does, or without it.",
+)
+@click.option("--host-tokens", default="0", type=Tokens(0), help="Each engine's host tier.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def simulate(file: IO[bytes], block_tokens: int, as_json: bool, **options: Any) -> None:
-    """Replay a Mooncake-format trace, and print its hit rate.
+def simulate(
+    file: IO[bytes],
+    block_tokens: int,
+    agents: int | None,
+    queue: bool | None,
+    host_tokens: int,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Replay a Mooncake-format trace, and print its hit rate, and under load its waits.
 
     TRACE is JSON Lines, plain or gzip; - reads standard input.
     """
     from gateway import simulator
 
     setup = simulator.Setup(**options)
+    is_timed = agents is not None or queue is not None or host_tokens > 0
+    if is_timed and setup.policy == "belady":
+        raise click.UsageError("belady must know the order of requests, so it cannot be timed.")
     try:
         trace = simulator.read_trace(file, block_tokens)
+        length, hidden = len(trace.requests), not sys.stderr.isatty()
+        with click.progressbar(length=length, file=sys.stderr, hidden=hidden) as bar:
+            if is_timed:
+                outcome: Outcome = simulator.simulate_load(
+                    trace,
+                    setup,
+                    agents,
+                    queue=queue is not False,
+                    host_tokens=host_tokens,
+                    on_progress=lambda share: bar.update(round(share * length) - bar.pos),
+                )
+            else:
+                outcome = simulator.simulate(trace, setup, lambda done: bar.update(done - bar.pos))
     except simulator.TraceError as error:
         raise click.ClickException(f"{getattr(file, 'name', 'TRACE')}: {error}") from None
-    hidden = not sys.stderr.isatty()
-    with click.progressbar(length=len(trace.requests), file=sys.stderr, hidden=hidden) as bar:
-        outcome = simulator.simulate(trace, setup, lambda done: bar.update(done - bar.pos))
-    click.echo(_as_json(setup, block_tokens, outcome) if as_json else _as_table(setup, outcome))
+    if as_json:
+        timing = {"agents": agents, "queue": queue is not False, "host_tokens": host_tokens}
+        stated = {**asdict(setup), "block_tokens": block_tokens, **(timing if is_timed else {})}
+        click.echo(_as_json(stated, outcome))
+        return
+    click.echo(_as_table(setup, outcome))
+    if isinstance(outcome, simulator.LoadOutcome):
+        click.echo(_waits(outcome))
 
 
-def _as_json(setup: "Setup", block_tokens: int, outcome: "Outcome") -> str:
+def _as_json(options: dict[str, object], outcome: "Outcome") -> str:
     def figures(served: "Served") -> dict[str, float]:
         return {"hit_rate": served.hit_rate, **asdict(served)}
 
@@ -53,8 +94,8 @@ def _as_json(setup: "Setup", block_tokens: int, outcome: "Outcome") -> str:
         {
             **figures(outcome.total),
             "imbalance": outcome.imbalance,
-            **asdict(setup),
-            "block_tokens": block_tokens,
+            **{name: value for name, value in vars(outcome).items() if name not in _COUNTS},
+            **options,
             "per_engine": [figures(engine) for engine in outcome.engines],
         }
     )
@@ -71,3 +112,12 @@ def _as_table(setup: "Setup", outcome: "Outcome") -> str:
         lines += [row(number, engine) for number, engine in enumerate(outcome.engines, 1)]
         about += f", {setup.routing} routing; busiest engine {outcome.imbalance:.2f} times the mean"
     return "\n".join([*lines, row("all", outcome.total), "", about])
+
+
+def _waits(outcome: "LoadOutcome") -> str:
+    return (
+        f"{outcome.turns_per_hour:,.0f} turns an hour; first token after "
+        f"{outcome.ttft_p50_ms / 1000:,.1f} s at P50, {outcome.ttft_p99_ms / 1000:,.1f} s at P99, "
+        f"and {outcome.ttft_max_ms / 1000:,.1f} s at worst; "
+        f"{outcome.still_waiting:,} still waiting at the end, and {outcome.refused:,} refused"
+    )

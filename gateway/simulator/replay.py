@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.simulator.engine import Engine
-from gateway.simulator.routers import ROUTERS, round_robin
+from gateway.simulator.routers import ROUTERS, RoundRobin
 from gateway.simulator.trace import Trace
 from radix_cache import next_uses
 
@@ -64,14 +64,15 @@ def simulate(
         for _ in range(setup.engines)
     ]
     has_choice = len(engines) > 1 and len(requests) > 0
-    route = (ROUTERS[setup.routing] if has_choice else round_robin)(trace, engines)
+    router = (ROUTERS[setup.routing] if has_choice else RoundRobin)(trace, engines)
     needs_future = setup.policy == "belady"
     future = next_uses([request.blocks.tolist() for request in requests]) if needs_future else None
     outcome = Outcome(Served(), [Served() for _ in engines])
     for number, request in enumerate(requests):
         for engine in engines:
             engine.advance(request.at)
-        chosen = route(request)
+        chosen = router.choose(request, range(len(engines)))
+        router.record(request, chosen)
         cached = engines[chosen].serve(request, future[number] if future else None)
         outcome.engines[chosen].add(request.prompt_tokens, cached)
         outcome.total.add(request.prompt_tokens, cached)

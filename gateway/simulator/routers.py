@@ -1,7 +1,6 @@
 """The routing policies that the simulator can compare."""
 
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from gateway.routing.cost import Candidate, Demand, choose
 from gateway.routing.index import Index
 from gateway.routing.index.base import EndpointIndex
+from gateway.simulator.batching_engine import BatchingEngine
 from gateway.simulator.engine import Engine
 from gateway.simulator.trace import Request, Trace
 from radix_cache import Prefix
@@ -16,12 +16,21 @@ from radix_cache import Prefix
 # A prefix that this many different prompts extend is treated as a system prompt.
 STATIC_BRANCHES = 8
 
-Router = Callable[[Request], int]  # the number of the engine that gets the request
+Engines = Sequence[Engine] | Sequence[BatchingEngine]
 
 
-def round_robin(trace: Trace, engines: Sequence[Engine]) -> Router:
-    numbers = cycle(range(len(engines)))
-    return lambda request: next(numbers)
+class RoundRobin:
+    def __init__(self, trace: Trace, engines: Engines) -> None:
+        self._count = len(engines)
+        self._last = -1
+
+    def choose(self, request: Request, among: Sequence[int]) -> int:
+        """The engine for a request, from among those with these numbers."""
+        return min(among, key=lambda number: (number - self._last - 1) % self._count)
+
+    def record(self, request: Request, chosen: int) -> None:
+        """Notes that a request was sent."""
+        self._last = chosen
 
 
 class Locality:
@@ -30,10 +39,10 @@ class Locality:
     A trace marks neither system prompts nor turns, so both are read from the shape of its ids.
     """
 
-    def __init__(self, trace: Trace, engines: Sequence[Engine]) -> None:
+    def __init__(self, trace: Trace, engines: Engines) -> None:
         self._trace = trace
         self._engines = engines
-        self._static_ends = _static_ends(trace)
+        self._static = StaticPrefixes(trace)
         self._reply_tokens = fmean(request.reply_tokens for request in trace.requests)
         self._last_blocks: list[set[int]] = [set() for _ in engines]  # of each engine's prompts
         self._names = [str(number) for number in range(len(engines))]
@@ -41,11 +50,12 @@ class Locality:
         self._sent.endpoints = {name: EndpointIndex(None) for name in self._names}
         self._routed = 0
 
-    def __call__(self, request: Request) -> int:
+    def choose(self, request: Request, among: Sequence[int]) -> int:
         prefix, whole = Prefix(request.blocks), self._trace.whole_blocks(request).tolist()
         recent = self._sent.recent(self._names)
         candidates = []
-        for number, engine in enumerate(self._engines):
+        for number in among:
+            engine = self._engines[number]
             held = engine.tree.match(prefix).length
             last_cached = whole[min(held, len(whole)) - 1] if held and whole else None
             candidates.append(
@@ -58,17 +68,18 @@ class Locality:
                     recent=recent[number],
                 )
             )
-        chosen = choose(self._demand(request), candidates)
+        return among[choose(self._demand(request), candidates)]
+
+    def record(self, request: Request, chosen: int) -> None:
+        whole = self._trace.whole_blocks(request).tolist()
         self._routed += 1
         self._sent.endpoints[self._names[chosen]].recent.append(self._routed)
         self._last_blocks[chosen].difference_update(whole)
         self._last_blocks[chosen].update(whole[-1:])
-        return chosen
 
     def _demand(self, request: Request) -> Demand:
         blocks = request.blocks.tolist()
-        ends = (depth for depth, block in enumerate(blocks, 1) if block in self._static_ends)
-        static = max(ends, default=0)
+        static = self._static.blocks_in(blocks)
         return Demand(
             request.prompt_tokens,
             static_tokens=min(static * self._trace.block_tokens, request.prompt_tokens),
@@ -77,18 +88,25 @@ class Locality:
         )
 
 
-def _static_ends(trace: Trace) -> set[int]:
-    """The blocks that at least STATIC_BRANCHES different whole blocks follow."""
-    prompts = [trace.whole_blocks(request) for request in trace.requests]
-    parents = np.concatenate([prompt[:-1] for prompt in prompts])
-    children = np.concatenate([prompt[1:] for prompt in prompts])
-    # An id stands for its whole prefix, so each child has one parent.
-    _, firsts = np.unique(children, return_index=True)
-    blocks, branches = np.unique(parents[firsts], return_counts=True)
-    return set(blocks[branches >= STATIC_BRANCHES].tolist())
+class StaticPrefixes:
+    """The prefixes that at least STATIC_BRANCHES different whole blocks follow."""
+
+    def __init__(self, trace: Trace) -> None:
+        prompts = [trace.whole_blocks(request) for request in trace.requests]
+        parents = np.concatenate([prompt[:-1] for prompt in prompts])
+        children = np.concatenate([prompt[1:] for prompt in prompts])
+        # An id stands for its whole prefix, so each child has one parent.
+        _, firsts = np.unique(children, return_index=True)
+        blocks, branches = np.unique(parents[firsts], return_counts=True)
+        self._ends = set(blocks[branches >= STATIC_BRANCHES].tolist())
+
+    def blocks_in(self, blocks: list[int]) -> int:
+        """The length of a prompt's static prefix."""
+        ends = (depth for depth, block in enumerate(blocks, 1) if block in self._ends)
+        return max(ends, default=0)
 
 
-ROUTERS: dict[str, Callable[[Trace, Sequence[Engine]], Router]] = {
+ROUTERS: dict[str, type[Locality | RoundRobin]] = {
     "locality": Locality,
-    "round_robin": round_robin,
+    "round_robin": RoundRobin,
 }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import IO, Annotated, NamedTuple
+from typing import IO, Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     prompt_tokens: int
     reply_tokens: int
     blocks: NDArray[np.int64]  # an id for each block of the prompt; the last may be partial
+    session: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class _Line(Struct, gc=False):
     timestamp: Annotated[float, Meta(ge=-1e20, le=1e20)] | None = None  # milliseconds
     input_length: _Tokens | None = None
     output_length: _Tokens | None = None
+    session: Any = None
 
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)
@@ -92,7 +94,8 @@ def _request(line: _Line, at: float, block_tokens: int) -> Request:
             f"or set the block size that the trace was written with: perhaps {likely} tokens."
         )
     blocks = np.array([_as_int64(block) for block in line.hash_ids], np.int64)
-    return Request(at, tokens, line.output_length or 0, blocks)
+    session = None if line.session is None else str(line.session)
+    return Request(at, tokens, line.output_length or 0, blocks, session)
 
 
 def _as_int64(block: int | str) -> int:

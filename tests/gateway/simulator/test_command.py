@@ -53,3 +53,17 @@ def test_it_offers_every_policy_and_routing():
     types = {option.name: option.type for option in simulate.params}
     assert set(types["policy"].choices) == set(POLICIES)
     assert set(types["routing"].choices) == set(ROUTERS)
+
+
+def test_agents_add_turns_and_waits_to_the_json():
+    trace = saved([line([1, 2], 1000), line([1, 3, 4], 1500, at=60_000)])
+    report = json.loads(run("-", "--agents", "2", "--no-queue", "--json", trace=trace).stdout)
+    assert report["turns_per_hour"] == report["requests"] > 100
+    assert 0 < report["ttft_p50_ms"] <= report["ttft_p99_ms"] <= report["ttft_max_ms"]
+    assert (report["agents"], report["queue"], report["engines"]) == (2, False, 1)
+
+
+def test_agents_whose_prompts_fit_no_engine_are_refused():
+    result = run("-", "--agents", "2", "--capacity-tokens", "600")
+    assert result.exit_code == 1
+    assert "fits no engine" in result.stderr

@@ -1,0 +1,108 @@
+"""Learns how many requests an endpoint can work on at once, from how fast it finishes them.
+
+Beyond that number, more requests only wait inside the engine, in an order that is not ours.
+Until an endpoint has shown such a number, its limit doubles whenever it is reached.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from math import inf, sqrt
+
+LEVELS = sorted({base << shift for base in (1, 3) for shift in range(21)})  # 1, 2, 3, 4, 6, 8, 12…
+INITIAL_LIMIT = 8
+SLOW_START_SECONDS = 0.1  # between two doublings of the limit
+NEAR_BEST = 0.92  # a level saturates the engine if it has this share of higher levels' throughput
+PREFILL_PER_OUTPUT_TOKEN = 64  # roughly how many prompt tokens take as long as one output token
+MIN_SECONDS = 0.1  # faster replies all count as this slow, since no wait in them is worth saving
+MEMORY = 0.97  # the weight that running sums keep with each new sample
+# Requests whose sizes vary by less than this are alike, so that one sample measures a level.
+ALIKE_SPREAD = 0.25
+MIN_SAMPLES = 4
+PROBE_ROUNDS = 32  # a round is as many requests as the limit; two of these try other limits
+
+
+@dataclass(slots=True)
+class _Level:
+    """The requests that started at about one concurrency."""
+
+    samples: float = 0.0
+    work: float = 0.0  # in output tokens, times the concurrency
+    seconds: float = 0.0
+
+    @property
+    def throughput(self) -> float:
+        """By Little's law."""
+        return self.work / self.seconds
+
+
+class ConcurrencyLimit:
+    """Finds the knee: the lowest concurrency at which doubling it adds no throughput."""
+
+    def __init__(self) -> None:
+        self.limit = INITIAL_LIMIT
+        self.knee: int | None = None
+        self.slow_start_seconds = SLOW_START_SECONDS
+        self.grows_at = inf
+        self._levels: dict[int, _Level] = {}
+        self._work = self._squared_work = self._samples = 0.0
+        self._rounds = 0.0
+
+    def grow(self, now: float, decoding: int, silent: int) -> None:
+        """Slow start. Call it while the limit holds requests back, and again at `grows_at`.
+
+        Of the endpoint's streams, `decoding` have had their first token and `silent` have not.
+        """
+        if self.knee or (decoding and 2 * silent > decoding and self._samples < MIN_SAMPLES * 2):
+            self.grows_at = inf  # the silent streams seem to be waiting for the others' places
+        elif now >= self.grows_at or decoding > 2 * silent + self.limit // 2:
+            self.limit, self.grows_at = 2 * self.limit, inf
+        else:
+            self.grows_at = min(self.grows_at, now + self.slow_start_seconds)
+
+    def add(self, concurrency: int, uncached: int, output: int, seconds: float) -> None:
+        """Takes in a finished request, and the concurrency at which it started."""
+        work = max(1.0, output + uncached / PREFILL_PER_OUTPUT_TOKEN)
+        self._samples = self._samples * MEMORY + 1
+        self._work = self._work * MEMORY + work
+        self._squared_work = self._squared_work * MEMORY + work * work
+        places = LEVELS[bisect_left(LEVELS, concurrency)]
+        level = self._levels.get(places) or self._levels.setdefault(places, _Level())
+        level.samples = level.samples * MEMORY + 1
+        level.work = level.work * MEMORY + work * concurrency
+        level.seconds = level.seconds * MEMORY + max(seconds, MIN_SECONDS)
+        if self.knee or seconds > MIN_SECONDS:
+            self._update()
+
+    def _update(self) -> None:
+        spread = sqrt(max(0.0, self._squared_work * self._samples / self._work**2 - 1))
+        knee = self.knee = next(
+            (places for places in sorted(self._levels) if self._saturates(places, spread)), None
+        )
+        if knee is None:
+            self.limit = max(self.limit, INITIAL_LIMIT)
+            return
+        self._rounds = (self._rounds + 1 / self.limit) % PROBE_ROUNDS
+        lower = LEVELS[max(0, LEVELS.index(knee) - 1)]
+        if self._rounds >= PROBE_ROUNDS - 1:
+            self.limit = max(2 * knee, INITIAL_LIMIT // 2)
+        elif self._rounds >= PROBE_ROUNDS - 2 or not self._is_measured(lower, spread):
+            self.limit = lower
+        else:
+            self.limit = knee
+
+    def _is_measured(self, places: int, spread: float) -> bool:
+        level = self._levels.get(places)
+        return level is not None and (spread < ALIKE_SPREAD or level.samples >= MIN_SAMPLES)
+
+    def _saturates(self, places: int, spread: float) -> bool:
+        higher = [level for above, level in self._levels.items() if above >= 2 * places]
+        is_loaded = max(self._levels) >= INITIAL_LIMIT  # below that, noise passes for a knee
+        if not (is_loaded and self._is_measured(places, spread)):
+            return False
+        if sum(each.samples for each in higher) < 1.5 + 2 * MIN_SAMPLES * min(1.0, spread):
+            return False
+        level = self._levels[places]
+        best = sum(each.work for each in higher) / sum(each.seconds for each in higher)
+        # The present knee gets the benefit of the doubt, so that noise does not unseat it.
+        noise = min(1.0, spread) / sqrt(level.samples) if places == self.knee else 0.0
+        return level.throughput * (1 + noise) >= NEAR_BEST * best
