@@ -16,6 +16,7 @@ from gateway.apis import APIS, ClientApi
 from gateway.errors import BadRequest
 from gateway.prompt import sessions
 from gateway.prompt.fields import Fields, parse, raw, read
+from gateway.prompt.repairs import repaired
 from gateway.prompt.segments import Prompt, segment
 from gateway.tracing import Trace
 
@@ -102,6 +103,9 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
     stream = bool(read(fields, "stream", bool))
     stream_options: _OPTIONS = read(fields, "stream_options", _OPTIONS) or {}
     prompt = segment(key.tenant, api.route, fields)
+    if prompt.needs_repair:
+        fields = api.fields = repaired(fields)
+        prompt = segment(key.tenant, api.route, fields)
     reusable = reusable_segments(prompt, key.skills)
     salt, session = _tenant_salt(secret, key.tenant), None
     if api.session and reusable:

@@ -4,9 +4,10 @@ from typing import ClassVar
 
 import msgspec
 
-from gateway.dialects.dialect import CHAT
+from gateway.dialects.dialect import CHAT, Dialect
 from gateway.errors import ApiError
 from gateway.prompt.fields import Fields
+from gateway.prompt.repairs import asks_about_attachment
 from gateway.prompt.sessions import session_of
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -21,7 +22,6 @@ class ClientApi:
 
     route: ClassVar[str] = CHAT  # the engine's route, under /v1
     optional_fields: frozenset[str] = frozenset()  # dropped if the engine rejects them
-    lenient_tools: msgspec.Raw | None = None  # `tools` without `strict`, for engines that lack it
 
     def __init__(self, fields: Fields, request_id: str) -> None:
         self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.
@@ -31,6 +31,13 @@ class ClientApi:
     def answer_at_once(self, estimated_tokens: int) -> bytes | None:
         """The whole reply, for a request that needs no engine."""
         return None
+
+    def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
+        """Edits a copy of `fields` for the engine that is about to get it."""
+
+    def needs_attachment(self) -> bool:
+        """Whether the user has just attached something, so that a note cannot take its place."""
+        return asks_about_attachment(self.fields)
 
     def reply(self, body: bytes) -> bytes:
         """Translates an engine's whole, successful reply."""

@@ -1,15 +1,18 @@
 """Reads an engine's chat reply, whole or in chunks, as a sequence of content blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from gateway.apis.conversation import as_arguments, parse_arguments
-from gateway.errors import ApiError
+from gateway.apis.conversation import as_arguments
+from gateway.apis.tool_set import DISPATCHER, dispatched
+from gateway.errors import ApiError, BadRequest
+from gateway.prompt.repairs import is_json_object
 from gateway.upstream.errors import refusal, status_of_event
 
 MAX_REPLY_CHARACTERS = 32 << 20
@@ -22,6 +25,21 @@ class Kind(Enum):
     CALL = auto()
 
 
+class TopLogprob(Struct, gc=False):
+    token: str
+    logprob: float | None = None
+    bytes: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        """Responses has no null here. OpenAI gives an impossible token this log probability."""
+        self.logprob = -9999.0 if self.logprob is None else self.logprob
+        self.bytes = self.bytes or list(self.token.encode())
+
+
+class Logprob(TopLogprob, gc=False):
+    top_logprobs: list[TopLogprob] = []
+
+
 @dataclass(eq=False)
 class Block:
     kind: Kind
@@ -29,6 +47,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # of a text's tokens
     is_truncated: bool = False  # the reply reached `max_tokens` in this block
 
     @property
@@ -44,6 +63,7 @@ class BlockStart(NamedTuple):
 class BlockDelta(NamedTuple):
     block: Block
     piece: str
+    logprobs: Sequence[Logprob] = ()
 
 
 class BlockStop(NamedTuple):
@@ -94,10 +114,15 @@ class _Delta(Struct):
     tool_calls: list[_Call] | None = None
 
 
+class _Logprobs(Struct):
+    content: list[Logprob] | None = None
+
+
 class _Choice(Struct):
     index: int | None = None
     delta: _Delta | None = None
     message: _Delta | None = None
+    logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     stop_reason: Any = None  # the stop string, from vLLM and TensorRT-LLM
     matched_stop: Any = None  # the stop string, from SGLang
@@ -117,6 +142,9 @@ class Completion:
 
     def __init__(self, request_id: str) -> None:
         self.keeps_reasoning = True
+        self.keeps_one_call = False  # some engines ignore `parallel_tool_calls`
+        self.needs_logprobs = False
+        self.has_dispatcher = False
         self.blocks: list[Block] = []
         self.usage = Usage()
         self.finish_reason: str | None = None
@@ -127,6 +155,7 @@ class Completion:
         self._waiting: list[Block] = []
         self._late_text = Block(Kind.TEXT)
         self._characters = 0
+        self._logprobs: list[Logprob] = []  # of tokens whose text has not come yet
 
     def read(self, data: bytes) -> Iterator[BlockEvent]:
         """Reads a chunk or a whole reply. Raises ApiError if the engine reports an error in it."""
@@ -139,16 +168,27 @@ class Completion:
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
             if not choice.index:
+                if self.needs_logprobs and choice.logprobs:
+                    self._logprobs += choice.logprobs.content or ()
                 yield from self._read_delta(choice.delta or choice.message or _Delta())
                 self._read_finish_reason(choice)
         if len(self.blocks) + len(self._waiting) > MAX_BLOCKS:
             raise bad_reply(f"has more than {MAX_BLOCKS:,} parts")
 
     def end(self) -> Iterator[BlockEvent]:
-        late = [self._late_text] if self._late_text.text.strip() else []
-        for block in [*self._waiting, *late]:
+        for block in self._waiting:
             block.pieces = block.pieces or ["{}"]  # a call without arguments
-            yield from self._start(block)
+            if self._is_dispatched(block):
+                block.name, arguments = dispatched(block.text)
+                block.pieces = [arguments]
+            if self._may_add_call():
+                yield from self._start(block)
+        if self._late_text.text.strip():
+            yield from self._start(self._late_text)
+        texts = [block for block in self.blocks if block.kind is Kind.TEXT and block.text.strip()]
+        if self.needs_logprobs and texts and not any(block.logprobs for block in texts):
+            cause = "This model's engine gives no log probabilities. Remove `top_logprobs`."
+            raise BadRequest(cause, "top_logprobs")
         if self._open:
             self._open.is_truncated = self.finish_reason == "length"
         yield from self._close()
@@ -161,6 +201,8 @@ class Completion:
             yield from self._write(Kind.TEXT, text)
         for position, call in enumerate(delta.tool_calls or ()):
             yield from self._read_call(position if call.index is None else call.index, call)
+        if reasoning or delta.tool_calls:
+            self._logprobs = []
 
     def _read_finish_reason(self, choice: _Choice) -> None:
         self.finish_reason = choice.finish_reason or self.finish_reason
@@ -192,13 +234,24 @@ class Completion:
         arguments = function.arguments
         piece = as_arguments(arguments) if isinstance(arguments, dict) else arguments
         if piece:  # a call's name is complete once its arguments start
-            if not block.pieces and self._waiting[:1] == [block] and self._open_block_is_complete():
+            if not block.pieces and self._may_stream(block):
                 yield from self._start(self._waiting.pop(0))
             yield from self._append(block, piece)
 
+    def _may_stream(self, call: Block) -> bool:
+        """A call of the dispatcher waits for the reply's end, since its arguments hold its name."""
+        is_next = self._waiting[:1] == [call] and not self._is_dispatched(call)
+        return is_next and self._may_add_call() and self._open_block_is_complete()
+
+    def _is_dispatched(self, call: Block) -> bool:
+        return self.has_dispatcher and call.name == DISPATCHER
+
+    def _may_add_call(self) -> bool:
+        return not (self.keeps_one_call and self._open and self._open.kind is Kind.CALL)
+
     def _open_block_is_complete(self) -> bool:
         block = self._open
-        return not block or block.kind is not Kind.CALL or parse_arguments(block.text) is not None
+        return not block or block.kind is not Kind.CALL or is_json_object(block.text)
 
     def _start(self, block: Block) -> Iterator[BlockEvent]:
         yield from self._close()
@@ -206,15 +259,19 @@ class Completion:
         self.blocks.append(block)
         yield BlockStart(block)
         if block.pieces:
-            yield BlockDelta(block, block.text)
+            yield BlockDelta(block, block.text, block.logprobs)
 
     def _append(self, block: Block, piece: str) -> Iterator[BlockEvent]:
         self._characters += len(piece)
         if self._characters > MAX_REPLY_CHARACTERS:
             raise bad_reply(f"is longer than {MAX_REPLY_CHARACTERS >> 20} MB")
+        logprobs = []
+        if block.kind is Kind.TEXT and self._logprobs:
+            logprobs, self._logprobs = _logprobs_of(piece, self._logprobs), []
+            block.logprobs += logprobs
         if block is self._open:
             block.pieces.append(piece)
-            yield BlockDelta(block, piece)
+            yield BlockDelta(block, piece, logprobs)
         elif block.index < 0:
             block.pieces.append(piece)
 
@@ -222,6 +279,21 @@ class Completion:
         if self._open:
             yield BlockStop(self._open)
         self._open = None
+
+
+def _logprobs_of(text: str, logprobs: list[Logprob]) -> list[Logprob]:
+    """Those of this text's tokens. Engines also list the tokens of reasoning, calls and tags."""
+    tokens = [bytes(each & 0xFF for each in logprob.bytes or ()) for logprob in logprobs]
+    wanted = text.encode()
+    start = b"".join(tokens).rfind(wanted)
+    if start < 0:
+        return logprobs
+    offsets = pairwise(accumulate(map(len, tokens), initial=0))
+    return [
+        logprob
+        for logprob, (first, last) in zip(logprobs, offsets, strict=True)
+        if last > start and first < start + len(wanted)
+    ]
 
 
 def bad_reply(fault: str) -> ApiError:

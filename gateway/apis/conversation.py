@@ -1,35 +1,40 @@
 """Builds chat messages from another API's history, keeping the prefix of earlier turns.
 
 No message is moved to the top, and none is changed by a later one, so cached prefixes stay valid.
+The result is one that every engine takes: each tool call has a result, and each result a call.
 """
 
-import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 
 from gateway.errors import BadRequest
+from gateway.prompt.repairs import attachment_note, valid_arguments, without_billing
 
 MAX_PARTS = 50_000  # content blocks, in a whole history
-MAX_TOOLS = 4096
 
 Json = dict[str, Any]
 
-# Claude Code opens its system prompt with this line, and changes it with every request.
-_BILLING = "x-anthropic-billing-header:"
-_BILLING_LINE = re.compile(rf"^[ \t]*{_BILLING}.*\n?", re.MULTILINE)
 _SEPARATOR = "\n\n"
+_NO_RESULT = "[The call has no result.]"
 
 
 class Image(NamedTuple):
     url: str
 
 
-Part = str | Image
+class Unreadable(NamedTuple):
+    """An attachment that chat cannot carry, such as a PDF. The model gets a note in its place."""
+
+    kind: str
 
 
-@dataclass
+Part = str | Image | Unreadable
+
+
+@dataclass(slots=True)
 class _Turn:
     role: str
     parts: list[Part] = field(default_factory=list)
@@ -43,75 +48,101 @@ class Conversation:
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
+        self._unanswered: Counter[str] = Counter()  # the ids of the last assistant turn's calls
+        self._question: list[Part] = []  # the last user message, unless the model has answered it
+        self._parts = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._turns
+
+    @property
+    def asks_about_image(self) -> bool:
+        return any(isinstance(part, Image) for part in self._question)
+
+    def count_parts(self, count: int) -> None:
+        """Call it before translating a list of content blocks."""
+        self._parts += count
+        check_size(self._parts, MAX_PARTS, "parts of content")
 
     def system(self, parts: list[Part]) -> None:
         """A late system message becomes user text: templates move it to the top, or reject it."""
-        kept = [_without_billing(part) for part in parts]
+        kept = [without_billing(part) if isinstance(part, str) else part for part in parts]
         is_late = bool(self._turns) and self._turns[-1].role != "system"
         if any(kept):
             self._turn("user" if is_late else "system").parts += kept
 
     def user(self, parts: list[Part]) -> None:
         self._turn("user").parts += parts
+        # Agents put a tool's attachments in a user message after its result.
+        follows_result = [turn.role for turn in self._turns[-2:]] == ["tool", "user"]
+        self._question = [] if follows_result else parts
+
+    def context(self, text: str) -> None:
+        """Adds what neither the user nor the model wrote."""
+        if text:
+            self._turn("user").parts.append(text)
 
     def assistant(self, parts: list[Part]) -> None:
-        self._turn("assistant").parts += parts
+        """Chat takes only text from the assistant."""
+        if any(parts):
+            self._turn("assistant").parts += map(_text, parts)
 
     def reasoning(self, text: str) -> None:
         if text:
             self._turn("assistant").reasoning.append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
-        function = {"name": name, "arguments": arguments or "{}"}
+        function = {"name": name, "arguments": valid_arguments(arguments)}
         call = {"id": call_id, "type": "function", "function": function}
         self._turn("assistant").calls.append(call)
+        self._unanswered[call_id] += 1
 
     def result(self, call_id: str, parts: list[Part]) -> None:
         """Adds a tool result right after its call. Its images follow in a user message."""
-        texts: list[Part] = [part for part in parts if isinstance(part, str)]
-        position = len(self._turns)
-        match self._turns[-2:]:
-            case [_Turn(role="tool") | _Turn(calls=[_, *_]), _Turn(role="user")]:
-                position -= 1
-        self._turns.insert(position, _Turn("tool", texts, call_id=call_id))
-        if images := [part for part in parts if not isinstance(part, str)]:
-            self.user([*images])
+        self._question = []
+        if not self._unanswered[call_id]:
+            self._turn("user").parts += ["[The result of an earlier tool call]", *parts]
+            return
+        self._unanswered[call_id] -= 1
+        self._add_result(call_id, [part for part in parts if not isinstance(part, Image)])
+        if images := [part for part in parts if isinstance(part, Image)]:
+            self._turn("user").parts += images
 
-    def messages(self) -> list[Json]:
+    def messages(self, param: str) -> list[Json]:
+        """Refuses an unreadable attachment only in the message that the model is to answer."""
+        for part in self._question:
+            if isinstance(part, Unreadable):
+                raise BadRequest(
+                    f"The last message of `{param}` has content of type `{part.kind[:64]}` that "
+                    "engines cannot read. Send text, images by URL or in base64, and documents as "
+                    "plain text.",
+                    param,
+                )
+        self._close_calls()
         return [_message(turn) for turn in self._turns]
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
+            if role == "assistant":
+                self._close_calls()
+                self._question = []
             self._turns.append(_Turn(role))
         return self._turns[-1]
 
+    def _close_calls(self) -> None:
+        for call_id in self._unanswered.elements():
+            self._add_result(call_id, [_NO_RESULT])
+        self._unanswered.clear()
+
+    def _add_result(self, call_id: str, parts: list[Part]) -> None:
+        position = len(self._turns) - (self._turns[-1].role == "user")
+        self._turns.insert(position, _Turn("tool", parts, call_id=call_id))
+
 
 def check_size(count: int, limit: int, what: str) -> None:
-    """Refuses an oversized request before translation, which blocks the event loop."""
     if count > limit:
         raise BadRequest(f"The request has more than {limit:,} {what}. Send fewer.")
-
-
-def function_tool(
-    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
-) -> Json:
-    """A tool in chat's shape. The schema keeps its order of keys, which templates print."""
-    parameters = parameters or {"type": "object", "properties": {}}
-    function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": {**function, "strict": True} if strict else function}
-
-
-def without_strict(tools: list[Json]) -> list[Json] | None:
-    """The tools without `strict`, or None if no tool has it."""
-    functions = [tool["function"] for tool in tools]
-    if not any("strict" in each for each in functions):
-        return None
-    return [function_tool(f["name"], f["description"], f["parameters"]) for f in functions]
-
-
-def unreadable_result(kind: str) -> str:
-    """A placeholder for a tool result. An error would recur on every later turn of an agent."""
-    return f"[The tool gave content of type {kind}, which cannot be shown.]"
 
 
 def as_arguments(value: object) -> str:
@@ -127,10 +158,6 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         return None
 
 
-def _without_billing(part: Part) -> Part:
-    return _BILLING_LINE.sub("", part) if isinstance(part, str) and _BILLING in part else part
-
-
 def _message(turn: _Turn) -> Json:
     message: Json = {"role": turn.role, "content": _content([part for part in turn.parts if part])}
     if turn.reasoning:
@@ -144,12 +171,17 @@ def _message(turn: _Turn) -> Json:
 
 
 def _content(parts: list[Part]) -> str | list[Json]:
-    texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) == len(parts):
-        return _SEPARATOR.join(texts)
+    if not any(isinstance(part, Image) for part in parts):
+        return _SEPARATOR.join(map(_text, parts))
     return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": part.url}}
+        {"type": "image_url", "image_url": {"url": part.url}}
+        if isinstance(part, Image)
+        else {"type": "text", "text": _text(part)}
         for part in parts
     ]
+
+
+def _text(part: Part) -> str:
+    if isinstance(part, str):
+        return part
+    return attachment_note(part.kind if isinstance(part, Unreadable) else "image")

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
 from bus.sse import DONE, data_of
 from gateway.apis.api import ClientApi
 from gateway.apis.completion import BlockEvent, Completion, bad_reply
-from gateway.apis.conversation import Json, without_strict
-from gateway.errors import ApiError
+from gateway.apis.conversation import Json
+from gateway.apis.tool_set import ToolSet
+from gateway.dialects.dialect import Dialect
+from gateway.dialects.engines import ACE
+from gateway.errors import ApiError, BadRequest
 from gateway.prompt.fields import Fields, raw, read
 from gateway.prompt.sessions import session_of
 
@@ -18,15 +22,26 @@ _EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high"}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _REQUIRED_FIELDS = frozenset(
     {"model", "messages", "tools", "tool_choice", "response_format", "max_tokens", "stop"}
-    | {"stream", "stream_options", "temperature", "top_p"}
+    | {"stream", "stream_options", "temperature", "top_p", "logprobs", "top_logprobs"}
 )
+
+
+class Translation(NamedTuple):
+    chat: Json  # the chat request's fields, other than those for tools. None omits a field.
+    tool_set: ToolSet
+    asks_about_image: bool
 
 
 class TranslatedApi(ClientApi, ABC):
     """A subclass builds the chat request, and renders the reply's blocks in its own API."""
 
-    def __init__(self, fields: Fields, request_id: str, own: Collection[str], chat: Json) -> None:
-        """`chat` replaces the API's `own` fields. All other fields pass through unchanged."""
+    def __init__(
+        self, fields: Fields, request_id: str, own: Collection[str], translation: Translation
+    ) -> None:
+        """The translation replaces the API's `own` fields. All others pass through unchanged."""
+        self.tool_set = translation.tool_set
+        self._asks_about_image = translation.asks_about_image
+        chat = translation.chat | self.tool_set.chat_fields(ACE)
         body = {name: value for name, value in fields.items() if name not in own}
         if arguments := read(fields, "chat_template_kwargs", Json):
             chat["chat_template_kwargs"] = chat.get("chat_template_kwargs", {}) | arguments
@@ -37,10 +52,11 @@ class TranslatedApi(ClientApi, ABC):
         super().__init__(body, request_id)
         self.session = session_of(fields)
         self.optional_fields = frozenset(body.keys() - _REQUIRED_FIELDS)
-        if lenient := without_strict(chat.get("tools") or []):
-            self.lenient_tools = raw(lenient)
         self.model = read(fields, "model", str)
         self.completion = Completion(request_id)
+        self.completion.has_dispatcher = self.tool_set.has_dispatcher
+        self.completion.keeps_one_call = not self.tool_set.parallel
+        self.completion.needs_logprobs = bool(chat.get("logprobs"))
         self._unsent: list[bytes] = []  # events not yet returned, which precede any error
         self._events = 0
 
@@ -65,6 +81,16 @@ class TranslatedApi(ClientApi, ABC):
 
     def with_sequence_number(self, event: Json, number: int) -> Json:
         return event
+
+    def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
+        if dialect is not ACE and self.tool_set.depends_on_dialect:
+            del body["tools"]
+            body.pop("tool_choice", None)
+            tool_fields = self.tool_set.chat_fields(dialect)
+            body |= {name: value for name, value in tool_fields.items() if value is not None}
+
+    def needs_attachment(self) -> bool:
+        return self._asks_about_image
 
     def reply(self, body: bytes) -> bytes:
         changes = [*self.completion.read(body), *self.completion.end()]
@@ -124,12 +150,5 @@ def reasoning_fields(thinks: bool | None, effort: str | None) -> Json:
     return chat
 
 
-def tool_fields(tools: list[Json], choice: str | Json | None, parallel: bool | None) -> Json:
-    """The chat fields for tools. Engines reject a `tool_choice` that has no tools."""
-    if not tools:
-        return {}
-    return {
-        "tools": tools,
-        "tool_choice": None if choice == "auto" else choice,
-        "parallel_tool_calls": False if parallel is False else None,
-    }
+def unsupported(name: str, advice: str) -> BadRequest:
+    return BadRequest(f"`{name}` is not supported by this gateway. {advice}", name)

@@ -21,6 +21,7 @@ class Dialect:
     takes_hints: bool = True  # it tolerates `cache_prefix_id` and `enable_radix_attention`
     takes_directive: bool = False  # it acts on a CacheDirective, and so on every skills row
     takes_strict_tools: bool = False  # False: a translated request's tools go without `strict`
+    takes_allowed_tools: bool = False  # False: a translated request lists only the allowed tools
     refuses: tuple[str, ...] = ()  # chat fields that a translated request must go without
     salted_routes: tuple[str, ...] = ()  # where it is sent `cache_salt`
     salt_is_certain: bool = True  # False: the salt is sent, and may be ignored

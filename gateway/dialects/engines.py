@@ -9,6 +9,7 @@ ACE = Dialect(
     title="ACE",
     owners=("ace",),
     takes_directive=True,
+    takes_allowed_tools=True,
     takes_strict_tools=True,
     reports_reuse_in=CACHED_TOKENS,
 )

@@ -30,6 +30,7 @@ from gateway.prompt.messages import (
     template_arguments_of,
     tools_of,
 )
+from gateway.prompt.repairs import BILLING, has_invalid_arguments
 
 BYTES_PER_TOKEN = 4
 MESSAGE_TOKENS = 4  # what a template puts around a message
@@ -48,19 +49,29 @@ Place = tuple[int, int | None]  # a message, and an offset into its text; None i
 
 
 class _Block(NamedTuple):
-    """The segments that some messages add to a prompt, with its new `static` and `opening`."""
+    """The segments that some messages add to a prompt, with its other new values."""
 
     hashes: list[bytes]
     sizes: list[int]
     places: list[Place]
     static: int
     opening: int
+    needs_repair: bool
 
 
 class Prompt:
     """Three lists with one item for each segment. Token counts are estimates."""
 
-    __slots__ = ("_previous", "hashes", "opening", "places", "sizes", "static", "tokens")
+    __slots__ = (
+        "_previous",
+        "hashes",
+        "needs_repair",
+        "opening",
+        "places",
+        "sizes",
+        "static",
+        "tokens",
+    )
 
     def __init__(self, tenant: str) -> None:
         self.hashes: list[bytes] = []  # 8 bytes each
@@ -69,6 +80,7 @@ class Prompt:
         self.tokens = 0
         self.static = 0  # segments of tool schemas and leading system messages
         self.opening = 0  # segments up to the end of the first message after those
+        self.needs_repair = False  # see `repairs.repaired`
         self._previous = _root(tenant)
 
     def turn_hash(self, segments: int) -> str | None:
@@ -100,7 +112,7 @@ class Prompt:
                 for number, message in enumerate(decode_messages(array, fields), start):
                     self.add_message(number, message)
                 added = self.hashes[first:], self.sizes[first:], self.places[first:]
-                cached.append(_Block(*added, self.static, self.opening))
+                cached.append(_Block(*added, self.static, self.opening, self.needs_repair))
             start = stop
 
     def add_message(self, number: int, message: Message) -> None:
@@ -128,6 +140,8 @@ class Prompt:
             tokens += ATTACHMENT_TOKENS * len(attachments)
         if calls := message.tool_calls or message.function_call:
             tokens += _hash_json(running, calls)
+            self.needs_repair |= has_invalid_arguments(calls)
+        self.needs_repair |= message.role in STATIC_ROLES and BILLING in text
         self._add(running.digest(), tokens or 1, (number, None))
         self._previous = self.hashes[-1].hex()
         if not self.opening and message.role in STATIC_ROLES:
@@ -141,6 +155,7 @@ class Prompt:
         self.places += block.places
         self.tokens += sum(block.sizes)
         self.static, self.opening = block.static, block.opening
+        self.needs_repair = block.needs_repair
         self._previous = self.hashes[-1].hex()
 
     def _add(self, digest: bytes, tokens: int, place: Place) -> None:

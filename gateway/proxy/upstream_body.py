@@ -56,10 +56,9 @@ def upstream_body(
 ) -> bytes:
     api, dialect = request.api, route.endpoint.dialect
     body: dict[str, object] = dict(request.fields)
+    api.adapt(body, dialect)
     for name in (*_OURS, *api.optional_fields.intersection(dialect.refuses)):
         body.pop(name, None)
-    if api.lenient_tools and not dialect.takes_strict_tools:
-        body["tools"] = api.lenient_tools
     if model != request.model:
         body["model"] = model
     if request.prompt.hashes:

@@ -34,10 +34,11 @@ class Messages(TranslatedApi):
     needs_max_tokens = True
 
     def __init__(self, fields: Fields, request_id: str) -> None:
-        chat = to_chat(fields)
+        translation = to_chat(fields)
+        chat = translation.chat
         if self.needs_max_tokens and chat["max_tokens"] is None:
             raise BadRequest("`max_tokens` is required: the longest reply wanted.", "max_tokens")
-        super().__init__(fields, request_id, OWN_FIELDS, chat)
+        super().__init__(fields, request_id, OWN_FIELDS, translation)
         self.session = self.session or session_in_metadata(fields)
         self.completion.keeps_reasoning = thinks(fields) is not False
         self._stop_sequences: list[str] = chat["stop"] or []
@@ -56,7 +57,7 @@ class Messages(TranslatedApi):
             case BlockStart(block):
                 empty = _empty(block)
                 yield {"type": "content_block_start", "index": index, "content_block": empty}
-            case BlockDelta(block, piece):
+            case BlockDelta(block, piece, _):
                 kind, name = _DELTAS[block.kind]
                 yield _delta(index, {"type": kind, name: piece})
             case BlockStop(block):

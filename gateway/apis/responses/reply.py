@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
-from gateway.apis.conversation import Json
+from gateway.apis.conversation import Json, parse_arguments
 from gateway.apis.responses.request import OWN_FIELDS, to_chat
-from gateway.apis.responses.tools import ToolSet, unwrap_input
+from gateway.apis.responses.tools import unwrap_input
 from gateway.apis.translated import TranslatedApi
 from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields, read
@@ -24,6 +24,8 @@ _ECHOED: Json = {
     "tool_choice": "auto",
     "tools": [],
     "top_p": None,
+    "top_logprobs": 0,
+    "previous_response_id": None,
 }
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
@@ -31,8 +33,7 @@ _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 
 class Responses(TranslatedApi):
     def __init__(self, fields: Fields, request_id: str) -> None:
-        self._tool_set = ToolSet()
-        super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields, self._tool_set))
+        super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields))
         self._id = request_id.removeprefix("req_")
         self._created_at = int(time.time())
         given = {name: read(fields, name, Any) for name in _ECHOED}
@@ -60,8 +61,12 @@ class Responses(TranslatedApi):
                 yield _item_event("added", block, item)
                 if block.kind is not Kind.CALL:
                     yield self._event(block, "content_part.added", part=_part(block, ""))
-            case BlockDelta(block, piece) if not self._is_custom(block):
-                yield self._event(block, f"{self._channel(block)}.delta", delta=piece)
+            case BlockDelta(block, piece, logprobs) if block.kind is Kind.TEXT:
+                yield self._event(block, "output_text.delta", delta=piece, logprobs=logprobs)
+            case BlockDelta(block, piece, _) if block.kind is Kind.REASONING:
+                yield self._event(block, "reasoning_text.delta", delta=piece)
+            case BlockDelta(block, piece, _) if self.tool_set.origin(block.name).kind == "function":
+                yield self._event(block, "function_call_arguments.delta", delta=piece)
             case BlockStop(block):
                 yield from self._block_stop_events(block)
 
@@ -88,16 +93,18 @@ class Responses(TranslatedApi):
         return event | {"sequence_number": number}
 
     def _block_stop_events(self, block: Block) -> Iterator[Json]:
-        item, channel = self._whole_item(block), self._channel(block)
-        if self._is_custom(block):
-            # A custom tool's input is wrapped in JSON, which can be decoded only when complete.
-            yield self._event(block, f"{channel}.delta", delta=item["input"])
-            yield self._event(block, f"{channel}.done", input=item["input"])
-        elif block.kind is Kind.CALL:
-            yield self._event(block, f"{channel}.done", name=item["name"], arguments=block.text)
-        else:
-            yield self._event(block, f"{channel}.done", text=block.text)
-            yield self._event(block, "content_part.done", part=item["content"][0])
+        item = self._whole_item(block)
+        match item:
+            case {"type": "custom_tool_call", "input": text}:
+                # A custom tool's input is wrapped in JSON, which can be decoded only when complete.
+                yield self._event(block, "custom_tool_call_input.delta", delta=text)
+                yield self._event(block, "custom_tool_call_input.done", input=text)
+            case {"type": "function_call", "name": name, "arguments": text}:
+                yield self._event(block, "function_call_arguments.done", name=name, arguments=text)
+            case {"content": [part]}:
+                whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+                yield self._event(block, f"{part['type']}.done", **whole)
+                yield self._event(block, "content_part.done", part=part)
         yield _item_event("done", block, item)
 
     def _event(self, block: Block, what: str, **more: object) -> Json:
@@ -105,17 +112,7 @@ class Responses(TranslatedApi):
         event["output_index"] = block.index
         if block.kind is not Kind.CALL:
             event["content_index"] = 0
-        if what.startswith("output_text"):
-            event["logprobs"] = []
         return event
-
-    def _channel(self, block: Block) -> str:
-        if block.kind is Kind.CALL:
-            return "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
-        return "output_text" if block.kind is Kind.TEXT else "reasoning_text"
-
-    def _is_custom(self, block: Block) -> bool:
-        return block.kind is Kind.CALL and self._tool_set.origin(block.name).is_custom
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
@@ -124,16 +121,20 @@ class Responses(TranslatedApi):
         return self._item(block, block.text, "incomplete" if block.is_truncated else "completed")
 
     def _item(self, block: Block, text: str, status: str) -> Json:
-        item = {"id": self._item_id(block), "status": status}
+        item: Json = {"id": self._item_id(block), "status": status}
         if block.kind is Kind.REASONING:
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block, text)]}
         if block.kind is Kind.TEXT:
             return {**item, "type": "message", "role": "assistant", "content": [_part(block, text)]}
-        origin = self._tool_set.origin(block.name)
-        item |= {"call_id": block.call_id, "name": origin.name}
+        origin = self.tool_set.origin(block.name)
+        item["call_id"] = block.call_id
+        if origin.kind == "tool_search":
+            search = {"execution": "client", "arguments": parse_arguments(text) or {}}
+            return {**item, "type": "tool_search_call", **search}
+        item["name"] = origin.name
         if origin.namespace:
             item["namespace"] = origin.namespace
-        if origin.is_custom:
+        if origin.kind == "custom":
             return {**item, "type": "custom_tool_call", "input": unwrap_input(text)}
         return {**item, "type": "function_call", "arguments": text}
 
@@ -177,7 +178,12 @@ def _failure_code(error: ApiError) -> str:
 def _part(block: Block, text: str) -> Json:
     if block.kind is Kind.REASONING:
         return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": []}
+    return {
+        "type": "output_text",
+        "text": text,
+        "annotations": [],
+        "logprobs": block.logprobs if text else [],
+    }
 
 
 def _item_event(change: str, block: Block, item: Json) -> Json:

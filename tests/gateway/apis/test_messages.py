@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from gateway.prompt.repairs import attachment_note
 from tests.gateway.apis.replies import chunk, event, will_say
 from tests.gateway.rig import prose
 from tests.messages import assistant, system, user
@@ -92,7 +93,7 @@ async def test_history_becomes_chat_messages(engine, ask):
     )
     function = {"name": "clock", "arguments": '{"zone": "Åbo"}'}
     calls = [{"id": each, "type": "function", "function": function} for each in "ab"]
-    failed = "The tool failed.\n\n[The tool gave content of type document, which cannot be shown.]"
+    failed = f"The tool failed.\n\n{attachment_note('document')}"
     assert engine.requests[-1].body["messages"] == [
         system("Be brief.\n\nBe kind."),
         user([text("What time is it here?"), IMAGE_PART]),
