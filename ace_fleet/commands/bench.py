@@ -1,7 +1,6 @@
 """`ace-fleet bench`: what a server's cache does for a set of conversations."""
 
 import asyncio
-import math
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from ace_fleet.commands.options import Count, Fraction
 from ace_fleet.commands.workload_file import read_workload
 from replay.workload import Conversation
 
@@ -19,12 +19,6 @@ if TYPE_CHECKING:
     from replay.summary import Summary
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
-
-
-def _finite(context: click.Context, option: click.Parameter, seconds: float) -> float:
-    if math.isnan(seconds):
-        raise click.BadParameter("give a number of seconds")
-    return seconds
 
 
 def _plot_path(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
@@ -41,21 +35,19 @@ def _plot_path(context: click.Context, option: click.Parameter, path: Path | Non
 @click.option("--url", default="http://127.0.0.1:8000", help="Any OpenAI-compatible server.")
 @click.option("--key", default="", envvar="ACE_KEY", show_envvar=True, help="Its API key.")
 @click.option("--model", default="default")
-@click.option("--concurrency", default=1, type=click.IntRange(1, 10_000), help="Users at once.")
+@click.option("--concurrency", default=1, type=Count(1, 10_000), help="Users at once.")
 @click.option(
     "--think-time",
     default=0.0,
-    type=click.FloatRange(0, 3600),
-    callback=_finite,
+    type=Fraction(0, 3600),
     help="Seconds between a conversation's turns.",
 )
-@click.option("--conversations", type=click.IntRange(1), help="Replay only the first so many.")
-@click.option("--max-tokens", default=16, type=click.IntRange(1, 1 << 20), help="Of each reply.")
+@click.option("--conversations", type=Count(1), help="Replay only the first so many.")
+@click.option("--max-tokens", default=16, type=Count(1, 1 << 20), help="Of each reply.")
 @click.option(
     "--timeout",
     default=600.0,
-    type=click.FloatRange(0, 86_400, min_open=True),
-    callback=_finite,
+    type=Fraction(0, 86_400, min_open=True),
     help="Seconds for each request.",
 )
 @click.option("--seed", default=0, help="Of a built-in workload.")

@@ -1,41 +1,44 @@
 """Flags, and kinds of value, that several commands take."""
 
 import os
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from ace_fleet.data_folder import default_data_dir
+from fleet.numbers import NumberError, parse_float, parse_int
 from workers.machine.executables import allowed_executables
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PORT = click.IntRange(0, 65535)
 
-_COUNT = re.compile(r"(\d{1,13}|\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,4}\.\d{1,3}(?=\s*[km]))\s*([km]?)")
-_SCALES = {"": 1, "k": 1000, "m": 1_000_000}
 
-
-class Tokens(click.ParamType[int]):
-    """A count as people write it: 500000, 500,000, 500k or 0.5M."""
+class Count(click.IntRange):
+    """A whole number as people write it: 500000, 500,000, 500k or 0.5M."""
 
     name = "n"
 
-    def __init__(self, least: int) -> None:
-        self._least = least
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(_number(parse_int, value), param, ctx)
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if count := _COUNT.fullmatch(str(value).strip().lower()):
-            tokens = int(Decimal(re.sub("[,_]", "", count[1])) * _SCALES[count[2]])
-            if tokens >= self._least:
-                return tokens
-        raise click.BadParameter(
-            f"give a number of tokens from {self._least} up, such as 500000, 500k or 1.5M"
-        )
+
+class Fraction(click.FloatRange):
+    """A number that may have a fraction, as people write it: 0.5 or 0,5."""
+
+    name = "x"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(_number(parse_float, value), param, ctx)
+
+
+def _number(parse: Callable[[str], float], value: Any) -> Any:
+    try:
+        return parse(value) if isinstance(value, str) else value
+    except NumberError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def text(context: click.Context, option: click.Parameter, value: str | None) -> str | None:

@@ -32,7 +32,7 @@ def control(host: str, port: int) -> None:
 
 @click.command()
 @options.address
-@click.option("--processes", default=1, type=click.IntRange(1, 256), help="Sharing the one port.")
+@click.option("--processes", default=1, type=options.Count(1, 256), help="Sharing the one port.")
 def gateway(host: str, port: int, processes: int) -> None:
     """Run a gateway: /v1 only. Start as many as you need."""
     from gateway.server import serve

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any, get_args
 
 import click
 
-from ace_fleet.commands.options import Tokens
+from ace_fleet.commands.options import Count
 from bus.catalog import Eviction
 
 if TYPE_CHECKING:
@@ -18,19 +18,19 @@ _COUNTS = ("total", "engines")  # the fields of an outcome that the JSON has in 
 
 @click.command()
 @click.argument("file", metavar="TRACE", type=click.File("rb"))
-@click.option("--capacity-tokens", default="1M", type=Tokens(1), help="Each engine's cache.")
-@click.option("--engines", default=1, type=click.IntRange(1, 256))
+@click.option("--capacity-tokens", default="1M", type=Count(1), help="Each engine's cache.")
+@click.option("--engines", default=1, type=Count(1, 256))
 @click.option("--policy", default="adaptive", type=click.Choice([*get_args(Eviction), "belady"]))
 @click.option("--routing", default="locality", type=click.Choice(["locality", "round_robin"]))
 @click.option(
     "--block-tokens",
     default=512,
-    type=click.IntRange(1, 1 << 20),
+    type=Count(1, 1 << 20),
     help="The tokens that one of the trace's ids stands for.",
 )
 @click.option(
     "--agents",
-    type=click.IntRange(1, 4096),
+    type=Count(1, 4096),
     help="Run this many sessions at once for an hour, each turn sent after the last is answered.",
 )
 @click.option(
@@ -38,7 +38,7 @@ _COUNTS = ("total", "engines")  # the fields of an outcome that the JSON has in 
     default=None,
     help="Time the requests with the gateway's queue, as --agents does, or without it.",
 )
-@click.option("--host-tokens", default="0", type=Tokens(0), help="Each engine's host tier.")
+@click.option("--host-tokens", default="0", type=Count(0), help="Each engine's host tier.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def simulate(
     file: IO[bytes],

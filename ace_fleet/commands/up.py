@@ -1,6 +1,5 @@
 """`ace-fleet up`, whose flags become the options of one deployment."""
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, get_args
 import click
 
 from ace_fleet.commands import options
-from ace_fleet.commands.options import Tokens
+from ace_fleet.commands.options import Count, Fraction
 from ace_fleet.installation import install_engine_extra
 from bus.catalog import DType, EngineOptions, Eviction, Quantization
 from workers.machine.engine_extra import missing_engine_modules
@@ -21,14 +20,8 @@ _DEFAULTS = EngineOptions()
 
 
 def _share(name: str, help: str) -> Callable[[options.Command], options.Command]:
-    def number(context: click.Context, option: click.Parameter, value: float) -> float:
-        if math.isnan(value):  # NaN passes click's range check
-            raise click.BadParameter("give a number from 0 to 0.9")
-        return value
-
     default = getattr(_DEFAULTS, f"{name}_share")
-    kind = click.FloatRange(0, 0.9)
-    return click.option(f"--{name}-share", default=default, type=kind, callback=number, help=help)
+    return click.option(f"--{name}-share", default=default, type=Fraction(0, 0.9), help=help)
 
 
 @click.command()
@@ -45,26 +38,26 @@ def _share(name: str, help: str) -> Callable[[options.Command], options.Command]
     "--alias", default="default", callback=options.text, help="The name that clients ask for."
 )
 @click.option("--no-engine", is_flag=True, help="Host no model: route to engines of your own.")
-@click.option("--engines", default=1, type=click.IntRange(1, 64), help="How many to host.")
+@click.option("--engines", default=1, type=Count(1, 64), help="How many to host.")
 @click.option(
     "--prefill-engines",
     default=0,
-    type=click.IntRange(min=0),
+    type=Count(min=0),
     help="How many of them read long prompts for the others.",
 )
 @click.option(
     "--kv-tokens",
-    type=Tokens(64),
+    type=Count(64),
     show_default="from free memory",
     help="Each engine's KV cache on its device.",
 )
 @click.option(
-    "--host-kv-tokens", default=0, type=Tokens(0), help="Each engine's tier in RAM. 0: none."
+    "--host-kv-tokens", default=0, type=Count(0), help="Each engine's tier in RAM. 0: none."
 )
 @click.option(
     "--disk-kv-tokens",
     default=0,
-    type=Tokens(0),
+    type=Count(0),
     help="Each engine's tier in the data folder, which holds prompts' tokens. 0: none.",
 )
 @click.option("--eviction", default=_DEFAULTS.eviction, type=click.Choice(get_args(Eviction)))

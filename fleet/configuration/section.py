@@ -64,7 +64,8 @@ class Section:
 
     def save(self, target: Any, entry: Entry) -> Any:
         """`target` is None for an object that is new."""
-        serializer = self.serializer(target, {n: entry[n] for n in entry if n in self._fields})
+        fields = {name: entry[name] for name in entry if name in self._fields}
+        serializer = self.serializer(target, fields, context={"from_file": True})
         serializer.is_valid(raise_exception=True)
         return serializer.save()
 

@@ -25,8 +25,6 @@ class Input:
         match self.kind:
             case "lines":
                 return [line.strip() for line in text.splitlines() if line.strip()]
-            case "number":
-                return "".join(text.replace(",", "").split())
         return text
 
     def format(self, value: Any) -> str:

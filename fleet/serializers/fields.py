@@ -1,5 +1,6 @@
 """Serializer fields that several objects share, with their limits."""
 
+import copy
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -10,6 +11,7 @@ from rest_framework import serializers
 from rest_framework.validators import UniqueValidator
 
 from fleet.models import DevKey
+from fleet.numbers import NumberError, parse_float, parse_int
 from gateway.upstream.url import normalize
 
 S = TypeVar("S", bound=serializers.BaseSerializer[Any])
@@ -29,7 +31,10 @@ def validated(serializer: S) -> S:
 
 
 class Strict(serializers.Serializer[Any]):
-    """Refuses a field that it does not know, since a typo would else be dropped in silence."""
+    """Refuses a field that it does not know, since a typo would else be dropped in silence.
+
+    A number may be given as text, as people type it.
+    """
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, Mapping) and (unknown := [k for k in data if k not in self.fields]):
@@ -37,13 +42,37 @@ class Strict(serializers.Serializer[Any]):
             raise serializers.ValidationError(
                 {name: [f"Unknown field. The fields are: {known}."] for name in unknown[:20]}
             )
+        if isinstance(data, dict):
+            data = self._with_numbers(data)
         return super().to_internal_value(data)
+
+    def _with_numbers(self, data: dict[str, Any]) -> dict[str, Any]:
+        parsed, errors = copy.copy(data), {}
+        for name, value in data.items():
+            if isinstance(value, str) and value and not self.fields[name].read_only:
+                try:
+                    parsed[name] = _as_number(self.fields[name], value)
+                except NumberError as error:
+                    errors[name] = [str(error)]
+        if errors:
+            raise serializers.ValidationError(errors)
+        return parsed
 
     def update(self, instance: Any, validated_data: dict[str, Any]) -> Any:
         for name, value in validated_data.items():
             setattr(instance, name, value)
         instance.save()
         return instance
+
+
+def _as_number(field: serializers.Field[Any, Any, Any, Any], text: str) -> object:
+    """The number in the text of a numeric field. Any other field's text is returned as it is."""
+    if isinstance(field, serializers.IntegerField):
+        return parse_int(text)
+    if not isinstance(field, serializers.FloatField):
+        return text
+    is_yaml_float = field.context.get("from_file") and re.fullmatch(r"\d+\.\d+", text)
+    return text if is_yaml_float else parse_float(text)
 
 
 class Name(serializers.CharField):

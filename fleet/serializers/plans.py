@@ -1,7 +1,5 @@
 """Capacity plans, and the traces that they replay."""
 
-import re
-from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -13,6 +11,7 @@ from fleet.audit.changes import Change
 from fleet.audit.log import record
 from fleet.live.traffic import traffic
 from fleet.models import Plan
+from fleet.numbers import NumberError, parse_ints
 from fleet.planner.recording import as_trace, fitting_block_tokens
 from fleet.planner.sweep import Refusal, Summary, SweepJob, run_sweep
 from fleet.serializers.fields import MAX_COUNT, Name, Strict
@@ -26,10 +25,6 @@ NO_TRAFFIC = "No request has passed since the control plane started. Send some f
 
 _SIZES_TRIED = 8
 _ROUND_SIZES = [digit * 10**power for power in range(2, 12) for digit in (1, 2, 5)]
-# A comma separates numbers, unless it groups thousands.
-_WORD = re.compile(r"\d{1,3}(?:,\d{3})+(?![\w.])|[\d.]+\s*[kmb]\b|[^\s,;]+", re.IGNORECASE)
-_SCALED = re.compile(r"(\d{1,12}(?:\.\d{1,3})?)\s*([kmb])", re.IGNORECASE)
-_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9}
 
 
 class Counts(serializers.ListField):
@@ -40,20 +35,20 @@ class Counts(serializers.ListField):
         super().__init__(child=child, max_length=max_length, required=False, **options)
 
     def to_internal_value(self, data: Any) -> list[int]:
-        text = " ".join(map(str, data)) if isinstance(data, list) else str(data)
+        text = "; ".join(map(str, data)) if isinstance(data, list) else str(data)
         if len(text) > 1000:
             self.fail("max_length", max_length=self.max_length)
-        return sorted({self._count(word) for word in _WORD.findall(text)})
-
-    def _count(self, word: str) -> int:
-        number: object = word.replace(",", "")
-        if scaled := _SCALED.fullmatch(word):
-            number = int(Decimal(scaled[1]) * _SCALES[scaled[2].lower()])
         try:
-            return int(self.child.run_validation(number))
+            return sorted({self._checked(count) for count in parse_ints(text)})
+        except NumberError as error:
+            raise serializers.ValidationError(str(error)) from None
+
+    def _checked(self, count: int) -> int:
+        try:
+            return int(self.child.run_validation(count))
         except serializers.ValidationError as error:
             raise serializers.ValidationError(
-                [f"“{word}”: {why}" for why in error.detail]
+                [f"{count:,}: {why}" for why in error.detail]
             ) from None
 
 
