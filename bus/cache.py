@@ -66,6 +66,7 @@ class Load(Struct, frozen=True, kw_only=True, tag=True):
     gateway: str
     endpoints: dict[str, tuple[int, int]]  # requests in flight, and tokens still to prefill
     running: dict[int, int]  # requests in flight, by dev key
+    reserved: dict[int, int] = {}  # tokens that they are expected to use, by dev key
     spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by dev key
     at: float
 

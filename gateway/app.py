@@ -140,7 +140,7 @@ class Gateway:
     async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
         """Only engines know which sessions there are, so an unknown id gets the same answer."""
         in_flight, salt = self.state.in_flight, self.state.secret.tenant_salt(key.tenant)
-        in_flight.admit(key, time.time())
+        in_flight.admit(key, time.monotonic())
         try:
             command = CloseSession(name=sessions.hold_name(salt, session))
             await self._link.publish(COMMANDS, [command])
@@ -148,7 +148,7 @@ class Gateway:
             message = "Redis is away, so the session is still open. Try again, or let it time out."
             raise ApiError(503, "not_ready", message, retry_after=1) from None
         finally:
-            in_flight.release(key, 0, time.time())
+            in_flight.release(key, 0, time.monotonic())
         return {"id": session, "object": "session", "deleted": True}
 
     def _authenticate(

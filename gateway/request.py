@@ -69,6 +69,13 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         position = min(self.prompt.static, self.reusable_segments - 1)
         return int.from_bytes(self.prompt.hashes[position])
 
+    def output_tokens(self, typical_reply: float) -> int:
+        """The tokens that its replies are expected to have in all."""
+        if not self.prompt.hashes:
+            return 0
+        limits = (_count(self.fields, "max_completion_tokens"), _count(self.fields, "max_tokens"))
+        return min(filter(None, (*limits, round(typical_reply)))) * (_count(self.fields, "n") or 1)
+
     def chain(self, upstream_model: str, segments: int = 0) -> Chain:
         """The reusable segments, or this many, with hashes that no other salt or model shares."""
         count = segments or self.reusable_segments
@@ -131,6 +138,12 @@ def reusable_segments(prompt: Prompt, skills: Skills) -> int:
     if skills.radix_cache_attention:
         return len(prompt.hashes)
     return prompt.static if skills.prefix_kv_cache else 0
+
+
+def _count(fields: Fields, name: str) -> int:
+    """A field that holds a count, or 0. The engine judges any other value."""
+    digits = bytes(fields.get(name, b""))
+    return int(digits) if digits.isdigit() and len(digits) < 10 else 0
 
 
 def _apply_grant(request: ParsedRequest, grant: Grant) -> ParsedRequest:

@@ -33,6 +33,7 @@ class Sync:
         self._link = link
         self._tasks: list[asyncio.Task[None]] = []
         self._alone = False
+        self._replaying = True  # until the index stream gives back this gateway's first entry
         self._connected = False
         self._workers: dict[str, WorkerHeartbeat] = {}
         self._keep_absent_workers_until = 0.0
@@ -83,12 +84,13 @@ class Sync:
         state = self._state
         async for events in self._link.follow(INDEX, replay=True):
             if isinstance(events[0], Load) and events[0].gateway == state.name:
+                self._replaying = False
                 continue
             for event in events:
                 state.index.apply(event)
                 if isinstance(event, Load):
                     self._alone = False
-                    state.in_flight.merge_peer(event, time.time())
+                    state.in_flight.merge_peer(event, time.monotonic(), self._replaying)
             await asyncio.sleep(0)  # a long replay must not hold up requests
 
     async def _publish_events(self) -> None:
@@ -110,7 +112,7 @@ class Sync:
         events = list(state.unsent)
         state.unsent.clear()
         entries = [
-            [state.in_flight.to_load(time.time()), *events[start : start + EVENTS_PER_ENTRY]]
+            [state.in_flight.to_load(), *events[start : start + EVENTS_PER_ENTRY]]
             for start in range(0, len(events) or 1, EVENTS_PER_ENTRY)
         ]
         await self._link.publish_each(INDEX, entries)
@@ -140,9 +142,9 @@ class Sync:
         state.endpoints.set_workers([workers[name] for name in sorted(workers)])
 
     async def _expire(self) -> None:
-        state, now = self._state, time.time()
-        state.in_flight.expire(now)
-        state.index.expire(now)
+        state = self._state
+        state.in_flight.expire(time.monotonic())
+        state.index.expire(time.time())
         state.uploads.expire()
         if state.in_flight.busy:
             state.needs_publish.set()

@@ -1,10 +1,11 @@
 """The requests that are running, by endpoint and by key, in this gateway and in the others."""
 
 import asyncio
+import time
 
 from bus.cache import Load
 from bus.catalog import DevKey
-from gateway.limits.rate_limits import RateLimiter, over_limit
+from gateway.limits.rate_limits import WINDOW_SECONDS, RateLimiter, over_limit
 
 PEER_SECONDS = 3.0  # a gateway with anything running says so every second
 PEER_UPDATE_SECONDS = 0.1  # another gateway reports a request's end within this time
@@ -13,16 +14,19 @@ _NOTHING = (0, 0)
 
 
 class InFlight:
+    """`now` is always the monotonic clock's."""
+
     def __init__(self, gateway: str) -> None:
         self._gateway = gateway
         self._endpoints: dict[str, tuple[int, int]] = {}
         self._running: dict[int, int] = {}  # only for keys with a limit
+        self._reserved: dict[int, int] = {}  # tokens, only for keys with `tpm`
         self._rate_limiter = RateLimiter()
         self._peers: dict[str, tuple[Load, float]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._endpoints or self._running)
+        return bool(self._endpoints or self._running or self._reserved)
 
     def of(self, endpoint: str) -> tuple[int, int]:
         """An endpoint's requests in flight and tokens still to prefill, from every gateway."""
@@ -37,26 +41,41 @@ class InFlight:
         if before[0] + in_flight:
             self._endpoints[endpoint] = (before[0] + in_flight, before[1] + queued)
 
-    async def wait_for_peer_update(self, key: DevKey) -> None:
+    async def wait_for_peer_update(self, key: DevKey, now: float, tokens: int = 0) -> None:
         """A client's next request may arrive before a peer has reported the end of its last."""
         for _ in range(PEER_UPDATE_POLLS):
-            if not (key.max_concurrent and self._peers):
-                return
-            here = self._running.get(key.id, 0)
-            if not here < key.max_concurrent <= here + self._running_elsewhere(key):
+            if not (self._peers and self._blocked_only_by_peers(key, now, tokens)):
                 return
             await asyncio.sleep(PEER_UPDATE_SECONDS / PEER_UPDATE_POLLS)
 
+    def check(self, key: DevKey, now: float) -> None:
+        """Refuses, with 429, a key that has reached one of its limits."""
+        self._rate_limiter.check(key, now)
+        limit = key.max_concurrent
+        if limit and self._running.get(key.id, 0) + self._running_elsewhere(key) >= limit:
+            raise over_limit(f"{limit} requests at once", 1)
+
     def admit(self, key: DevKey, now: float) -> None:
         """Counts a request of this key as running, or refuses it with 429."""
-        self._rate_limiter.check(key, now)
+        self.check(key, now)
         if key.max_concurrent is not None:
-            here = self._running.get(key.id, 0)
-            if here + self._running_elsewhere(key) >= key.max_concurrent:
-                raise over_limit(f"{key.max_concurrent} requests at once", 1)
-            self._running[key.id] = here + 1
+            self._running[key.id] = self._running.get(key.id, 0) + 1
         if key.rpm is not None:
             self._rate_limiter.record(key.id, 1, 0, now)
+
+    def reserve(self, key: DevKey, tokens: int, now: float) -> None:
+        """Holds tokens until `unreserve`, or refuses with 429. A key's lone request always fits."""
+        here = self._reserved.get(key.id, 0)
+        held = here + self._reserved_elsewhere(key)
+        if held and held + tokens > self._rate_limiter.tokens_left(key, now):
+            raise over_limit(
+                f"{key.tpm} tokens a minute, and its running requests hold {held} of them", 1
+            )
+        self._reserved[key.id] = here + tokens
+
+    def unreserve(self, key: DevKey, tokens: int) -> None:
+        if left := self._reserved.pop(key.id) - tokens:
+            self._reserved[key.id] = left
 
     def release(self, key: DevKey, tokens: int, now: float) -> None:
         """Ends an admitted request. `key` must be as it was at admission."""
@@ -65,20 +84,24 @@ class InFlight:
         if key.tpm is not None:
             self._rate_limiter.record(key.id, 0, tokens, now)
 
-    def to_load(self, now: float) -> Load:
+    def to_load(self) -> Load:
         return Load(
             gateway=self._gateway,
             endpoints=dict(self._endpoints),
             running=dict(self._running),
+            reserved=dict(self._reserved),
             spent=self._rate_limiter.take_delta(),
-            at=now,
+            at=time.time(),
         )
 
-    def merge_peer(self, load: Load, now: float) -> None:
+    def merge_peer(self, load: Load, now: float, replayed: bool = False) -> None:
+        """Only a replayed load, from before this gateway started, is dated by the wall clock."""
+        age = time.time() - load.at if replayed else 0.0
         self._peers.pop(load.gateway, None)
-        if load.endpoints or load.running:
+        if load.endpoints or load.running or load.reserved:
             self._peers[load.gateway] = (load, now)
-        self._rate_limiter.merge_peer(load.spent, min(load.at, now))
+        if abs(age) < WINDOW_SECONDS:
+            self._rate_limiter.merge_peer(load.spent, now - max(0.0, age))
 
     def expire(self, now: float) -> None:
         """Forgets the load of gateways that have stopped reporting."""
@@ -88,3 +111,15 @@ class InFlight:
 
     def _running_elsewhere(self, key: DevKey) -> int:
         return sum(load.running.get(key.id, 0) for load, _ in self._peers.values())
+
+    def _reserved_elsewhere(self, key: DevKey) -> int:
+        return sum(load.reserved.get(key.id, 0) for load, _ in self._peers.values())
+
+    def _blocked_only_by_peers(self, key: DevKey, now: float, tokens: int) -> bool:
+        if tokens:
+            here, elsewhere = self._reserved.get(key.id, 0), self._reserved_elsewhere(key)
+            room = max(0, self._rate_limiter.tokens_left(key, now) - tokens)
+        else:
+            here, elsewhere = self._running.get(key.id, 0), self._running_elsewhere(key)
+            room = (key.max_concurrent or 0) - 1
+        return here <= room < here + elsewhere

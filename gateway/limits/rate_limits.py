@@ -27,11 +27,14 @@ class Window:
             self._expire(at)
         self._spent.append((at, amount))
 
+    def total(self, now: float) -> int:
+        self._expire(now)
+        return self._total
+
     def wait(self, limit: int, now: float) -> int:
         """The seconds until less than `limit` stands spent."""
-        if self._total >= limit:
-            self._expire(now)
-        if (remaining := self._total) < limit:
+        remaining = self.total(now)
+        if remaining < limit:
             return 0
         for at, amount in self._spent:
             if (remaining := remaining - amount) < limit:
@@ -55,6 +58,9 @@ class RateLimiter:
             raise over_limit(f"{key.rpm} requests a minute", wait)
         if key.tpm is not None and (wait := self._tokens[key.id].wait(key.tpm, now)):
             raise over_limit(f"{key.tpm} tokens a minute", wait)
+
+    def tokens_left(self, key: DevKey, now: float) -> int:
+        return (key.tpm or 0) - self._tokens[key.id].total(now)
 
     def record(self, key: int, requests: int, tokens: int, now: float) -> None:
         self._count(key, requests, tokens, now)

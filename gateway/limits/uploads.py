@@ -97,6 +97,11 @@ class Uploads:
             raise ApiError(429, "too_many_uploads", cause, retry_after=1)
 
 
+def is_quick(body: bytes) -> bool:
+    """Whether the body may be parsed on the event loop."""
+    return len(body) <= QUICK_BODY_BYTES
+
+
 def _body_of(message: Message) -> bytes:
     if message["type"] == "http.disconnect":
         raise ClientGone

@@ -1,12 +1,13 @@
 """One request's way through the stages: parse, admit, route, send, relay and record."""
 
 import logging
-import time
 
+from bus.catalog import Rule
 from bus.usage import HUNG_UP
 from gateway.apis import APIS
 from gateway.errors import ApiError, ClientGone
-from gateway.limits.uploads import QUICK_BODY_BYTES
+from gateway.limits.admission import Admission
+from gateway.limits.uploads import is_quick
 from gateway.proxy.client import Client, Outcome, error_events, refusal
 from gateway.proxy.failover import Failover
 from gateway.proxy.recorder import Recorder
@@ -36,6 +37,7 @@ class RequestHandler:
         self._recorder = recorder
         self._head = head
         self._client = client
+        self._admission = Admission(state.in_flight, head.key)
         self._model = self._alias = ""
         self._request: ParsedRequest | None = None
         self._failover: Failover | None = None  # from admission on
@@ -65,7 +67,7 @@ class RequestHandler:
             return Outcome(200, answer)
         rules = routing_table.allowing(rules, steering_fields(request.fields))
         rules = in_order(rules, request.conversation)
-        await self._admit()
+        await self._admit(request, rules)
         failover = self._failover = Failover(self._router, self._recorder, request, rules)
         self._client.watch(failover.hang_up, self._keep_alive if request.stream else None)
         try:
@@ -91,28 +93,27 @@ class RequestHandler:
 
     async def _parse(self) -> ParsedRequest:
         uploads, head = self._state.uploads, self._head
+        await self._admission.check()
         body = await uploads.read(self._client.receive, head.headers, head.key.id)
-        if len(body) <= QUICK_BODY_BYTES:
+        if is_quick(body):
             return self._parse_body(body)
+        self._admission.admit()  # parsing is costly, so the request counts even if it is refused
         return await uploads.parse_in_thread(self._parse_body, body, head.key.id)
 
     def _parse_body(self, body: bytes) -> ParsedRequest:
         api, self._model = translate(self._head, body)
         return parse_request(self._head, api, self._model, self._state.secret)
 
-    async def _admit(self) -> None:
-        in_flight, key = self._state.in_flight, self._head.key
-        if key.max_concurrent:
-            await in_flight.wait_for_peer_update(key)
-        in_flight.admit(key, time.time())
+    async def _admit(self, request: ParsedRequest, rules: list[Rule]) -> None:
+        if self._head.key.tpm is not None:
+            await self._admission.reserve(self._router.expected_tokens(request, rules))
+        self._admission.admit()
 
     def _record(self, outcome: Outcome) -> None:
         """Runs before the last byte, so that the client's next request sees the new counts."""
         self._client.stop_watching()
-        result = None
-        if self._failover:
-            result = self._failover.close()
-            self._recorder.release(self._head.key, result, self._client.hung_up)
+        result = self._failover.close() if self._failover else None
+        self._recorder.release(self._admission, result, self._client.hung_up)
         self._recorder.request_ended(
             self._head, self._model, self._alias, self._request, result, outcome
         )

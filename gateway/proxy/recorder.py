@@ -5,9 +5,9 @@ import time
 from msgspec import Struct
 
 from bus.cache import Answered, Dispatched
-from bus.catalog import DevKey
 from bus.misses import MissEvidence
 from bus.usage import HUNG_UP, HUNG_UP_CODE, UsageRecord
+from gateway.limits.admission import Admission
 from gateway.proxy.client import Outcome
 from gateway.proxy.router import Route
 from gateway.request import ParsedRequest, RequestHead
@@ -68,10 +68,9 @@ class Recorder:
             )
         )
 
-    def release(self, key: DevKey, result: AttemptResult | None, hung_up: bool) -> None:
-        """Ends an admitted request, and charges its tokens to its key."""
-        tokens = _billable_tokens(result, hung_up) if result else 0
-        self._state.in_flight.release(key, tokens, time.time())
+    def release(self, admission: Admission, result: AttemptResult | None, hung_up: bool) -> None:
+        """Ends a request's claim on its key's limits, and charges the tokens that it used."""
+        admission.release(_billable_tokens(result, hung_up) if result else 0)
         self._state.needs_publish.set()
 
     def request_ended(

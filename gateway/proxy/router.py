@@ -72,6 +72,13 @@ class Router:
             return route
         return None
 
+    def expected_tokens(self, request: ParsedRequest, rules: list[Rule]) -> int:
+        """The uncached input and a typical reply, where the request would go now."""
+        route = self.route(request, rules, lambda endpoint: endpoint.health.up, ())
+        if route is None:
+            return request.prompt.tokens
+        return max(1, route.uncached_tokens + request.output_tokens(route.endpoint.reply_tokens))
+
     def route_prefill(self, request: ParsedRequest, decode: Route) -> Route | None:
         """The engine that is to prefill for `decode`. None if it should prefill for itself."""
         prompt = request.prompt

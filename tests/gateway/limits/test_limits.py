@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 from bus.cache import Load
 from gateway.errors import ApiError
-from gateway.limits import uploads
+from gateway.limits import admission, uploads
+from gateway.limits.admission import Admission
 from gateway.limits.in_flight import PEER_SECONDS, InFlight
 from gateway.limits.rate_limits import Window
 from tests.gateway.rig import dev_key, prose
@@ -46,6 +48,48 @@ async def test_tokens_a_minute_count_uncached_input_and_output(rig):
     assert statuses == [200] * 6 + [429]
 
 
+async def test_requests_at_once_reserve_their_tokens_across_gateways_until_they_end(rig):
+    engine = await rig.start(gateways=2, fault="hang")
+    await rig.publish(keys=(dev_key(tpm=2000),))
+    burst = [asyncio.create_task(rig.chat(user(prose(n, 3000)))) for n in range(30)]
+    await eventually(lambda: sum(each.done() for each in burst) == 28)
+    await eventually(lambda: rig.gateways[1].state.in_flight.of(engine.url)[0] == 2)
+    refused = await rig.chat(user(prose("elsewhere", 3000)), via=1)
+    assert (refused.status, "running requests hold" in refused.message) == (429, True)
+    engine.resume.set()
+    assert sorted(each.status for each in await asyncio.gather(*burst)) == [200] * 2 + [429] * 28
+    # A lone request passes while any allowance remains, however large it is.
+    assert [(await rig.chat(user(prose(n, 40_000)), via=1)).status for n in "ab"] == [200, 429]
+
+
+async def test_cached_input_and_a_short_reply_reserve_little(rig):
+    engine = await rig.start()
+    await rig.publish(keys=(dev_key(tpm=2000),))
+    document = user(prose("document", 6000))
+    await rig.chat(document)
+    engine.fault = "hang"
+    burst = asyncio.gather(*(rig.chat(document, user(str(n)), max_tokens=8) for n in range(10)))
+    await eventually(lambda: engine.active == 10)
+    engine.resume.set()
+    assert {each.status for each in await burst} == {200}
+
+
+async def test_a_limit_goes_by_elapsed_time_when_the_clock_is_set_back(monkeypatch):
+    in_flight, key = InFlight("here"), dev_key(rpm=2)
+    peer = InFlight("there")
+    for each in (in_flight, peer):
+        Admission(each, key).admit()
+    load, wall, elapsed = peer.to_load(), time.time(), time.monotonic()
+    monkeypatch.setattr(time, "time", lambda: wall - 3600)
+    in_flight.merge_peer(load, elapsed)
+    with pytest.raises(ApiError, match="2 requests a minute"):
+        Admission(in_flight, key).admit()
+    monkeypatch.setattr(admission, "monotonic", lambda: elapsed + 61)
+    in_flight.merge_peer(load, elapsed + 61, replayed=True)  # it is an hour ahead of the clock
+    for _ in range(2):
+        Admission(in_flight, key).admit()
+
+
 async def test_concurrency_is_counted_across_gateways(rig):
     engine = await rig.start(gateways=2, fault="stall")
     await rig.publish(keys=(dev_key(max_concurrent=1),))
@@ -67,9 +111,9 @@ async def test_a_request_that_has_just_ended_elsewhere_does_not_cost_its_client_
 
     merge_peer({key.id: 1})
     asyncio.get_running_loop().call_soon(merge_peer, {})
-    await in_flight.wait_for_peer_update(key)
+    await in_flight.wait_for_peer_update(key, 0)
     in_flight.admit(key, 0)
-    assert in_flight.to_load(0).running == {key.id: 1}
+    assert in_flight.to_load().running == {key.id: 1}
 
 
 def test_a_window_frees_what_is_a_minute_old():
@@ -89,12 +133,27 @@ def test_a_dead_gateways_load_is_forgotten():
     assert in_flight.of("e") == (0, 0)
 
 
-async def test_the_key_is_checked_before_the_body_is_read(rig):
+@pytest.mark.parametrize(
+    ("limit", "status"),
+    [({"expires_at": 1}, 401), ({"rpm": 1}, 429), ({"tpm": 1}, 429), ({"max_concurrent": 1}, 429)],
+)
+async def test_the_key_and_its_limits_are_checked_before_the_body_is_read(rig, limit, status):
+    await rig.start(fault="stall")
+    await rig.publish(keys=(dev_key(**limit),))
+    async with rig.open({**STREAM, "stream": "max_concurrent" in limit}):
+        reader, writer = await asyncio.open_connection("127.0.0.1", rig.url.rpartition(":")[2])
+        writer.write(
+            b"POST /v1/responses HTTP/1.1\r\nX-Api-Key: key\r\nContent-Length: 99\r\n\r\n{"
+        )
+        assert b" %d " % status in await reader.readline()
+        writer.close()
+
+
+async def test_a_refused_request_counts_only_if_it_was_costly_to_parse(rig):
     await rig.start()
-    reader, writer = await asyncio.open_connection("127.0.0.1", rig.url.rpartition(":")[2])
-    writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9999\r\n\r\n{")
-    assert b" 401 " in await reader.readline()
-    writer.close()
+    await rig.publish(keys=(dev_key(rpm=1),))
+    bodies = [b"{", b"{", b"{" + b" " * (2 << 20), b"{"]
+    assert [(await rig.post(body)).status for body in bodies] == [400, 400, 400, 429]
 
 
 async def test_slow_uploads_are_bounded_in_time_and_in_sum(monkeypatch):
