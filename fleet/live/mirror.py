@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bus.cache import Node, TreeReport
+from bus.presence import EndpointLoad, QueueStatus
 from fleet.live.requests_by_node import RequestsByNode
 from fleet.live.thrash import Thrash
 
@@ -28,6 +29,8 @@ class Summary(msgspec.Struct, kw_only=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     thrash: Thrash | None = None
+    load: EndpointLoad | None = None
+    queue: QueueStatus | None = None  # of its destination
 
 
 class Tree(Summary, kw_only=True):

@@ -13,6 +13,7 @@ from bus.runtimes import ACE
 from bus.topics import COMMANDS, INDEX, TREES
 from fleet.endpoints.status import Presence
 from fleet.live.estimates import Estimates
+from fleet.live.queues import queue_views
 from fleet.live.thrash import ThrashDetector
 from fleet.live.traffic import traffic
 from fleet.live.tree_mirrors import TreeMirrors
@@ -87,6 +88,7 @@ class Observer:
         self._seen_at |= dict.fromkeys(hosted | outside, now)
         self._tree_mirrors.set_destinations(hosted | outside)
         self._tree_mirrors.set_thrashing(self._thrash.warnings(time.time()))
+        self._tree_mirrors.set_queues(queue_views(presence.gateways))
         for url in [url for url, at in self._seen_at.items() if now - at > _GRACE_SECONDS]:
             self._forget(url)
         for report in self._estimates.show(outside, hosted):

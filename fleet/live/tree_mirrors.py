@@ -10,6 +10,7 @@ import msgspec
 from bus.cache import TreeReport
 from fleet.live.frame_queue import FrameQueue
 from fleet.live.mirror import Change, Tree, TreeMirror
+from fleet.live.queues import QueueView
 from fleet.live.thrash import Thrash
 
 _EVICTIONS_KEPT = 50
@@ -64,6 +65,13 @@ class TreeMirrors:
         for url, mirror in self.mirrors.items():
             if mirror.summary.thrash != thrashing.get(url):
                 mirror.summary.thrash = thrashing.get(url)
+                self._send_summary(mirror)
+
+    def set_queues(self, views: Mapping[str, QueueView]) -> None:
+        for url, mirror in self.mirrors.items():
+            summary, view = mirror.summary, views.get(url, QueueView())
+            if (summary.load, summary.queue) != view:
+                summary.load, summary.queue = view
                 self._send_summary(mirror)
 
     def forget(self, url: str) -> None:

@@ -40,6 +40,23 @@ class ThrashSerializer(serializers.Serializer[Any]):
     prompt_tokens = serializers.IntegerField()
 
 
+class LoadSerializer(serializers.Serializer[Any]):
+    running = serializers.IntegerField(help_text="Conversations, as are `idle` and `waiting`.")
+    idle = serializers.IntegerField(help_text="Between two turns, with their room held.")
+    waiting = serializers.IntegerField()
+    running_tokens = serializers.IntegerField()
+    idle_tokens = serializers.IntegerField()
+    waiting_tokens = serializers.IntegerField()
+    capacity_tokens = serializers.IntegerField(allow_null=True)
+    max_in_flight = serializers.IntegerField(allow_null=True, help_text="Configured or learned.")
+
+
+class QueueSerializer(serializers.Serializer[Any]):
+    destination = serializers.CharField()
+    waiting = serializers.DictField(child=serializers.IntegerField(), help_text="By priority.")
+    longest_wait_seconds = serializers.FloatField()
+
+
 class TreeSerializer(serializers.Serializer[Any]):
     url = serializers.CharField()
     exact = serializers.BooleanField()
@@ -54,6 +71,8 @@ class TreeSerializer(serializers.Serializer[Any]):
     prompt_tokens = serializers.IntegerField()
     cached_tokens = serializers.IntegerField()
     thrash = ThrashSerializer(allow_null=True)
+    load = LoadSerializer(allow_null=True)
+    queue = QueueSerializer(allow_null=True)
     nodes = NodeSerializer(many=True)
 
 

@@ -137,9 +137,10 @@ def announce(roster, heartbeat):
     bus(lambda link: link.announce(lasting, heartbeat.name, heartbeat))
 
 
-def gateway_sees(name="gateway", **status):
+def gateway_sees(name="gateway", queues=(), **status):
     known = {"url": OUTSIDE, "destination": "gpus", "healthy": True, "engine": "vllm"}
-    announce(GATEWAYS, GatewayHeartbeat(name=name, endpoints=(EndpointStatus(**known | status),)))
+    endpoints = (EndpointStatus(**known | status),)
+    announce(GATEWAYS, GatewayHeartbeat(name=name, endpoints=endpoints, queues=queues))
 
 
 def worker_runs(worker, deployment="local", **status):

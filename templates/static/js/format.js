@@ -29,3 +29,9 @@ export function show(root, texts) {
 }
 
 export const fromTemplate = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
+
+/** Reuses the rows that are there, so that focus and a text selection survive. */
+export function eachRow(list, template, items, fill) {
+  while (list.children.length > items.length) list.lastChild.remove();
+  items.forEach((item, number) => fill(list.children[number] ?? list.appendChild(fromTemplate(template)), item));
+}

@@ -2,8 +2,9 @@
 
 from playwright.sync_api import expect
 
+from bus.presence import EndpointLoad, QueueStatus
 from tests.browser import assert_accessible
-from tests.fleet.control import ReportingEngine, event, flushes, gateway_sees, node
+from tests.fleet.control import OUTSIDE, ReportingEngine, event, flushes, gateway_sees, node
 from tests.fleet.misses.samples import log_request
 from tests.parts import wait_for
 
@@ -107,6 +108,28 @@ def test_pause_flush_and_reconnect(page, server, api):
     expect(gauges.get_by_text("Estimated")).to_be_visible()
     expect(connection).to_have_text("Live")
     page.errors[:] = [error for error in page.errors if "ERR_CONNECTION_" not in error]
+
+
+def test_conversations_are_shown_against_the_capacity_and_gateways_queues_are_summed(page, api):
+    tokens = {"running_tokens": 3000, "idle_tokens": 4500, "waiting_tokens": 4500}
+    load = EndpointLoad(running=2, idle=3, waiting=4, capacity_tokens=8000, **tokens)
+    for name, waiting, longest in (("a", {"batch": 2}, 41), ("b", {"batch": 1, "normal": 1}, 3)):
+        queue = QueueStatus(destination="gpus", waiting=waiting, longest_wait_seconds=longest)
+        gateway_sees(name, queues=(queue,), load=load)
+    page.goto("/cache/")
+    card = page.get_by_role("region", name="Conversations")
+    expect(card).to_contain_text("2 running · 3 idle · 4 waiting")
+    expect(card).to_contain_text("7,500 of 8,000 tokens held; 4,500 waiting")
+    expect(card).to_contain_text("4 requests in the queue for gpus (1 normal, 3 batch)")
+    expect(card).to_contain_text("the longest for 41 s")
+    expect(card.locator(".load .running")).to_have_attribute("style", "width: 25%;")
+    assert api.trees()[OUTSIDE]["queue"]["waiting"] == {"batch": 3, "normal": 1}
+    assert_accessible(page)
+
+    for name in "ab":
+        gateway_sees(name)
+    expect(card.get_by_text("No request is waiting")).to_be_visible()
+    expect(card).to_contain_text("Capacity unknown")
 
 
 def test_fifty_thousand_nodes_take_few_bars_whatever_their_shape(page):

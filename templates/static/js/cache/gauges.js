@@ -1,6 +1,6 @@
 // The figures: totals, each endpoint's occupancy, and the warning for one that thrashes.
 
-import { compact, count, duration, fromTemplate, hostOf, percent, plural, show } from "../format.js";
+import { compact, count, duration, eachRow, hostOf, percent, plural, show } from "../format.js";
 
 const PARTS = {
   pinned_tokens: "pinned",
@@ -60,10 +60,4 @@ export function showThrash(list, endpoints) {
       remedy: exact ? "raise its deployment's kv_tokens or host_kv_tokens" : "give the engine more memory for its KV cache",
     });
   });
-}
-
-/** Reuses the rows that are there, so that focus and a text selection survive. */
-function eachRow(list, template, items, fill) {
-  while (list.children.length > items.length) list.lastChild.remove();
-  items.forEach((item, number) => fill(list.children[number] ?? list.appendChild(fromTemplate(template)), item));
 }

@@ -2,6 +2,7 @@
 
 import { hostOf } from "../format.js";
 import { Colours } from "./colours.js";
+import { showConversations } from "./conversations.js";
 import { Details } from "./details.js";
 import { Feed } from "./feed.js";
 import { showGauges, showThrash, showTotals } from "./gauges.js";
@@ -58,6 +59,7 @@ worker.onmessage = ({ data: scene }) => {
   offer(controls.tenant, tenants.map((name) => [name, name]).sort());
   showTotals(byId("totals"), shown);
   showGauges(byId("gauges"), endpoints);
+  showConversations(byId("conversations"), shown);
   showThrash(byId("thrash"), endpoints);
   details.show(scene.selected);
   feed.show(scene.evictions);
