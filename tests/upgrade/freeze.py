@@ -110,6 +110,8 @@ def main(scratch):
     facts["tokens_on_disk"] = fill_disk_tier(scratch, facts["key"])
     empty = [name for name, found in rows(data).items() if not found]
     assert not [name for name in empty if name.startswith("fleet_") and "_user_" not in name], empty
+    exported = ace_fleet("export", f"--data-dir={data}")
+    (kept / "fleet.yaml").write_text(exported.replace(str(data / "model"), "org/tiny"))
     sql(data, "UPDATE fleet_usagesettings SET retention_days = 36500")  # or its requests expire
     ace_fleet("backup", kept / "backup.zip", f"--data-dir={data}")
     with tarfile.open(kept / "data.tar.xz", "w:xz") as archive:

@@ -39,6 +39,8 @@ def test_what_a_released_version_stored_still_serves(version, kept_as, tmp_path)
                     {name: row[name] for name in expected[0]} for row in admin(path)["results"]
                 ]
                 assert [row for row in expected if row not in found] == [], path
+            assert {key["priority"] for key in admin("dev_keys")["results"]} == {"normal"}
+            assert {each["max_queue_seconds"] for each in admin("destinations")["results"]} == {240}
 
             assert sign_in(fleet.url, "viewer", PASSWORD)
             assert Conversation(fleet.url, facts["key"], "Hi.").say("Hi.").endpoint == engine.url

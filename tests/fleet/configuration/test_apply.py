@@ -19,6 +19,7 @@ from fleet.maintenance.quick_start import deploy_local
 from fleet.models import AuditEntry, Destination, DevKey, RoutingRule
 from tests.fleet.control import BACKEND, OUTSIDE, PASSWORD, TOKEN, catalog
 from tests.parts import wait_for
+from tests.upgrade.frozen import FROZEN
 
 AWKWARD = [
     "no",
@@ -67,6 +68,7 @@ def full_fleet(api):
     options = EngineOptions(kv_tokens=2048)
     deploy_local(model="org/m", alias="default", replicas=1, worker="local", options=options)
     api.patch(f"destinations/{Destination.objects.get().pk}", allowed_fields=["chat_template"])
+    api.patch(f"destinations/{Destination.objects.get().pk}", max_in_flight=3, max_queue_seconds=9)
     api.create("destinations", name="gpus", endpoints=[OUTSIDE], api_key="upstream-secret")
     api.patch("usage/settings", price_per_million_tokens=1e-7, currency="€")
     for name in AWKWARD:
@@ -74,7 +76,8 @@ def full_fleet(api):
         api.create("routing_rules", model_alias=name, destination="gpus", dev_key=key, weight=0)
     for rpm in (1, 2):
         key = api.create("dev_keys", name="twin", rpm=rpm, expires_at="2030-01-01T00:00:00.5")["id"]
-        api.create("routing_rules", **BACKEND, dev_key=key, priority=rpm)
+        api.patch(f"dev_keys/{key}", priority="batch")
+        api.create("routing_rules", **BACKEND, dev_key=key, priority=rpm, overflow_after_seconds=0)
 
 
 def without(text, title, position):
@@ -100,10 +103,20 @@ def test_an_export_recreates_the_fleet_and_prints_new_keys_once(cli, full_fleet)
     said = cli("apply", "-", text=text)
     assert cli("export") == text.replace("    has_api_key: true\n", "")
     assert "“gpus” needs its API key" in said
+    for line in ("max_in_flight: 3", "max_queue_seconds: 9", "overflow_after_seconds: 0", "batch"):
+        assert f" {line}\n" in text
     printed = {credential_digest(word) for word in said.split() if word.startswith("sk-ace-")}
     assert printed == {key.digest for key in catalog().keys}
     assert [key.name for key in catalog().keys] == [*AWKWARD, "twin", "twin"]
     assert cli("apply", "-", "--prune", text=text).startswith("No changes")
+
+
+@pytest.mark.parametrize("version", sorted(each.name for each in FROZEN.iterdir()))
+def test_a_released_versions_export_is_applied_whole(cli, version):
+    text = (FROZEN / version / "fleet.yaml").read_text()
+    cli("apply", "-", text=text)
+    without_secrets = text.replace("    has_api_key: true\n", "")
+    assert yaml.safe_load(cli("export")) == yaml.safe_load(without_secrets)
 
 
 def test_a_dry_run_shows_what_applying_then_does(cli, api):
