@@ -51,6 +51,7 @@ class Answered(Struct, frozen=True, kw_only=True, tag=True):
     cached_tokens: int | None
     at: float
     served: bool = True  # False: it was refused or never arrived, so nothing was cached
+    counted_for: str = ""  # the tenant whose traffic it is; empty for the fleet's own requests
 
 
 class Restarted(Struct, frozen=True, kw_only=True, tag=True):

@@ -10,7 +10,9 @@ from bus.engine import Hold
 from bus.secret import Secret
 
 GRANT_PREFIX = "ace-grant."
-WARM_UP_PREFIX = "warm_"  # of the id of a request that has a pin
+# The fleet's own requests are known by their ids, which only a gateway chooses.
+WARM_UP_PREFIX = "warm_"  # the request pins or warms a prefix
+COMPARISON_PREFIX = "copy_"  # the request repeats a turn of the playground, with no cache
 LIFETIME_SECONDS = 60  # a request must begin within it, by the gateway's clock
 
 _TOPIC = "grant"
@@ -21,15 +23,33 @@ class Grant(Struct, frozen=True):
     expires_at: float
     endpoint: str = ""  # the request goes to this URL or nowhere
     pin: Hold | None = None  # the request pins or warms its prompt, and is not counted as usage
+    comparison: bool = False  # the request is logged under no key, and is not counted as usage
+
+    @property
+    def id_prefix(self) -> str:
+        return WARM_UP_PREFIX if self.pin else COMPARISON_PREFIX if self.comparison else "req_"
+
+
+def is_internal(request_id: str) -> bool:
+    """Whether the fleet sent this request for its own ends. No figure or advice counts it."""
+    return request_id.startswith((WARM_UP_PREFIX, COMPARISON_PREFIX))
 
 
 class Grants:
     def __init__(self, secret: Secret) -> None:
         self._codec = Codec(secret)
 
-    def issue(self, key: DevKey, now: float, endpoint: str = "", pin: Hold | None = None) -> str:
+    def issue(
+        self,
+        key: DevKey,
+        now: float,
+        endpoint: str = "",
+        pin: Hold | None = None,
+        *,
+        comparison: bool = False,
+    ) -> str:
         expires_at = min(now + LIFETIME_SECONDS, key.expires_at or float("inf"))
-        grant = Grant(structs.replace(key, digest=""), expires_at, endpoint, pin)
+        grant = Grant(structs.replace(key, digest=""), expires_at, endpoint, pin, comparison)
         signed = self._codec.encode(_TOPIC, grant)
         return GRANT_PREFIX + base64.urlsafe_b64encode(signed).decode()
 

@@ -65,6 +65,9 @@ class MissEvidence(Struct, array_like=True, gc=False):
     lines: list[Line] | None = None  # of the unmatched tail; None if there was no time for it
     arguments: int = 0  # a keyed hash of the template arguments, which stand before every line
     paused: bool = False  # the queue gave this conversation's room away after its last turn
+    replica: str = ""  # the endpoint's name, if it is a hosted engine
+    engine: str = ""  # the endpoint's dialect
+    cut_short: bool = False  # the reply ended early, and engines send their counts last
 
 
 class Change(Struct, frozen=True, kw_only=True):

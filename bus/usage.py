@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+NO_KEY = 0  # the `dev_key` of a request that the console sends for itself
 HUNG_UP = 499  # the status of a request whose client left
 HUNG_UP_CODE = "client_hung_up"
 _MAX_CHARACTERS = 300
@@ -23,6 +24,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     model_alias: str = ""  # the alias that matched
     destination: str = ""
     endpoint: str = ""
+    replica: str | None = None  # a hosted engine's name, which outlasts its URL
     status: int
     error_code: str | None = None  # why it was not served: our code, never the engine's words
     stream: bool = False

@@ -14,7 +14,7 @@ from prometheus_client import Metric
 
 from bus.cache import CloseSession
 from bus.catalog import DevKey
-from bus.grant import GRANT_PREFIX, WARM_UP_PREFIX, Grants
+from bus.grant import GRANT_PREFIX, Grants
 from bus.link import BusError, Link
 from bus.metrics import REFUSED, exposition, may_scrape
 from bus.secret import Secret
@@ -163,8 +163,7 @@ class Gateway:
                     "ours."
                 )
                 raise ApiError(401, "invalid_api_key", message)
-            if grant.pin:
-                client.request_id = client.request_id.replace("req_", WARM_UP_PREFIX)
+            client.request_id = client.request_id.replace("req_", grant.id_prefix)
         return RequestHead(
             request_id=client.request_id,
             path=route,

@@ -54,6 +54,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
     session: Hold | None
     pin: Hold | None = None
     only_endpoint: str = ""  # a grant may name the one endpoint to use
+    is_prefill: bool = False  # it is sent only so that an engine computes its prompt
 
     @property
     def conversation(self) -> bytes:
@@ -76,11 +77,11 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         limits = (_count(self.fields, "max_completion_tokens"), _count(self.fields, "max_tokens"))
         return min(filter(None, (*limits, round(typical_reply)))) * (_count(self.fields, "n") or 1)
 
-    def chain(self, upstream_model: str, segments: int = 0) -> Chain:
+    def chain(self, model: str, segments: int = 0) -> Chain:
         """The reusable segments, or this many, with hashes that no other salt or model shares."""
         count = segments or self.reusable_segments
         hashes = int.from_bytes(b"".join(self.prompt.hashes[:count]))
-        mask = int.from_bytes(_mask(self.salt, upstream_model) * count)
+        mask = int.from_bytes(_mask(self.salt, model) * count)
         sizes = array("q", self.prompt.sizes[:count])
         return Chain(self.head.key.tenant, (hashes ^ mask).to_bytes(8 * count), sizes.tobytes())
 
@@ -88,7 +89,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         """The same prompt with a reply of one token, for an engine that is only to compute it."""
         fields = {name: each for name, each in self.fields.items() if name not in _REPLY_FIELDS}
         fields["max_tokens"] = raw(1)
-        return structs.replace(self, fields=fields, stream=False, session=None)
+        return structs.replace(self, fields=fields, stream=False, session=None, is_prefill=True)
 
 
 def translate(head: RequestHead, body: bytes) -> tuple[ClientApi, str]:

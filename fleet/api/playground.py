@@ -30,9 +30,10 @@ class ChatView(APIView):
         turn = validated(TurnSerializer(data=request.data))
         fields = dict(turn.validated_data)
         key = catalog_key(fields.pop("dev_key"))
-        if not fields.pop("cache"):
+        comparison = not fields.pop("cache")
+        if comparison:
             key = msgspec.structs.replace(key, skills=Skills(False, False))
-        caller = Caller(gateway_url(request), key, "ace-fleet-playground")
+        caller = Caller(gateway_url(request), key, "ace-fleet-playground", comparison)
         # Greedy, so that a turn with the cache and one without can be compared word for word.
         lines = _as_lines(caller.chat(fields | {"temperature": 0}))
         return StreamingHttpResponse(lines, _NDJSON, headers={"X-Accel-Buffering": "no"})

@@ -45,4 +45,30 @@ class Migration(migrations.Migration):
                 name="request_by_error_code",
             ),
         ),
+        migrations.AddField(
+            model_name="requestrecord",
+            name="replica",
+            field=models.CharField(max_length=300, null=True),
+        ),
+        migrations.AddIndex(
+            model_name="requestrecord",
+            index=models.Index(
+                condition=models.Q(("replica__isnull", False)),
+                fields=["replica", "at"],
+                name="request_by_replica",
+            ),
+        ),
+        migrations.CreateModel(
+            name="SavedState",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=40, unique=True)),
+                ("data", models.BinaryField()),
+            ],
+        ),
     ]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from bus.grant import WARM_UP_PREFIX
+from bus.grant import is_internal
 from bus.link import BusError, Link
 from bus.misses import MissEvidence, Verdict
 from bus.topics import MISS_EVIDENCE, VERDICTS
@@ -35,8 +35,7 @@ async def classify_forever(
         for number, served in enumerate(batch, 1):
             try:
                 verdict = history.classify(served, time.time())
-                # A pin's warm-up only adds history.
-                if not served.request_id.startswith(WARM_UP_PREFIX):
+                if not is_internal(served.request_id):
                     verdicts.append(verdict)
                     on_verdict(served, verdict)
             except Exception:

@@ -8,6 +8,7 @@ from itertools import takewhile
 import msgspec
 from django.db import transaction
 
+from bus.grant import is_internal
 from bus.link import Link
 from bus.misses import Verdict
 from bus.topics import VERDICTS
@@ -81,7 +82,8 @@ class Verdicts:
 
 
 def _expects_verdict(record: UsageRecord) -> bool:
-    return record.ttft_ms is not None and record.api not in (EMBEDDINGS, RERANK)
+    generated = record.ttft_ms is not None and record.api not in (EMBEDDINGS, RERANK)
+    return generated and not is_internal(record.request_id)
 
 
 def _fields(verdict: Verdict) -> dict[str, object]:

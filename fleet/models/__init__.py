@@ -8,7 +8,7 @@ from fleet.models.keys import DevKey, Tenant
 from fleet.models.people import ApiToken, PasswordAttempt, Role, User
 from fleet.models.pins import CopyState, Pin, PinCopy
 from fleet.models.plans import Plan
-from fleet.models.requests import MissTally, RequestRecord
+from fleet.models.requests import MissTally, RequestRecord, SavedState
 from fleet.models.routing import ModelAlias, RoutingRule
 from fleet.models.usage import PrefillFit, Rollup, UsageSettings
 
@@ -32,6 +32,7 @@ __all__ = [
     "Role",
     "Rollup",
     "RoutingRule",
+    "SavedState",
     "Tenant",
     "UsageSettings",
     "User",

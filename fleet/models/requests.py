@@ -1,4 +1,4 @@
-"""The request log, and the tally of its misses: counts and times, never text."""
+"""The request log, the tally of its misses, and the observer's saved state. None holds text."""
 
 from django.db import models
 
@@ -31,6 +31,7 @@ class RequestRecord(models.Model):
     diagnosis = models.JSONField(null=True)  # a bus.misses.Diagnosis
     queue_ms = models.FloatField(default=0)
     error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
+    replica = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is an outside engine
 
     class Meta:
         # One for each filter of the log, in the log's order.
@@ -42,10 +43,25 @@ class RequestRecord(models.Model):
                 name="request_by_error_code",
                 condition=models.Q(error_code__isnull=False),
             ),
+            models.Index(
+                fields=["replica", "at"],
+                name="request_by_replica",
+                condition=models.Q(replica__isnull=False),
+            ),
         )
 
     def __str__(self) -> str:
         return self.request_id
+
+    @property
+    def endpoint_name(self) -> str:
+        """A replica's name, since its URL may change at a restart. Otherwise the endpoint's URL."""
+        return self.replica or self.endpoint
+
+    @property
+    def tokens_estimated(self) -> bool:
+        """Whether the reply ended before the engine's counts, so that ours stand in for them."""
+        return self.status != 200 and self.prompt_tokens is not None and self.cached_tokens is None
 
 
 class MissTally(models.Model):
@@ -68,3 +84,13 @@ class MissTally(models.Model):
 
     def __str__(self) -> str:
         return f"{self.cause} at {self.hour}"
+
+
+class SavedState(models.Model):
+    """One part of what the observer knows, kept for control's next start: hashes and counts."""
+
+    name = models.CharField(max_length=40, unique=True)
+    data = models.BinaryField()
+
+    def __str__(self) -> str:
+        return self.name

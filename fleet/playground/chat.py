@@ -65,12 +65,13 @@ class Caller:
     gateway_url: str
     key: DevKey
     user_agent: str
+    comparison: bool = False  # the turns are copies, which no key's figures count
 
     async def chat(self, request: Mapping[str, object]) -> AsyncIterator[Event]:
         """Streams events, ending with Done or Failed. Closing it cancels the request."""
         url = f"{self.gateway_url}/v1/chat/completions"
         body = {**request, "stream": True, "stream_options": {"include_usage": True}}
-        grant = Grants(fleet_secret()).issue(self.key, time.time())
+        grant = Grants(fleet_secret()).issue(self.key, time.time(), comparison=self.comparison)
         headers = {"Authorization": f"Bearer {grant}", "User-Agent": self.user_agent}
         sent_at = time.monotonic()
         try:

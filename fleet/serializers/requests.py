@@ -8,8 +8,8 @@ from rest_framework.exceptions import NotFound
 from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
 from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
-from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL
-from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log
+from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL, Name
+from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log, url_of
 
 NO_MISS = "none"
 
@@ -54,6 +54,9 @@ class DiagnosisSerializer(serializers.Serializer[Any]):
 class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
     id = serializers.ReadOnlyField(source="request_id")
     miss_reason = serializers.ChoiceField(get_args(Reason), allow_null=True)
+    tokens_estimated = serializers.BooleanField(
+        read_only=True, help_text="The reply ended early, so its counts are the gateway's."
+    )
 
     class Meta:
         model = RequestRecord
@@ -68,13 +71,19 @@ class RequestDetailSerializer(RequestSerializer):
         fields = "__all__"
 
 
+class EndpointOrReplica(EndpointURL):
+    def to_internal_value(self, data: Any) -> str:
+        name: str = Name(max_length=500).run_validation(data)
+        return name if url_of(name) else super().to_internal_value(data)
+
+
 class LogQuery(serializers.Serializer[Any]):
     """The log's filters, for the page as for REST. One that is left empty does not count."""
 
     dev_key = serializers.IntegerField(required=False, min_value=0, max_value=2**62)
     tenant = serializers.CharField(required=False, max_length=300)
     model_alias = serializers.CharField(required=False, max_length=300)
-    endpoint = EndpointURL(required=False)
+    endpoint = EndpointOrReplica(required=False, help_text="A URL, or a replica's name.")
     status = serializers.IntegerField(required=False, min_value=100, max_value=599)
     miss_reason = serializers.ChoiceField((*get_args(Reason), NO_MISS), required=False)
     error_code = serializers.CharField(required=False, max_length=300)
@@ -85,6 +94,8 @@ class LogQuery(serializers.Serializer[Any]):
     def read(self, page_size: int) -> LogPage:
         given = self.validated_data
         filters = {name: given[name] for name in FILTERS if name in given}
+        if "endpoint" in filters and url_of(filters["endpoint"]):
+            filters["replica"] = filters.pop("endpoint")
         if filters.get("miss_reason") == NO_MISS:
             filters["miss_reason"] = None
         cursor = Cursor(given["before"]) if "before" in given else None

@@ -8,6 +8,7 @@ from rest_framework import serializers
 
 from fleet.serializers.fields import Limit, Name, Strict
 from fleet.usage.reports import Report
+from fleet.usage.request_log import replica_at
 from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
 
 
@@ -20,7 +21,7 @@ class WindowQuery(Strict):
 
 class ScopeQuery(WindowQuery):
     model_alias = Name(max_length=300, required=False)
-    endpoint = Name(max_length=300, required=False)
+    endpoint = Name(max_length=300, required=False, help_text="A URL, or a replica's name.")
     tenant = Name(max_length=300, required=False)
     dev_key = serializers.IntegerField(min_value=0, max_value=2**40, required=False)
 
@@ -32,6 +33,8 @@ class ScopeQuery(WindowQuery):
 
     def scope(self) -> Scope:
         given = self.validated_data
+        if "endpoint" in given:
+            return Scope("endpoint", replica_at(given["endpoint"]) or given["endpoint"])
         return next((Scope(name, str(given[name])) for name in DIMENSIONS if name in given), FLEET)
 
 

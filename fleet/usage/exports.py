@@ -6,13 +6,16 @@ import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from asgiref.sync import sync_to_async
 from django.db.models import Q
 
+from bus.grant import COMPARISON_PREFIX
 from fleet.models import RequestRecord
 from fleet.usage.figures import Figures
-from fleet.usage.reports import Report
+from fleet.usage.reports import Report, names_of
+from fleet.usage.request_log import url_of
 from fleet.usage.totals import Totals
 from fleet.usage.windows import FLEET, Scope
 
@@ -23,8 +26,13 @@ _MEMBERS_AT_ONCE = 10
 # Where a formula could start: also after ; or a tab, where some spreadsheets split, and with full-
 # width signs.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
-# In the model's order. A new field goes last there, so that no column moves.
-_REQUEST_COLUMNS = [f.name for f in RequestRecord._meta.fields if f.name not in ("id", "diagnosis")]
+# A new column goes last, so that no other moves.
+_REQUEST_COLUMNS = (
+    *("request_id", "at", "dev_key", "tenant", "api", "model", "model_alias", "destination"),
+    *("endpoint", "status", "stream", "prompt_tokens", "cached_tokens", "completion_tokens"),
+    *("ttft_ms", "duration_ms", "user_agent", "miss_reason", "miss_cause", "lost_tokens"),
+    *("queue_ms", "error_code", "replica", "tokens_estimated", "dev_key_name"),
+)
 
 
 def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
@@ -43,14 +51,19 @@ def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
     """CSV rows of requests, oldest first. One query per batch, so no cursor stays open."""
     yield [_REQUEST_COLUMNS]
     records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
-    if scope != FLEET:
+    records = records.exclude(request_id__startswith=COMPARISON_PREFIX)  # as in the usage figures
+    if scope.dimension == "endpoint" and url_of(scope.member):
+        records = records.filter(replica=scope.member)
+    elif scope != FLEET:
         records = records.filter(**{scope.dimension: scope.member})
-    ordered = records.order_by("at", "id").values_list("id", "at", *_REQUEST_COLUMNS)
+    ordered = records.order_by("at", "id").defer("diagnosis")
     rest = Q(at__gte=since)
     while batch := list(ordered.filter(rest)[:_REQUESTS_AT_ONCE]):
-        yield [row[2:] for row in batch]
-        last_id, last_at = batch[-1][:2]
-        rest = Q(at__gte=last_at) & ~Q(at=last_at, id__lte=last_id)
+        key_names = names_of("dev_key", {str(record.dev_key) for record in batch})
+        for record in batch:
+            vars(record)["dev_key_name"] = key_names[str(record.dev_key)]
+        yield list(map(attrgetter(*_REQUEST_COLUMNS), batch))
+        rest = Q(at__gte=batch[-1].at) & ~Q(at=batch[-1].at, id__lte=batch[-1].id)
 
 
 async def as_csv(batches: Iterator[list[Row]]) -> AsyncIterator[str]:

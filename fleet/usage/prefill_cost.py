@@ -53,7 +53,7 @@ def fit_prefill_costs(records: Iterable[RequestRecord]) -> dict[str, float]:
         if record.prompt_tokens and record.cached_tokens is not None and record.ttft_ms is not None:
             computed = max(0, record.prompt_tokens - record.cached_tokens)
             reply = Reply(computed, tokens_waited_for(record), record.ttft_ms - record.queue_ms)
-            replies[record.endpoint].append(reply)
+            replies[record.endpoint_name].append(reply)
     stored = dict(
         PrefillFit.objects.filter(endpoint__in=replies).values_list("endpoint", "moments")
     )

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from django.db.models import QuerySet, Sum
 
+from bus.usage import NO_KEY
 from fleet.models import DevKey, Rollup, UsageSettings
 from fleet.usage.figures import Figures, figures, has_only_whole_replies
+from fleet.usage.request_log import url_of
 from fleet.usage.totals import COLUMNS, Totals
 from fleet.usage.windows import FLEET, Scope, Window
 
@@ -76,22 +78,20 @@ class Report:
         totals: dict[str, Totals] = defaultdict(Totals)
         for row in self._rollups(dimension).filter(member__in=members).values("member", *COLUMNS):
             totals[row["member"]].add_row(row)
-        names = names_of(dimension, members)
-        return [
-            Member(each, names[each], self.figures(totals[each], dimension)) for each in members
-        ]
+        labels = _labels(dimension, members)
+        return [Member(*labels[each], self.figures(totals[each], dimension)) for each in members]
 
     def members_by_step(
         self, dimension: str, members: Sequence[str]
     ) -> Iterator[tuple[datetime, Member]]:
         """Each member's figures for each time step in which it had requests."""
-        names = names_of(dimension, members)
+        labels = _labels(dimension, members)
         rows = self._rollups(dimension).filter(member__in=members, requests__gt=0)
         for row in rows.order_by("member", "start").values("member", "start", *COLUMNS):
             totals, member = Totals(), row["member"]
             totals.add_row(row)
             found = self.figures(totals, dimension, row["start"])
-            yield datetime.fromtimestamp(row["start"], UTC), Member(member, names[member], found)
+            yield datetime.fromtimestamp(row["start"], UTC), Member(*labels[member], found)
 
     def figures(self, totals: Totals, dimension: str, start: int | None = None) -> Figures:
         """The figures over the whole window, or over the time step that begins at `start`."""
@@ -120,8 +120,15 @@ class Report:
 def names_of(dimension: str, members: Iterable[str]) -> dict[str, str]:
     if dimension != "dev_key":
         return {member: member or "Not routed" for member in members}
-    # Calls that the console makes itself carry no key.
-    names = {member: "Console" if member == "0" else f"Key {member}" for member in members}
+    names = {member: "Console" if member == str(NO_KEY) else f"Key {member}" for member in members}
     for key in DevKey.objects.filter(pk__in=names).only("name", "revoked_at"):
         names[str(key.pk)] = f"{key} (revoked)" if key.revoked_at else key.name
     return names
+
+
+def _labels(dimension: str, members: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Each member's public id and its name. A replica's id is its latest URL."""
+    return {
+        member: (url_of(member) or member if dimension == "endpoint" else member, name)
+        for member, name in names_of(dimension, members).items()
+    }

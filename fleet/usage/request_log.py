@@ -11,7 +11,16 @@ from django.db.models import QuerySet
 from fleet.models import RequestRecord
 
 # Each filter has an index. With several, SQL applies the first, and `_scan` the others.
-FILTERS = ("error_code", "status", "miss_reason", "dev_key", "tenant", "model_alias", "endpoint")
+FILTERS = (
+    "error_code",
+    "status",
+    "miss_reason",
+    "dev_key",
+    "tenant",
+    "model_alias",
+    "endpoint",
+    "replica",
+)
 MAX_SCANNED = 10_000
 MAX_SCAN_SECONDS = 0.1  # rows that are not in memory cost a disk read each
 
@@ -55,6 +64,18 @@ def read_log(filters: Mapping[str, Any], cursor: Cursor | None, limit: int) -> L
         return _scan(rows, rest, limit)
     records = list(rows[: limit + 1])
     return LogPage(records[:limit], _after(records[limit - 1]) if records[limit:] else None)
+
+
+def replica_at(url: str) -> str | None:
+    """The replica that last served a request at this URL."""
+    records = RequestRecord.objects.filter(endpoint=url).order_by("-at")
+    return records.values_list("replica", flat=True).first()
+
+
+def url_of(replica: str) -> str | None:
+    """Where the replica of this name last served a request."""
+    records = RequestRecord.objects.filter(replica=replica).order_by("-at")
+    return records.values_list("endpoint", flat=True).first()
 
 
 def _scan(rows: QuerySet[RequestRecord], filters: Mapping[str, Any], limit: int) -> LogPage:

@@ -26,8 +26,10 @@ def roll_up(records: Sequence[RequestRecord], now: float) -> None:
     additions: dict[tuple[Scope, float], Totals] = defaultdict(Totals)
     for record in records:
         at = WINDOWS["live"].start_of(record.at.timestamp())  # its step divides all the others
-        for scope in FLEET, *(Scope(name, str(getattr(record, name))) for name in DIMENSIONS):
-            additions[scope, at].count(record, costs.get(record.endpoint, 0.0))
+        members = {name: getattr(record, name) for name in DIMENSIONS}
+        members["endpoint"] = record.endpoint_name
+        for scope in FLEET, *(Scope(name, str(member)) for name, member in members.items()):
+            additions[scope, at].count(record, costs.get(record.endpoint_name, 0.0))
     add_to_rollups(additions, now)
 
 

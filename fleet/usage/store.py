@@ -10,6 +10,7 @@ from functools import partial
 import msgspec
 from django.db import DataError, IntegrityError, transaction
 
+from bus.grant import is_internal
 from bus.link import Link
 from bus.topics import USAGE, USAGE_REFUSED, USAGE_SET_ASIDE
 from bus.usage import UsageRecord, cleaned
@@ -55,8 +56,9 @@ def store(rows: Sequence[RequestRecord]) -> None:
         known = set(stored.values_list("request_id", flat=True))
         new = [row for request_id, row in by_id.items() if request_id not in known]
         RequestRecord.objects.bulk_create(new, batch_size=500)
-        roll_up(new, time.time())
-        count_misses(new)
+        counted = [row for row in new if not is_internal(row.request_id)]
+        roll_up(counted, time.time())
+        count_misses(counted)
 
 
 def _store_or_set_aside(classified: Sequence[tuple[UsageRecord, dict[str, object]]]) -> None:

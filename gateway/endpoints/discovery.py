@@ -28,6 +28,7 @@ class Address(Struct, frozen=True, kw_only=True):
     credential: str = ""
     capacity_tokens: int | None = None
     boot_id: str = ""  # of a hosted ACE engine
+    replica: str = ""  # the name of a hosted engine
 
 
 def addresses(
@@ -83,6 +84,7 @@ def _hosted(engine: HostedEngine, secret: Secret) -> Address:
         engine=engine.runtime,
         credential=secret.engine_token if is_ace else secret.program_key(engine.deployment),
         boot_id=engine.status.boot_id,
+        replica=engine.name,
     )
 
 

@@ -38,7 +38,8 @@ class RequestHandler:
         self._head = head
         self._client = client
         self._admission = Admission(state.in_flight, head.key)
-        self._model = self._alias = ""
+        self._model = ""
+        self._rules: list[Rule] = []
         self._request: ParsedRequest | None = None
         self._failover: Failover | None = None  # from admission on
 
@@ -60,8 +61,7 @@ class RequestHandler:
 
     async def _serve(self, routing_table: RoutingTable) -> Outcome:
         request = self._request = await self._parse()
-        rules = routing_table.rules(self._head.key, request.model)
-        self._alias = rules[0].model_alias
+        rules = self._rules = routing_table.rules(self._head.key, request.model)
         answer = request.api.answer_at_once(request.prompt.tokens)
         if answer is not None:
             return Outcome(200, answer)
@@ -115,5 +115,5 @@ class RequestHandler:
         result = self._failover.close() if self._failover else None
         self._recorder.release(self._admission, result, self._client.hung_up)
         self._recorder.request_ended(
-            self._head, self._model, self._alias, self._request, result, outcome
+            self._head, self._model, self._rules, self._request, result, outcome
         )

@@ -1,15 +1,18 @@
 """The record stage: the one place where requests change load, limits, the index and usage."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from bus.cache import Answered, Dispatched
+from bus.catalog import Rule
+from bus.grant import is_internal
 from bus.misses import MissEvidence
-from bus.usage import HUNG_UP, HUNG_UP_CODE, UsageRecord
+from bus.usage import HUNG_UP, HUNG_UP_CODE, NO_KEY, UsageRecord
 from gateway.limits.admission import Admission
 from gateway.proxy.client import Outcome
-from gateway.proxy.router import Route
+from gateway.proxy.router import Route, cached_model
 from gateway.request import ParsedRequest, RequestHead
 from gateway.state import GatewayState
 from gateway.telemetry.request_log import log_request
@@ -53,6 +56,7 @@ class Recorder:
 
     def attempt_ended(self, request: ParsedRequest, result: AttemptResult) -> None:
         state, url = self._state, result.route.endpoint.url
+        counted = not (request.is_prefill or is_internal(request.head.request_id))
         state.in_flight.change(
             url, -1, 0 if result.first_byte_at else -result.route.uncached_tokens
         )
@@ -65,6 +69,7 @@ class Recorder:
                 cached_tokens=result.counts.cached if result.complete else None,
                 at=result.ended_at,
                 served=result.first_byte_at is not None,
+                counted_for=request.head.key.tenant if counted else "",
             )
         )
 
@@ -77,7 +82,7 @@ class Recorder:
         self,
         head: RequestHead,
         model: str,
-        alias: str,
+        rules: Sequence[Rule],
         request: ParsedRequest | None,
         result: AttemptResult | None,
         outcome: Outcome,
@@ -87,18 +92,23 @@ class Recorder:
         if request and result:
             counts, first_byte_at = _usage(request, result, outcome.status), result.first_byte_at
             if first_byte_at and request.prompt.hashes:
-                evidence = _miss_evidence(request, result, counts.completion)
-                self._state.miss_evidence.add(evidence, request, result.route.uncached_tokens)
+                cache = self._cache_name(request, rules)
+                evidence = _miss_evidence(request, cache, result, counts.completion, outcome)
+                self._state.miss_evidence.add(
+                    evidence, request, cache, result.route.uncached_tokens
+                )
+        internal = is_internal(head.request_id)
         record = UsageRecord(
             request_id=head.request_id,
             at=head.arrived_at,
-            dev_key=head.key.id,
+            dev_key=NO_KEY if internal else head.key.id,
             tenant=head.key.tenant,
             api=head.path,
             model=model,
-            model_alias=alias,
+            model_alias=rules[0].model_alias if rules else "",
             destination=result.route.rule.destination if result else "",
             endpoint=result.route.endpoint.url if result else "",
+            replica=(result and result.route.endpoint.address.replica) or None,
             status=outcome.status,
             error_code=_error_code(outcome),
             stream=bool(request and request.stream),
@@ -110,9 +120,20 @@ class Recorder:
             user_agent=head.headers.get(b"user-agent", b"")[:256].decode(errors="replace"),
         )
         log_request(record, head.trace, outcome.error)
-        if not (head.grant and head.grant.pin):  # a pin's warm-up is nobody's usage
+        if not (head.grant and head.grant.pin):  # the request log omits pins' warm-ups
             self._state.usage.add(record)
+        if not internal:
             self.counters.add(record)
+
+    def _cache_name(self, request: ParsedRequest, rules: Sequence[Rule]) -> str:
+        """The observer compares the prompts that have one cache name.
+
+        It is that of the first rule's destination, whichever served the request. So a fallback
+        has the same name, and so has a second alias of that destination.
+        """
+        rule = min(rules, key=lambda each: (each.priority, each.id))
+        model = cached_model(request, rule, self._state.endpoints.of(rule.destination))
+        return f"{rule.destination}/{model}"
 
 
 def _error_code(outcome: Outcome) -> str | None:
@@ -145,16 +166,16 @@ def _billable_tokens(result: AttemptResult, hung_up: bool) -> int:
 
 
 def _miss_evidence(
-    request: ParsedRequest, result: AttemptResult, completion_tokens: int | None
+    request: ParsedRequest,
+    cache_name: str,
+    result: AttemptResult,
+    completion_tokens: int | None,
+    outcome: Outcome,
 ) -> MissEvidence:
     """Describes a served request to the observer, which explains its misses."""
-    route, segments = result.route, len(request.prompt.hashes)
-    chain, mark_mask = route.chain, 0
-    upstream_model = route.rule.upstream_model or route.rule.model_alias
-    if upstream_model != request.model or request.reusable_segments < segments:
-        # The observer's chain has the client's name for the model, so a fallback sees the same one.
-        chain = request.chain(request.model, segments)
-        mark_mask = _first_hash(chain.hashes) ^ _first_hash(request.chain(upstream_model, 1).hashes)
+    route = result.route
+    chain = request.chain(cache_name, len(request.prompt.hashes))
+    mark_mask = _first_hash(chain.hashes) ^ _first_hash(route.chain.hashes)
     return MissEvidence(
         request.head.request_id,
         result.sent_at,
@@ -170,6 +191,9 @@ def _miss_evidence(
         route.endpoint.capacity_tokens,
         route.endpoint.health.refused_at,
         route.scores,
+        replica=route.endpoint.address.replica,
+        engine=route.endpoint.dialect.name,
+        cut_short=outcome.status != 200,
     )
 
 

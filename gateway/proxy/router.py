@@ -101,9 +101,9 @@ class Router:
         return route
 
     def _select(self, request: ParsedRequest, rule: Rule, endpoints: Sequence[Endpoint]) -> Route:
-        chain = request.chain(rule.upstream_model or rule.model_alias)
-        prompt, prefix, donor = request.prompt, Prefix(chain.hashes, chain.tenant), NO_DONOR
         endpoint, peers = endpoints[0], self.endpoints.of(rule.destination)
+        chain = request.chain(cached_model(request, rule, peers))
+        prompt, prefix, donor = request.prompt, Prefix(chain.hashes, chain.tenant), NO_DONOR
         if endpoint.can_pull and len(peers) > 1:
             donor = find_donor(self._index, prompt, prefix, peers)
         if len(endpoints) > 1:
@@ -180,6 +180,17 @@ class Router:
                 if endpoint.url not in listed:
                     listed.add(endpoint.url)
                     yield CandidateScore(endpoint.url, _why_unscored(endpoint, chosen, failed))
+
+
+def cached_model(request: ParsedRequest, rule: Rule, endpoints: Sequence[Endpoint]) -> str:
+    """The name that tells this request's model from the others that the endpoints cache.
+
+    It is empty if they serve one model, since every alias then leads to the same cache.
+    """
+    if not endpoints or endpoints[0].dialect.takes_directive:
+        return ""
+    listed = {name for endpoint in endpoints for name in endpoint.models}
+    return "" if len(listed) == 1 else rule.upstream_model or request.model
 
 
 def _why_unscored(

@@ -29,19 +29,21 @@ class MissEvidenceBuffer:
     def __init__(self, secret: Secret) -> None:
         self._key = secret.derive("lines")
         self._unsent: deque[MissEvidence] = deque(maxlen=MAX_UNSENT)
-        self._awaiting_lines: deque[tuple[MissEvidence, ParsedRequest, int]] = deque(
+        self._awaiting_lines: deque[tuple[MissEvidence, ParsedRequest, str, int]] = deque(
             maxlen=MAX_AWAITING_LINES
         )
         self._budget = LINES_BURST_SECONDS
         self._refilled_at = time.monotonic()
 
-    def add(self, evidence: MissEvidence, request: ParsedRequest, unmatched_tokens: int) -> None:
+    def add(
+        self, evidence: MissEvidence, request: ParsedRequest, cache_name: str, unmatched_tokens: int
+    ) -> None:
         self._unsent.append(evidence)
         if not unmatched_tokens:
             evidence.lines = []
         elif request.prompt.tokens <= MAX_TOKENS_FOR_LINES:
             self._awaiting_lines.append(
-                (evidence, request, request.prompt.tokens - unmatched_tokens)
+                (evidence, request, cache_name, request.prompt.tokens - unmatched_tokens)
             )
 
     async def deliver(self, link: Link) -> None:
@@ -63,9 +65,9 @@ class MissEvidenceBuffer:
             await link.publish(MISS_EVIDENCE, unsent[start : start + ITEMS_PER_ENTRY])
 
     def _hash_lines(
-        self, evidence: MissEvidence, request: ParsedRequest, matched_tokens: int
+        self, evidence: MissEvidence, request: ParsedRequest, cache_name: str, matched_tokens: int
     ) -> None:
-        key = blake2b(f"{request.salt}:{request.model}".encode(), key=self._key).digest()
+        key = blake2b(f"{request.salt}:{cache_name}".encode(), key=self._key).digest()
         matched = bisect_right(list(accumulate(request.prompt.sizes)), matched_tokens)
         evidence.arguments = keyed_hash(template_arguments_of(request.fields), key)
         evidence.lines = tail_lines(request, matched if matched_tokens else 0, key)

@@ -6,7 +6,7 @@ import pytest
 
 from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD, Hold
-from bus.grant import GRANT_PREFIX, LIFETIME_SECONDS, WARM_UP_PREFIX, Grants
+from bus.grant import GRANT_PREFIX, LIFETIME_SECONDS, WARM_UP_PREFIX, Grants, is_internal
 from bus.secret import Secret
 from tests.gateway.rig import dev_key, prose
 from tests.messages import system, user
@@ -25,6 +25,17 @@ async def test_a_grant_brings_its_own_skills_and_shares_its_keys_limit(rig):
     assert [(await rig.chat(key=key)).status for key in (grant, "key", grant)] == [200, 200, 429]
     assert [each.body["enable_radix_attention"] for each in engine.requests] == [False, True]
     assert GRANT_PREFIX not in str(engine.requests)
+
+
+async def test_a_client_cannot_pass_its_request_off_as_the_fleets_own(rig):
+    await rig.start()
+    body = {"model": "chat", "messages": [user("Hi")], "request_id": "copy_1", "comparison": True}
+    await rig.post(body, headers={"x-request-id": "copy_1", "user-agent": "ace-fleet-playground"})
+    await rig.post(body, key=Grants(rig.secret).issue(dev_key(), time.time(), comparison=True))
+    assert [(is_internal(each.request_id), each.dev_key) for each in await rig.usage(2)] == [
+        (False, 1),
+        (True, 0),
+    ]
 
 
 @pytest.mark.parametrize("flaw", ["old", "key expired", "other secret", "cut", "not base64"])

@@ -59,6 +59,9 @@ def test_a_turn_shows_what_the_cache_did_and_leaves_no_text(api, engine, capsys)
         streams = [client.xrange(name) for name in client.scan_iter(_type="stream")]
     wait_for(lambda: store_waiting_usage() or len(api.list("requests")) == 3)
     assert api.get(f"requests/{warm['request_id']}")["cached_tokens"] == warm["cached_tokens"]
+    assert api.get(f"requests/{bare['request_id']}")["dev_key"] == 0
+    for scope in ("", f"dev_key={engine.key}"):
+        assert api.get(f"usage?{scope}")["totals"]["requests"] == 2
     call_command("dumpdata", "fleet")
     stored = capsys.readouterr().out + str(streams)
     assert warm["request_id"] in stored

@@ -51,3 +51,32 @@ def test_usage_has_a_row_for_each_key_and_day(server, api):
     rows = download(server, "usage.csv?window=30d&by=dev_key")
     shown = [(row["name"], row["hit_rate"], row["estimated_cost_saved"]) for row in rows]
     assert shown == [("bot", "0.45", "0.009")] * 2
+
+
+def test_requests_name_their_key_after_the_columns_of_the_first_release(server, api):
+    key = api.create("dev_keys", name="=bot")["id"]
+    store([served(ago=1, dev_key=key), served(dev_key=key + 1, status=499, cached_tokens=None)])
+    named, stopped = download(server, "requests.csv")
+    assert ",".join(named).startswith(
+        "request_id,at,dev_key,tenant,api,model,model_alias,destination,endpoint,status,stream,"
+        "prompt_tokens,cached_tokens,completion_tokens,ttft_ms,duration_ms,user_agent,"
+        "miss_reason,miss_cause,lost_tokens,"
+    )
+    assert (named["dev_key"], named["dev_key_name"]) == (str(key), "'=bot")
+    assert (named["tokens_estimated"], stopped["tokens_estimated"]) == ("False", "True")
+    assert stopped["dev_key_name"] == f"Key {key + 1}"
+
+
+def test_a_replica_is_one_member_under_its_name_and_each_of_its_urls(server, api):
+    before, after = "http://127.0.0.1:4001", "http://127.0.0.1:4002"
+    store([served(ago=60, endpoint=before, replica="local-0"), served(endpoint="http://outside")])
+    store([served(endpoint=after, replica="local-0")])
+    rows = api.list("usage/breakdown?by=endpoint")
+    assert [(row["member"], row["name"], row["figures"]["requests"]) for row in rows] == [
+        (after, "local-0", 2),
+        ("http://outside", "http://outside", 1),
+    ]
+    for endpoint in (before, after, "local-0"):
+        assert api.get(f"usage?endpoint={endpoint}")["totals"]["requests"] == 2
+        assert len(download(server, f"requests.csv?endpoint={endpoint}")) == 2
+    assert [len(api.list(f"requests?endpoint={each}")) for each in ("local-0", after)] == [2, 1]
