@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,21 @@ PREFILL_CHUNK = 8192
 DECODE_STEPS = 8  # simulated as one while nothing is in prefill
 
 
+class Slowness(NamedTuple):
+    """How many times as long as the costs above an engine takes."""
+
+    steps: float = 1.0
+    tokens: float = 1.0  # to prefill them, and to read their KV
+
+
+H100 = Slowness()
+
+
+def prefill_seconds(tokens: int, after: int) -> float:
+    """The cost of prefilling these tokens, when `after` tokens precede them."""
+    return tokens * (PER_PREFILLED_TOKEN + PER_ATTENDED_PAIR * (after + tokens / 2))
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """A request, and how far an engine has come with it."""
@@ -33,7 +49,10 @@ class Job:
 
 
 class BatchingEngine:
-    def __init__(self, capacity: int, host_capacity: int, block_tokens: int, policy: str) -> None:
+    def __init__(
+        self, capacity: int, host_capacity: int, block_tokens: int, policy: str, slowness: Slowness
+    ) -> None:
+        self._slowness = slowness
         self.tree = RadixTree(Full(capacity // block_tokens), policy=policy)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -63,7 +82,8 @@ class BatchingEngine:
 
     def step(self, now: float) -> float:
         """Runs one step of the batch, and returns the time at which it ends."""
-        seconds, budget = PER_STEP, PREFILL_CHUNK
+        slowness = self._slowness
+        seconds, budget = slowness.steps * PER_STEP, PREFILL_CHUNK
         while self.waiting and self._fits(self.waiting[0].request):
             seconds += PER_LOADED_TOKEN * self._admit(self.waiting.popleft(), now)
         decoding = [each for each in self.running if not each.prefill_left]
@@ -73,7 +93,7 @@ class BatchingEngine:
         for job in self.running:
             if size := min(budget, job.prefill_left):
                 before = job.request.prompt_tokens - job.prefill_left
-                seconds += size * (PER_PREFILLED_TOKEN + PER_ATTENDED_PAIR * (before + size / 2))
+                seconds += slowness.tokens * prefill_seconds(size, before)
                 budget -= size
                 job.prefill_left -= size
                 if not job.prefill_left:
@@ -81,7 +101,7 @@ class BatchingEngine:
                     self._prefilled.append(job)
         for job in decoding:
             job.reply_left -= steps
-            seconds += PER_READ_TOKEN * job.request.prompt_tokens
+            seconds += slowness.tokens * PER_READ_TOKEN * job.request.prompt_tokens
         return now + steps * seconds
 
     def take_prefilled(self) -> list[Job]:

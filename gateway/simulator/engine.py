@@ -3,11 +3,12 @@
 import heapq
 from collections import deque
 from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 
 from gateway.simulator.trace import Request
-from radix_cache import FULL, Evict, Full, Insert, Prefix, RadixTree
+from radix_cache import FULL, Evict, Full, Insert, Lease, Prefix, RadixTree
 
 # Roughly the speeds of an 8B model on one GPU. They affect only the load that routing sees.
 PREFILL_TOKENS_PER_SECOND = 10_000
@@ -23,6 +24,8 @@ class Engine:
         self._block_tokens = block_tokens
         self._prefills: deque[tuple[float, int]] = deque()  # (end time, tokens)
         self._reply_ends: list[float] = []  # a heap
+        self._leases: list[tuple[float, int, Lease]] = []  # a heap, by the time that each ends
+        self._order = count()
 
     @property
     def in_flight(self) -> int:
@@ -33,31 +36,53 @@ class Engine:
             self.queued_tokens -= self._prefills.popleft()[1]
         while self._reply_ends and self._reply_ends[0] <= now:
             heapq.heappop(self._reply_ends)
+        while self._leases and self._leases[0][0] <= now:
+            self._release_next(now)
 
     def tokens_in(self, blocks: int, request: Request) -> int:
         return min(blocks * self._block_tokens, request.prompt_tokens)
 
-    def serve(self, request: Request, next_use: Sequence[int] | None) -> int:
-        """Caches the prompt, adds its work to the load, and returns its cached tokens."""
-        cached = self.tokens_in(self._cache_prompt(request, next_use), request)
+    def cached_tokens(self, request: Request) -> int:
+        return self.tokens_in(self.tree.match(Prefix(request.blocks)).length, request)
+
+    def serve(self, request: Request, pullable: int, next_use: Sequence[int] | None) -> int:
+        """Caches the request, adds its work to the load, and returns its cached tokens."""
+        found = self.tokens_in(self._cache(request, next_use), request)
+        cached = max(found, pullable, request.precached_tokens)
         self._add_load(request, request.prompt_tokens - cached)
         return cached
 
-    def _cache_prompt(self, request: Request, next_use: Sequence[int] | None) -> int:
-        tree, prefix, now = self.tree, Prefix(request.blocks), request.at
-        lease = tree.acquire(prefix, now)
+    def _cache(self, request: Request, next_use: Sequence[int] | None) -> int:
+        """A request of known duration locks its room for that long, as in a real engine.
+
+        Any other is released before the eviction, so that a policy may choose to evict it.
+        """
+        tree, now, kept = self.tree, request.at, Prefix(request.kept_blocks)
+        lease = tree.acquire(Prefix(request.blocks), now)
         found = lease.length
-        slots = np.zeros(len(prefix) - found, np.int8)  # the tree only counts these slots
-        tree.insert(Insert(prefix, {FULL: slots}, now, lease, request.reply_tokens, next_use))
-        tree.release(lease, now)
-        # Eviction comes after the insert, so that a policy may choose to evict this prompt.
+        slots = np.zeros(len(kept) - found, np.int8)  # the tree only counts these slots
+        tree.insert(Insert(kept, {FULL: slots}, now, lease, request.reply_tokens, next_use))
+        while self._leases and tree.locked > tree.capacity:
+            self._release_next(now)  # a real engine would have made it wait for that request
+        if request.seconds is None or tree.locked > tree.capacity:
+            tree.release(lease, now)
+        else:
+            heapq.heappush(self._leases, (now + request.seconds, next(self._order), lease))
         if (excess := tree.used - tree.capacity) > 0:
             tree.evict(Evict(excess, now))
         return found
 
+    def _release_next(self, now: float) -> None:
+        ends_at, _, lease = heapq.heappop(self._leases)
+        self.tree.release(lease, min(ends_at, now))
+
     def _add_load(self, request: Request, uncached: int) -> None:
         start = self._prefills[-1][0] if self._prefills else request.at
         prefilled = start + uncached / PREFILL_TOKENS_PER_SECOND
+        end = prefilled + request.reply_tokens / REPLY_TOKENS_PER_SECOND
+        if request.seconds is not None:
+            end = request.at + request.seconds
+            prefilled = min(prefilled, end)
         self._prefills.append((prefilled, uncached))
         self.queued_tokens += uncached
-        heapq.heappush(self._reply_ends, prefilled + request.reply_tokens / REPLY_TOKENS_PER_SECOND)
+        heapq.heappush(self._reply_ends, end)

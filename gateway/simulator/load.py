@@ -9,7 +9,7 @@ from math import inf
 
 from bus.cache import Flow
 from gateway.queue import EndpointState, Scheduler, Turn, Usage, usable_tokens
-from gateway.simulator.batching_engine import BatchingEngine, Job
+from gateway.simulator.batching_engine import H100, BatchingEngine, Job, Slowness
 from gateway.simulator.replay import Outcome, Served, Setup
 from gateway.simulator.routers import ROUTERS, RoundRobin, StaticPrefixes
 from gateway.simulator.sessions import ScriptedTurn, scripts
@@ -18,6 +18,7 @@ from gateway.simulator.trace import Request, Trace
 MAX_AGENTS = 4096
 AGENT_SECONDS = 3600.0
 START_GAP_SECONDS = 0.5  # between the first requests of one engine's agents
+MAX_START_SECONDS = 12.0  # more agents start closer together
 PROGRESS_STEPS = 100
 
 
@@ -41,9 +42,11 @@ def simulate_load(
     queue: bool = True,
     host_tokens: int = 0,
     seconds: float = AGENT_SECONDS,
+    max_turns: float = inf,
+    slowness: Slowness = H100,
     on_progress: Callable[[float], object] | None = None,
 ) -> LoadOutcome:
-    """Runs this many of the trace's sessions at once for `seconds`, on engines like an H100's.
+    """Runs this many of the trace's sessions at once, for `seconds` or until `max_turns`.
 
     With `agents` None, requests are sent at their timestamps instead. `host_tokens` is each
     engine's host tier. `on_progress` gets the share that is done, and may raise to stop.
@@ -53,7 +56,7 @@ def simulate_load(
         raise ValueError("belady needs the order of requests, which is not known in advance here")
     if agents is not None and not 1 <= agents <= MAX_AGENTS:
         raise ValueError(f"a run has 1 to {MAX_AGENTS:,} agents, not {agents:,}")
-    fleet = _Fleet(trace, setup, queue, host_tokens)
+    fleet = _Fleet(trace, setup, queue, host_tokens, slowness)
     if agents is None:
         first = trace.requests[0].at
         seconds = max(trace.requests[-1].at - first, 1.0)
@@ -61,14 +64,15 @@ def simulate_load(
             fleet.call_at(request.at - first, partial(fleet.send, request, lambda: None))
     else:
         sessions = scripts(trace, setup.capacity_tokens)
+        gap = min(START_GAP_SECONDS / setup.engines, MAX_START_SECONDS / agents)
         for number in range(agents):
             agent = _Agent(fleet, sessions)
-            fleet.call_at(number * START_GAP_SECONDS / setup.engines, agent.send_next)
+            fleet.call_at(number * gap, agent.send_next)
     for step in range(1, PROGRESS_STEPS + 1):
-        fleet.run_until(seconds * step / PROGRESS_STEPS)
+        fleet.run_until(seconds * step / PROGRESS_STEPS, max_turns)
         if on_progress:
             on_progress(step / PROGRESS_STEPS)
-    return fleet.outcome(seconds)
+    return fleet.outcome(fleet.now)
 
 
 class _Agent:
@@ -87,13 +91,17 @@ class _Agent:
 class _Fleet:
     """A gateway and its engines, on a simulated clock."""
 
-    def __init__(self, trace: Trace, setup: Setup, queue: bool, host_tokens: int) -> None:
+    def __init__(
+        self, trace: Trace, setup: Setup, queue: bool, host_tokens: int, slowness: Slowness
+    ) -> None:
         self.now = 0.0
         self._trace = trace
         self._events: list[tuple[float, int, Callable[[], None]]] = []  # a heap
         self._order = count()
         self._engines = [
-            BatchingEngine(setup.capacity_tokens, host_tokens, trace.block_tokens, setup.policy)
+            BatchingEngine(
+                setup.capacity_tokens, host_tokens, trace.block_tokens, setup.policy, slowness
+            )
             for _ in range(setup.engines)
         ]
         self._stepping: set[int] = set()
@@ -131,8 +139,8 @@ class _Fleet:
             scheduler.enqueue(turn)
             self._schedule()
 
-    def run_until(self, end: float) -> None:
-        while True:
+    def run_until(self, end: float, max_turns: float) -> None:
+        while self._total.requests < max_turns:
             wake_at = self._scheduler.wake_at if self._scheduler else inf
             event_at = self._events[0][0] if self._events else inf
             self.now = min(wake_at, event_at, end)

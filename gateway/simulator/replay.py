@@ -18,6 +18,7 @@ class Setup:
     engines: int = 1
     policy: str = "adaptive"  # as in an ACE engine
     routing: str = "locality"
+    pulls: bool = False  # an engine fetches a longer prefix from another, as ACE replicas do
 
     def __post_init__(self) -> None:
         if not 1 <= self.engines <= MAX_ENGINES:
@@ -66,14 +67,15 @@ def simulate(
     has_choice = len(engines) > 1 and len(requests) > 0
     router = (ROUTERS[setup.routing] if has_choice else RoundRobin)(trace, engines)
     needs_future = setup.policy == "belady"
-    future = next_uses([request.blocks.tolist() for request in requests]) if needs_future else None
+    future = next_uses([each.kept_blocks.tolist() for each in requests]) if needs_future else None
     outcome = Outcome(Served(), [Served() for _ in engines])
     for number, request in enumerate(requests):
         for engine in engines:
             engine.advance(request.at)
-        chosen = router.choose(request, range(len(engines)))
+        pullable = max(each.cached_tokens(request) for each in engines) if setup.pulls else 0
+        chosen = router.choose(request, range(len(engines)), pullable)
         router.record(request, chosen)
-        cached = engines[chosen].serve(request, future[number] if future else None)
+        cached = engines[chosen].serve(request, pullable, future[number] if future else None)
         outcome.engines[chosen].add(request.prompt_tokens, cached)
         outcome.total.add(request.prompt_tokens, cached)
         done = number + 1

@@ -24,7 +24,7 @@ class RoundRobin:
         self._count = len(engines)
         self._last = -1
 
-    def choose(self, request: Request, among: Sequence[int]) -> int:
+    def choose(self, request: Request, among: Sequence[int], pullable: int = 0) -> int:
         """The engine for a request, from among those with these numbers."""
         return min(among, key=lambda number: (number - self._last - 1) % self._count)
 
@@ -50,7 +50,7 @@ class Locality:
         self._sent.endpoints = {name: EndpointIndex(None) for name in self._names}
         self._routed = 0
 
-    def choose(self, request: Request, among: Sequence[int]) -> int:
+    def choose(self, request: Request, among: Sequence[int], pullable: int = 0) -> int:
         prefix, whole = Prefix(request.blocks), self._trace.whole_blocks(request).tolist()
         recent = self._sent.recent(self._names)
         candidates = []
@@ -68,7 +68,7 @@ class Locality:
                     recent=recent[number],
                 )
             )
-        return among[choose(self._demand(request), candidates)]
+        return among[choose(self._demand(request, pullable), candidates)]
 
     def record(self, request: Request, chosen: int) -> None:
         whole = self._trace.whole_blocks(request).tolist()
@@ -77,7 +77,7 @@ class Locality:
         self._last_blocks[chosen].difference_update(whole)
         self._last_blocks[chosen].update(whole[-1:])
 
-    def _demand(self, request: Request) -> Demand:
+    def _demand(self, request: Request, pullable: int) -> Demand:
         blocks = request.blocks.tolist()
         static = self._static.blocks_in(blocks)
         return Demand(
@@ -85,6 +85,7 @@ class Locality:
             static_tokens=min(static * self._trace.block_tokens, request.prompt_tokens),
             reply_tokens=self._reply_tokens,
             tie_breaker=blocks[min(static, len(blocks) - 1)] if blocks else self._routed,
+            pullable_tokens=pullable,
         )
 
 

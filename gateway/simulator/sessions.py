@@ -62,4 +62,6 @@ def _sessions(trace: Trace, window: int) -> list[list[Request]]:
 
 def _pause(request: Request, after: Request) -> float:
     answering = RECORDED_FIRST_TOKEN_SECONDS + request.reply_tokens / RECORDED_TOKENS_PER_SECOND
+    if request.seconds is not None:
+        answering = request.seconds
     return min(max(after.at - request.at - answering, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)

@@ -18,6 +18,7 @@ MAX_BLOCKS = 50_000_000
 
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 20, "hash_ids": [0, 1]}'
 _Tokens = Annotated[int, Meta(ge=0, le=2**31)]
+_NO_BLOCKS = np.empty(0, np.int64)
 
 
 class TraceError(ValueError):
@@ -30,6 +31,13 @@ class Request(NamedTuple):
     reply_tokens: int
     blocks: NDArray[np.int64]  # an id for each block of the prompt; the last may be partial
     session: str | None = None
+    seconds: float | None = None  # how long an engine really took over it
+    reply_blocks: NDArray[np.int64] = _NO_BLOCKS  # follow `blocks` in a cache that keeps replies
+    precached_tokens: int = 0  # were in the cache before the trace began
+
+    @property
+    def kept_blocks(self) -> NDArray[np.int64]:
+        return np.concatenate([self.blocks, self.reply_blocks])
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,9 @@ class _Line(Struct, gc=False):
     input_length: _Tokens | None = None
     output_length: _Tokens | None = None
     session: Any = None
+    duration_ms: Annotated[float, Meta(ge=0, le=1e20)] | None = None
+    output_ids: list[int | str] | None = None
+    precached_length: _Tokens | None = None
 
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)
@@ -72,7 +83,7 @@ def read_trace(
             raise TraceError(f"line {number}: {error}. Each line is like {_EXAMPLE}") from None
         except TraceError as error:
             raise TraceError(f"line {number}: {error}") from None
-        blocks += len(line.hash_ids)
+        blocks += len(line.hash_ids) + len(line.output_ids or ())
         if len(requests) > max_requests or blocks > max_blocks:
             raise TraceError(
                 f"line {number}: a trace may have at most {max_requests:,} requests and "
@@ -93,9 +104,20 @@ def _request(line: _Line, at: float, block_tokens: int) -> Request:
             f"{tokens:,} tokens do not make {count:,} blocks of {block_tokens}. Correct the line, "
             f"or set the block size that the trace was written with: perhaps {likely} tokens."
         )
-    blocks = np.array([_as_int64(block) for block in line.hash_ids], np.int64)
-    session = None if line.session is None else str(line.session)
-    return Request(at, tokens, line.output_length or 0, blocks, session)
+    return Request(
+        at,
+        tokens,
+        line.output_length or 0,
+        _blocks(line.hash_ids),
+        session=None if line.session is None else str(line.session),
+        seconds=None if line.duration_ms is None else line.duration_ms / 1000,
+        reply_blocks=_blocks(line.output_ids) if line.output_ids else _NO_BLOCKS,
+        precached_tokens=min(line.precached_length or 0, tokens),
+    )
+
+
+def _blocks(ids: list[int | str]) -> NDArray[np.int64]:
+    return np.array([_as_int64(block) for block in ids], np.int64)
 
 
 def _as_int64(block: int | str) -> int:

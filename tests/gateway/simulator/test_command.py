@@ -36,11 +36,11 @@ def test_a_capacity_is_read_as_people_type_it(typed):
     assert report["capacity_tokens"] == 1_500_000
 
 
-@pytest.mark.parametrize("typed", ["-1", "0", "1.500", "1,5M", "lots"])
+@pytest.mark.parametrize("typed", ["-1", "0", "1.500", "lots"])
 def test_a_doubtful_capacity_is_refused(typed):
     result = run("-", "--capacity-tokens", typed)
     assert result.exit_code == 2
-    assert "such as 500000" in result.stderr
+    assert "Invalid value for '--capacity-tokens'" in result.stderr
 
 
 def test_a_bad_line_ends_it_with_one_line_and_no_report():

@@ -66,3 +66,28 @@ def test_progress_rises_to_the_number_of_requests():
     done = []
     simulate(trace_of(conversations(seed=3)), Setup(10_000), done.append)
     assert done == [256, 400]
+
+
+def cached_blocks(lines, blocks, **setup):
+    return simulate(trace_of(lines), Setup(512 * blocks, **setup)).total.cached_tokens / 512
+
+
+def test_a_reply_is_reused_and_takes_room_if_the_trace_has_its_ids():
+    first, second = line([1]) | {"output_ids": [2]}, line([1, 2, 3], at=2)
+    assert cached_blocks([first, second], 3) == 2
+    other = line([7], at=1) | {"output_ids": [8]}
+    assert cached_blocks([first, other, second], 3, policy="lru") == 1
+
+
+def test_a_request_locks_its_room_for_its_duration():
+    lines = [line([1]) | {"duration_ms": 10}, line([2], at=1), line([3], at=2), line([1], at=20)]
+    assert cached_blocks(lines, 2, policy="lru") == 1
+
+
+def test_what_was_cached_before_the_trace_began_is_a_hit():
+    assert cached_blocks([line([1, 2]) | {"precached_length": 512}], 2) == 1
+
+
+def test_a_pull_reuses_another_engines_prefix():
+    lines, fleet = [line([1]), line([1, 2], at=1)], {"engines": 2, "routing": "round_robin"}
+    assert [cached_blocks(lines, 4, pulls=pulls, **fleet) for pulls in (False, True)] == [0, 1]
