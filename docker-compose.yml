@@ -80,6 +80,11 @@ services:
     <<: *role
     build: { context: ., target: gateway }
     command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *bus
+      ACE_CORS_ORIGINS: ${ACE_CORS_ORIGINS:-}
+      ACE_STORED_RESPONSES_HOURS: ${ACE_STORED_RESPONSES_HOURS:-}
+      ACE_STORED_RESPONSES_MB: ${ACE_STORED_RESPONSES_MB:-}
     deploy: { replicas: 2 }
     ports: ["127.0.0.1:8001-8002:8000"] # one for each replica
     healthcheck: *ready

@@ -17,10 +17,17 @@ from ace_fleet.environment import require_redis_url, require_secret, start_djang
 from ace_fleet.launch.listener import local_url
 from bus.logs import start_logging
 from bus.presence import WorkerHeartbeat
+from gateway.apis import ClientApi
 from gateway.app import Gateway
 from gateway.asgi import Receive, Scope, Send, respond
+from gateway.errors import ApiError
+from gateway.routes.paths import is_for_gateway
 from gateway.server import UVICORN_OPTIONS, allow_open_files
 from workers.metrics import worker_families
+
+_NO_GATEWAY = ClientApi.error(
+    ApiError(404, "unknown_route", "This is the console's address. Send /v1 to a gateway.")
+)
 
 
 class Site:
@@ -43,11 +50,16 @@ class Site:
         if scope["type"] == "lifespan":
             await self._live(receive, send)
             return
-        head = scope["path"].partition("/")[2].partition("/")[0] if scope["type"] == "http" else ""
+        if scope["type"] != "http":
+            await self._control(scope, receive, send)
+            return
+        head = scope["path"].partition("/")[2].partition("/")[0]
         if head == "readyz" and not self._engines_serve():
             await respond(send, 503, b'{"status":"waiting for engines"}')
-        elif self._gateway and head in ("v1", "readyz"):
+        elif self._gateway and (is_for_gateway(scope) or head == "readyz"):
             await self._gateway(scope, receive, send)
+        elif is_for_gateway(scope):
+            await respond(send, 404, _NO_GATEWAY)
         elif head == "metrics":
             await self._metrics(scope, send)
         elif head in ("healthz", "readyz"):

@@ -11,6 +11,7 @@ from ace_fleet.commands.simulate import simulate
 from ace_fleet.commands.up import up
 from ace_fleet.installation import DISTRIBUTION
 from bus.logs import LogSettingError, start_logging
+from gateway.settings import SettingError, Settings
 
 
 @click.group(
@@ -27,5 +28,6 @@ def main(context: click.Context) -> None:
     """Prefix-aware routing and radix KV caching for self-hosted language models."""
     try:
         start_logging(context.invoked_subcommand or DISTRIBUTION)
-    except LogSettingError as error:
+        Settings.from_environment()
+    except (LogSettingError, SettingError) as error:
         raise click.ClickException(str(error)) from None

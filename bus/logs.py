@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -15,6 +16,8 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 _OUR_PACKAGES = ("ace_fleet", "bus", "fleet", "gateway", "ace_kernels", "workers", "__main__")
 # Attributes of a log record that are not `extra` fields: logging's, Django's, Celery's, uvicorn's.
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "request", "data", "color_message"}
+# A stored response's id is its key. Django logs the path of a request that it has no page for.
+_RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
 
 
 class LogSettingError(ValueError):
@@ -52,6 +55,9 @@ class _Lines(logging.Formatter):
     def moment(self, record: logging.LogRecord) -> str:
         return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
 
+    def message(self, record: logging.LogRecord) -> str:
+        return _RESPONSE_ID.sub("resp_(hidden)", record.getMessage())
+
     def fields(self, record: logging.LogRecord) -> dict[str, object]:
         extra = {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
         current = request_id.get()
@@ -65,7 +71,7 @@ class _JsonLines(_Lines):
             "level": record.levelname.lower(),
             "role": self.role,
             "logger": record.name,
-            "message": record.getMessage(),
+            "message": self.message(record),
             **self.fields(record),
         }
         if record.exc_info:
@@ -77,7 +83,7 @@ class _TextLines(_Lines):
     """Only a record's first line starts at the margin, so users' text cannot pass for a record."""
 
     def format(self, record: logging.LogRecord) -> str:
-        words = [self.moment(record), record.levelname, f"{self.role}:", record.getMessage()]
+        words = [self.moment(record), record.levelname, f"{self.role}:", self.message(record)]
         words += (f"{name}={json.dumps(v, default=str)}" for name, v in self.fields(record).items())
         lines = " ".join(words).splitlines()
         if record.exc_info:

@@ -55,6 +55,8 @@ GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
 
 LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
 
+STORED_RESPONSES = "ace:responses"  # the prefix of the keys that gateway/store/entries.lua keeps
+
 COUNTS = "ace:counts"  # a hash, for processes that have no /metrics of their own; its fields:
 USAGE_SET_ASIDE = "usage_set_aside"
 TASKS_IGNORED = "tasks_ignored"

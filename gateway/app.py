@@ -12,32 +12,31 @@ from typing import Self
 import msgspec
 from prometheus_client import Metric
 
-from bus.cache import CloseSession
-from bus.catalog import DevKey
 from bus.grant import GRANT_PREFIX, Grants
-from bus.link import BusError, Link
+from bus.link import Link
 from bus.metrics import REFUSED, exposition, may_scrape
 from bus.secret import Secret
-from bus.topics import COMMANDS
 from gateway.apis import APIS, ClientApi
-from gateway.apis.model_list import model_card, model_list
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.errors import ApiError
 from gateway.metrics.families import families
 from gateway.metrics.siblings import Siblings
-from gateway.prompt import sessions
 from gateway.proxy.client import Client, Outcome, refusal
 from gateway.proxy.handler import RequestHandler
 from gateway.proxy.recorder import Recorder
 from gateway.proxy.router import Router
-from gateway.request import MAX_MODEL_LENGTH, RequestHead
+from gateway.request import RequestHead
+from gateway.routes import cors
+from gateway.routes.local import LocalRoutes
+from gateway.routes.paths import check_route, route_of
 from gateway.routing.rules import RoutingTable
+from gateway.settings import Settings
 from gateway.state import GatewayState
-from gateway.sync import Sync
+from gateway.store import Store
+from gateway.sync import SHUTDOWN_FLUSH_SECONDS, Sync
 from gateway.tracing import trace_of
 
 FIRST_CATALOG_SECONDS = 5.0
-_METHODS = {"models": "GET", "sessions": "DELETE"}  # the routes that reach no engine
 
 
 class Gateway:
@@ -50,6 +49,9 @@ class Gateway:
         self._recorder = Recorder(state)
         self._link = Link(redis_url, secret)
         self._sync = Sync(self.state, self._link)
+        self._settings = settings = Settings.from_environment()
+        self._store = Store(self._link, secret, settings.stored_bytes, settings.stored_seconds)
+        self._local_routes = LocalRoutes(state, self._link, self._store)
         self._siblings = siblings_folder and Siblings(
             siblings_folder, lambda: exposition(self.metric_families()).body
         )
@@ -63,6 +65,7 @@ class Gateway:
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         await asyncio.sleep(0)  # requests that the server has just cancelled record their usage
+        await self._store.close(SHUTDOWN_FLUSH_SECONDS)
         await self._sync.stop()
 
     async def wait_for_catalog(self) -> None:
@@ -96,36 +99,36 @@ class Gateway:
         if path == "/healthz" or (path == "/readyz" and routing_table):
             await respond(send, 200, b'{"status":"ok"}')
             return
+        headers = dict(scope["headers"])
         if path == "/metrics":
-            await self._scrape(dict(scope["headers"]), send)
+            await self._scrape(headers, send)
             return
-        route = path.removeprefix("/v1/")
+        route, origins = route_of(path), self._settings.origins
+        send = cors.allowing_origin(send, headers, origins)
         client = Client(receive, send, f"req_{random.getrandbits(96):024x}")
         try:
+            if cors.is_preflight(scope["method"], headers):
+                await cors.answer_preflight(send, headers, origins)
+                return
             if path != "/readyz":
-                _check_route(route, scope["method"])
+                check_route(path, route, scope["method"])
             if routing_table is None:
                 message = "This gateway has no catalog yet. Check that control and Redis are up."
                 raise ApiError(503, "not_ready", message, retry_after=1)
-            head = self._authenticate(route, dict(scope["headers"]), client, routing_table)
+            head = self._authenticate(route, headers, client, routing_table)
             if route in APIS:
-                handler = RequestHandler(self.state, self._router, self._recorder, head, client)
+                store = self._store.of(head.key.tenant)
+                handler = RequestHandler(
+                    self.state, self._router, self._recorder, store, head, client
+                )
                 await handler.run(routing_table)
                 return
-            answer = await self._answer_here(route, head.key, routing_table)
+            answer = await self._local_routes.answer(route, scope, head.key, routing_table)
             await client.finish(Outcome(200, msgspec.json.encode(answer)))
         except ApiError as error:
             if path != "/readyz":
                 self._recorder.counters.add_refusal(route if route in APIS else "", error.status)
             await client.finish(refusal(APIS.get(route, ClientApi), error))
-
-    async def _answer_here(self, route: str, key: DevKey, routing_table: RoutingTable) -> object:
-        head, _, name = route.partition("/")
-        if head == "sessions":
-            return await self._close_session(key, sessions.checked(name, "session_id"))
-        if name:
-            return model_card(routing_table, self.state.endpoints, key, name[:MAX_MODEL_LENGTH])
-        return model_list(routing_table, self.state.endpoints, key)
 
     async def _scrape(self, headers: dict[bytes, bytes], send: Send) -> None:
         authorization = headers.get(b"authorization", b"").decode(errors="replace")
@@ -136,20 +139,6 @@ class Gateway:
         else:
             scrape = exposition(self.metric_families())
         await respond(send, scrape.status, scrape.body, scrape.headers, scrape.content_type)
-
-    async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
-        """Only engines know which sessions there are, so an unknown id gets the same answer."""
-        in_flight, salt = self.state.in_flight, self.state.secret.tenant_salt(key.tenant)
-        in_flight.admit(key, time.monotonic())
-        try:
-            command = CloseSession(name=sessions.hold_name(salt, session))
-            await self._link.publish(COMMANDS, [command])
-        except BusError:
-            message = "Redis is away, so the session is still open. Try again, or let it time out."
-            raise ApiError(503, "not_ready", message, retry_after=1) from None
-        finally:
-            in_flight.release(key, 0, time.monotonic())
-        return {"id": session, "object": "session", "deleted": True}
 
     def _authenticate(
         self, route: str, headers: dict[bytes, bytes], client: Client, routing_table: RoutingTable
@@ -173,15 +162,6 @@ class Gateway:
             trace=trace_of(headers),
             arrived_at=now,
         )
-
-
-def _check_route(route: str, method: str) -> None:
-    allowed = "POST" if route in APIS else _METHODS.get(route.partition("/")[0])
-    if allowed is None:
-        routes = ", ".join(f"/v1/{name}" for name in (*APIS, *_METHODS))
-        raise ApiError(404, "unknown_route", f"There is no such route. The gateway has {routes}.")
-    if method != allowed:
-        raise ApiError(405, "method_not_allowed", f"This route takes {allowed}, not {method}.")
 
 
 def _credential(headers: dict[bytes, bytes]) -> str:

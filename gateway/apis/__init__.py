@@ -3,7 +3,7 @@
 from gateway.apis.api import ClientApi
 from gateway.apis.messages import CountTokens, Messages
 from gateway.apis.relayed import Completions, Embeddings, Rerank
-from gateway.apis.responses import Responses
+from gateway.apis.responses import InputTokens, Responses
 
 APIS: dict[str, type[ClientApi]] = {
     "chat/completions": ClientApi,
@@ -13,6 +13,7 @@ APIS: dict[str, type[ClientApi]] = {
     "messages": Messages,
     "messages/count_tokens": CountTokens,
     "responses": Responses,
+    "responses/input_tokens": InputTokens,
 }
 
 __all__ = ["APIS", "ClientApi"]

@@ -9,6 +9,7 @@ from gateway.errors import ApiError
 from gateway.prompt.fields import Fields
 from gateway.prompt.repairs import asks_about_attachment
 from gateway.prompt.sessions import session_of
+from gateway.store import TenantStore
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -31,6 +32,12 @@ class ClientApi:
     def answer_at_once(self, estimated_tokens: int) -> bytes | None:
         """The whole reply, for a request that needs no engine."""
         return None
+
+    def store_in(self, store: TenantStore) -> None:
+        """Offers a place for the reply, to an API that stores its replies on `close`."""
+
+    def close(self) -> None:
+        """Called once, however the request ended, before the client gets the last bytes."""
 
     def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
         """Edits a copy of `fields` for the engine that is about to get it."""

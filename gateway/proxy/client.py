@@ -93,7 +93,8 @@ class Client:
         await respond(self._send, status, outcome.body, headers, outcome.content_type)
 
     def _headers(self, error: ApiError | None = None) -> Headers:
-        headers = [(b"x-request-id", self.request_id.encode())]
+        request_id = self.request_id.encode()
+        headers = [(b"x-request-id", request_id), (b"request-id", request_id)]  # Anthropic's name
         if self.endpoint:
             headers.append((b"x-ace-endpoint", self.endpoint.encode()))
         if error and error.retry_after:

@@ -5,6 +5,7 @@ import logging
 from bus.catalog import Rule
 from bus.usage import HUNG_UP
 from gateway.apis import APIS
+from gateway.apis.responses.stored import RefersToStore
 from gateway.errors import ApiError, ClientGone
 from gateway.limits.admission import Admission
 from gateway.limits.uploads import is_quick
@@ -17,6 +18,7 @@ from gateway.proxy.upstream_body import steering_fields
 from gateway.request import ParsedRequest, RequestHead, parse_request, translate
 from gateway.routing.rules import RoutingTable, in_order
 from gateway.state import GatewayState
+from gateway.store import TenantStore
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,14 @@ class RequestHandler:
         state: GatewayState,
         router: Router,
         recorder: Recorder,
+        store: TenantStore,
         head: RequestHead,
         client: Client,
     ) -> None:
         self._state = state
         self._router = router
         self._recorder = recorder
+        self._store = store
         self._head = head
         self._client = client
         self._admission = Admission(state.in_flight, head.key)
@@ -60,7 +64,8 @@ class RequestHandler:
         await self._client.finish(outcome)
 
     async def _serve(self, routing_table: RoutingTable) -> Outcome:
-        request = self._request = await self._parse()
+        request = self._request = await self._read()
+        request.api.store_in(self._store)
         rules = self._rules = routing_table.rules(self._head.key, request.model)
         answer = request.api.answer_at_once(request.prompt.tokens)
         if answer is not None:
@@ -91,14 +96,22 @@ class RequestHandler:
             return error_events(api, error)
         return refusal(APIS[self._head.path], error)
 
-    async def _parse(self) -> ParsedRequest:
+    async def _read(self) -> ParsedRequest:
         uploads, head = self._state.uploads, self._head
         await self._admission.check()
         body = await uploads.read(self._client.receive, head.headers, head.key.id)
+        try:
+            return await self._parse(body)
+        except RefersToStore as references:
+            self._admission.admit()  # a look in Redis counts, even if it finds nothing
+            body = await references.resolved_body(self._store)
+        return await self._parse(body)
+
+    async def _parse(self, body: bytes) -> ParsedRequest:
         if is_quick(body):
             return self._parse_body(body)
         self._admission.admit()  # parsing is costly, so the request counts even if it is refused
-        return await uploads.parse_in_thread(self._parse_body, body, head.key.id)
+        return await self._state.uploads.parse_in_thread(self._parse_body, body, self._head.key.id)
 
     def _parse_body(self, body: bytes) -> ParsedRequest:
         api, self._model = translate(self._head, body)
@@ -112,6 +125,8 @@ class RequestHandler:
     def _record(self, outcome: Outcome) -> None:
         """Runs before the last byte, so that the client's next request sees the new counts."""
         self._client.stop_watching()
+        if self._request:
+            self._request.api.close()
         result = self._failover.close() if self._failover else None
         self._recorder.release(self._admission, result, self._client.hung_up)
         self._recorder.request_ended(

@@ -148,8 +148,12 @@ class Rig(contextlib.AsyncExitStack):
             return Answer(response.status, response.headers, await response.read())
 
     async def get(self, path, key="key"):
-        headers = {"Authorization": f"Bearer {key}"}
-        async with self.http.get(self.url + path, headers=headers) as response:
+        return await self.call("GET", path, key)
+
+    async def call(self, method, path, key="key", via=0, headers=None, **options):
+        headers = {"Authorization": f"Bearer {key}", **(headers or {})}
+        url = self.urls[via] + path
+        async with self.http.request(method, url, headers=headers, **options) as response:
             return Answer(response.status, response.headers, await response.read())
 
     async def chat(self, *messages, key="key", via=0, model="chat", **fields):

@@ -1,5 +1,5 @@
-"""OpenAI's Responses API, without its stored state."""
+"""OpenAI's Responses API."""
 
-from gateway.apis.responses.reply import Responses
+from gateway.apis.responses.reply import InputTokens, Responses
 
-__all__ = ["Responses"]
+__all__ = ["InputTokens", "Responses"]

@@ -4,13 +4,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
 from gateway.apis.conversation import Json, parse_arguments
+from gateway.apis.responses import stored
 from gateway.apis.responses.request import OWN_FIELDS, to_chat
 from gateway.apis.responses.tools import unwrap_input
 from gateway.apis.translated import TranslatedApi
 from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields, read
+from gateway.store import TenantStore
 
 # A response repeats these settings of its request.
 _ECHOED: Json = {
@@ -25,7 +29,6 @@ _ECHOED: Json = {
     "tools": [],
     "top_p": None,
     "top_logprobs": 0,
-    "previous_response_id": None,
 }
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
@@ -34,18 +37,35 @@ _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 class Responses(TranslatedApi):
     def __init__(self, fields: Fields, request_id: str) -> None:
         super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields))
-        self._id = request_id.removeprefix("req_")
+        self._token = stored.new_token()
         self._created_at = int(time.time())
         given = {name: read(fields, name, Any) for name in _ECHOED}
         self._echoed = _ECHOED | {name: value for name, value in given.items() if value is not None}
+        self._echoed["previous_response_id"] = read(fields, stored.RESOLVED_ID, str)
+        wants_store = read(fields, "store", bool) is not False
+        self._history = stored.input_items(fields) if wants_store else None
+        self._request_bytes = sum(map(len, fields.values()))
+        self._store: TenantStore | None = None
+        self._final: Json | None = None  # the response as it ended
+
+    def store_in(self, store: TenantStore) -> None:
+        if self._history and self._request_bytes <= store.max_value_bytes:
+            self._store = store
+
+    def close(self) -> None:
+        """Also stores a stream that was cut, since its client may refer to the items that came."""
+        if self._store and self._history and (self._final or self.completion.blocks):
+            response = self._final or self._cut_short("cancelled")
+            stored.save(self._store, self._token, response, self._history)
 
     def response_body(self) -> Json:
         reason = _INCOMPLETE.get(self.completion.finish_reason or "")
-        return self._response("incomplete" if reason else "completed") | {
+        self._final = self._response("incomplete" if reason else "completed") | {
             "incomplete_details": reason and {"reason": reason},
             "output": [self._whole_item(block) for block in self.completion.blocks],
             "usage": self._usage(),
         }
+        return self._final
 
     def start_events(self) -> Iterator[Json]:
         response = self._response("in_progress")
@@ -83,7 +103,8 @@ class Responses(TranslatedApi):
         details = {"code": error.code, "message": error.message, "param": error.param}
         yield {"type": "error", **details, "error": details}
         failure = details | {"code": _failure_code(error)}
-        yield {"type": "response.failed", "response": self._response("failed") | {"error": failure}}
+        self._final = self._cut_short("failed") | {"error": failure}
+        yield {"type": "response.failed", "response": self._final}
 
     def reports_in_stream(self, error: ApiError) -> bool:
         """Codex recognises a context overflow only in a stream, and not in a 400 reply."""
@@ -115,7 +136,7 @@ class Responses(TranslatedApi):
         return event
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._token}{block.index}"
 
     def _whole_item(self, block: Block) -> Json:
         return self._item(block, block.text, "incomplete" if block.is_truncated else "completed")
@@ -138,9 +159,15 @@ class Responses(TranslatedApi):
             return {**item, "type": "custom_tool_call", "input": unwrap_input(text)}
         return {**item, "type": "function_call", "arguments": text}
 
+    def _cut_short(self, status: str) -> Json:
+        output = [self._whole_item(block) for block in self.completion.blocks]
+        if output:
+            output[-1]["status"] = "incomplete"
+        return self._response(status) | {"output": output}
+
     def _response(self, status: str) -> Json:
         return {
-            "id": f"resp_{self._id}",
+            "id": f"resp_{self._token}",
             "object": "response",
             "created_at": self._created_at,
             "model": self.model,
@@ -149,7 +176,7 @@ class Responses(TranslatedApi):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "store": False,
+            "store": self._store is not None,
             **self._echoed,
         }
 
@@ -164,6 +191,14 @@ class Responses(TranslatedApi):
             "output_tokens_details": {"reasoning_tokens": usage.num_reasoning_tokens or 0},
             "total_tokens": prompt + reply,
         }
+
+
+class InputTokens(Responses):
+    """Answers with the estimate that routing uses, since the gateway has no tokenizer."""
+
+    def answer_at_once(self, estimated_tokens: int) -> bytes:
+        count = {"object": "response.input_tokens", "input_tokens": estimated_tokens}
+        return msgspec.json.encode(count)
 
 
 def _failure_code(error: ApiError) -> str:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from gateway.apis.conversation import Json
 from gateway.apis.responses.history import read_history
+from gateway.apis.responses.stored import RESOLVED_ID, check_references
 from gateway.apis.responses.tools import choose_tools, declared_tools
 from gateway.apis.translated import Translation, reasoning_fields, unsupported
 from gateway.errors import BadRequest
@@ -14,8 +15,7 @@ from gateway.prompt.fields import Fields, raw, read
 from gateway.prompt.messages import MAX_MESSAGES
 
 _UNSUPPORTED_FIELDS = {
-    "previous_response_id": "Send the whole conversation in `input`.",
-    "conversation": "Send the whole conversation in `input`.",
+    "conversation": "Use `previous_response_id`, or send the whole conversation in `input`.",
     "prompt": "Send the prompt's text in `instructions`.",
     "background": "Wait for the reply, or stream it.",
     "moderation": "Check the input and the reply yourself.",
@@ -26,7 +26,7 @@ OWN_FIELDS = frozenset(
     | {"reasoning", "text", "stream_options", "store", "include", "metadata", "client_metadata"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "context_management"}
     | {"max_tool_calls", "safety_identifier", "service_tier", "top_logprobs", "truncation", "user"}
-    | {"previous_response_id", "access_programs", "storage_routing", "personality"}
+    | {"previous_response_id", RESOLVED_ID, "access_programs", "storage_routing", "personality"}
     | _UNSUPPORTED_FIELDS.keys()
 )
 
@@ -52,10 +52,11 @@ _TOP_LOGPROBS = Annotated[int, Meta(ge=0, le=20)]
 
 
 def to_chat(fields: Fields) -> Translation:
-    """`input` must hold the whole history, with no references to stored items."""
+    """Raises RefersToStore unless `input` holds the whole history."""
     given: str | list[Json] = read(fields, "input", _INPUT) or []
     items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
     _check_supported(fields, items)
+    check_references(fields, items)
     opening = list(takewhile(lambda item: item.get("type") == "additional_tools", items))
     declared = [
         each for item in opening if isinstance(item.get("tools"), list) for each in item["tools"]
@@ -83,8 +84,6 @@ def _check_supported(fields: Fields, items: list[Json]) -> None:
     for name, advice in _UNSUPPORTED_FIELDS.items():
         if read(fields, name, Any):
             raise unsupported(name, advice)
-    if any(item.get("type") == "item_reference" for item in items):
-        raise unsupported("item_reference", "Send the item itself.")
     if items and items[-1].get("type") == "compaction_trigger":
         raise unsupported("compaction_trigger", "Ask the model for a summary in a message.")
     included: list[str] = read(fields, "include", list[str]) or []

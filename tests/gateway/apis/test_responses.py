@@ -129,9 +129,8 @@ async def test_a_broken_stream_fails_and_never_completes(rig, engine):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "`previous_response_id`"),
+        ({"conversation": "conv_1"}, "`conversation`"),
         ({"background": True}, "`background`"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "`item_reference`"),
         ({"input": None}, "`input` is required"),
         ({"input": [{"content": "Hi"}]}, "needs `role`"),
         ({"input": [{"type": "function_call_output", "output": "x"}]}, "`call_id`"),

@@ -134,10 +134,3 @@ async def test_a_gateway_is_ready_once_it_has_any_catalog(rig, monkeypatch):
     await rig.publish(keys=(), rules=())
     await eventually(lambda: rig.state.routing_table)
     assert (await rig.get("/readyz")).status == 200
-
-
-async def test_an_unknown_route_names_the_real_ones(rig):
-    await rig.start()
-    answer = await rig.get("/v1/v1/models")
-    assert (answer.status, "/v1/chat/completions" in answer.message) == (404, True)
-    assert (await rig.get("/v1/chat/completions")).status == 405

@@ -6,7 +6,9 @@ from gateway.routing.rules import RoutingTable
 
 
 def model_list(routing_table: RoutingTable, endpoints: Endpoints, key: DevKey) -> object:
-    cards = [_card(name, rules, endpoints) for name, rules in routing_table.aliases(key).items()]
+    """A wildcard is not listed: clients would offer it as a model."""
+    aliases = routing_table.aliases(key).items()
+    cards = [_card(name, rules, endpoints) for name, rules in aliases if "*" not in name]
     return {"object": "list", "data": cards}
 
 
