@@ -150,7 +150,10 @@ REST_FRAMEWORK = {
         "fleet.api.auth.TokenAuthentication",
         "rest_framework.authentication.SessionAuthentication",
     ],
-    "DEFAULT_PERMISSION_CLASSES": ["fleet.access.roles.ApiRoles"],
+    "DEFAULT_PERMISSION_CLASSES": [
+        "fleet.access.roles.ApiRoles",
+        "fleet.api.queries.KnownParameters",
+    ],
     "DEFAULT_PARSER_CLASSES": ["fleet.api.parsing.JSONObjectParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "fleet.api.parsing.AlwaysJSON",

@@ -8,6 +8,7 @@ from rest_framework.viewsets import ModelViewSet
 
 from fleet.catalog.publish import NOT_IN_FORCE, config_transaction, publish
 from fleet.catalog.removal import remove
+from fleet.serializers.fields import validated
 
 
 def published(response: Response) -> Response:
@@ -19,6 +20,12 @@ def published(response: Response) -> Response:
     return response
 
 
+def with_warnings(serializer: Any) -> dict[str, Any]:
+    """The object that a `Strict` serializer has saved, with its `warnings` if it has any."""
+    warnings = serializer.find_warnings(serializer.instance)
+    return {**serializer.data, **({"warnings": warnings} if warnings else {})}
+
+
 class ConfigurationViewSet(ModelViewSet[Any]):
     http_method_names = ("get", "head", "post", "patch", "delete")
     lookup_value_regex = r"\d{1,18}"
@@ -26,13 +33,15 @@ class ConfigurationViewSet(ModelViewSet[Any]):
 
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         with config_transaction():
-            response = super().create(request, *args, **kwargs)
-        return self._published(response)
+            serializer = validated(self.get_serializer(data=request.data))
+            serializer.save()
+        return self._published(Response(with_warnings(serializer), status=201))
 
     def update(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         with config_transaction():
-            response = super().update(request, *args, **kwargs)
-        return self._published(response)
+            serializer = self.get_serializer(self.get_object(), data=request.data, partial=True)
+            validated(serializer).save()
+        return self._published(Response(with_warnings(serializer)))
 
     def destroy(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         with config_transaction():

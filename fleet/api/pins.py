@@ -6,7 +6,7 @@ from drf_spectacular.utils import OpenApiResponse, extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from fleet.api.base import ConfigurationViewSet, published
+from fleet.api.base import ConfigurationViewSet, published, with_warnings
 from fleet.catalog.publish import config_transaction
 from fleet.pins.copies import PINS
 from fleet.serializers.pins import PinSerializer
@@ -31,4 +31,4 @@ class PinViewSet(ConfigurationViewSet):
             serializer.is_valid(raise_exception=True)
             serializer.save()
         serializer.confirm()
-        return published(Response(serializer.data, status=201))
+        return published(Response(with_warnings(serializer), status=201))

@@ -1,5 +1,6 @@
 """Takes a snapshot of the audited models. A new model field is included automatically."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
 
 # Columns that are not audited.
 _BOOKKEEPING = {"id", "created_at", "made_by_up", "placed_on", "hint", "ref", "last_login"}
+_BOOKKEEPING |= {"last_replicas"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
@@ -44,12 +46,24 @@ class Watched:
             yield row["id"], Stored(self.name.format_map(row), fields)
 
 
+class WatchedKeys(Watched):
+    """A key's `models` are rows of another table."""
+
+    def read(self) -> Iterator[tuple[int, Stored]]:
+        names = defaultdict(list)
+        rows = models.AllowedModel.objects.values_list("dev_key", "alias__name", "pattern")
+        for key, alias, pattern in rows:
+            names[key].append(alias or pattern)
+        for pk, stored in super().read():
+            yield pk, Stored(stored.name, stored.fields | {"models": names[pk]})
+
+
 WATCHED = (
     Watched("destination", models.Destination.objects.all()),
     Watched("deployment", models.Deployment.objects.all(), "{destination__name}"),
     Watched("drain", models.Drain.objects.all(), "{url}"),
     Watched("model_alias", models.ModelAlias.objects.all()),
-    Watched("dev_key", models.DevKey.unrevoked()),
+    WatchedKeys("dev_key", models.DevKey.unrevoked()),
     Watched(
         "routing_rule",
         models.RoutingRule.objects.all(),

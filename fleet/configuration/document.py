@@ -92,16 +92,19 @@ class _Apply:
         self._check_outline()
 
     def save_all(self) -> None:
+        sections = []
         for kind in LISTS:
             if kind is Rules:
                 self._errors.check()  # each invalid object would also fail its rules
             if kind.title in self._document:
-                self._save(kind(), self._document[kind.title] or [])
+                sections.append(kind())
+                self._save(sections[-1], self._document[kind.title] or [])
         if given := self._document.get(Usage.title):
             with self._errors.at(Usage.title):
                 usage = Usage()
                 usage.save(None, usage.complete(given))
         self._errors.check()
+        self.outcome.warnings = [warning for each in sections for warning in each.warnings()]
 
     def handle_unlisted(self, prune: bool) -> None:
         for title, target in reversed(self._unlisted):  # rules go before what they refer to
@@ -162,7 +165,6 @@ class _Apply:
         staying = set(kept.values())
         self._unlisted += [(section.title, t) for t in section.stored if t not in staying]
         self.outcome.new_keys += section.new_keys
-        self.outcome.warnings += section.warnings
 
     def _note_references(self, place: str, rule: Any, entry: Entry) -> None:
         self._implied.add(rule.model_alias)

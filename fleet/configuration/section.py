@@ -8,7 +8,7 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.fields import Field, empty
 from rest_framework.serializers import Serializer
 
-from fleet.serializers.fields import Name
+from fleet.serializers.fields import Name, Strict
 
 Entry = dict[str, Any]
 
@@ -18,7 +18,7 @@ class Section:
 
     title: ClassVar[str]
     objects: ClassVar[QuerySet[Any]]
-    serializer: ClassVar[type[Serializer[Any]]]
+    serializer: ClassVar[type[Strict]]
     extras: ClassVar[Entry] = {}  # fields that REST does not take here, with their defaults
     always_written: ClassVar[tuple[str, ...]] = ()  # fields exported even at their defaults
 
@@ -28,7 +28,7 @@ class Section:
         self.defaults = self._defaults(self._readable) | self.extras
         self.stored = list(self.objects.order_by("id"))
         self.new_keys: list[Entry] = []
-        self.warnings: list[str] = []
+        self._saved: list[Strict] = []
 
     def identity(self, entry: Entry) -> Hashable:
         """The key that matches an entry of the document to a stored object."""
@@ -67,7 +67,16 @@ class Section:
         fields = {name: entry[name] for name in entry if name in self._fields}
         serializer = self.serializer(target, fields, context={"from_file": True})
         serializer.is_valid(raise_exception=True)
+        self._saved.append(serializer)
         return serializer.save()
+
+    def warnings(self) -> list[str]:
+        """Call it once every section is saved, since an entry may name what a later one creates."""
+        return [
+            f"{self.title}: {each.instance}: {warning}"
+            for each in self._saved
+            for warning in each.find_warnings(each.instance)
+        ]
 
     def _defaults(self, fields: Mapping[str, Field[Any, Any, Any, Any]]) -> Entry:
         defaults: Entry = {}

@@ -23,6 +23,13 @@ class Destinations(Section):
     serializer = DestinationSerializer
     extras: ClassVar[Entry] = {"has_api_key": False}
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._missing_keys: list[str] = []
+
+    def warnings(self) -> list[str]:
+        return self._missing_keys + super().warnings()
+
     def describe(self, target: Destination) -> Entry:
         return super().describe(target) | {"has_api_key": target.has_api_key}
 
@@ -33,7 +40,7 @@ class Destinations(Section):
             entry = {name: entry[name] for name in entry if name != "api_key"}
         saved = super().save(target, entry)
         if str(entry["has_api_key"]).lower() == "true" and not saved.has_api_key:
-            self.warnings.append(
+            self._missing_keys.append(
                 f"Destination “{saved}” needs its API key, which an export never holds. "
                 "Enter it in the console, or give it as `api_key`."
             )

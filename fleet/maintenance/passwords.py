@@ -18,7 +18,7 @@ def set_password(username: str, password: str) -> None:
     if Schema(connection).pending:
         raise Refused("The database is from an earlier version. Start the fleet once first.")
     with config_transaction():
-        user = User.objects.filter(username__iexact=User.normalize_username(username)).first()
+        user = User.named(username)
         if user is None:
             admins = ", ".join(map(str, User.objects.filter(role=Role.ADMIN)[:10]))
             raise Refused(f"There is no user {username!r}. The admins are: {admins}.")

@@ -1,4 +1,31 @@
+from typing import Any
+
 from django.db import migrations, models
+
+
+def relate_keys_to_aliases(apps: Any, schema_editor: Any) -> None:
+    """Turns each entry of a key's `models` into a row. A name that no alias has stays as text."""
+    database = schema_editor.connection.alias
+    aliases = dict(
+        apps.get_model("fleet", "ModelAlias").objects.using(database).values_list("name", "id")
+    )
+    keys = apps.get_model("fleet", "DevKey").objects.using(database)
+    allowed = apps.get_model("fleet", "AllowedModel")
+    allowed.objects.using(database).bulk_create(
+        allowed(dev_key_id=key, alias_id=aliases.get(name), pattern="" if name in aliases else name)
+        for key, names in keys.values_list("id", "models")
+        for name in names
+    )
+    # PostgreSQL alters no table that has deferred checks pending.
+    schema_editor.connection.check_constraints()
+
+
+def note_replica_counts(apps: Any, schema_editor: Any) -> None:
+    deployments = apps.get_model("fleet", "Deployment").objects.using(
+        schema_editor.connection.alias
+    )
+    deployments.filter(replicas__gt=0).update(last_replicas=models.F("replicas"))
+    schema_editor.connection.check_constraints()
 
 
 class Migration(migrations.Migration):
@@ -69,6 +96,62 @@ class Migration(migrations.Migration):
                 ),
                 ("name", models.CharField(max_length=40, unique=True)),
                 ("data", models.BinaryField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="AllowedModel",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "dev_key",
+                    models.ForeignKey(
+                        on_delete=models.CASCADE, related_name="allowed", to="fleet.devkey"
+                    ),
+                ),
+                (
+                    "alias",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=models.SET_NULL,
+                        related_name="allowed",
+                        to="fleet.modelalias",
+                    ),
+                ),
+                (
+                    "pattern",
+                    models.CharField(blank=True, db_index=True, default="", max_length=200),
+                ),
+            ],
+            options={"ordering": ("id",)},
+        ),
+        migrations.RunPython(relate_keys_to_aliases),
+        migrations.RemoveField(model_name="devkey", name="models"),
+        migrations.AddField(
+            model_name="deployment",
+            name="last_replicas",
+            field=models.PositiveIntegerField(default=1),
+        ),
+        migrations.RunPython(note_replica_counts),
+        migrations.CreateModel(
+            name="Submission",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", models.CharField(max_length=64, unique=True)),
+                ("at", models.DateTimeField(auto_now_add=True, db_index=True)),
+                ("done", models.BooleanField(default=False)),
+                ("location", models.TextField(blank=True, default="")),
+                ("encrypted_page", models.TextField(blank=True, default="")),
+                ("credential_digest", models.CharField(blank=True, default="", max_length=64)),
             ],
         ),
     ]

@@ -1,5 +1,6 @@
 """What the control plane stores, one module for each subject."""
 
+from fleet.models.allowed_models import AllowedModel
 from fleet.models.audit import AuditEntry
 from fleet.models.deployments import Deployment
 from fleet.models.destinations import Destination, Drain
@@ -10,9 +11,11 @@ from fleet.models.pins import CopyState, Pin, PinCopy
 from fleet.models.plans import Plan
 from fleet.models.requests import MissTally, RequestRecord, SavedState
 from fleet.models.routing import ModelAlias, RoutingRule
+from fleet.models.submissions import Submission
 from fleet.models.usage import PrefillFit, Rollup, UsageSettings
 
 __all__ = [
+    "AllowedModel",
     "ApiToken",
     "AuditEntry",
     "CopyState",
@@ -33,6 +36,7 @@ __all__ = [
     "Rollup",
     "RoutingRule",
     "SavedState",
+    "Submission",
     "Tenant",
     "UsageSettings",
     "User",

@@ -14,6 +14,7 @@ class Deployment(models.Model):
     destination = models.OneToOneField(Destination, models.CASCADE, related_name="deployment")
     model = models.CharField(max_length=1000)
     replicas = models.PositiveIntegerField(default=1)
+    last_replicas = models.PositiveIntegerField(default=1)  # the latest count that was not 0
     runtime = models.CharField(max_length=32, default="ace")
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
     options = models.JSONField(default=dict)  # see fleet.serializers.options
@@ -25,7 +26,8 @@ class Deployment(models.Model):
         return self.name
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """Also sets the destination's dialect to match the runtime."""
+        """Also notes the count to start with, and sets the destination's dialect."""
+        self.last_replicas = self.replicas or self.last_replicas
         self.destination.engine = self.runtime
         self.destination.save(update_fields=["engine"])
         super().save(*args, **kwargs)
@@ -40,6 +42,11 @@ class Deployment(models.Model):
     @property
     def prefill_replicas(self) -> int:
         return self.options.get("prefill_replicas") or 0
+
+    @property
+    def starting_replicas(self) -> int:
+        """How many Start runs: as many as before the stop, and at least one that decodes."""
+        return max(self.last_replicas, self.prefill_replicas + 1)
 
     def role(self, replica: int) -> Role:
         """The first replicas prefill, so scaling adds and removes those that decode."""

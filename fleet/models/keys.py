@@ -34,7 +34,6 @@ class DevKey(db.Model):
     hint = db.CharField(max_length=16)  # enough of the secret to recognise it by
     prefix_kv_cache = db.BooleanField(default=True)
     radix_cache_attention = db.BooleanField(default=True)
-    models = db.JSONField(default=list)  # none: every alias
     rpm = db.PositiveBigIntegerField(null=True, blank=True)
     tpm = db.PositiveBigIntegerField(null=True, blank=True)
     max_concurrent = db.PositiveBigIntegerField(null=True, blank=True)
@@ -56,7 +55,13 @@ class DevKey(db.Model):
 
     @classmethod
     def unrevoked(cls) -> db.QuerySet["DevKey"]:
-        return cls.objects.filter(revoked_at=None).select_related("tenant")
+        keys = cls.objects.filter(revoked_at=None)
+        return keys.select_related("tenant").prefetch_related("allowed__alias")
+
+    @property
+    def models(self) -> list[str]:
+        """The names and wildcards that it may ask for. With none, it may ask for any."""
+        return list(dict.fromkeys(map(str, self.allowed.all()))) if self.pk else []
 
     @property
     def expired(self) -> bool:

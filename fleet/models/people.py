@@ -17,6 +17,14 @@ class Role(models.TextChoices):
 class User(AbstractUser):
     role = models.CharField(max_length=16, choices=Role, default=Role.READ_ONLY)
 
+    @classmethod
+    def named(cls, typed: str) -> "User | None":
+        """The user of this name, in any case. SQLite's `iexact` would know only ASCII."""
+        name = cls.normalize_username(typed)
+        stored = cls.objects.values_list("username", flat=True)
+        alike = [each for each in stored if each.casefold() == name.casefold()]
+        return cls.objects.get(username=name if name in alike else alike[0]) if alike else None
+
     @property
     def can_edit(self) -> bool:
         return self.role == Role.ADMIN

@@ -11,6 +11,7 @@ from django.views import View
 
 from fleet.access import throttle
 from fleet.access.roles import own_account
+from fleet.models import User
 from fleet.pages import forms
 from fleet.serializers.people import PasswordChangeSerializer
 
@@ -23,6 +24,11 @@ _INPUTS = (
 
 
 class ThrottledLogin(AuthenticationForm):
+    def clean_username(self) -> str:
+        typed: str = self.cleaned_data["username"]
+        user = User.named(typed)
+        return user.username if user else typed.casefold()  # the throttle must treat both alike
+
     def clean(self) -> dict[str, Any]:
         assert self.request
         if not {"username", "password"} <= self.cleaned_data.keys():

@@ -14,9 +14,12 @@ from fleet.endpoints.drains import delete_stale_drains
 from fleet.endpoints.status import Presence, overall_state, replicas
 from fleet.models import Deployment, Destination
 from fleet.serializers.fields import Choice, Name, Strict
-from fleet.serializers.options import OptionsSerializer, foreign_options
+from fleet.serializers.options import OptionsSerializer, foreign_options, too_few_tokens
+from fleet.serializers.warnings import did_you_mean
 
 MAX_REPLICAS = 256
+
+_SMALLEST_KV_TOKENS = 16  # one page
 
 
 class ReplicaSerializer(Strict):
@@ -77,6 +80,7 @@ class DeploymentSerializer(Strict):
             raise serializers.ValidationError({"model": problem})
         if errors := foreign_options(runtime, options):
             raise serializers.ValidationError({"options": errors})
+        self._check_kv_tokens(options.get("kv_tokens"), before.options.get("kv_tokens"))
         prefilling = options.get("prefill_replicas") or 0
         if 0 < count <= prefilling:
             problem = (
@@ -88,6 +92,29 @@ class DeploymentSerializer(Strict):
                 in_options if "options" in attrs else {"replicas": problem}
             )
         return attrs
+
+    def _check_kv_tokens(self, tokens: int | None, stored: int | None) -> None:
+        """A size that is stored, or that an export holds, gets only a warning."""
+        is_new = tokens != stored and not self.context.get("from_file")
+        if is_new and tokens and tokens < _SMALLEST_KV_TOKENS:
+            problem = (
+                f"No engine starts with fewer than {_SMALLEST_KV_TOKENS} tokens. "
+                f"For {tokens},000, write {tokens}k."
+            )
+            raise serializers.ValidationError({"options": {"kv_tokens": [problem]}})
+
+    def find_warnings(self, saved: Deployment) -> list[str]:
+        found = too_few_tokens(self.validated_data.get("options", {}))
+        live = {worker.name: worker for worker in self.presence.workers}
+        if not saved.worker or not self.validated_data.keys() & {"worker", "runtime"}:
+            return found
+        if saved.worker not in live:
+            problem = f"No live worker is named “{saved.worker}”, so its replicas will wait."
+            found.append(problem + did_you_mean(saved.worker, live))
+        elif saved.runtime not in live[saved.worker].runtimes:
+            title = RUNTIMES[saved.runtime].title
+            found.append(f"The worker “{saved.worker}” cannot run {title}, so no replica starts.")
+        return found
 
     def create(self, validated_data: dict[str, Any]) -> Deployment:
         destination = Destination.objects.create(name=validated_data["name"])

@@ -18,6 +18,7 @@ from fleet.serializers.fields import (
     Strict,
     unique_name,
 )
+from fleet.serializers.options import too_few_tokens
 
 MAX_ENDPOINTS = 256
 # What can be changed on a deployment's destination.
@@ -70,6 +71,9 @@ class DestinationSerializer(Strict):
                     field = name.removeprefix("encrypted_")
                     raise serializers.ValidationError({field: "Its deployment decides this."})
         return attrs
+
+    def find_warnings(self, saved: Destination) -> list[str]:
+        return too_few_tokens(self.validated_data)
 
     def create(self, validated_data: dict[str, Any]) -> Destination:
         return Destination.objects.create(**validated_data)

@@ -58,6 +58,10 @@ class Strict(serializers.Serializer[Any]):
             raise serializers.ValidationError(errors)
         return parsed
 
+    def find_warnings(self, saved: Any) -> list[str]:
+        """What was given and is valid, but is unlikely to work. Call it after `save`."""
+        return []
+
     def update(self, instance: Any, validated_data: dict[str, Any]) -> Any:
         for name, value in validated_data.items():
             setattr(instance, name, value)

@@ -5,9 +5,11 @@ from typing import Any, get_args
 from rest_framework import serializers
 
 from bus.catalog import Priority
-from fleet.models import DevKey, Tenant
+from fleet.models import AllowedModel, DevKey, ModelAlias, Tenant
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Name, Strict
+from fleet.serializers.warnings import did_you_mean
+from gateway.routing.rules import matches
 
 
 class SkillsSerializer(Strict):
@@ -37,16 +39,37 @@ class DevKeySerializer(Strict):
         return shown
 
     def create(self, validated_data: dict[str, Any]) -> DevKey:
-        return DevKey.issue(**_with_tenant(validated_data))
+        tenant = Tenant.named(validated_data["tenant"] or DEFAULT_TENANT)
+        return self.update(DevKey.issue(name="", tenant=tenant), validated_data)
 
-    def update(self, instance: DevKey, validated_data: dict[str, Any]) -> Any:
-        return super().update(instance, _with_tenant(validated_data))
+    def update(self, instance: DevKey, validated_data: dict[str, Any]) -> DevKey:
+        fields = dict(validated_data)
+        if "models" in fields:
+            AllowedModel.replace(instance, fields.pop("models"))
+        if "tenant" in fields:
+            fields["tenant"] = Tenant.named(fields["tenant"] or DEFAULT_TENANT)
+            # A rule that names both this key and its tenant would otherwise stop applying.
+            instance.rules.filter(tenant=instance.tenant).update(tenant=fields["tenant"])
+        super().update(instance, fields)
+        return instance
+
+    def find_warnings(self, saved: DevKey) -> list[str]:
+        found = _unknown_models(self.validated_data.get("models", []))
+        if "expires_at" in self.validated_data and saved.expired:
+            found.append(
+                f"The expiry, {saved.expires_at:%Y-%m-%d %H:%M} UTC, is in the past, "
+                "so the key's requests will get 401."
+            )
+        return found
 
 
-def _with_tenant(fields: dict[str, Any]) -> dict[str, Any]:
-    if "tenant" not in fields:
-        return fields
-    return fields | {"tenant": Tenant.named(fields["tenant"] or DEFAULT_TENANT)}
+def _unknown_models(names: list[str]) -> list[str]:
+    aliases = ModelAlias.objects.values_list("name", flat=True)
+    return [
+        f"No alias matches “{name}”, so requests for it will get 404.{did_you_mean(name, aliases)}"
+        for name in names
+        if not any(matches(name, alias) or matches(alias, name) for alias in aliases)
+    ]
 
 
 class KeyChoice(Strict):

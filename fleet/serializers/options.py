@@ -1,6 +1,7 @@
 """A deployment's `options`: the only settings that reach an engine's command line."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, get_args
 
 from msgspec.structs import asdict
@@ -13,6 +14,14 @@ from fleet.serializers.fields import MAX_COUNT, Choice, Limit, Strict
 DEFAULTS = asdict(ProgramOptions()) | asdict(EngineOptions()) | {"prefill_replicas": 0}
 
 _LARGEST_SHARE = 0.9  # of the KV cache; running requests need the rest
+_FEW_TOKENS = 256
+_TOKEN_SIZES = {
+    "kv_tokens": "A KV cache",
+    "host_kv_tokens": "A host tier",
+    "disk_kv_tokens": "A disk tier",
+    "max_model_len": "A window",
+    "kv_capacity_tokens": "A KV capacity",
+}
 
 
 class Fraction(serializers.FloatField):
@@ -76,6 +85,16 @@ def options_of(runtime: str) -> tuple[str, ...]:
 def chosen(options: dict[str, Any]) -> dict[str, Any]:
     """The options that differ from their defaults."""
     return {name: value for name, value in options.items() if value not in (None, DEFAULTS[name])}
+
+
+def too_few_tokens(sizes: Mapping[str, Any]) -> list[str]:
+    """A warning for each cache or window that would hold hardly any prompt."""
+    return [
+        f"{title} of {sizes[name]} tokens is too small for most prompts. "
+        f"For {sizes[name]},000, write {sizes[name]}k."
+        for name, title in _TOKEN_SIZES.items()
+        if 0 < (sizes.get(name) or 0) < _FEW_TOKENS
+    ]
 
 
 def foreign_options(runtime: str, options: dict[str, Any]) -> dict[str, list[str]]:

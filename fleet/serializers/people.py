@@ -12,6 +12,7 @@ from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import LAST_ADMIN
 from fleet.models import ApiToken, Role, User
 from fleet.serializers.fields import Choice, Name, Strict, unique_name
+from fleet.serializers.warnings import listed
 
 
 class Password(serializers.CharField):
@@ -31,7 +32,7 @@ class UserSerializer(Strict):
         username = User.normalize_username(typed)  # as the login page does
         if self.instance and username != self.instance.username:
             raise serializers.ValidationError("The audit log knows a user by name. Create another.")
-        if not self.instance and User.objects.filter(username__iexact=username).exists():
+        if not self.instance and User.named(username):
             raise serializers.ValidationError("Another user has this name.")
         return str(Name(max_length=150).run_validation(username))  # normalizing can lengthen it
 
@@ -39,6 +40,12 @@ class UserSerializer(Strict):
         if self.instance and self.instance.is_last_admin and role != Role.ADMIN:
             raise serializers.ValidationError(LAST_ADMIN.format(self.instance))
         return role
+
+    def find_warnings(self, saved: User) -> list[str]:
+        tokens = saved.tokens.filter(role=Role.ADMIN)
+        if "role" in self.validated_data and not saved.can_edit and tokens:
+            return [f"Their API tokens become read-only as well: {listed(tokens)}."]
+        return []
 
     def create(self, validated_data: dict[str, Any]) -> Any:
         return self.update(User(), validated_data)

@@ -21,6 +21,7 @@ from fleet.pins.copies import PINS
 from fleet.pins.status import STATUSES, PinStatus, wait_until_warm
 from fleet.pins.targets import PinTargets
 from fleet.serializers.fields import Name, Strict
+from fleet.serializers.warnings import tenant_without_keys
 from gateway.errors import BadRequest
 
 MAX_PINS = 200
@@ -102,7 +103,7 @@ class PinSerializer(Strict):
             text = prefix.encoded(attrs["messages"], attrs.get("tools") or [])
         except BadRequest as error:
             raise serializers.ValidationError({error.param or "messages": error.message}) from None
-        return {"tenant": DEFAULT_TENANT, "ttl_seconds": None} | attrs | {"text": text}
+        return {"tenant": DEFAULT_TENANT} | attrs | {"text": text}
 
     def _validate_update(self, attrs: dict[str, Any]) -> dict[str, Any]:
         for name in ("model_alias", "tenant", "messages", "tools"):
@@ -111,14 +112,17 @@ class PinSerializer(Strict):
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Pin:
-        """Creating a pin that already exists renews it."""
+        """Creating a pin that already exists renews it, by default for the lifetime that it has."""
         identity = {
             "model_alias": ModelAlias.objects.get(name=validated_data["model_alias"]),
             "tenant": Tenant.named(validated_data["tenant"]),
             "fingerprint": prefix.fingerprint(validated_data["text"]),
         }
         if same := PINS.filter(**identity).first():
-            return self.update(same, validated_data)
+            if self.context.get("create_only"):
+                problem = f"This text is already pinned for this alias and tenant, as {same}."
+                raise serializers.ValidationError({"messages": [f"{problem} Edit that one."]})
+            return self.update(same, {"ttl_seconds": same.ttl_seconds} | validated_data)
         if Pin.objects.count() >= MAX_PINS:
             raise Refused(f"A fleet has at most {MAX_PINS} pins. Delete one first.")
         self._is_new = True
@@ -138,6 +142,11 @@ class PinSerializer(Strict):
             instance.expires_at = timezone.now() + timedelta(seconds=ttl) if ttl else None
         instance.save()
         return instance
+
+    def find_warnings(self, saved: Pin) -> list[str]:
+        if "messages" not in self.validated_data or saved.tenant.name == DEFAULT_TENANT:
+            return []
+        return tenant_without_keys(saved.tenant, "no request will reuse this pin")
 
     def confirm(self) -> PinStatus:
         """Waits for the engines, so call it outside the transaction. Deletes a refused new pin."""

@@ -7,6 +7,8 @@ from rest_framework import serializers
 from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
 from fleet.serializers.destinations import MAX_ENDPOINTS
 from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Seconds, Strict, unique_name
+from fleet.serializers.warnings import tenant_without_keys
+from gateway.routing.rules import matches
 
 _IDENTITY = ("model_alias", "destination", "upstream_model", "tenant", "dev_key")
 
@@ -49,8 +51,10 @@ class RuleSerializer(Strict):
             problem = f"This key belongs to tenant “{key.tenant}”, so the rule would never apply."
             raise serializers.ValidationError({"dev_key": problem})
         _check_destination(str(name), attrs.get("endpoint"))
-        if self.instance and (duplicate := self._duplicate(attrs)):
-            problem = f"This would repeat {duplicate}. Change that one's weight instead."
+        upserts = not self.instance and not self.context.get("create_only")
+        duplicate = None if upserts else self._duplicate(attrs)
+        if duplicate:
+            problem = f"This would repeat {duplicate}, which already exists. Edit that one instead."
             raise serializers.ValidationError({"destination": problem})
         return attrs | {"destination": str(name)}
 
@@ -65,13 +69,23 @@ class RuleSerializer(Strict):
     def update(self, instance: RoutingRule, validated_data: dict[str, Any]) -> Any:
         return super().update(instance, _resolve(validated_data))
 
+    def find_warnings(self, saved: RoutingRule) -> list[str]:
+        given, key, alias = self.validated_data, saved.dev_key, saved.model_alias.name
+        if saved.tenant and given.get("tenant") and not key:
+            return tenant_without_keys(saved.tenant, "no request will follow this rule")
+        if key and key.models and given.keys() & {"dev_key", "model_alias"}:
+            allowed = any(matches(name, alias) or matches(alias, name) for name in key.models)
+            if not allowed:
+                return [f"The key “{key}” may not use “{alias}”. Add it to the key's models."]
+        return []
+
     def _duplicate(self, attrs: dict[str, Any]) -> RoutingRule | None:
         """Another rule that this one would duplicate after the update."""
         alias, destination, upstream, tenant, key = (self._after(attrs, f) for f in _IDENTITY)
         same = RoutingRule.objects.filter(
             model_alias__name=str(alias),
             destination__name=str(destination),
-            upstream_model=upstream,
+            upstream_model=upstream or "",
             tenant__name=str(tenant) if tenant else None,
             dev_key=key,
         )

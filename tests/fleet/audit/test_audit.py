@@ -15,6 +15,9 @@ from tests.fleet.control import BACKEND, OUTSIDE, PASSWORD
 from tests.fleet.people import add_user
 
 NOT_CONFIGURATION = {
+    "AllowedModel",
+    "SavedState",
+    "Submission",
     *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy", "Tenant"),
     *("MissTally", "Plan", "PrefillFit", "RequestRecord", "Rollup"),
 }
