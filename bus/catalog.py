@@ -10,6 +10,9 @@ Eviction = Literal["adaptive", "lru"]
 Role = Literal["both", "prefill", "decode"]
 Priority = Literal["interactive", "normal", "batch"]
 
+# While two priorities both wait, they are served in this ratio, so that none is starved.
+PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 25, "normal": 5, "batch": 1}
+
 
 class Skills(Struct, frozen=True):
     prefix_kv_cache: bool = True

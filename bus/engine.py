@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from bus.cache import Flow
 from bus.catalog import Placement
 
 DIRECTIVE_FIELD = "ace_cache"
@@ -39,7 +40,8 @@ class CacheDirective(Struct, frozen=True, kw_only=True):
     """Tells an engine how to cache a request. It is sent in the body, as DIRECTIVE_FIELD."""
 
     namespace: str  # KV is never shared across namespaces
-    tenant: str  # a label for the console
+    tenant: str
+    flow: Flow = Flow()  # whose share of the engine it counts against, within `tenant`
     marks: tuple[Mark, ...] = ()
     # Reuse and keep the prompt up to the end of this many marks. None: all, and the reply too.
     reuse_marks: int | None = None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msgspec import Raw, Struct, structs
 
-from bus.cache import Chain
+from bus.cache import Chain, Flow
 from bus.catalog import DevKey, Skills
 from bus.engine import Hold
 from bus.grant import Grant
@@ -15,6 +15,7 @@ from bus.secret import Secret
 from gateway.apis import APIS, ClientApi
 from gateway.errors import BadRequest
 from gateway.prompt import sessions
+from gateway.prompt.end_users import end_user_hash
 from gateway.prompt.fields import Fields, parse, raw, read
 from gateway.prompt.repairs import repaired
 from gateway.prompt.segments import Prompt, segment
@@ -51,6 +52,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
     prompt: Prompt
     reusable_segments: int  # the head of the prompt that the key's skills let an engine reuse
     salt: str
+    flow: Flow
     session: Hold | None
     pin: Hold | None = None
     only_endpoint: str = ""  # a grant may name the one endpoint to use
@@ -116,6 +118,7 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
         prompt = segment(key.tenant, api.route, fields)
     reusable = reusable_segments(prompt, key.skills)
     salt, session = _tenant_salt(secret, key.tenant), None
+    flow = Flow(key.priority, key.tenant, key.id, end_user_hash(api.end_user, head.headers, salt))
     if api.session and reusable:
         session = Hold(sessions.hold_name(salt, api.session), sessions.IDLE_SECONDS)
     if clients_salt := read(fields, "cache_salt", str):
@@ -130,6 +133,7 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
         prompt=prompt,
         reusable_segments=reusable,
         salt=salt,
+        flow=flow,
         session=session,
     )
     return _apply_grant(request, head.grant) if head.grant else request

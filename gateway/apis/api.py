@@ -6,6 +6,7 @@ import msgspec
 
 from gateway.dialects.dialect import CHAT, Dialect
 from gateway.errors import ApiError
+from gateway.prompt.end_users import end_user_of
 from gateway.prompt.fields import Fields
 from gateway.prompt.repairs import asks_about_attachment
 from gateway.prompt.sessions import session_of
@@ -28,6 +29,7 @@ class ClientApi:
         self.fields = fields  # the body for `route`. Set `stream_options` to be shown usage.
         self.request_id = request_id
         self.session = session_of(fields)
+        self.end_user = end_user_of(fields)
 
     def answer_at_once(self, estimated_tokens: int) -> bytes | None:
         """The whole reply, for a request that needs no engine."""

@@ -14,6 +14,7 @@ from gateway.apis.tool_set import ToolSet
 from gateway.dialects.dialect import Dialect
 from gateway.dialects.engines import ACE
 from gateway.errors import ApiError, BadRequest
+from gateway.prompt.end_users import end_user_of
 from gateway.prompt.fields import Fields, raw, read
 from gateway.prompt.sessions import session_of
 
@@ -51,6 +52,7 @@ class TranslatedApi(ClientApi, ABC):
         body |= {name: raw(value) for name, value in chat.items() if value is not None}
         super().__init__(body, request_id)
         self.session = session_of(fields)
+        self.end_user = end_user_of(fields)
         self.optional_fields = frozenset(body.keys() - _REQUIRED_FIELDS)
         self.model = read(fields, "model", str)
         self.completion = Completion(request_id)

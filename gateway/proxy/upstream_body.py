@@ -97,6 +97,7 @@ def _directive(request: ParsedRequest, route: Route) -> CacheDirective:
     return CacheDirective(
         namespace=request.salt,
         tenant=key.tenant,
+        flow=request.flow,
         marks=tuple(Mark(mark, message, offset) for mark, (message, offset) in marks),
         reuse_marks=None if key.skills.radix_cache_attention else request.reusable_segments,
         protect_marks=request.prompt.static if both_skills else 0,

@@ -7,11 +7,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
 from bus.cache import Flow
-from bus.catalog import Priority
+from bus.catalog import PRIORITY_WEIGHTS
 from gateway.queue.turn import Turn
-
-# While two classes both wait, they are served tokens in this ratio. So none is starved.
-WEIGHTS: dict[Priority, int] = {"interactive": 25, "normal": 5, "batch": 1}
 
 
 class _Share:
@@ -92,7 +89,7 @@ class FairQueue:
         path, parent = [], self._root
         for name in flow:
             if name not in parent.children:
-                weight = WEIGHTS[flow.priority] if parent is self._root else 1
+                weight = PRIORITY_WEIGHTS[flow.priority] if parent is self._root else 1
                 parent.children[name] = _Share(weight, parent.virtual_time)
             path.append((parent, parent.children[name]))
             parent = parent.children[name]
