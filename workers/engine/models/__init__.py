@@ -4,7 +4,7 @@ from ace_kernels import PAGE_TOKENS, Chunk, DType, KVPool, Pools
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import ModelError
 from workers.engine.models.families import read_config
-from workers.engine.models.loading import load_model
+from workers.engine.models.loading import load_model, read_checkpoint_config
 from workers.engine.models.model import Model
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "ModelError",
     "Pools",
     "load_model",
+    "read_checkpoint_config",
     "read_config",
 ]

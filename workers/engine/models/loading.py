@@ -1,5 +1,6 @@
 """Load a model's folder onto the fastest back end that computes it correctly."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -7,9 +8,19 @@ from typing import get_args
 from ace_kernels import DType, select_backend
 from ace_kernels.quantization import Quantization
 from workers.engine.models.checkpoint import Checkpoint
-from workers.engine.models.families import read_config
+from workers.engine.models.config import ModelConfig
+from workers.engine.models.families import FAMILIES, read_config
 from workers.engine.models.model import Model
 from workers.engine.models.self_check import error_against_reference
+
+
+def read_checkpoint_config(folder: Path | str) -> ModelConfig:
+    """The config as the weights correct it: like transformers, ties no head that differs."""
+    config = read_config(folder)
+    family = FAMILIES[config.architecture]
+    if config.tied_embeddings and family.has_own_head(config, Checkpoint(Path(folder))):
+        return replace(config, tied_embeddings=False)
+    return config
 
 
 def load_model(
@@ -25,7 +36,7 @@ def load_model(
         raise ValueError(
             f"The quantization must be one of {', '.join(known)}, not {quantization!r}."
         )
-    config = read_config(folder)
+    config = read_checkpoint_config(folder)
     checkpoint = Checkpoint(Path(folder))
     self_check = partial(error_against_reference, config, quantization)
     return Model(

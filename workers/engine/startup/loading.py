@@ -11,7 +11,13 @@ from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.engine import Engine
 from workers.engine.errors import StartupError
-from workers.engine.models import ModelError, load_model, read_config
+from workers.engine.models import (
+    ModelConfig,
+    ModelError,
+    load_model,
+    read_checkpoint_config,
+    read_config,
+)
 from workers.engine.runner import ModelRunner
 from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.startup.identity import weights_digest
@@ -35,10 +41,14 @@ def load_engine(
     options = launch.placement.options
     scheduler_config = SchedulerConfig.of(launch.device, speculation=options.speculation)
     try:
-        cache_config = _cache_config(launch, folder, scheduler_config)
+        config = read_config(folder)
+        cache_config = _cache_config(launch, config, scheduler_config)
         vocabulary = read_vocabulary(folder)
         source.fetch_weights()
         status.report("loading", launch.placement.model)
+        checkpoint_config = read_checkpoint_config(folder)
+        if checkpoint_config != config:  # an untied head takes memory that the cache counted on
+            cache_config = _cache_config(launch, checkpoint_config, scheduler_config)
         with ThreadPoolExecutor(1) as beside:
             digest = beside.submit(weights_digest, folder)
             model = load_model(
@@ -63,9 +73,10 @@ def load_engine(
         ) from error
 
 
-def _cache_config(launch: Launch, folder: Path, scheduler_config: SchedulerConfig) -> CacheConfig:
+def _cache_config(
+    launch: Launch, config: ModelConfig, scheduler_config: SchedulerConfig
+) -> CacheConfig:
     options, device = launch.placement.options, launch.device
-    config = read_config(folder)
     available, on_cpu = _available_bytes(device), device == "cpu"
     model = Footprint(
         config.weight_bytes(options.dtype, options.quantization, device),

@@ -101,6 +101,17 @@ def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
     assert_agrees(tmp_path)
 
 
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_checkpoints_own_head_is_used_though_the_config_ties_it(tmp_path, differs):
+    path = save_tiny(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(path)
+    embedding = tensors["model.embed_tokens.weight"]
+    save_file(
+        tensors | {"lm_head.weight": embedding.flip(0) if differs else embedding.clone()}, path
+    )
+    assert assert_agrees(tmp_path).config.tied_embeddings != differs
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3", "granite"])
 def test_without_a_compiler(tmp_path, monkeypatch, family):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))

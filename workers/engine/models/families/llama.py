@@ -13,7 +13,7 @@ from workers.engine.models.errors import unsupported
 from workers.engine.models.layers import Decoder, Layer, ResidualBlock
 from workers.engine.models.rope import Rope, read_rope
 from workers.engine.models.settings import Settings, invalid
-from workers.engine.models.weights import Weights
+from workers.engine.models.weights import Tensors, Weights
 
 MAX_LAYERS = 1024
 LARGEST_HEAD = 512
@@ -78,14 +78,28 @@ class Llama(Generic[Matrix]):
             raise invalid(f"layer_types must name {count} of: {', '.join(cls.layer_types)}")
         return [cls.layer_types[name] for name in named]
 
+    @classmethod
+    def has_own_head(cls, config: ModelConfig, tensors: Tensors) -> bool:
+        """Whether a checkpoint holds both the embedding and a head that differs from it."""
+        root, head = cls._layout(tensors)
+        names = f"{root}.embed_tokens.weight", f"{head}.weight"
+        if not all(name in tensors for name in names):
+            return False
+        size = config.vocab_size, config.hidden_size
+        return not torch.equal(tensors.read(names[0], *size), tensors.read(names[1], *size))
+
+    @classmethod
+    def _layout(cls, tensors: Tensors) -> tuple[str, str]:
+        found = (each for each in cls.layouts if f"{each[0]}.norm.weight" in tensors)
+        return next(found, cls.layouts[0])
+
     def __init__(self, config: ModelConfig, weights: Weights[Matrix]) -> None:
         self.config = config
         self.weights = weights
 
     def decoder(self) -> Decoder[Matrix]:
         config, weights = self.config, self.weights
-        found = (each for each in self.layouts if f"{each[0]}.norm.weight" in weights.tensors)
-        root, head = next(found, self.layouts[0])
+        root, head = self._layout(weights.tensors)
         table, size = f"{root}.embed_tokens", (config.vocab_size, config.hidden_size)
         if config.tied_embeddings and f"{table}.weight" not in weights.tensors:
             table = head  # Of two tied tensors, a checkpoint may keep either.
