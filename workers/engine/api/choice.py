@@ -12,6 +12,7 @@ from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.text.detokenizer import Detokenizer
 from workers.engine.text.reasoning import ReasoningParser
+from workers.engine.text.stop_strings import StopStrings
 from workers.engine.tools.call_format import ToolCallDelta
 from workers.engine.tools.parser import ToolCallParser
 
@@ -40,6 +41,7 @@ class Choice:
     detokenizer: Detokenizer
     reasoning_parser: ReasoningParser
     calls: ToolCallParser | None
+    stop_strings: StopStrings  # read only the content: no reasoning, and no call
     tokens: int = 0
     reasoning_tokens: int = 0
     _running: ExitStack = field(default_factory=ExitStack)
@@ -68,20 +70,23 @@ class Choice:
         text = "" if is_end else self.detokenizer.add(sampled.token)
         if finish:
             text += self.detokenizer.finish()
-        reason: str | None = "stop" if self.detokenizer.stopped else finish
+        last = finish is not None
 
         was_thinking = self.reasoning_parser.stage == "inside"
-        reasoning, content = self.reasoning_parser.add(text, last=reason is not None)
+        reasoning, content = self.reasoning_parser.add(text, last=last)
         self.reasoning_tokens += was_thinking or self.reasoning_parser.stage == "inside"
         calls: list[ToolCallDelta] = []
         if self.calls:
-            content, calls = self.calls.add(content, last=reason is not None)
+            content, calls = self.calls.add(content, last=last)
+        content = self.stop_strings.add(content, self.tokens, flush=last or bool(calls))
+        stop_string = self.stop_strings.matched or None
+
+        reason: str | None = "stop" if stop_string else finish
+        if self.calls:
             called = self.calls.done or (self.calls.calls and reason == "stop")
             if called and not self.calls.cut:
                 reason = "tool_calls"
-        stop_reason = (
-            sampled.token if sampled.token in self.stop_tokens else self.detokenizer.stopped or None
-        )
+        stop_reason = sampled.token if sampled.token in self.stop_tokens else stop_string
         return Delta(
             self.index, None if is_end else sampled, reasoning, content, calls, reason, stop_reason
         )

@@ -14,10 +14,12 @@ from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.errors import RequestError
 from workers.engine.grammar.builder import GrammarBuilder
 from workers.engine.grammar.compiler import GrammarCompiler, Matcher
+from workers.engine.grammar.relax import compile_relaxed
 from workers.engine.sampling.sampler import Sampler, SamplingParams
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.text.detokenizer import Detokenizer
 from workers.engine.text.reasoning import ReasoningParser
+from workers.engine.text.stop_strings import StopStrings
 from workers.engine.text.vocabulary import GenerationDefaults, Vocabulary
 from workers.engine.tools.allowed_tools import AllowedTools
 from workers.engine.tools.parser import ToolCallParser
@@ -113,7 +115,15 @@ class Preprocessor:
             clashes = schema is not None or forced or name == "ignore_eos"
             if getattr(request, name, None) and clashes:
                 raise RequestError.unsupported(f"'{name}' in a reply that '{param}' shapes", name)
-        first = self.compiler.compile(self._grammars.write(schema, allowed, prompt.stage), param)
+
+        def compile_grammar(tools: AllowedTools | None) -> Matcher:
+            return self.compiler.compile(self._grammars.write(schema, tools, prompt.stage), param)
+
+        first = (
+            compile_relaxed(allowed, compile_grammar, self.compiler)
+            if allowed
+            else compile_grammar(None)
+        )
         return [first, *(first.copy() for _ in range(1, request.n or 1))]
 
     def _choices(
@@ -126,13 +136,14 @@ class Preprocessor:
         sampling, max_tokens = self._sampling(request, allowed), self._max_tokens(request, prompt)
         stop_tokens = frozenset(request.stop_token_ids or ())
         ends = stop_tokens if request.ignore_eos else stop_tokens | self._vocabulary.end_tokens
-        reuse = ReuseLimits.of(request.directive, prompt.mark_depths, header=prompt.header_depth)
+        directive = request.directive
+        reuse = ReuseLimits.of(directive, prompt.mark_depths, header=prompt.header_depth)
         is_chat = isinstance(request, ChatRequest)
         continues = not is_chat or getattr(request, "continue_final_message", None)
         after = int(prompt.tokens[-1]) if continues else None
         markers = self._all_markers if allowed else self._reasoning_markers if is_chat else None
         names = {tool.name for tool in allowed.tools} if allowed else set()
-        tokenizer, stops = self._vocabulary.tokenizer, request.stop_strings()
+        stops = request.stop_strings() if request.schema() is None else []  # JSON is never cut
 
         choices: list[Choice] = []
         for index in range(request.n or 1):
@@ -153,11 +164,12 @@ class Preprocessor:
                 matcher,
                 end_tokens=ends,
                 stop_tokens=stop_tokens,
-                detokenizer=Detokenizer(tokenizer, stops, after, markers, sampling.min_tokens),
+                detokenizer=Detokenizer(self._vocabulary.tokenizer, after, markers),
                 reasoning_parser=ReasoningParser(self._tags, prompt.stage),
                 calls=ToolCallParser(self._format, names, parallel=allowed.parallel)
                 if allowed
                 else None,
+                stop_strings=StopStrings(stops, sampling.min_tokens),
             )
             choices.append(choice)
         return choices

@@ -42,7 +42,8 @@ class PromptBuilder:
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, max_model_len: int) -> None:
         self._template = vocabulary.template
-        self._with_tools = ToolTemplate(self._template)
+        self._with_tools = ToolTemplate(self._template, with_tools=True)
+        self._without_tools = ToolTemplate(self._template, with_tools=False)
         self.call_format = self._with_tools.call_format
         self.reasoning_tags = ReasoningTags.of(self._template.source)
         written = "".join([self._template.source, *vocabulary.special_tokens.values()])
@@ -68,17 +69,22 @@ class PromptBuilder:
         variables: Mapping[str, Any],
         directive: CacheDirective | None,
     ) -> Prompt:
-        normalized = self._with_tools.inline_calls(normalize_messages(messages))
-        render = partial(self._with_tools.render, variables=variables)
+        template = self._with_tools if variables.get("tools") else self._without_tools
+        normalized = template.inline_calls(normalize_messages(messages))
+        render = partial(template.render, variables=variables)
         text = render(normalized)
         self._refuse_huge(text, "messages")
         namespace = _namespace(directive)
         encoded = self._encoder.encode_rendered(text, namespace)
+        # A tokenizer may have added tokens that its model lacks, such as Gemma 3's for images.
+        known = encoded.ids < self._vocab_size
+        if not known.all():
+            encoded = Encoded(encoded.ids[known], encoded.ends[known])
         self._check(encoded.ids, "messages")
 
         marks = directive.marks if directive and namespace else ()
         positions = mark_positions(marks, normalized, text, render) if marks else []
-        header = self._template.header_of(text, variables)
+        header = template.header_of(text, variables)
         *depths, header_depth = _depths(encoded, [*positions, len(text) - len(header)])
         begun = normalized[-1]["content"] if variables.get("continue_final_message") else ""
         stage = self.reasoning_tags.stage_after(header + begun)

@@ -10,13 +10,14 @@ from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, try_to_loa
 from huggingface_hub.utils.tqdm import tqdm
 
 from workers.engine.errors import StartupError
+from workers.engine.text.vocabulary import TEMPLATE_FILES
 
 ProgressCallback = Callable[[str, float], None]  # takes a status line and the fraction done
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _NEEDED = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", _INDEX)
+_OPTIONAL = ("generation_config.json", "special_tokens_map.json", _INDEX, *TEMPLATE_FILES.values())
 _SECONDS_BETWEEN_REPORTS = 0.3
 
 
@@ -64,7 +65,7 @@ class ModelSource:
     def _download_description(self) -> Path:
         hub = HfApi()
         hub.model_info(self._model, timeout=10)  # Offline, the calls below would retry for long.
-        listing = hub.list_repo_tree(self._model)
+        listing = hub.list_repo_tree(self._model, recursive=True)
         sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
         if "config.json" not in sizes or not (_WEIGHTS in sizes or _INDEX in sizes):
             raise StartupError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.engine.text.detokenizer import possible_start
+from workers.engine.text.stop_strings import possible_start
 
 # Where a reply starts: before a possible reasoning block, inside one, or past it.
 ReasoningStage = Literal["before", "inside", "after"]

@@ -18,21 +18,19 @@ _CUT = "\ufdd2"  # a noncharacter, which no template writes
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], tool_use: str | None = None
+    ) -> None:
+        """`tool_use` is the source of a second template, for requests that have tools."""
+        self.source = source + (tool_use or "")  # only to search for the names that they use
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
-        if "{%" not in source and "{{" not in source:  # every prompt would be the same
-            raise _BrokenTemplate(f"it holds no Jinja, only {source!r:.60}", 1)
-        try:
-            self._template = environment.from_string(source)
-        except TemplateSyntaxError as error:
-            raise _BrokenTemplate(str(error.message), error.lineno) from error
-        self._knows_developer = "'developer'" in source or '"developer"' in source
-        self.reads_clock = "strftime_now" in source
+        self._default = _Compiled(environment, source)
+        self._tool_use = self._default if tool_use is None else _Compiled(environment, tool_use)
+        self.reads_clock = "strftime_now" in self.source
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The prompt, up to where the reply begins: in a new message, or in the last one."""
@@ -63,7 +61,7 @@ class ChatTemplate:
 
     def header_of(self, prompt: str, variables: Mapping[str, Any]) -> str:
         """The end of `prompt` that only opens the reply, such as `<|im_start|>assistant`."""
-        question, variables = [{"role": "user", "content": "?"}], {**variables, "tools": None}
+        question = [{"role": "user", "content": "?"}]
         if variables.get("continue_final_message"):
             return ""
         try:
@@ -74,16 +72,28 @@ class ChatTemplate:
         return header if prompt.endswith(header) else ""
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        if not self._knows_developer:
+        compiled = self._tool_use if variables.get("tools") else self._default
+        if not compiled.knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
+            return compiled.template.render({**defaults, **variables, "messages": messages})
         except Exception as error:  # A template is a program: odd input can make it raise anything.
             raise RequestError(
                 f"The model's chat template refused these messages: {str(error)[:500]}",
                 param="messages",
             ) from error
+
+
+class _Compiled:
+    def __init__(self, environment: ImmutableSandboxedEnvironment, source: str) -> None:
+        if "{%" not in source and "{{" not in source:  # every prompt would be the same
+            raise _BrokenTemplate(f"it holds no Jinja, only {source!r:.60}", 1)
+        try:
+            self.template = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise _BrokenTemplate(str(error.message), error.lineno) from error
+        self.knows_developer = "'developer'" in source or '"developer"' in source
 
 
 class _BrokenTemplate(TemplateSyntaxError):

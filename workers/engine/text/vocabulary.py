@@ -15,6 +15,11 @@ from bus.encoding import decoded
 from workers.engine.errors import StartupError
 from workers.engine.text.template import ChatTemplate
 
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -53,7 +58,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     special = _special_tokens(_read_json(folder / "special_tokens_map.json"))
     special |= _special_tokens(settings)
     try:
-        template = ChatTemplate(_template_source(folder, settings), special)
+        template = _read_template(folder, settings, special)
     except (TemplateSyntaxError, UnicodeDecodeError) as error:
         raise StartupError(f"The chat template in {folder} is broken ({error}); fix it.") from error
 
@@ -106,16 +111,20 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
-def _template_source(folder: Path, settings: dict[str, Any]) -> str:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return decoded(path.read_bytes())
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((each["template"] for each in source if each["name"] == "default"), None)
-    if not isinstance(source, str) or not source:
+def _read_template(folder: Path, settings: dict[str, Any], special: dict[str, str]) -> ChatTemplate:
+    """As in transformers, template files take priority over those in tokenizer_config.json."""
+    paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
+    sources = {name: decoded(path.read_bytes()) for name, path in paths.items() if path.exists()}
+    match sources or settings.get("chat_template"):
+        case str(source) if source:
+            sources = {"default": source}
+        case list(named):
+            sources = {each["name"]: each["template"] for each in named}
+        case dict(named):
+            sources = named
+    if "default" not in sources:
         raise StartupError(
             "This model has no chat template; use its instruction-tuned variant, or put a "
             "chat_template.jinja in its folder."
         )
-    return source
+    return ChatTemplate(sources["default"], special, sources.get("tool_use"))

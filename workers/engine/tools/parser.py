@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from workers.engine.text.detokenizer import possible_start
+from workers.engine.text.stop_strings import possible_start
 from workers.engine.tools.call_format import ToolCallDelta, ToolCallFormat
 
 T = TypeVar("T")

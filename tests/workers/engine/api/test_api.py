@@ -85,8 +85,8 @@ async def test_max_tokens_is_clamped_to_what_fits(engine):
 
 async def test_the_same_messages_in_another_form_are_the_same_prompt(engine):
     cache = directive("forms")
-    plain = await engine.ask([system("Be brief."), user("Hi \ufffd 🦜 \\ud83d")], cache)
-    parts = [{"type": "text", "text": text} for text in ("Hi \ud83d", " 🦜 \\ud83d")]
+    plain = await engine.ask([system("Be brief."), user("Hi \ufffd\n🦜 \\ud83d")], cache)
+    parts = [{"type": "text", "text": text} for text in ("Hi \ud83d", "", "🦜 \\ud83d")]
     messages = [{"role": "developer", "content": "Be brief."}, user(parts)]
     body = chat(messages, cache, n=1, logprobs=False, presence_penalty=0.0, brand_new={"a": 1})
     _, other = await engine.post(b"\xef\xbb\xbf" + json.dumps(body).encode())
@@ -125,7 +125,6 @@ async def test_reuse_marks_keep_only_the_static_prefix(engine, vocabulary):
         ({}, "messages"),
         (chat([]), "messages"),
         (chat([{"content": "Hi"}]), "role"),
-        (chat([{"role": "wizard", "content": "Hi"}]), "wizard"),
         (chat([user(7)]), "content"),
         (chat([user([{"type": "image_url", "image_url": {}}])]), "image_url"),
         (chat(HELLO, n=10_000), "'n'"),
@@ -147,7 +146,7 @@ async def test_reuse_marks_keep_only_the_static_prefix(engine, vocabulary):
         (chat(HELLO, tools=[{"function": {"name": 'a"b'}}]), "'name'"),
         (chat(HELLO, tools=[{"function": {"name": "f"}}] * 2), "same name"),
         (chat(HELLO, tool_choice={"type": "function", "function": {"name": "f"}}), "tool_choice"),
-        (chat([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
+        (chat([{"role": "assistant", "tool_calls": [7]}]), "tool_calls"),
         (chat(HELLO, tool_choice="required"), "tool_choice"),
         (chat(HELLO, temperature=-1, stream=True), "temperature"),
         (chat(HELLO, max_tokens=0), "max_tokens"),

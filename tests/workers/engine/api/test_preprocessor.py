@@ -132,13 +132,30 @@ async def test_a_call_that_is_cut_short_does_not_finish_as_a_call(plain):
     text = hermes(call("f", ROME))
     short = len(plain.vocabulary.tokenizer.encode(text[: text.index("Rome")]))
     named = {"tool_choice": {"type": "function", "function": {"name": "f"}}}
-    for fields, reason in [
-        (named | {"max_tokens": short}, "length"),
-        ({"parallel_tool_calls": False, "max_tokens": short}, "length"),
-        ({"stop": "Rome"}, "stop"),
-    ]:
-        choice = await plain.says(text, tools=tools(), **fields)
-        assert (choice["finish_reason"], len(calls_of(choice))) == (reason, 1)
+    for fields in (named, {"parallel_tool_calls": False}):
+        choice = await plain.says(text, tools=tools(), max_tokens=short, **fields)
+        assert (choice["finish_reason"], len(calls_of(choice))) == ("length", 1)
+
+
+async def test_stop_strings_cut_no_call(speaker):
+    model, text = speaker
+    for tool_choice in ("auto", "required"):
+        choice = await model.says(text, tools=tools(), tool_choice=tool_choice, stop=["Ro", "\n"])
+        assert calls_of(choice) == [{"name": "f", "arguments": ROME}] * 2
+        assert choice["finish_reason"] == "tool_calls"
+    choice = await model.says("Go to Rome.", tools=tools(), stop="Ro")
+    assert (choice["message"]["content"], choice["stop_reason"]) == ("Go to ", "Ro")
+
+
+async def test_stop_strings_cut_no_thought(plain):
+    choice = await plain.says("<think>5 6 7</think>\n\nIt is 5, 6 or 7.", stop=["6", "\n"])
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("5 6 7", "It is 5, ")
+
+
+@pytest.mark.parametrize("wanted", [{"type": "json_object"}, normalized({"type": "object"})])
+async def test_stop_strings_cut_no_json(plain, wanted):
+    choice = await plain.says('{"a": 1.5}', response_format=wanted, stop=["."])
+    assert (choice["message"]["content"], choice["finish_reason"]) == ('{"a": 1.5}', "stop")
 
 
 async def test_a_model_that_reasons_may_do_so_before_what_is_forced(speaker, plain):
@@ -217,12 +234,30 @@ async def test_a_schema_that_cannot_be_enforced_is_refused(plain, schema, cause)
     assert (refusal.value.status, refusal.value.param) == (400, "response_format")
 
 
-async def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_express(plain):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    with pytest.raises(RequestError, match="uniqueItems"):
+@pytest.mark.parametrize(
+    ("odd", "value"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1, 1]"),
+        ({"type": "string", "pattern": r"^(?!\.)[a-z]{1,8}$"}, '"notes"'),
+        ({"anyOf": [{"type": "string", "pattern": r"(a)\1"}, {"type": "null"}]}, '"aa"'),
+        ({"type": "string", "minLength": 10**9}, '"a"'),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "5"),
+        ({"type": "text"}, '"a"'),
+        ({"$ref": "#/$defs/missing"}, "1"),
+        (nested(100), "[]"),
+    ],
+    ids=range(8),
+)
+async def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_hold(plain, odd, value):
+    parameters = {"properties": {"city": ONLY_ROME, "odd": odd}, "required": ["city", "odd"]}
+    with pytest.raises(RequestError, match="strict tool 'f'") as refusal:
         await plain.prepare(tools=tools(parameters=parameters, strict=True))
-    loose = {"tools": tools(parameters=parameters), "tool_choice": "required"}
-    assert await plain.says(hermes(call("f", '{"a": [1, 1]}')), **loose)
+    assert (refusal.value.status, refusal.value.param) == (400, "tools")
+
+    forced = {"tools": tools(parameters=parameters), "tool_choice": "required"}
+    text = hermes(call("f", f'{{"city": "Rome", "odd": {value}}}'))
+    assert await plain.says(text, **forced)
+    assert not await plain.says(text.replace("Rome", "Oslo"), **forced)  # the rest still holds
 
 
 async def test_ignore_eos_is_refused_where_a_grammar_would_end_the_reply(plain):

@@ -4,15 +4,16 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from workers.engine.text.detokenizer import Detokenizer
+from workers.engine.text.stop_strings import StopStrings
 
 
 def pieces(tokenizer, tokens, stop=()):
-    detokenizer, shown = Detokenizer(tokenizer, stop), []
-    for token in tokens:
-        shown.append(detokenizer.add(token))
-        if detokenizer.stopped:
-            break
-    return [*shown, detokenizer.finish()]
+    detokenizer, stops, shown = Detokenizer(tokenizer), StopStrings(stop), []
+    for count, token in enumerate(tokens, 1):
+        shown.append(stops.add(detokenizer.add(token), count))
+        if stops.matched:
+            return shown
+    return [*shown, stops.add(detokenizer.finish(), len(tokens), flush=True)]
 
 
 def test_characters_that_span_tokens_come_whole(vocabulary):
@@ -57,4 +58,4 @@ def test_spaces_survive_a_tokenizer_that_drops_the_first():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
     tokenizer.decoder = decoders.Metaspace()
     assert "".join(pieces(tokenizer, [0, 1, 0])) == "a b a"
-    assert Detokenizer(tokenizer, (), after=0).add(1) == " b"
+    assert Detokenizer(tokenizer, after=0).add(1) == " b"

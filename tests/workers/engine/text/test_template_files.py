@@ -1,8 +1,11 @@
 """A chat template is read however it was saved, or stops the start with its cause."""
 
 import pytest
+from transformers import AutoTokenizer
 
+from tests.messages import user
 from tests.workers.engine.models.tiny import CHAT_TEMPLATE, save_chat_model
+from workers.engine.api.prompts import PromptBuilder
 from workers.engine.errors import StartupError
 from workers.engine.text.vocabulary import read_vocabulary
 
@@ -31,3 +34,17 @@ def test_files_that_windows_saved_give_the_same_prompt(tmp_path, encoding):
     vocabulary = read_vocabulary(tmp_path)
     assert vocabulary.template.render([{"role": "user", "content": "Hi"}], {}) == "user\nHi é\n"
     assert vocabulary.tokenizer.decode(vocabulary.tokenizer.encode("Hi").ids) == "Hi"
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_a_request_with_tools_gets_the_tool_use_template(tmp_path, as_files):
+    peer = AutoTokenizer.from_pretrained(save_chat_model(tmp_path))
+    peer.chat_template = {
+        "default": CHAT_TEMPLATE,
+        "tool_use": "{{ tools|tojson }}" + CHAT_TEMPLATE,
+    }
+    peer.save_pretrained(tmp_path, save_jinja_files=as_files)
+    ours = PromptBuilder(read_vocabulary(tmp_path), 1000, 1000)
+    for tools in (None, [{"type": "function", "function": {"name": "f"}}]):
+        expected = peer.apply_chat_template([user("Hi")], tools, add_generation_prompt=True)
+        assert ours.chat([user("Hi")], {"tools": tools}, None).tokens.tolist() == expected.input_ids
