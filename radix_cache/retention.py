@@ -32,8 +32,11 @@ class Hold:
 
 
 class Holds:
-    def __init__(self, trie: Trie, protected_share: float, pinned_share: float) -> None:
+    def __init__(
+        self, trie: Trie, session_share: float, protected_share: float, pinned_share: float
+    ) -> None:
         self.trie = trie
+        self.session_share = session_share
         self.protected_share = protected_share
         self.pinned_share = pinned_share
         self.named: dict[int, OrderedDict[Hashable, Hold]] = {
@@ -56,7 +59,10 @@ class Holds:
     def hold_session(self, name: str, node: Node, expires: float) -> None:
         self._begin(Hold(SESSION, name, node, node.depth, expires))
         sessions = self.named[SESSION]
-        if len(sessions) > MAX_SESSIONS:
+        pools = [pool for store in self.trie.stores for pool in store.pools]
+        while len(sessions) > MAX_SESSIONS or any(
+            pool.retained[SESSION] > self.session_share * pool.capacity for pool in pools
+        ):
             self._end(next(iter(sessions.values())))
 
     def pin(self, name: str, node: Node, expires: float) -> None:

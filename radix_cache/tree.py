@@ -42,6 +42,7 @@ class RadixTree:
         page_size: int = 1,
         bigram: bool = False,
         policy: str = "lru",
+        session_share: float = 1.0,
         protected_share: float = 0.25,
         pinned_share: float = 0.5,
         on_event: Listener | None = None,
@@ -52,14 +53,14 @@ class RadixTree:
             raise ValueError(f"a page holds at least one element, not {page_size}")
         if policy not in POLICIES:
             raise ValueError(f"unknown policy {policy!r}: choose from {', '.join(POLICIES)}")
-        if not (0 <= protected_share <= 1 and 0 <= pinned_share <= 1):
-            raise ValueError("the protected and pinned shares lie between 0 and 1")
+        if not all(0 <= share <= 1 for share in (session_share, protected_share, pinned_share)):
+            raise ValueError("the session, protected and pinned shares lie between 0 and 1")
         self._trie = Trie(components, Layout(page_size, int(bigram)), on_event)
         policy_type = POLICIES[policy]
         if policy_type and components[0].whole_path:
             self._trie.primary.policy = policy_type()
         self._leases = Leases(self._trie)
-        self._holds = Holds(self._trie, protected_share, pinned_share)
+        self._holds = Holds(self._trie, session_share, protected_share, pinned_share)
         self._transfers = Transfers(self._trie)
 
     # Serving a request

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from benchmarks.rig.hub_model import fetch_model
+from bus.cache import Flow
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
@@ -48,6 +49,7 @@ async def ask(engine: Engine, prompt: Tokens, reply_tokens: int = 1, pull_from: 
         max_tokens=reply_tokens,
         end_tokens=frozenset(),
         sampler=Sampler(SamplingParams(temperature=0)),
+        flow=Flow(),
         reuse=ReuseLimits("salt:tenant", limit=sys.maxsize, pull_from=pull_from),
     )
     began = perf_counter()

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ace_kernels import PAGE_TOKENS
+from bus.cache import Flow
 from radix_cache import FULL, STATE, WINDOW
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
@@ -117,7 +118,9 @@ class DigestModel:
 
 
 class Job:
-    def __init__(self, engine, prompt, max_tokens, reuse, *, parent=None, ends=(), **sampling):
+    def __init__(
+        self, engine, prompt, max_tokens, reuse, *, flow=None, parent=None, ends=(), **sampling
+    ):
         self.prompt, self.max_tokens = list(prompt), max_tokens
         self.sequence = Sequence(
             np.array(prompt, np.int32),
@@ -125,6 +128,7 @@ class Job:
             end_tokens=frozenset(ends),
             sampler=Sampler(SamplingParams(**{"temperature": 0} | sampling)),
             reuse=reuse,
+            flow=flow or Flow(),
             parent=parent and parent.sequence,
         )
         submission = ExitStack()

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from bus.cache import Flow
 from radix_cache import FULL, STATE, WINDOW, Prefix
 from tests.workers.engine.bench import (
     COUNTING,
@@ -26,6 +27,7 @@ MODELS = {
     "state": {"states": 8},
     "window and state": {"window": 5, "states": 12},
 }
+FLOWS = [*[Flow()] * 3, Flow(user=1), Flow(tenant="b"), Flow("interactive"), Flow("batch")]
 OURS = "workers.", "radix_cache."
 LOWER_TIER = {FULL: 160, WINDOW: 96, STATE: 6}
 
@@ -65,9 +67,10 @@ async def test_soak(model, tiers, tmp_path):
             marks_reused = rng.choice([None] * 4 + [0, 3])
             reuse = follower.reuse(prompt, rng.choice([1, 1, 1, 2]), marks_reused)
             most = rng.randint(1, min(30, capacity - len(prompt)))
-            jobs.append(first := bench.submit(prompt, most, reuse))
+            flow = rng.choice(FLOWS)
+            jobs.append(first := bench.submit(prompt, most, reuse, flow=flow))
             for _ in range(rng.choice([0, 0, 0, 2])):
-                jobs.append(bench.submit(prompt, most, reuse, parent=first))
+                jobs.append(bench.submit(prompt, most, reuse, flow=flow, parent=first))
         step = asyncio.create_task(bench.step())
         await asyncio.sleep(0)  # what follows happens while the model runs
         if jobs and rng.random() < 0.1:

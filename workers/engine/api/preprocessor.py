@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from bus.cache import Flow
 from workers.engine.api.choice import Choice
 from workers.engine.api.prompts import Prompt, PromptBuilder
 from workers.engine.api.protocol import BaseRequest, ChatRequest, CompletionRequest, parse
@@ -138,6 +139,7 @@ class Preprocessor:
         ends = stop_tokens if request.ignore_eos else stop_tokens | self._vocabulary.end_tokens
         directive = request.directive
         reuse = ReuseLimits.of(directive, prompt.mark_depths, header=prompt.header_depth)
+        flow = directive.flow._replace(tenant=directive.tenant) if directive else Flow()
         is_chat = isinstance(request, ChatRequest)
         continues = not is_chat or getattr(request, "continue_final_message", None)
         after = int(prompt.tokens[-1]) if continues else None
@@ -156,6 +158,7 @@ class Preprocessor:
                 end_tokens=ends,
                 sampler=Sampler(sampling, prompt.tokens, ends, matcher),
                 reuse=reuse,
+                flow=flow,
                 parent=choices[0].sequence if choices else None,
             )
             choice = Choice(

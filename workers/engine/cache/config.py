@@ -37,6 +37,7 @@ class CacheConfig:
     eviction: str = "adaptive"
     pinned_share: float = 0.5
     protected_share: float = 0.25
+    session_share: float = 0.5  # past it, the session that has been quiet longest ends
     peer_token: str = ""  # the bearer token for pulling prefixes from other engines
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +49,7 @@ class PrefixCache:
             policy=config.eviction,
             protected_share=config.protected_share,
             pinned_share=config.pinned_share,
+            session_share=config.session_share,
             on_event=self._follow,
         )
         sizes = {name: pool.slot_bytes for name, pool in pools.items()}
@@ -82,16 +83,25 @@ class PrefixCache:
         if reuse.pin:
             self.retention.check_pin(reuse.pin, self._limit_for_pin(reuse).prefix(tokens))
 
-    def room_for(self, tokens: Tokens, reuse: ReuseLimits) -> int:
-        """The most tokens that this request could hold beside the pins, were it alone."""
+    def room_for(
+        self, tokens: Tokens, reuse: ReuseLimits, others: Collection[KVAllocation] = ()
+    ) -> int:
+        """The most tokens that this request could hold beside only the pins and `others`."""
         self.retention.expire()
-        held = [refs.pages for refs in self.retention.all_refs if refs.name == FULL]
+        all_refs = [*self.retention.all_refs, *(refs for kv in others for refs in kv.all_refs)]
+        held = [refs.pages for refs in all_refs if refs.name == FULL]
         if not held:
             return self.capacity
-        pinned = np.unique(np.concatenate(held))
+        taken = np.unique(np.concatenate(held))
         slots = self._allocator.slots(self.tree.match(reuse.prefix(tokens)), FULL)
-        shared = np.isin(slots[PAGE_TOKENS - 1 :: PAGE_TOKENS] // PAGE_TOKENS, pinned)
-        return self.capacity - (len(pinned) - int(shared.sum())) * PAGE_TOKENS
+        shared = np.isin(slots[PAGE_TOKENS - 1 :: PAGE_TOKENS] // PAGE_TOKENS, taken)
+        return self.capacity - (len(taken) - int(shared.sum())) * PAGE_TOKENS
+
+    def fits_beside(
+        self, tokens: Tokens, reuse: ReuseLimits, others: Collection[KVAllocation]
+    ) -> bool:
+        """Whether the request would be admitted if only `others` ran, with a spare page each."""
+        return len(tokens) + len(others) * PAGE_TOKENS <= self.room_for(tokens, reuse, others)
 
     def reusable(self, tokens: Tokens, reuse: ReuseLimits) -> int:
         """How many of these tokens the device has. Changes nothing."""

@@ -15,6 +15,7 @@ from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.errors import RequestError
 
 MAX_SEEN_PREFIXES = 10_000  # static prefixes that are remembered, to tell when one recurs
+MAX_SEEN_SESSIONS = 100_000  # the same for sessions, to tell when one comes back
 _UNITS = {FULL: "tokens", WINDOW: "sliding-window tokens", STATE: "checkpoints"}
 
 
@@ -25,6 +26,12 @@ class _Pin:
     all_refs: list[PageRefs]  # so that admission does not count on these pages
 
 
+@dataclass(frozen=True, slots=True)
+class _Session:
+    came_back: bool
+    expires: float
+
+
 class Retention:
     def __init__(self, allocator: PageAllocator, config: CacheConfig) -> None:
         self._allocator = allocator
@@ -33,6 +40,7 @@ class Retention:
         self._pins: dict[str, _Pin] = {}
         self._next_expiry = math.inf
         self._seen: OrderedDict[int, bool] = OrderedDict()
+        self._sessions: OrderedDict[str, _Session] = OrderedDict()
 
     @property
     def pins(self) -> dict[str, int]:
@@ -73,13 +81,27 @@ class Retention:
         self._tree.unpin(name)
         self._forget(name)
 
+    def begin_turn(self, hold: Hold) -> None:
+        """Notes a request of a session, and whether an earlier one came within its lifetime."""
+        now, earlier = time.time(), self._sessions.pop(hold.name, None)
+        came_back = earlier is not None and now < earlier.expires
+        self._sessions[hold.name] = _Session(came_back, now + _lifetime(hold))
+        if len(self._sessions) > MAX_SEEN_SESSIONS:
+            self._sessions.popitem(last=False)
+
     def hold_session(self, hold: Hold, reuse: ReuseLimits, computed: Tokens) -> None:
-        prefix, now, seconds = reuse.prefix(computed), time.time(), _lifetime(hold)
+        """Holds nothing before the second turn: many clients name a session for one request."""
+        session = self._sessions.get(hold.name)
+        if session is None or not session.came_back:
+            return
+        most = int(self._config.session_share * self._config.device[FULL])
+        prefix, now, seconds = reuse.prefix(computed[:most]), time.time(), _lifetime(hold)
         self._tree.hold_session(f"reply:{hold.name}", prefix, now, seconds)
         if not self._config.resumes_anywhere:  # the next turn may have to resume before the reply
             self._tree.hold_session(f"prompt:{hold.name}", prefix.head(reuse.header), now, seconds)
 
     def close_session(self, name: str) -> None:
+        self._sessions.pop(name, None)
         self._tree.close_session(f"reply:{name}")
         self._tree.close_session(f"prompt:{name}")
 

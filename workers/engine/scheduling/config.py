@@ -1,7 +1,11 @@
 """How much an engine takes on at once, and how a step's prefill is shared out."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
+
+from bus.cache import Flow
+from workers.engine.scheduling.shares import Group, groups_of, weight_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +28,13 @@ class SchedulerConfig:
         return max(0.25, decoding / (decoding + self.rows_per_step))
 
 
-def chunk_sizes(pending: list[int], budget: int) -> list[int]:
+def chunk_sizes(pending: list[int], flows: list[Flow], budget: int) -> list[int]:
     """Share a step among requests, given oldest first with the tokens that each has pending.
 
     Decodes always run, and beside them prefill gets a quarter of the budget, to keep them steady.
-    The shortest prefill goes first, so that a warm request does not wait behind a cold one; but
-    the oldest is sure of a quarter of what there is, so that it cannot starve.
+    Higher priorities go first, and then the tenant, key, end user and request with the least to
+    prefill, so that a warm request waits neither behind a cold one nor behind a flood. The oldest
+    is sure of a quarter of what there is, so that it cannot starve.
     """
     sizes = [int(tokens == 1) for tokens in pending]
     if any(sizes):
@@ -38,7 +43,15 @@ def chunk_sizes(pending: list[int], budget: int) -> list[int]:
     if prefills:
         sizes[prefills[0]] = min(pending[prefills[0]], max(1, budget // 4))
         budget -= sizes[prefills[0]]
-    for index in sorted(prefills, key=pending.__getitem__):
+    backlogs: Counter[Group] = Counter()
+    for index in prefills:
+        backlogs.update(dict.fromkeys(groups_of(flows[index]), pending[index]))
+
+    def rank(index: int) -> tuple[int, ...]:
+        priority, *groups = groups_of(flows[index])
+        return -weight_of(priority), *(backlogs[group] for group in groups), pending[index]
+
+    for index in sorted(prefills, key=rank):
         more = min(pending[index] - sizes[index], budget)
         sizes[index] += more
         budget -= more

@@ -9,11 +9,12 @@ from workers.engine.cache.prefix_cache import KVAllocation, PrefixCache, Tokens
 from workers.engine.errors import RequestError
 from workers.engine.sampling.sampler import SampledToken
 from workers.engine.sampling.top_k_top_p import Logits
+from workers.engine.scheduling.admission import Admission
 from workers.engine.scheduling.config import SchedulerConfig, chunk_sizes
 from workers.engine.scheduling.logits_cache import LogitsCache
 from workers.engine.scheduling.queue import WaitingQueue
 from workers.engine.scheduling.sequence import FinishReason, Sequence
-from workers.engine.scheduling.shared_prefix import awaits_shared_prefix
+from workers.engine.scheduling.shares import Shares
 from workers.engine.scheduling.step import SequenceResult, Step
 
 _CONTINUATION_TOKENS = 256  # read from the tree at a time
@@ -29,7 +30,7 @@ class Scheduler:
         config: SchedulerConfig,
         refuse: Callable[[Sequence, RequestError], None],
     ) -> None:
-        self.waiting = WaitingQueue(config.max_waiting)
+        self.waiting = WaitingQueue()
         self.running: dict[Sequence, KVAllocation] = {}  # oldest first
         self.prompt_tokens = self.cached_tokens = 0  # of every request admitted so far
         self.generated_tokens = self.drafted_tokens = self.accepted_tokens = self.preemptions = 0
@@ -40,22 +41,39 @@ class Scheduler:
         self._loading: set[Sequence] = set()  # running sequences whose prefix is being fetched
         self._failed: set[Sequence] = set()  # running sequences whose KV must not be cached
         self._logits_cache = LogitsCache()
+        self._admission = Admission(
+            cache,
+            self.waiting,
+            self.running,
+            config.max_running,
+            try_admit=self._try_admit,
+            preempt=self._preempt,
+        )
 
     def add(self, sequence: Sequence) -> None:
         self._cache.check(sequence.tokens, sequence.reuse)
         room = self._cache.room_for(sequence.tokens, sequence.reuse)
         if sequence.length > room:
-            raise _no_room(sequence)  # in the queue, it would block all behind it
+            raise _no_room(sequence)
         sequence.max_length = min(sequence.max_length, room + 1)  # the last token needs no KV
         first = sequence.parent
         if first and not (first.num_output_tokens or first.ended):
             first.forks.append(sequence)
-        else:
-            self.waiting.add(sequence)
+            return
+        if len(self.waiting) >= self._config.max_waiting:
+            message = f"{len(self.waiting)} requests are waiting for this engine; try again soon."
+            error = RequestError(message, status=429, code="queue_full")
+            refused = self.waiting.to_refuse(sequence)
+            if refused is sequence:
+                raise error
+            self._refuse(refused, error)
+        self.waiting.add(sequence)
+        if sequence.reuse.session and not first:
+            self._cache.retention.begin_turn(sequence.reuse.session)
 
     def first_token_from_cache(self, sequence: Sequence) -> SampledToken | None:
         """Samples the first token of a fully cached prompt, so that it can be sent at once."""
-        has_room = len(self.waiting) == 1 and len(self.running) < self._config.max_running
+        has_room = len(self.waiting) == 1 and self._admission.has_place
         if not has_room or sequence.parent or sequence.reuse.pin:
             return None
         logits = self._logits_cache.get(sequence)
@@ -82,12 +100,13 @@ class Scheduler:
         self._free_ended(busy=())
         self._start_loaded()
         self._make_room()
-        self._admit()
+        self._admission.run()
         stalled = self._make_room()
         idle = self._loading | stalled
         active = [sequence for sequence in self.running if sequence not in idle]
         pending = [sequence.pending for sequence in active]
-        sizes = chunk_sizes(pending, self._config.max_prefill_tokens)
+        flows = [sequence.flow for sequence in active]
+        sizes = chunk_sizes(pending, flows, self._config.max_prefill_tokens)
         # Beside a prefill, the step has no idle arithmetic for drafts to use.
         break_even = self._config.break_even(sum(sizes))
         chunks = {
@@ -102,7 +121,7 @@ class Scheduler:
         if not self._cache.can_rewind:
             return None
         self._free_ended(busy=step.chunks)
-        if len(self.waiting) and len(self.running) < self._config.max_running:
+        if self._admission.may_admit():
             return None
         break_even, chunks = self._config.break_even(len(self.running)), {}
         for sequence, allocation in self.running.items():
@@ -143,8 +162,8 @@ class Scheduler:
         forks = _take_forks(sequence)
         for fork in forks:
             fork.in_stats = True
-            has_room = len(self.running) < self._config.max_running
-            if has_room and (forked := self._cache.fork(allocation, sequence.length)):
+            forked = self._admission.has_place and self._cache.fork(allocation, sequence.length)
+            if forked:
                 self.running[fork], fork.num_computed_tokens = forked, sequence.length
             else:
                 self.waiting.requeue(fork)
@@ -164,7 +183,7 @@ class Scheduler:
         self._failed.discard(sequence)
 
     def _make_room(self) -> set[Sequence]:
-        """Grows each allocation. When pages run out, the newest request is preempted.
+        """Grows each allocation. When pages run out, whoever holds the most places loses one.
 
         Returns the sequences that skip this step, because a fetch holds the pages they need.
         """
@@ -176,39 +195,35 @@ class Scheduler:
                 if self._cache.is_fetching:
                     stalled.add(sequence)
                     break
-                newest = next(reversed(self.running))
-                self.preemptions += 1
-                self._free(newest)
-                self.waiting.requeue(newest)
+                self._preempt(Shares(self.running).newest_of_largest())
         return stalled
 
-    def _admit(self) -> None:
-        if len(self.running) >= self._config.max_running:
-            return
-        for sequence in self.waiting.ranked(lambda s: self._cache.reusable(s.tokens, s.reuse)):
-            if awaits_shared_prefix(sequence, self.running, self._cache):
-                continue
-            logits = self._logits_cache.get(sequence)
-            allocation = self._cache.allocate(
-                sequence.tokens,
-                sequence.reuse,
-                spare_pages=len(self.running),  # one each, or a preemption would soon follow
-                whole=logits is not None,
-            )
-            if allocation is None:
-                if not self.running and not self._cache.is_fetching:
-                    self._refuse(sequence, _no_room(sequence))
-                    continue
-                return  # No later request passes this one, so a long prompt cannot starve.
-            self.waiting.discard(sequence)
-            self.running[sequence] = allocation
-            sequence.num_computed_tokens, sequence.first_logits = 0, logits
-            if self._cache.ready(allocation):
-                self._start(sequence)
-            else:
-                self._loading.add(sequence)
-            if len(self.running) >= self._config.max_running:
-                return
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._free(sequence)
+        self.waiting.requeue(sequence)
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        """False if the sequence goes on waiting. One that can never fit is refused."""
+        logits = self._logits_cache.get(sequence)
+        allocation = self._cache.allocate(
+            sequence.tokens,
+            sequence.reuse,
+            spare_pages=len(self.running),  # one each, or a preemption would soon follow
+            whole=logits is not None,
+        )
+        if allocation is None:
+            if not self.running and not self._cache.is_fetching:
+                self._refuse(sequence, _no_room(sequence))
+            return sequence.ended
+        self.waiting.admit(sequence)
+        self.running[sequence] = allocation
+        sequence.num_computed_tokens, sequence.first_logits = 0, logits
+        if self._cache.ready(allocation):
+            self._start(sequence)
+        else:
+            self._loading.add(sequence)
+        return True
 
     def _start_loaded(self) -> None:
         for sequence in [each for each in self._loading if self._cache.ready(self.running[each])]:

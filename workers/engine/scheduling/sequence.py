@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from bus.cache import Flow
 from workers.engine.cache.prefix_cache import Tokens
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.sampling.sampler import SampledToken, Sampler
@@ -22,10 +23,12 @@ class Sequence:
         end_tokens: frozenset[int],
         sampler: Sampler,
         reuse: ReuseLimits,
+        flow: Flow,
         parent: Self | None = None,
     ) -> None:
         self.sampler = sampler
         self.reuse = reuse
+        self.flow = flow
         self.proposer = DraftProposer()
         self.parent = parent  # another choice of the same request, whose prefill this one shares
         self.forks: list[Sequence] = []  # the choices that wait for this one's prefill

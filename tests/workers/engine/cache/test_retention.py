@@ -1,5 +1,7 @@
 """Pins and sessions."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -22,13 +24,23 @@ async def cached_tokens(bench, tokens=STATIC):
     return (await bench.run([*tokens, 900])).cached
 
 
+async def two_turns(bench, tokens, name="chat", seconds=600, max_tokens=1, **limits):
+    turn = reuse(session=Hold(name, seconds), **limits)
+    await bench.run(tokens[:5], 1, turn)
+    return await bench.run(tokens, max_tokens, turn)
+
+
+def retentions(bench):
+    return {row.retention for row in bench.cache.tree.snapshot()}
+
+
 @every_kind
 async def test_a_pin_outlives_floods_and_flushes_until_it_is_removed(kind):
     bench = Bench(pages=16, **kind)
     assert await pin(bench) == 70
     await flood(bench)
     bench.cache.flush(None)
-    assert {row.retention for row in bench.cache.tree.snapshot()} == {"pinned"}
+    assert retentions(bench) == {"pinned"}
     assert await cached_tokens(bench) == 70
     bench.cache.retention.unpin("pin")
     await flood(bench)
@@ -85,7 +97,7 @@ async def test_a_reply_that_fills_what_the_pins_leave_ends_for_its_length():
 @every_kind
 async def test_a_session_is_held_between_turns_until_it_is_closed(kind):
     bench = Bench(pages=16, **kind)
-    first = await bench.run([*STATIC, 901, 902], 9, reuse(header=70, session=Hold("chat", 600)))
+    first = await two_turns(bench, [*STATIC, 901, 902], max_tokens=9, header=70)
     await flood(bench)
     assert [await cached_tokens(bench, first.prompt + first.reply), await cached_tokens(bench)] == [
         80,
@@ -96,23 +108,57 @@ async def test_a_session_is_held_between_turns_until_it_is_closed(kind):
     assert await cached_tokens(bench) == 0
 
 
-async def test_a_session_times_out():
+async def test_a_session_times_out(monkeypatch):
     bench = Bench(pages=16)
-    await bench.run(STATIC, 1, reuse(session=Hold("chat", 0)))
-    bench.cache.idle()
-    assert {row.retention for row in bench.cache.tree.snapshot()} == {"normal"}
+    await two_turns(bench, STATIC)
+    assert retentions(bench) == {"session"}
+    later = time.time() + 601
+    monkeypatch.setattr(time, "time", lambda: later)
+    await bench.run(STATIC, 1, reuse(session=Hold("chat", 600)))  # a first turn again
+    assert retentions(bench) == {"normal"}
+
+
+async def test_sessions_that_never_came_back_cost_other_chats_nothing():
+    bench = Bench(pages=64)
+    for n in range(17):
+        turn = reuse(session=Hold(f"once-{n}", 600))
+        first = bench.submit(words(900 + n, 60), 1, turn)
+        bench.submit(words(900 + n, 60), 1, turn, parent=first)  # a second choice is no return
+        await bench.finish()
+    assert retentions(bench) == {"normal"}
+    for _ in range(2):
+        cached = [await cached_tokens(bench, words(n, 200)) for n in range(4)]
+    assert cached == [201] * 4
+
+
+@every_kind
+async def test_sessions_hold_at_most_half_of_the_cache_and_the_quietest_ends(kind):
+    bench = Bench(pages=64, **kind)
+    for n in range(10):
+        await two_turns(bench, words(900 + n, 100), f"chat-{n}")
+    held = sum(row.size for row in bench.cache.tree.snapshot() if row.retention == "session")
+    assert 100 <= held <= 512
+    await flood(bench)
+    assert await cached_tokens(bench, words(909, 100)) == 100
+
+
+async def test_a_session_longer_than_the_share_is_held_from_its_head():
+    bench = Bench(pages=16)
+    await two_turns(bench, words(1, 200))
+    await flood(bench)
+    assert await cached_tokens(bench, words(1, 200)) == 128
 
 
 async def test_a_session_gives_way_to_real_need_from_its_tail():
     bench = Bench(pages=16)
-    await bench.run(STATIC, 1, reuse(session=Hold("chat", 600)))
+    await two_turns(bench, STATIC)
     await bench.run(words(2, 200))
     assert 0 < await cached_tokens(bench) < 70
 
 
 async def test_a_batch_of_eviction_takes_no_more_of_a_session_than_is_needed():
-    bench = Bench(pages=64)
+    bench = Bench(pages=64, config={"session_share": 1})
     held = words(1, 63 * 16)
-    await bench.run(held, 1, reuse(session=Hold("one")))
+    await two_turns(bench, held)
     await bench.run(words(2, 32), 1)
     assert bench.cache.reusable(np.array([*held, 900]), reuse()) == 62 * 16

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from bus.cache import Flow
 from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, POISON, Bench, words
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.errors import RequestError
@@ -75,7 +76,7 @@ async def test_decodes_and_short_prompts_move_during_a_long_prefill():
 
 
 def test_short_prompts_cannot_starve_the_oldest():
-    assert chunk_sizes([1000, 40, 30, 50], budget=64) == [16, 18, 30, 0]
+    assert chunk_sizes([1000, 40, 30, 50], [Flow()] * 4, budget=64) == [16, 18, 30, 0]
 
 
 @pytest.mark.parametrize("mid_step", [False, True])
