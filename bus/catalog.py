@@ -8,6 +8,8 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4"]
 Eviction = Literal["adaptive", "lru"]
 Role = Literal["both", "prefill", "decode"]
+MediaUrls = Literal["none", "public", "any"]
+TenantMark = Literal["auto", "always", "never"]
 Priority = Literal["interactive", "normal", "batch"]
 
 # While two priorities both wait, they are served in this ratio, so that none is starved.
@@ -47,6 +49,8 @@ class Destination(Struct, frozen=True, kw_only=True):
     allowed_fields: tuple[str, ...] = ()  # engine-steering fields that clients may send
     max_in_flight: int | None = None  # requests at once on each endpoint; None: learned
     max_queue_seconds: float = 240.0
+    media_urls: MediaUrls = "none"  # which URLs its engines may be asked to fetch
+    tenant_mark: TenantMark = "auto"  # "auto": where the engine takes no salt
 
 
 class Rule(Struct, frozen=True, kw_only=True):

@@ -159,6 +159,7 @@ class Gateway:
             headers=headers,
             key=grant.key if grant else routing_table.key(credential, now),
             grant=grant,
+            routing_table=routing_table,
             trace=trace_of(headers),
             arrived_at=now,
         )

@@ -19,6 +19,7 @@ from gateway.prompt.end_users import end_user_hash
 from gateway.prompt.fields import Fields, parse, raw, read
 from gateway.prompt.repairs import repaired
 from gateway.prompt.segments import Prompt, segment
+from gateway.routing.rules import RoutingTable
 from gateway.tracing import Trace
 
 MAX_MODEL_LENGTH = 256
@@ -36,6 +37,7 @@ class RequestHead(Struct, frozen=True, kw_only=True):
     headers: dict[bytes, bytes]
     key: DevKey
     grant: Grant | None
+    routing_table: RoutingTable  # the catalog as it was on arrival
     trace: Trace
     arrived_at: float
 

@@ -110,6 +110,8 @@ def _destination(destination: models.Destination) -> wire.Destination:
         allowed_fields=tuple(destination.allowed_fields),
         max_in_flight=destination.max_in_flight,
         max_queue_seconds=destination.max_queue_seconds,
+        media_urls=cast(wire.MediaUrls, destination.media_urls),
+        tenant_mark=cast(wire.TenantMark, destination.tenant_mark),
     )
 
 

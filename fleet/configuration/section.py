@@ -1,6 +1,7 @@
 """One part of the document. Its fields, their defaults and their checks are those of REST."""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 from django.db.models import QuerySet
@@ -21,6 +22,7 @@ class Section:
     serializer: ClassVar[type[Strict]]
     extras: ClassVar[Entry] = {}  # fields that REST does not take here, with their defaults
     always_written: ClassVar[tuple[str, ...]] = ()  # fields exported even at their defaults
+    kept_if_omitted: ClassVar[tuple[str, ...]] = ()  # fields that an earlier release's file lacks
 
     def __init__(self) -> None:
         self._fields = {n: f for n, f in self.serializer().fields.items() if not f.read_only}
@@ -60,7 +62,11 @@ class Section:
         if unknown := [name for name in given if name not in known]:
             problem = f"Unknown field. The fields are: {', '.join(known)}."
             raise ValidationError(dict.fromkeys(unknown[:20], problem))
-        return _merge(self.defaults, given)
+        entry = _merge(self.defaults, given)
+        for name in self.kept_if_omitted:
+            if given.get(name) is None and self.identity(entry) in self._described:
+                entry[name] = self._described[self.identity(entry)][name]
+        return entry
 
     def save(self, target: Any, entry: Entry) -> Any:
         """`target` is None for an object that is new."""
@@ -77,6 +83,10 @@ class Section:
             for each in self._saved
             for warning in each.find_warnings(each.instance)
         ]
+
+    @cached_property
+    def _described(self) -> dict[Hashable, Entry]:
+        return {self.identity(entry): entry for entry in map(self.describe, self.stored)}
 
     def _defaults(self, fields: Mapping[str, Field[Any, Any, Any, Any]]) -> Entry:
         defaults: Entry = {}

@@ -22,6 +22,7 @@ class Destinations(Section):
     objects = Destination.objects.filter(deployment=None).select_related("deployment")
     serializer = DestinationSerializer
     extras: ClassVar[Entry] = {"has_api_key": False}
+    kept_if_omitted = ("media_urls",)
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,6 +53,7 @@ class Deployments(Section):
     objects = Deployment.objects.select_related("destination")
     serializer = DeploymentSerializer
     extras: ClassVar[Entry] = {name: getattr(Destination(), name) for name in HOSTED_FIELDS}
+    kept_if_omitted = ("media_urls",)
 
     def describe(self, target: Deployment) -> Entry:
         destination = DestinationSerializer(target.destination).data

@@ -18,11 +18,13 @@ _SKILL_ROWS = {
 }
 
 
-def caveats(engines: Iterable[str]) -> list[tuple[str, str]]:
+def caveats(engines: Iterable[str], tenant_mark: str) -> list[tuple[str, str]]:
     """For a destination's page: each feature that its engines support only in part, and how."""
     found: list[tuple[str, str | None]] = []
     for dialect in (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines)):
-        found.append(("Tenants", dialect.tenant_caveat))
+        found.append(("Tenants", dialect.tenant_caveat(tenant_mark)))
+        if dialect.cache_flag:
+            found.append(("Prefix cache", f"It is off unless you pass {dialect.cache_flag}."))
         found += [(row, dialect.skills_caveat(skills)) for row, skills in _SKILL_ROWS.items()]
     return [(topic, caveat) for topic, caveat in found if caveat]
 
@@ -30,5 +32,5 @@ def caveats(engines: Iterable[str]) -> list[tuple[str, str]]:
 def key_caveats(engines: Iterable[str], skills: Skills) -> list[str]:
     """For a key's switches: what these engines do instead of what the switches say."""
     dialects = (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines))
-    found = (text for d in dialects for text in (d.skills_caveat(skills), d.tenant_caveat))
+    found = (dialect.skills_caveat(skills) for dialect in dialects)
     return [caveat for caveat in found if caveat]

@@ -44,6 +44,22 @@ class Migration(migrations.Migration):
             name="max_queue_seconds",
             field=models.FloatField(default=240),
         ),
+        # A destination that exists already keeps its public media URLs.
+        migrations.AddField(
+            model_name="destination",
+            name="media_urls",
+            field=models.CharField(default="public", max_length=16),
+        ),
+        migrations.AlterField(
+            model_name="destination",
+            name="media_urls",
+            field=models.CharField(default="none", max_length=16),
+        ),
+        migrations.AddField(
+            model_name="destination",
+            name="tenant_mark",
+            field=models.CharField(default="auto", max_length=16),
+        ),
         migrations.AddField(
             model_name="devkey",
             name="priority",

@@ -12,6 +12,8 @@ class Destination(models.Model):
     allowed_fields = models.JSONField(default=list)
     max_in_flight = models.PositiveBigIntegerField(null=True, blank=True)  # null: learned
     max_queue_seconds = models.FloatField(default=240)
+    media_urls = models.CharField(max_length=16, default="none")
+    tenant_mark = models.CharField(max_length=16, default="auto")
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:

@@ -36,7 +36,7 @@ class DestinationStatus:
 
     @property
     def caveats(self) -> list[tuple[str, str]]:
-        return caveats(self.engines)
+        return caveats(self.engines, self.destination.tenant_mark)
 
 
 def statuses(destinations: QuerySet[Destination]) -> list[DestinationStatus]:

@@ -50,6 +50,29 @@ _ANY_DESTINATION = (
         placeholder="240",
     ),
     Input(
+        "media_urls",
+        "Media URLs",
+        "Where the engine may fetch a request's images, sounds and videos. Local paths are "
+        "always refused.",
+        "select",
+        choices={
+            "none": "None: only data: URLs",
+            "public": "Public https addresses",
+            "any": "Any web address, private ones too",
+        },
+    ),
+    Input(
+        "tenant_mark",
+        "Tenant mark",
+        "With several tenants, a short mark at the start of each prompt keeps their caches apart.",
+        "select",
+        choices={
+            "auto": "Where the engine takes no cache salt",
+            "always": "Always: this server ignores the salt",
+            "never": "Never: without a salt, tenants share the cache",
+        },
+    ),
+    Input(
         "allowed_fields",
         "Allowed fields",
         "Request fields that steer an engine's internals are refused unless listed here, "

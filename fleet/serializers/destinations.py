@@ -1,9 +1,10 @@
 """Destinations, and their encrypted API keys."""
 
-from typing import Any
+from typing import Any, get_args
 
 from rest_framework import serializers
 
+from bus.catalog import MediaUrls, TenantMark
 from fleet.catalog.removal import delete_orphaned_drains
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.engine_kinds import ENGINES
@@ -22,7 +23,13 @@ from fleet.serializers.options import too_few_tokens
 
 MAX_ENDPOINTS = 256
 # What can be changed on a deployment's destination.
-HOSTED_FIELDS = ("allowed_fields", "max_in_flight", "max_queue_seconds")
+HOSTED_FIELDS = (
+    "allowed_fields",
+    "max_in_flight",
+    "max_queue_seconds",
+    "media_urls",
+    "tenant_mark",
+)
 
 
 class ApiKey(serializers.RegexField):
@@ -56,6 +63,8 @@ class DestinationSerializer(Strict):
     allowed_fields = Distinct(child=Name(), max_length=64, required=False)
     max_in_flight = Limit()
     max_queue_seconds = Seconds()
+    media_urls = Choice(get_args(MediaUrls))
+    tenant_mark = Choice(get_args(TenantMark))
     hosted = serializers.BooleanField(read_only=True)
     created_at = serializers.DateTimeField(read_only=True)
 

@@ -1,7 +1,9 @@
 """What the gateway must know about one kind of engine, and what follows from it for users."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from msgspec import Raw
 
 from bus.catalog import Skills
 
@@ -22,31 +24,38 @@ class Dialect:
     takes_directive: bool = False  # it acts on a CacheDirective, and so on every skills row
     takes_strict_tools: bool = False  # False: a translated request's tools go without `strict`
     takes_allowed_tools: bool = False  # False: a translated request lists only the allowed tools
+    takes_session_id: bool = False  # as text
+    adapt_chat: Callable[[dict[str, Raw]], None] | None = None  # edits a chat request's fields
     refuses: tuple[str, ...] = ()  # chat fields that a translated request must go without
     salted_routes: tuple[str, ...] = ()  # where it is sent `cache_salt`
     salt_is_certain: bool = True  # False: the salt is sent, and may be ignored
     reuse_off: Mapping[str, object] = field(default_factory=dict)  # for engines without a salt
     reports_reuse_in: str = ""  # a dotted path into its reply; empty: do not count on it
     report_flag: str = ""  # the flag without which it reports no reuse
+    cache_flag: str = ""  # the flag without which it has no prefix cache
     omits_zero: bool = False  # once it reports reuse, a missing count is a count of 0
     health_path: str = "/health"
     has_metrics: bool = False  # /metrics tells its start and its capacity, as vLLM's does
 
-    @property
-    def tenant_caveat(self) -> str | None:
-        """What happens where this engine cannot keep tenants apart. None if it can."""
-        if self.takes_directive:
+    def tenant_caveat(self, tenant_mark: str) -> str | None:
+        """What keeps tenants apart, under a destination's setting. None if a salt alone does."""
+        if self.takes_directive or (self.salt_is_certain and COMPLETIONS in self.salted_routes):
             return None
-        if not self.salted_routes:
+        if not self.salt_is_certain and tenant_mark != "always":
             return (
-                f"{self.title} cannot keep tenants apart: equal prefixes of different tenants "
-                "share its cache. Give each tenant a destination of its own to separate them."
+                "Tenants are kept apart by cache_salt. If this server ignores it, set the "
+                "tenant mark to Always."
             )
-        if not self.salt_is_certain:
-            return "Tenants are kept apart only if this server acts on cache_salt."
-        if COMPLETIONS not in self.salted_routes:
-            return f"{self.title} keeps tenants apart for chat, but not on /v1/completions."
-        return None
+        if tenant_mark == "never":
+            where = " on /v1/completions" if self.salted_routes else ""
+            return f"Tenants share its cache{where}, so one can find out what another has sent."
+        completions = "nothing is reused" if self.reuse_off else "reuse is not reported"
+        if self.salted_routes and self.salt_is_certain:
+            return f"With several tenants, {completions} on /v1/completions."
+        return (
+            "With several tenants, each chat prompt begins with its tenant's mark, and "
+            f"{completions} on /v1/completions."
+        )
 
     def skills_caveat(self, skills: Skills) -> str | None:
         """What happens where this engine cannot honour a row of skills. None if it can."""

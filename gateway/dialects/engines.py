@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gateway.dialects import ollama
 from gateway.dialects.dialect import CACHED_TOKENS, CHAT, COMPLETIONS, EMBEDDINGS, RERANK, Dialect
 
 ACE = Dialect(
@@ -16,6 +17,7 @@ ACE = Dialect(
 GENERIC = Dialect(
     name="openai",
     title="An OpenAI-compatible server",
+    takes_session_id=True,
     salted_routes=(CHAT, COMPLETIONS),
     salt_is_certain=False,
     reports_reuse_in=CACHED_TOKENS,
@@ -27,6 +29,7 @@ _ROWS = (
         name="vllm",
         title="vLLM",
         owners=("vllm",),
+        takes_session_id=True,
         takes_strict_tools=True,
         salted_routes=(CHAT, COMPLETIONS, EMBEDDINGS, RERANK),
         reports_reuse_in=CACHED_TOKENS,
@@ -38,6 +41,7 @@ _ROWS = (
         name="sglang",
         title="SGLang",
         owners=("sglang",),
+        takes_session_id=True,
         takes_strict_tools=True,
         salted_routes=(CHAT, COMPLETIONS),
         reports_reuse_in=CACHED_TOKENS,
@@ -61,9 +65,19 @@ _ROWS = (
         reuse_off={"cache_prompt": False},
         reports_reuse_in="timings.cache_n",
     ),
-    Dialect(name="ollama", title="Ollama", owners=("library", "ollama"), health_path="/v1/models"),
     Dialect(
-        name="lmdeploy", title="LMDeploy", owners=("lmdeploy",), reports_reuse_in=CACHED_TOKENS
+        name="ollama",
+        title="Ollama",
+        owners=("library", "ollama"),
+        adapt_chat=ollama.adapt_chat,
+        health_path="/v1/models",
+    ),
+    Dialect(
+        name="lmdeploy",
+        title="LMDeploy",
+        owners=("lmdeploy",),
+        reports_reuse_in=CACHED_TOKENS,
+        cache_flag="--enable-prefix-caching",
     ),
     Dialect(name="tgi", title="TGI"),
     GENERIC,

@@ -4,12 +4,13 @@ The number and order of the messages never change, so a prompt's places stay val
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import msgspec
 from msgspec import Raw, Struct
 
 from gateway.prompt.fields import Fields, raw
+from gateway.prompt.media import references_in
 from gateway.prompt.messages import STATIC_ROLES, raw_messages
 
 # Claude Code opens its system prompt with this line, and changes it with every request.
@@ -84,6 +85,26 @@ def without_attachments(fields: Fields, keep_last_user_message: bool) -> Raw | N
             messages[number] = raw({**message, "content": [_as_text_part(each) for each in parts]})
             changed = True
     return raw(messages) if changed else None
+
+
+def without_tool_media(fields: Fields, refused: Set[str], keep_last: bool) -> Fields:
+    """The request with a note in place of each part that a tool returned from a refused source.
+
+    A translated request has a tool's images in the user message that follows the result.
+    """
+    messages, role = raw_messages(fields), None
+    for number, encoded in enumerate(messages[:-1] if keep_last else messages):
+        message = _object(encoded)
+        previous_role, role = role, _string(message.get("role"))
+        parts = _list(message.get("content"))
+        if parts and "tool" in (role, previous_role):
+            note = {"type": "text", "text": attachment_note("media URL")}
+            content = [
+                part if refused.isdisjoint(references_in(msgspec.json.decode(part))) else note
+                for part in parts
+            ]
+            messages[number] = raw({**message, "content": content})
+    return {**fields, "messages": raw(messages)}
 
 
 def _repaired_message(encoded: Raw) -> Fields:

@@ -20,6 +20,7 @@ from bus.engine import TOOLS
 from gateway.dialects.dialect import CHAT, COMPLETIONS
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
+from gateway.prompt.media import references_in, references_in_pooling
 from gateway.prompt.messages import (
     STATIC_ROLES,
     Message,
@@ -65,6 +66,7 @@ class Prompt:
     __slots__ = (
         "_previous",
         "hashes",
+        "media_references",
         "needs_repair",
         "opening",
         "places",
@@ -81,6 +83,7 @@ class Prompt:
         self.static = 0  # segments of tool schemas and leading system messages
         self.opening = 0  # segments up to the end of the first message after those
         self.needs_repair = False  # see `repairs.repaired`
+        self.media_references: set[str] = set()  # URLs and paths that an engine would fetch
         self._previous = _root(tenant)
 
     def turn_hash(self, segments: int) -> str | None:
@@ -111,8 +114,9 @@ class Prompt:
             else:
                 for number, message in enumerate(decode_messages(array, fields), start):
                     self.add_message(number, message)
-                added = self.hashes[first:], self.sizes[first:], self.places[first:]
-                cached.append(_Block(*added, self.static, self.opening, self.needs_repair))
+                if not self.media_references:  # every turn must find them, and no block keeps text
+                    added = self.hashes[first:], self.sizes[first:], self.places[first:]
+                    cached.append(_Block(*added, self.static, self.opening, self.needs_repair))
             start = stop
 
     def add_message(self, number: int, message: Message) -> None:
@@ -120,6 +124,7 @@ class Prompt:
         tokens = MESSAGE_TOKENS
         text, attachments = message.content or "", None
         if not isinstance(text, str):
+            self.media_references.update(references_in(text))
             text, attachments = split_parts(text)
         reasoning = message.reasoning_content or message.reasoning
         if reasoning or message.name or message.tool_call_id:
@@ -170,6 +175,7 @@ def segment(tenant: str, route: str, fields: Fields) -> Prompt:
     prompt = Prompt(tenant)
     if route not in (CHAT, COMPLETIONS):
         prompt.tokens = sum(map(len, fields.values())) // BYTES_PER_TOKEN + 1
+        prompt.media_references.update(references_in_pooling(fields))
         return prompt
     template_arguments, tools = template_arguments_of(fields), tools_of(fields)
     if template_arguments or tools:

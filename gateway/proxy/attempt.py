@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gateway.errors import ApiError
 from gateway.proxy.fixups import RequestFixups
+from gateway.proxy.isolation import isolation_of
 from gateway.proxy.recorder import AttemptResult, Recorder
 from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import upstream_body
@@ -15,7 +16,7 @@ from gateway.request import ParsedRequest
 from gateway.upstream import Call, Unreachable, UpstreamError
 from gateway.upstream.errors import refusal, status_of_event
 from gateway.upstream.sse import ERROR_EVENT, EventReader
-from gateway.upstream.token_counts import TokenCounts, reported_in
+from gateway.upstream.token_counts import TokenCounts, reported_in, without_reuse
 
 DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
@@ -157,6 +158,7 @@ class Attempt:
         is_stream = status == 200 and (
             b"event-stream" in call.content_type or (request.stream and body.startswith(b"data:"))
         )
+        hides_reuse = isolation_of(request, self.route, fixups.omitted_fields).no_reuse
         if not is_stream:
             body = await call.read_rest(body)
             if status == 200 and not _looks_whole(body):
@@ -167,9 +169,11 @@ class Attempt:
             call.abort("it failed")
             status, body = status_of_event(failure[1]), failure[1]
         else:
-            self.stream = EventReader(bool(request.stream_options.get("include_usage")))
+            self.stream = EventReader(
+                bool(request.stream_options.get("include_usage")), hides_reuse
+            )
         if 200 <= status < 300:
-            return body
+            return without_reuse(body) if hides_reuse and not is_stream else body
         body = endpoint.redaction.of_error(body)
         raise refusal(status, body, call.retry_after, request.prompt.tokens, endpoint.window)
 

@@ -31,6 +31,8 @@ class RequestFixups:
             return request.api.route == CHAT and self._omit(limits)
         if error.status == 404 and "model" in words and not self._rule.upstream_model:
             return self._use_engines_model_name()
+        if error.status == 400 and "does not support thinking" in words:
+            return self._omit({"reasoning_effort", "reasoning"})  # other engines ignore an effort
         if error.status not in (400, 422) or not any(each in words for each in _UNKNOWN_FIELD):
             return False
         optional = request.api.optional_fields

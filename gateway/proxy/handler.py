@@ -9,12 +9,13 @@ from gateway.apis.responses.stored import RefersToStore
 from gateway.errors import ApiError, ClientGone
 from gateway.limits.admission import Admission
 from gateway.limits.uploads import is_quick
+from gateway.prompt.steering import steering_fields
 from gateway.proxy.client import Client, Outcome, error_events, refusal
 from gateway.proxy.failover import Failover
+from gateway.proxy.media_urls import with_allowed_media
 from gateway.proxy.recorder import Recorder
 from gateway.proxy.relay import relay
 from gateway.proxy.router import Router
-from gateway.proxy.upstream_body import steering_fields
 from gateway.request import ParsedRequest, RequestHead, parse_request, translate
 from gateway.routing.rules import RoutingTable, in_order
 from gateway.state import GatewayState
@@ -71,6 +72,9 @@ class RequestHandler:
         if answer is not None:
             return Outcome(200, answer)
         rules = routing_table.allowing(rules, steering_fields(request.fields))
+        if request.prompt.media_references:
+            request, rules = await with_allowed_media(request, rules, self._state.secret)
+            self._request = request
         rules = in_order(rules, request.conversation)
         await self._admit(request, rules)
         failover = self._failover = Failover(self._router, self._recorder, request, rules)

@@ -4,51 +4,20 @@ import secrets
 from collections.abc import Collection, Iterable
 
 import msgspec
+from msgspec import Raw
 
 from bus.engine import DIRECTIVE_FIELD, CacheDirective, Mark
-from gateway.prompt.fields import Fields
+from gateway.dialects.dialect import CHAT
+from gateway.prompt.fields import Fields, raw
+from gateway.prompt.tenant_mark import mark_of, marked
+from gateway.proxy.isolation import isolation_of
 from gateway.proxy.router import Route
 from gateway.request import ParsedRequest
 
 HINTS = ("cache_prefix_id", "enable_radix_attention")
 ADDED_FIELDS = (*HINTS, "cache_salt", "stream_options")  # those that an engine might not know
 
-# Steering fields reach past the request: into other tenants' cache, other hosts or engine code.
-STEERING_FIELDS = frozenset(
-    {
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-        "chat_template",
-        "custom_logit_processor",
-        "data_parallel_rank",
-        "disagg_local_prefill",
-        "disagg_prefill_dp_rank",
-        "disaggregated_params",
-        "ec_transfer_params",
-        "extra_key",
-        "id_slot",
-        "kv_transfer_params",
-        "logits_processors",
-        "lora_request",
-        "migration_request",
-        "preserve_cache",
-        "routed_dp_rank",
-        "session_params",
-        "vllm_xargs",
-        "with_cache",
-    }
-)
-
-_OURS = (*HINTS, "cache_salt", DIRECTIVE_FIELD)
-
-
-def steering_fields(fields: Fields) -> list[str]:
-    if STEERING_FIELDS.isdisjoint(fields):
-        return []
-    return sorted(
-        name for name in STEERING_FIELDS & fields.keys() if bytes(fields[name]) != b"null"
-    )
+_OURS = (*HINTS, "cache_salt", "session_id", DIRECTIVE_FIELD)
 
 
 def upstream_body(
@@ -59,10 +28,19 @@ def upstream_body(
     api.adapt(body, dialect)
     for name in (*_OURS, *api.optional_fields.intersection(dialect.refuses)):
         body.pop(name, None)
+    if dialect.adapt_chat and api.route == CHAT:
+        fields = _encoded(body)
+        dialect.adapt_chat(fields)
+        body = {**fields}
+    isolation = isolation_of(request, route, omitted_fields)
+    if isolation.marked:
+        for name, value in marked(_encoded(body), mark_of(request.salt)).items():
+            del body[name]  # Ollama ignores the case of names, and takes the last
+            body[name] = value
     if model != request.model:
         body["model"] = model
     if request.prompt.hashes:
-        body.update(_cache_controls(request, route))
+        body.update(_cache_controls(request, route, isolation.no_reuse))
     elif api.route in dialect.salted_routes:  # embeddings and rerank, which have no static prefix
         body["cache_salt"] = _salt(request, reuses=request.head.key.skills.radix_cache_attention)
     for name in omitted_fields:
@@ -70,7 +48,13 @@ def upstream_body(
     return msgspec.json.encode(body)
 
 
-def _cache_controls(request: ParsedRequest, route: Route) -> Iterable[tuple[str, object]]:
+def _encoded(body: dict[str, object]) -> Fields:
+    return {name: value if isinstance(value, Raw) else raw(value) for name, value in body.items()}
+
+
+def _cache_controls(
+    request: ParsedRequest, route: Route, no_reuse: bool
+) -> Iterable[tuple[str, object]]:
     dialect, reusable = route.endpoint.dialect, request.reusable_segments
     if request.stream:
         yield "stream_options", {**request.stream_options, "include_usage": True}
@@ -82,7 +66,9 @@ def _cache_controls(request: ParsedRequest, route: Route) -> Iterable[tuple[str,
         yield DIRECTIVE_FIELD, _directive(request, route)
     if request.api.route in dialect.salted_routes:
         yield "cache_salt", _salt(request, reuses=reusable > 0)
-    if not reusable:
+    if dialect.takes_session_id and request.session and "session_id" in request.fields:
+        yield "session_id", request.session.name  # an engine's sessions have no tenant of their own
+    if no_reuse or not reusable:
         yield from dialect.reuse_off.items()
 
 

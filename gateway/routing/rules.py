@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from hashlib import blake2b
+from itertools import product
 from math import inf, log
 
-from bus.catalog import Catalog, DevKey, Rule
+from bus.catalog import Catalog, Destination, DevKey, Rule
 from bus.secret import credential_digest
 from gateway.errors import ApiError, BadRequest
 
@@ -20,6 +21,7 @@ class RoutingTable:
             self._rules[rule.model_alias].append(rule)
         wildcards = (alias for alias in self._rules if "*" in alias)
         self._wildcards = sorted(wildcards, key=lambda alias: (-len(alias.replace("*", "")), alias))
+        self._tenants: dict[str, set[str]] = {}  # see `shares_engines`
 
     def key(self, credential: str, now: float) -> DevKey:
         if not credential:
@@ -62,6 +64,36 @@ class RoutingTable:
                     name,
                 )
         return rules
+
+    def destination(self, name: str) -> Destination:
+        return self.destinations.get(name) or Destination(name=name)
+
+    def shares_engines(self, destination: str, tenant: str) -> bool:
+        """Whether a key of another tenant can reach one of this destination's engines."""
+        if destination not in self._tenants:
+            self._tenants[destination] = self._two_tenants_of(destination)
+        return bool(self._tenants[destination] - {tenant})
+
+    def _two_tenants_of(self, destination: str) -> set[str]:
+        """Its tenants, up to two, with those of any destination that has one of its endpoints."""
+        urls = set(self.destination(destination).endpoints)
+        names = {destination}
+        names |= {each.name for each in self.destinations.values() if urls & {*each.endpoints}}
+        aliases = [
+            alias
+            for alias, rules in self._rules.items()
+            if any(rule.destination in names for rule in rules)
+        ]
+        tenants: set[str] = set()
+        for key, alias in product(self._keys.values(), aliases):
+            if len(tenants) == 2:
+                break
+            if key.tenant not in tenants:
+                # A wildcard may overlap any of a key's `models`.
+                rules = self._applicable(key, alias) if "*" in alias else self._find(key, alias)
+                if any(rule.destination in names for rule in rules):
+                    tenants.add(key.tenant)
+        return tenants
 
     def _find(self, key: DevKey, model: str) -> list[Rule]:
         if key.models and not any(matches(pattern, model) for pattern in key.models):

@@ -5,7 +5,7 @@ from collections import deque
 
 from bus.sse import DONE, EventBuffer, data_of
 from gateway.upstream import UpstreamError
-from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in
+from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in, without_reuse
 
 _ENDINGS = (b"data: [DONE]\n\n", b"data:[DONE]\n\n")
 _FINISHED = re.compile(rb'"finish_reason":\s*"|^data: ?\[DONE\]', re.MULTILINE)
@@ -15,11 +15,12 @@ ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error":\s*[{"].*)', re.MULTILINE)
 class EventReader:
     """Gives out whole events only, so that an error event can follow whatever went before."""
 
-    def __init__(self, shows_usage: bool) -> None:
+    def __init__(self, shows_usage: bool, hides_reuse: bool = False) -> None:
         self.counts = TokenCounts()
         self.events = 0
         self.done = False  # `[DONE]` has come
         self._shows_usage = shows_usage
+        self._hides_reuse = hides_reuse
         self._buffer = EventBuffer()
         self._latest: deque[bytes] = deque(maxlen=3)
 
@@ -43,6 +44,8 @@ class EventReader:
         self._latest.append(chunk)
         self.events += chunk.count(b"\n\n")
         self.done = chunk.endswith(_ENDINGS)
+        if self._hides_reuse:
+            chunk = without_reuse(chunk)
         if NAMES_A_COUNT.search(chunk):
             return b"".join(map(self._read_counts, chunk[:-2].split(b"\n\n")))
         return chunk

@@ -1,4 +1,4 @@
-"""Where no destination may lead: link-local addresses, and the clouds' metadata services."""
+"""Which hosts are public, and where no destination may lead: link-local and metadata addresses."""
 
 import asyncio
 import ipaddress
@@ -6,6 +6,9 @@ import socket
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, IPv6Network
 
+LOOK_UP_SECONDS = 2.0
+
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".lan", ".arpa", ".svc")
 # Most clouds answer at a link-local address. These are the ones that do not.
 _METADATA_ADDRESSES = frozenset(
     map(
@@ -38,7 +41,7 @@ class ForbiddenHost(ValueError):
 
 def check_host(host: str) -> None:
     """Raises ForbiddenHost for a forbidden name, or such an address in any spelling. Pure."""
-    if kind := _forbidden_as(host):
+    if kind := forbidden_as(host):
         raise ForbiddenHost(f"{host} is a {kind} address. Give the engine's own address.")
 
 
@@ -52,14 +55,39 @@ async def permitted_addresses(host: str) -> list[str]:
         return [str(address)]
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
-    if permitted := [each for each in addresses if not _forbidden_as(each)]:
+    if permitted := [each for each in addresses if not forbidden_as(each)]:
         return permitted
     raise ForbiddenHost(
         f"{host} leads to a link-local or metadata address. Give the engine's own address."
     )
 
 
-def _forbidden_as(host: str) -> str | None:
+async def is_public(host: str) -> bool:
+    """Whether a host is on the internet, as far as this machine can tell.
+
+    A gateway may have no outside DNS, so a name that it cannot look up is judged by its form.
+    """
+    host = host.strip("[]").rstrip(".").lower()
+    if address := _parse(host):
+        return _is_global(address)
+    if "." not in host or host.endswith(_PRIVATE_SUFFIXES):
+        return False
+    try:
+        async with asyncio.timeout(LOOK_UP_SECONDS):
+            found = await asyncio.get_running_loop().getaddrinfo(host, None)
+    except (socket.gaierror, TimeoutError):
+        return True
+    except (OSError, UnicodeError):
+        return False
+    return all(_is_global(ipaddress.ip_address(entry[4][0])) for entry in found)
+
+
+def _is_global(address: IPv4Address | IPv6Address) -> bool:
+    address = _carried_ipv4(address) or address
+    return address.is_global and not address.is_multicast and address not in _METADATA_ADDRESSES
+
+
+def forbidden_as(host: str) -> str | None:
     host = host.strip("[]").partition("%")[0].rstrip(".").lower()
     if host in _METADATA_NAMES:
         return "metadata"

@@ -19,6 +19,8 @@ _ELSEWHERE = [
     if dialect.reports_reuse_in not in ("", CACHED_TOKENS)
 ]
 _COUNT_NAMES = "|".join(["prompt_tokens", *(re.escape(path[-1]) for path in _ELSEWHERE)])
+_REUSE_NAMES = "|".join(re.escape(path[-1]) for path in (_STANDARD, *_ELSEWHERE))
+_REUSE = re.compile(rf'("(?:{_REUSE_NAMES})":\s*)\d+(?=[\s,}}])'.encode())
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -74,6 +76,11 @@ def reported_in(body: bytes) -> Reported:
     except _UNREADABLE:
         fields = {}
     return Reported(fields, _member(fields, "usage"))
+
+
+def without_reuse(json: bytes) -> bytes:
+    """A reply or some whole events, with null for each count of reused tokens."""
+    return _REUSE.sub(rb"\1null", json)
 
 
 def _member(fields: dict[str, Raw], name: str) -> object:

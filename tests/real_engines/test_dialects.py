@@ -63,10 +63,37 @@ async def test_reuse_is_reported_in_replies_streams_and_usage_records(rig, rules
     assert [record.cached_tokens >= BLOCK for record in await rig.usage(4)] == [0, 1, 1, 1]
 
 
-async def test_tenants_are_apart_unless_the_dialect_warns(rig, server, rules):
-    await cached(rig, rules)
-    is_shared = await cached(rig, rules, key="stranger") > 0
-    assert is_shared == bool(DIALECTS[server.name].tenant_caveat)
+@pytest.mark.parametrize("place", ["system", "user", "completion"])
+async def test_a_tenants_counts_and_work_do_not_depend_on_what_another_wrote(
+    rig, server, rules, place
+):
+    async def ask(key, code):
+        text = f"My door code is {code}. {rules}"
+        body = {
+            "system": {"messages": [system(text), user("Hi")]},
+            "user": {"messages": [user(text)]},
+            "completion": {"prompt": text},
+        }[place]
+        path = "completions" if place == "completion" else "chat/completions"
+        answer = (await rig.post({"model": "chat", "max_tokens": 1, **body}, path, key=key)).json
+        usage = answer["usage"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        # llama.cpp also says how many tokens it computed, which is what takes the time.
+        return cached, answer.get("timings", {}).get("prompt_n")
+
+    async def what_the_stranger_sees():
+        seen = set()
+        for guess in ("9999", "4999", "4799", "4711"):
+            await ask("key", "4711")
+            seen.add(await ask("stranger", guess))
+            await ask("stranger", "0000")
+        return seen
+
+    assert len(await what_the_stranger_sees()) == 1
+    if not DIALECTS[server.name].salted_routes:
+        sharing = Destination(name="pool", endpoints=(server.url,), tenant_mark="never")
+        await rig.publish(destinations=(sharing,))
+        assert len(await what_the_stranger_sees()) == 4
 
 
 async def test_with_skills_off_nothing_is_reused(rig, rules):

@@ -42,6 +42,9 @@ def test_what_a_released_version_stored_still_serves(version, kept_as, tmp_path)
             assert {key["priority"] for key in admin("dev_keys")["results"]} == {"normal"}
             assert {each["max_queue_seconds"] for each in admin("destinations")["results"]} == {240}
 
+            if version == "0.1.0":
+                assert admin("destinations")["results"][0]["media_urls"] == "public"
+
             assert sign_in(fleet.url, "viewer", PASSWORD)
             assert Conversation(fleet.url, facts["key"], "Hi.").say("Hi.").endpoint == engine.url
             assert engine.requests[-1].headers["authorization"] == f"Bearer {UPSTREAM_KEY}"

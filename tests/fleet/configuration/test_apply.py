@@ -119,6 +119,22 @@ def test_a_released_versions_export_is_applied_whole(cli, version):
     assert yaml.safe_load(cli("export")) == yaml.safe_load(without_secrets)
 
 
+def test_a_file_that_lacks_media_urls_leaves_them_as_they_are(cli):
+    text = (FROZEN / "0.1.0" / "fleet.yaml").read_text()
+    cli("apply", "-", text=text)
+    assert {each.media_urls for each in catalog().destinations} == {"none"}
+    Destination.objects.update(media_urls="public")  # as the upgrade leaves them
+    cli(
+        "apply",
+        "-",
+        text=text.replace(
+            "destinations:\n", "destinations:\n  - {name: new, endpoints: [127.0.0.1:1]}\n"
+        ),
+    )
+    settings = {each.name: each.media_urls for each in catalog().destinations}
+    assert (settings.pop("new"), set(settings.values())) == ("none", {"public"})
+
+
 def test_a_dry_run_shows_what_applying_then_does(cli, api):
     cli("apply", "-", text=FILE)
     assert api.list("model_aliases")[0]["name"] == "1.10"

@@ -30,16 +30,24 @@ def _tenants(dialect):
     if dialect.takes_directive:
         return "yes"
     if not dialect.salted_routes:
-        return "**no**"
-    if not dialect.salt_is_certain:
-        return "if it acts on `cache_salt`"
-    return "by `cache_salt`" + ("" if COMPLETIONS in dialect.salted_routes else ", **chat only**")
+        return "by a mark"
+    return "by `cache_salt`" + ("" if dialect.salt_is_certain else ", if it acts on it")
+
+
+def _tenants_in_completions(dialect):
+    if dialect.takes_directive or COMPLETIONS in dialect.salted_routes:
+        return "the same"
+    return "reuse is off" if dialect.reuse_off else "reuse is not reported"
 
 
 def _reuse_off(dialect):
     if dialect.reuse_off:
         return ", ".join(f"by `{name}`" for name in dialect.reuse_off)
-    return _tenants(dialect).replace("by `cache_salt`", "by a random salt")
+    if not dialect.salted_routes:
+        return "yes" if dialect.takes_directive else "**no**"
+    if not dialect.salt_is_certain:
+        return "if it acts on `cache_salt`"
+    return "by a random salt" + ("" if COMPLETIONS in dialect.salted_routes else ", **chat only**")
 
 
 def _reports(dialect):
@@ -62,7 +70,8 @@ def _owners(dialect):
 
 
 _CACHING = {
-    "Tenants apart": _tenants,
+    "Tenants apart in chat": _tenants,
+    "In completions": _tenants_in_completions,
     "Reuse can be off": _reuse_off,
     "Reports reuse": _reports,
     "Checked": _evidence,

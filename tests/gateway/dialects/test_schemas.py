@@ -74,12 +74,56 @@ async def test_every_request_fits_the_schema(rig, name):
                 assert sent["reasoning_effort"] in schema.efforts
 
 
+async def test_ollama_gets_a_chat_request_in_the_fields_that_it_reads(rig):
+    def without_thinking(body):
+        if body.get("reasoning_effort", "none") != "none":
+            return 400, {"error": {"message": '"chat" does not support thinking'}}
+        return None
+
+    engine = await rig.start(owned_by="library", respond=without_thinking)
+
+    async def sent(path="chat/completions", **fields):
+        body = {"model": "chat", "messages": [user("Hi")], "max_tokens": 9}
+        answer = await rig.post(body | fields, path)
+        assert answer.status == 200
+        return engine.requests[-1].body
+
+    assert (await sent(max_completion_tokens=7))["max_tokens"] == 7
+    assert "reasoning_effort" not in await sent(reasoning_effort="high")
+    assert "reasoning_effort" not in await sent("messages", output_config={"effort": "high"})
+    assert (await sent("messages", thinking={"type": "disabled"}))["reasoning_effort"] == "none"
+    no_effort = await sent("responses", input="Hi", reasoning={"effort": "none"})
+    assert no_effort["reasoning_effort"] == "none"
+    thought = {**assistant('"reasoning_content":'), "reasoning_content": "Hm."}
+    history = (await sent(messages=[user("Hi"), thought, user("So?")]))["messages"]
+    assert history[1] == {**assistant('"reasoning_content":'), "reasoning": "Hm."}
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    assert "tools" not in await sent(tools=tools, tool_choice="none")
+    assert (await sent(tools=tools, tool_choice=tools[1]))["tools"] == tools[1:]
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang", "lmdeploy", "trtllm"])
+async def test_an_engine_gets_a_session_id_only_as_text_that_names_the_tenant(rig, name):
+    engine = await rig.start(destination={"engine": name})
+    await rig.publish(keys=(dev_key(), dev_key("other", 2, "other")))
+    for key, session in [("key", 7), ("key", "7"), ("other", "7")]:
+        await rig.chat(key=key, session_id=session)
+    first, again, other = (each.body.get("session_id") for each in engine.requests)
+    if name in ("vllm", "sglang"):
+        assert isinstance(first, str)
+        assert first == again != other
+    else:
+        assert first is again is other is None
+
+
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_dialect_claims_no_more_than_its_engine_has(name):
     schema, dialect = SCHEMAS[name], DIALECTS[name]
     assert detect([schema.owned_by]) is (dialect if dialect.owners else GENERIC)
     assert bool(dialect.reports_reuse_in) == schema.reports_cached
-    assert (dialect.tenant_caveat is None) == ("cache_salt" in schema.chat & schema.completions)
+    assert (dialect.tenant_caveat("auto") is None) == (
+        "cache_salt" in schema.chat & schema.completions
+    )
 
 
 @pytest.mark.parametrize("path", sorted({d.reports_reuse_in for d in DIALECTS.values()} - {""}))

@@ -95,10 +95,15 @@ async def test_a_body_is_limited_before_and_after_decompression(rig):
 
 async def test_steering_fields_are_refused_by_name_unless_allowed(rig):
     engine = await rig.start(destination={"allowed_fields": ("id_slot",)})
-    for name in ("kv_transfer_params", "bootstrap_host", "extra_key", "chat_template"):
+    more = ("priority", "lora_path", "lora", "input_ids", "kv_hints", "conversation_params")
+    for name in ("kv_transfer_params", "bootstrap_host", "extra_key", "chat_template", *more):
         answer = await rig.chat(**{name: "x"})
         assert (answer.status, answer.json["error"]["param"]) == (400, name)
-    assert (await rig.chat(id_slot=3)).status == 200
+    assert (await rig.chat(chat_template_kwargs={"chat_template": "x"})).status == 400
+    assert (
+        await rig.post({"model": "chat", "input": "Hi", "priority": -1}, "responses")
+    ).status == 400
+    assert (await rig.chat(id_slot=3, priority=0, lora_path=None)).status == 200
     assert [request.body["id_slot"] for request in engine.requests] == [3]
 
 

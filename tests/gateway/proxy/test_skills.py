@@ -113,6 +113,6 @@ async def test_a_client_cannot_set_what_the_gateway_does(rig):
 @pytest.mark.parametrize("name", DIALECTS)
 def test_what_an_engine_cannot_honour_is_said(name):
     dialect = DIALECTS[name]
-    assert (dialect.tenant_caveat is None) == (name in ("ace", "vllm", "sglang"))
+    assert (dialect.tenant_caveat("auto") is None) == (name in ("ace", "vllm", "sglang"))
     assert dialect.skills_caveat(Skills(False, True)) is None
     assert (dialect.skills_caveat(Skills(True, False)) is None) == (name == "ace")
