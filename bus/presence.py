@@ -96,7 +96,8 @@ class EndpointStatus(Struct, frozen=True, kw_only=True):
     url: str
     destination: str
     healthy: bool
-    detail: str = ""  # why it is not healthy
+    problem: str = ""  # if not healthy: `unreachable`, `unauthorized`, `stalled` or `ejected`
+    detail: str = ""  # why it is not healthy, or that it is busy
     engine: str = ""  # as configured or detected
     in_flight: int = 0
     configured_url: str = ""  # the destination's entry; a host name may stand for several `url`s

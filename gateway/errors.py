@@ -29,20 +29,26 @@ class BadRequest(ApiError):
 class ContextLengthExceeded(ApiError):
     """The prompt, or the prompt and the reply asked for, is longer than the model's window."""
 
-    def __init__(self, prompt_tokens: int, window: int, engine_message: str) -> None:
-        message = (
-            f"This model's maximum context length is {window} tokens. However, your messages "
-            f"resulted in {prompt_tokens} tokens. Shorten them."
-        )
-        if f"However, your messages resulted in {prompt_tokens} " not in engine_message:
+    def __init__(
+        self, engine_message: str, prompt_tokens: int | None = None, window: int | None = None
+    ) -> None:
+        """The numbers are the engine's own. Agents know an overflow by OpenAI's wordings."""
+        message = "Your input exceeds the context window of this model."
+        if window:
+            message = f"This model's maximum context length is {window} tokens."
+        if window and prompt_tokens:
+            message += f" However, your messages resulted in {prompt_tokens} tokens."
+        if engine_message.startswith(message):
+            message = engine_message
+        elif engine_message:
             message += f" The engine said: {engine_message}"
         super().__init__(400, "context_length_exceeded", message, param="messages")
-        self.prompt_tokens = prompt_tokens  # an estimate where the engine gave no count
+        self.prompt_tokens = prompt_tokens
         self.window = window
 
 
 class MaxTokensTooLarge(ContextLengthExceeded):
-    """The prompt fits the window, but not beside the reply that was asked for."""
+    """The prompt may fit the window, but not beside the reply that was asked for."""
 
 
 class ClientGone(Exception):

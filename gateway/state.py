@@ -5,14 +5,12 @@ import os
 import secrets
 import socket
 from collections import Counter, deque
-from collections.abc import Iterable
 
 from bus.cache import IndexEvent
 from bus.catalog import Catalog
 from bus.presence import GatewayHeartbeat
 from bus.secret import Secret
 from gateway.endpoints.endpoint import Endpoint
-from gateway.endpoints.health import HUNG, State
 from gateway.endpoints.probes import Prober
 from gateway.endpoints.registry import Endpoints
 from gateway.limits.in_flight import InFlight
@@ -44,7 +42,6 @@ class GatewayState:
         self.needs_publish = asyncio.Event()  # there are unsent events, or the load changed
         self.token_digests: tuple[str, ...] = ()
         self._catalog_version = ""
-        self._hung_elsewhere: set[str] = set()
 
     def set_catalog(self, catalog: Catalog) -> None:
         self.routing_table = RoutingTable(catalog)
@@ -71,15 +68,6 @@ class GatewayState:
             endpoints=tuple(endpoint.status(error(endpoint)) for endpoint in self.endpoints),
         )
 
-    def apply_peer_health(self, peers: Iterable[GatewayHeartbeat]) -> None:
-        """Marks down what a peer has newly found hung. This gateway's probe brings it back."""
-        hung = {each.url for peer in peers for each in peer.endpoints if each.detail == HUNG}
-        newly_hung, self._hung_elsewhere = hung - self._hung_elsewhere, hung
-        for endpoint in self.endpoints:
-            if endpoint.url in newly_hung and endpoint.health.up:
-                # Peers copy the detail HUNG, and would keep marking the endpoint down in turn.
-                endpoint.health.down(State.STALLED, "another gateway found that it has hung")
-
     def endpoints_needing_snapshot(self) -> list[str]:
         """The ACE engines from which a report may have been missed."""
         for endpoint in self.endpoints:
@@ -95,4 +83,4 @@ class GatewayState:
     async def _watch(self, endpoint: Endpoint) -> None:
         if endpoint.address.boot_id:
             self.index.boot(endpoint.url, endpoint.address.boot_id)
-        await Prober(endpoint, lambda: self.in_flight.of(endpoint.url)[1], self.publish_event).run()
+        await Prober(endpoint, lambda: self.in_flight.of(endpoint.url)[0], self.publish_event).run()

@@ -130,7 +130,6 @@ class Sync:
         workers = {heartbeat.name: heartbeat for heartbeat in await link.present(WORKERS)}
         peers = [each for each in await link.present(GATEWAYS) if each.name != state.name]
         self._alone = not peers
-        state.apply_peer_health(peers)
         remembered = await link.announce(GATEWAYS, state.name, state.heartbeat())
         self._connected = True
         if self._workers and not (was_connected and remembered):

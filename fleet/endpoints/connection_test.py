@@ -8,7 +8,7 @@ from gateway.dialects import DIALECTS, Dialect, detect
 from gateway.dialects.dialect import CHAT
 from gateway.endpoints.discovery import Address
 from gateway.upstream import Transport, UpstreamError, transport_for
-from gateway.upstream.server_info import read_listing, read_metrics
+from gateway.upstream.server_info import POOL_READERS, read_listing
 from gateway.upstream.token_counts import TokenCounts, reported_in
 
 PAGE_SECONDS = 5.0
@@ -44,8 +44,8 @@ async def examine(address: Address) -> Finding:
     transport = transport_for(address.url, address.url, address.credential)
     try:
         dialect = await _identify(transport, address, finding)
-        if dialect.has_metrics:
-            await _read_settings(transport, finding)
+        if dialect.pool_path:
+            await _read_settings(transport, dialect.pool_path, finding)
         if dialect.reports_reuse_in and not finding.missing_flags:
             await _try_reuse(transport, dialect, finding)
     except UpstreamError as error:
@@ -71,10 +71,13 @@ async def _identify(transport: Transport, address: Address, finding: Finding) ->
     return dialect
 
 
-async def _read_settings(transport: Transport, finding: Finding) -> None:
-    _, metrics = await _fetch(transport, "/metrics")
-    finding.kv_capacity_tokens = read_metrics(metrics).capacity_tokens
-    if _CACHING_OFF.search(metrics):
+async def _read_settings(transport: Transport, path: str, finding: Finding) -> None:
+    _, page = await _fetch(transport, path)
+    pool = POOL_READERS[path](page)
+    finding.kv_capacity_tokens = pool.capacity_tokens
+    windows = (finding.max_model_len, pool.max_input_tokens)
+    finding.max_model_len = min(filter(None, windows), default=None)
+    if _CACHING_OFF.search(page):
         finding.reuses_prefix = False
         finding.missing_flags.append("--enable-prefix-caching")
         finding.advice.append("Its prefix cache is off. Start it with --enable-prefix-caching.")

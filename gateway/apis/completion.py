@@ -164,7 +164,7 @@ class Completion:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise bad_reply(f"is not a chat completion: {error}") from None
         if chunk.error:
-            raise refusal(status_of_event(data), data, b"", 0, None)
+            raise refusal(status_of_event(data), data)
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
             if not choice.index:

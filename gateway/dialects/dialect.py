@@ -35,7 +35,8 @@ class Dialect:
     cache_flag: str = ""  # the flag without which it has no prefix cache
     omits_zero: bool = False  # once it reports reuse, a missing count is a count of 0
     health_path: str = "/health"
-    has_metrics: bool = False  # /metrics tells its start and its capacity, as vLLM's does
+    pool_path: str = ""  # the page that tells the size of its KV cache; see POOL_READERS
+    progress_counters: tuple[str, ...] = ()  # those in its /metrics that rise while it works
 
     def tenant_caveat(self, tenant_mark: str) -> str | None:
         """What keeps tenants apart, under a destination's setting. None if a salt alone does."""

@@ -10,6 +10,7 @@ ACE = Dialect(
     title="ACE",
     owners=("ace",),
     takes_directive=True,
+    progress_counters=("ace_engine_steps_total",),
     takes_allowed_tools=True,
     takes_strict_tools=True,
     reports_reuse_in=CACHED_TOKENS,
@@ -35,7 +36,8 @@ _ROWS = (
         reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-prompt-tokens-details",
         omits_zero=True,
-        has_metrics=True,
+        pool_path="/metrics",
+        progress_counters=("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
     ),
     Dialect(
         name="sglang",
@@ -47,7 +49,9 @@ _ROWS = (
         reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-cache-report",
         omits_zero=True,
-        health_path="/v1/models",  # its /health generates a token
+        health_path="/ready",  # its /health generates a token
+        pool_path="/server_info",
+        progress_counters=("sglang:realtime_tokens_total",),
     ),
     Dialect(
         name="trtllm",
@@ -64,6 +68,7 @@ _ROWS = (
         owners=("llamacpp",),
         reuse_off={"cache_prompt": False},
         reports_reuse_in="timings.cache_n",
+        progress_counters=("llamacpp:n_decode_total",),
     ),
     Dialect(
         name="ollama",

@@ -3,11 +3,12 @@
 import asyncio
 import math
 import zlib
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bus.catalog import Role
 from bus.presence import EndpointStatus
 from gateway.dialects import DIALECTS, GENERIC
+from gateway.dialects.dialect import CHAT
 from gateway.endpoints.discovery import Address
 from gateway.endpoints.health import Health, State
 from gateway.upstream import transport_for
@@ -23,11 +24,17 @@ UNREPORTED_REPLIES = 3  # replies without cached tokens before the status advise
 class RunningRequest(Protocol):
     """A request that an endpoint is working on."""
 
-    sent_at: float
+    is_stream: bool
+    prefill_tokens: int  # 0 from its first byte on
 
-    def check_timeouts(self, now: float, endpoint_stalled: bool) -> None: ...
+    def check_timeouts(self, now: float) -> None: ...
 
-    def abort(self, cause: str) -> None: ...
+
+class Target(NamedTuple):
+    """What a request asked of an engine."""
+
+    model: str
+    route: str
 
 
 class Endpoint:
@@ -47,13 +54,16 @@ class Endpoint:
         self.probed = asyncio.Event()  # set after the first try at detecting its dialect
         self.models: dict[str, int | None] = {}  # each with its window
         self.capacity_tokens = address.capacity_tokens
+        self.max_input_tokens: int | None = None  # set where its pool limits a prompt
         self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
-        self.refuses_key = False
         self.requires_own_model_name = False  # it answers 404 to any model name but its own
+        # The conversations whose `max_tokens` did not fit, each with that limit plus its prompt.
+        self.oversized_limits: dict[bytes, int] = {}
 
         self.running: set[RunningRequest] = set()
-        self.heard = False  # it has sent bytes of a reply since the last look
-        self.owes_reply = False  # a client gave up on it, and it has sent nothing since
+        self.attempts = 0
+        self.last_sent = Target("", CHAT)
+        self.last_served: Target | None = None
         self.reports_reuse = False
         self.reply_tokens = 128.0  # a running mean
         self.seconds_per_token = 0.0  # typical for a reply; 0 until it is known
@@ -63,16 +73,24 @@ class Endpoint:
 
     @property
     def window(self) -> int | None:
-        return min(filter(None, self.models.values()), default=None)
+        return min(filter(None, [*self.models.values(), self.max_input_tokens]), default=None)
 
     @property
     def serves_pulls(self) -> bool:
         """Whether other engines can pull from it. One that is stopping may refuse all else."""
         health = self.health
-        answers = health.up or (
+        answers = health.state is State.HEALTHY or (
             self.draining and health.refused_at is None and health.state is not State.STALLED
         )
         return self.can_pull and answers and self.url.startswith("http")
+
+    def window_of(self, model: str) -> int | None:
+        if listed := self.models.get(model):
+            return min(listed, self.max_input_tokens or listed)
+        return self.window
+
+    def lists(self, model: str) -> bool:
+        return model in self.models or f"{model}:latest" in self.models  # Ollama's default tag
 
     def model_name(self, asked: str) -> str:
         if self.requires_own_model_name and len(self.models) == 1:
@@ -102,6 +120,7 @@ class Endpoint:
             url=self.url,
             destination=self.address.destination,
             healthy=self.health.up,
+            problem="" if self.health.up else self.health.state.value,
             detail=self.health.detail,
             engine=self.dialect.name,
             in_flight=len(self.running),
@@ -115,7 +134,7 @@ class Endpoint:
 
     def _advice(self) -> str:
         dialect = self.dialect
-        if self.refuses_key:
+        if self.health.state is State.UNAUTHORIZED:
             return "It refuses the gateway. Check the destination's api_key."
         if "cache_salt" in self.rejected_fields:
             return "It refuses cache_salt, so tenants share its cache and reuse cannot be off."

@@ -35,6 +35,16 @@ class Endpoints:
     def of(self, destination: str) -> Sequence[Endpoint]:
         return self._by_destination.get(destination, ())
 
+    def serving(self, destination: str, model: str) -> Sequence[Endpoint]:
+        """Those that list the model, if any does. Many engines serve under a name they do not list.
+
+        An endpoint that has no list of models may serve any.
+        """
+        peers = self.of(destination)
+        if len(peers) < 2 or not any(each.lists(model) for each in peers):
+            return peers
+        return [it for it in peers if it.lists(model) or (it.probed.is_set() and not it.models)]
+
     def set_catalog(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._catalog_changed.set()

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Callable
 
+from gateway.endpoints.endpoint import Target
+from gateway.endpoints.health import State
 from gateway.errors import ApiError
 from gateway.proxy.fixups import RequestFixups
 from gateway.proxy.isolation import isolation_of
@@ -14,13 +15,13 @@ from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import upstream_body
 from gateway.request import ParsedRequest
 from gateway.upstream import Call, Unreachable, UpstreamError
-from gateway.upstream.errors import refusal, status_of_event
+from gateway.upstream.errors import REFUSED_KEY, is_engines_fault, refusal, status_of_event
 from gateway.upstream.sse import ERROR_EVENT, EventReader
 from gateway.upstream.token_counts import TokenCounts, reported_in, without_reuse
 
 DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
-SILENCE_SECONDS = 300.0
+SILENCE_SECONDS = 600.0  # in a stream, or at its endpoint before the stream's first byte
 PREFILL_PER_REPLY_TOKEN = 8  # with more prefill, a plain reply's time says little of decode speed
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
 
@@ -29,25 +30,32 @@ class Attempt:
     """Counts as load on its endpoint from when it is made until `finish`."""
 
     def __init__(
-        self, request: ParsedRequest, route: Route, recorder: Recorder, on_stall: Callable[[], None]
+        self, request: ParsedRequest, route: Route, recorder: Recorder, *, optional: bool = False
     ) -> None:
+        """An `optional` attempt only saves time, so it ends once its endpoint is in doubt."""
         self.route = route
         self.endpoint = route.endpoint
-        self.sent_at = self._last_read_at = time.time()
+        self.is_stream = request.stream
+        self.prefill_tokens = route.uncached_tokens
+        self.sent_at = time.time()
         self.first_byte_at: float | None = None
         self.content_type = b""
         self.stream: EventReader | None = None  # None: the reply came whole
         self.complete = False  # the engine's reply has come to its end
         self.aborted: str | None = None
+        self.is_lost = False  # the engine is known not to be working on it
         self._request = request
         self._recorder = recorder
-        self._on_stall: Callable[[], None] | None = on_stall
+        self._optional = optional
+        self._target = Target(request.model, request.api.route)
         self._call: Call | None = None
         self._unread = b""  # the whole reply, or a stream's first bytes
         self._counts = TokenCounts()
         self._has_read = False
+        self._last_read_at = time.monotonic()
         self._result: AttemptResult | None = None
         self.endpoint.running.add(self)
+        self.endpoint.attempts += 1
         recorder.attempt_started(request, route, self.sent_at)
 
     async def send(self) -> None:
@@ -63,15 +71,16 @@ class Attempt:
             except ApiError as error:
                 if fixups.apply(error):
                     continue
-                if error.status >= 500:  # the engine's words may quote the prompt: omit them
-                    endpoint.health.failed(f"it answered {error.status}")
+                if error.code == REFUSED_KEY:
+                    endpoint.health.suspect()
+                elif is_engines_fault(error):
+                    endpoint.health.failed()
                 raise
             except UpstreamError as error:
                 self.record_failure(error)
                 raise
             fixups.remember()
-            self.first_byte_at = time.time()
-            endpoint.health.succeeded(self.first_byte_at)
+            self.first_byte_at, self.prefill_tokens = time.time(), 0
             self._recorder.first_byte(self.route)
             return
 
@@ -87,6 +96,8 @@ class Attempt:
         assert self.stream
         chunk, self._unread = self._unread or await self._read(), b""
         events = self.stream.feed(chunk) if chunk else self.stream.flush()
+        if b"data:" in events:  # an engine's own keep-alive is no progress
+            self.endpoint.health.progressed()
         if self.stream.done or not chunk:
             if not self.stream.complete:
                 raise UpstreamError("it ended the stream before the reply's end")
@@ -99,19 +110,29 @@ class Attempt:
             self._call.abort(cause)
 
     def record_failure(self, error: UpstreamError) -> None:
+        health = self.endpoint.health
         if isinstance(error, Unreachable) and error.refused:
-            self.endpoint.health.refused(time.time())
-        elif not self.aborted:
-            self.endpoint.health.failed(str(error))
+            health.refused(time.time())
+        elif self.aborted:
+            return
+        elif self.first_byte_at:
+            health.broke_stream(str(error))
+        else:
+            health.failed()
 
-    def check_timeouts(self, now: float, endpoint_stalled: bool) -> None:
+    def check_timeouts(self, now: float) -> None:
+        """`now` is monotonic."""
         if self._has_read:
             self._has_read, self._last_read_at = False, now
-        timeout = SILENCE_SECONDS if self.first_byte_at else FIRST_BYTE_SECONDS
-        if now - self._last_read_at > timeout:
-            self.abort(f"nothing moved for {timeout:.0f} s")
-        elif endpoint_stalled and not self.first_byte_at and self._on_stall:
-            self._on_stall()
+        health, waited = self.endpoint.health, now - self._last_read_at
+        silence = waited if self.first_byte_at else min(waited, health.silent_seconds)
+        if health.has_lost(waited) or (self._optional and health.state is not State.HEALTHY):
+            self.is_lost = True
+            self.abort(health.detail)
+        elif self.is_stream and silence > SILENCE_SECONDS:
+            self.abort(f"nothing moved for {SILENCE_SECONDS:.0f} s")
+        elif waited > FIRST_BYTE_SECONDS:
+            self.abort(f"nothing moved for {FIRST_BYTE_SECONDS:.0f} s")
 
     def finish(self) -> AttemptResult:
         """Ends the call and records the attempt. Later calls return the same result."""
@@ -121,31 +142,43 @@ class Attempt:
         counts, events = (
             (self.stream.counts, self.stream.events) if self.stream else (self._counts, 0)
         )
-        self._on_stall = None
         endpoint.running.remove(self)
         if self._call and self.complete:
             self._call.release()
         elif self._call:
             self._call.abort("the request is over")
-        if self.complete and self._request.prompt.hashes:
-            endpoint.learn(counts, self._decode_seconds(counts, now))
-        endpoint.owes_reply |= bool(self.aborted) and not self.first_byte_at
+        if self.complete:
+            self._record_end(counts, now)
+        elif self.aborted and not self.first_byte_at:
+            endpoint.health.abandoned()
         self._result = AttemptResult(
             self.route, self.sent_at, self.first_byte_at, now, self.complete, counts, events
         )
         self._recorder.attempt_ended(self._request, self._result)
         return self._result
 
+    def _record_end(self, counts: TokenCounts, now: float) -> None:
+        endpoint = self.endpoint
+        if self.stream and (error := self.stream.error):
+            if is_engines_fault(refusal(*error, dialect=endpoint.dialect)):
+                endpoint.health.failed()
+            return
+        endpoint.health.succeeded(streamed=self.stream is not None)
+        endpoint.last_served = self._target
+        if self._request.prompt.hashes:
+            endpoint.learn(counts, self._decode_seconds(counts, now))
+
     async def _read(self) -> bytes:
         assert self._call
         chunk = await self._call.read()
-        self._has_read = self.endpoint.heard = True
+        self._has_read = True
         return chunk
 
     async def _call_engine(self, fixups: RequestFixups) -> bytes:
         request, endpoint, head = self._request, self.endpoint, self._request.head
         if self.aborted:
             raise UpstreamError(self.aborted)
+        self._target = endpoint.last_sent = Target(fixups.model, request.api.route)
         call = self._call = endpoint.transport.call(
             f"/v1/{request.api.route}",
             upstream_body(request, self.route, fixups.model, fixups.omitted_fields),
@@ -175,7 +208,7 @@ class Attempt:
         if 200 <= status < 300:
             return without_reuse(body) if hides_reuse and not is_stream else body
         body = endpoint.redaction.of_error(body)
-        raise refusal(status, body, call.retry_after, request.prompt.tokens, endpoint.window)
+        raise refusal(status, body, call.retry_after, endpoint.dialect)
 
     def _decode_seconds(self, counts: TokenCounts, now: float) -> float | None:
         if self.stream and self.first_byte_at:

@@ -1,19 +1,21 @@
-"""Routes and sends until an endpoint answers: retries, fallbacks, and a hedge beside a hang."""
+"""Routes and sends until an endpoint answers. A request runs on one endpoint at a time."""
 
-import asyncio
 import logging
+from collections import Counter
+from math import inf
 
 from msgspec import structs
 
 from bus.catalog import Rule
 from gateway.endpoints.endpoint import Endpoint
-from gateway.errors import ApiError, ClientGone
+from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.recorder import AttemptResult, Recorder
 from gateway.proxy.router import Router
 from gateway.request import ParsedRequest
 from gateway.upstream import Unreachable, UpstreamError
 
+# Each priority has these limits of its own, so that a fallback always gets its turn.
 MAX_DELIVERIES = 2  # so that a request that crashes engines cannot take them all
 MAX_ATTEMPTS = 8  # with those that could not connect
 
@@ -33,10 +35,10 @@ class Failover:
         self._attempts: list[Attempt] = []
         self._prefill: Attempt | None = None
         self._most_cached: int | None = None
-        self._deliveries = 0
+        self._deliveries: Counter[int] = Counter()  # by priority
         self._error: ApiError | None = None
         self._retry_endpoint: Endpoint | None = None
-        self._hedge: asyncio.Task[bool] | None = None
+        self._overflows: dict[str, int] = {}  # each destination that was too small, and its window
         self._hung_up = False
 
     async def send(self) -> Attempt:
@@ -45,49 +47,62 @@ class Failover:
             self.attempt = attempt
             if attempt.endpoint.role == "decode" and self._prefill is None:
                 await self._prefill_elsewhere(attempt)
-            if await self._try(attempt) or (self._hedge and await self._hedge):
-                self._abort("another endpoint answered first", but=self.attempt)
-                return self.attempt
+            if await self._try(attempt):
+                return attempt
         if self._hung_up:
             raise ClientGone
         raise self._error or self._no_endpoint("none is registered, ready or undrained")
 
     def hang_up(self) -> None:
         self._hung_up = True
-        self._abort("the client hung up")
+        for attempt in (self.attempt, self._prefill):
+            if attempt:
+                attempt.abort("the client hung up")
 
     def close(self) -> AttemptResult | None:
-        """Ends every attempt. The result is that of `self.attempt`."""
-        for attempt in self._attempts:
-            attempt.finish()
-        if self._hedge:
-            self._hedge.cancel()
-        self._error = self._hedge = None  # their tracebacks refer back to this object
+        """Ends `self.attempt`, and returns its result."""
+        self._error = None  # its traceback refers back to this object
         return self.attempt.finish() if self.attempt else None
 
     async def _try(self, attempt: Attempt) -> bool:
-        """Whether the reply has begun. A failure is noted, with whether to try elsewhere."""
+        """Whether the reply has begun. A failure is noted, with where else to try."""
         try:
             await attempt.send()
         except Unreachable as error:
             self._log(attempt, str(error))
-            self._deliveries -= 1
+            self._deliveries[attempt.route.rule.priority] -= 1
             self._error = self._error or self._no_endpoint(str(error))
         except UpstreamError as error:
             self._log(attempt, str(error))
-            if not attempt.aborted:  # the engine may only have closed an idle connection
-                self._retry_endpoint = attempt.endpoint
-            status = 504 if attempt.aborted else 502
-            self._error = ApiError(status, "engine_failed", f"The engine did not answer: {error}.")
+            self._note_no_reply(attempt, error)
         except ApiError as error:
             self._log(attempt, f"it answered {error.status}")  # its words may quote the prompt
-            self._error = error
-            if error.status < 500 and error.status != 429:
-                self._deliveries = MAX_DELIVERIES
+            self._note_refusal(attempt, error)
         else:
             return True
         attempt.finish()
         return False
+
+    def _note_no_reply(self, attempt: Attempt, error: UpstreamError) -> None:
+        if not attempt.aborted:  # the engine may only have closed an idle connection
+            self._retry_endpoint = attempt.endpoint
+        elif not attempt.is_lost:
+            self._rules = []  # the engine may still be running the request
+        if not self._overflows:
+            status = 504 if attempt.aborted else 502
+            self._error = ApiError(status, "engine_failed", f"The engine did not answer: {error}.")
+
+    def _note_refusal(self, attempt: Attempt, error: ApiError) -> None:
+        """After an overflow the client gets that error, by which it knows to shorten its prompt."""
+        if isinstance(error, ContextLengthExceeded):
+            window = max(error.window or 0, attempt.endpoint.window or 0)
+            self._overflows[attempt.route.rule.destination] = window
+            self._deliveries[attempt.route.rule.priority] -= 1
+            self._error = error
+        elif not self._overflows:
+            self._error = error
+            if error.status < 500 and error.status != 429:
+                self._rules = []
 
     async def _prefill_elsewhere(self, decode: Attempt) -> None:
         """Asks a prefill engine for one token, so that the decode engine can pull the prompt.
@@ -98,10 +113,7 @@ class Failover:
         if route is None:
             return
         prefill = self._prefill = Attempt(
-            self._request.prefill_only(),
-            route,
-            self._recorder,
-            on_stall=lambda: prefill.abort("it has stalled"),
+            self._request.prefill_only(), route, self._recorder, optional=True
         )
         try:
             await prefill.send()
@@ -109,7 +121,7 @@ class Failover:
             self._log(prefill, "it refused the prefill")
         except UpstreamError as error:
             self._log(prefill, str(error))
-            self._deliveries += 1  # the request may have crashed the engine
+            self._deliveries[route.rule.priority] += 1  # the request may have crashed the engine
         else:
             prefill.whole_reply()
             self._most_cached = prefill.finish().counts.cached or 0
@@ -120,51 +132,55 @@ class Failover:
         finally:
             prefill.finish()
 
-    def _on_stall(self) -> None:
-        """A hung engine looks just like one that is very busy, so the first try is left running."""
-        if self._hedge is None and (spare := self._next(last_resort=False)):
-            self._hedge = asyncio.create_task(self._race(spare))
-
-    async def _race(self, spare: Attempt) -> bool:
-        answered = await self._try(spare)
-        if answered and not (self.attempt and self.attempt.first_byte_at):
-            self.attempt = spare
-            self._abort("another endpoint answered first", but=spare)
-        return answered
-
-    def _abort(self, cause: str, but: Attempt | None = None) -> None:
-        for attempt in (*self._attempts, self._prefill):
-            if attempt and attempt is not but:
-                attempt.abort(cause)
-
     async def _wait_for_new_endpoint(self) -> Attempt | None:
         """In a rolling restart, waits briefly for the replacement endpoint, then retries there."""
-        if not (self.attempt and self._may_try()):
+        if not self.attempt or self._overflows or self.attempt.route.rule not in self._open_rules():
             return None
         await self._router.endpoints.wait_for_loading_engine(self.attempt.route.rule.destination)
         return self._next(last_resort=False)
 
-    def _may_try(self) -> bool:
-        exhausted = self._deliveries >= MAX_DELIVERIES or len(self._attempts) >= MAX_ATTEMPTS
-        return not (exhausted or self._hung_up)
+    def _open_rules(self) -> list[Rule]:
+        """The rules that may still be tried."""
+        if self._hung_up:
+            return []
+        if not self._attempts:
+            return self._rules
+        attempts = Counter(attempt.route.rule.priority for attempt in self._attempts)
+        return [
+            rule
+            for rule in self._rules
+            if self._deliveries[rule.priority] < MAX_DELIVERIES
+            and attempts[rule.priority] < MAX_ATTEMPTS
+        ]
+
+    def _may_fit(self, endpoint: Endpoint) -> bool:
+        """Whether the prompt may fit, given the overflows so far."""
+        if not self._overflows:
+            return True
+        if endpoint.address.destination in self._overflows:
+            return (endpoint.window or 0) > max(self._overflows.values())
+        largest = max(filter(None, endpoint.models.values()), default=inf)
+        return largest > max(self._overflows.values())
 
     def _next(self, last_resort: bool) -> Attempt | None:
-        if not self._may_try():
-            return None
-        request, rules, router = self._request, self._rules, self._router
+        request, rules, router = self._request, self._open_rules(), self._router
         tried = [attempt.endpoint for attempt in self._attempts]
-        route = router.route(request, rules, lambda it: it.health.up and it not in tried, tried)
+
+        def is_untried(endpoint: Endpoint) -> bool:
+            return endpoint not in tried and self._may_fit(endpoint)
+
+        route = router.route(request, rules, lambda it: it.health.up and is_untried(it), tried)
         if not route and last_resort:
             # An endpoint's health may be out of date, and trying it costs less than refusing.
             again, self._retry_endpoint = self._retry_endpoint, None
-            route = router.route(request, rules, lambda it: it is again or it not in tried, tried)
+            route = router.route(request, rules, lambda it: it is again or is_untried(it), tried)
         if not route:
             return None
         if self._most_cached is not None:
             route = structs.replace(route, most_cached=self._most_cached)
-        self._deliveries += 1
+        self._deliveries[route.rule.priority] += 1
         self._recorder.counters.retries += bool(tried)
-        self._attempts.append(Attempt(request, route, self._recorder, self._on_stall))
+        self._attempts.append(Attempt(request, route, self._recorder))
         return self._attempts[-1]
 
     def _log(self, attempt: Attempt, cause: str) -> None:

@@ -21,7 +21,7 @@ async def relay(api: ClientApi, attempt: Attempt, client: Client) -> Outcome:
             events = await attempt.next_events()
             events = api.events(events) if events else b""
             if attempt.complete:
-                status = 502 if attempt.stream.failed else 200
+                status = 502 if attempt.stream.error else 200
                 return Outcome(status, events + api.finish(), EVENT_STREAM)
             if events:
                 await client.write(events)

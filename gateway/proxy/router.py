@@ -1,6 +1,5 @@
 """The route stage: gathers what the routing cost needs to know, and picks an endpoint."""
 
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 
@@ -10,6 +9,7 @@ from bus.cache import Chain
 from bus.catalog import Rule
 from bus.misses import CandidateScore, CandidateStatus
 from gateway.endpoints.endpoint import Endpoint
+from gateway.endpoints.health import State
 from gateway.endpoints.registry import Endpoints
 from gateway.limits.in_flight import InFlight
 from gateway.request import ParsedRequest
@@ -53,14 +53,15 @@ class Router:
         """The best eligible endpoint of the first rule that has one."""
         only = request.only_endpoint
         for rule in rules:
-            peers = self.endpoints.of(rule.destination)
+            peers, model = self.endpoints.of(rule.destination), rule.upstream_model or request.model
             endpoints = [
                 each
-                for each in peers
+                for each in self.endpoints.serving(rule.destination, model)
                 if (each.url == only if only else not each.draining) and eligible(each)
             ]
             if not endpoints:
                 continue
+            endpoints = [it for it in endpoints if it.health.state is State.HEALTHY] or endpoints
             decoding = [each for each in endpoints if each.role != "prefill"]
             route = self._select(request, rule, decoding or endpoints)
             scores = route.scores
@@ -125,7 +126,7 @@ class Router:
         pullable_tokens: int,
     ) -> tuple[int, list[CandidateScore]]:
         """The position of the cheapest endpoint, and every endpoint's score."""
-        prompt, index, now = request.prompt, self._index, time.time()
+        prompt, index = request.prompt, self._index
         urls = [endpoint.url for endpoint in endpoints]
         fastest = min([endpoint.seconds_per_token or inf for endpoint in endpoints])
         candidates = []
@@ -141,7 +142,7 @@ class Router:
                     endpoint.seed,
                     cached_tokens=sum(prompt.sizes[:segments]),
                     is_home=is_tip and segments < request.reusable_segments,
-                    in_flight=in_flight and in_flight * endpoint.health.slow_start_factor(now),
+                    in_flight=in_flight and in_flight * endpoint.health.slow_start_factor(),
                     queued_tokens=queued,
                     recent=recent,
                     slowness=min(slowness, MAX_SLOWNESS) if slowness >= NOTICEABLY_SLOWER else 1.0,

@@ -19,7 +19,7 @@ def model_card(routing_table: RoutingTable, endpoints: Endpoints, key: DevKey, n
 def _card(name: str, rules: list[Rule], endpoints: Endpoints) -> object:
     """An alias's model object. `max_model_len` is the smallest among its endpoints."""
     windows = (
-        endpoint.models.get(rule.upstream_model or name) or endpoint.window
+        endpoint.window_of(rule.upstream_model or name)
         for rule in rules
         for endpoint in endpoints.of(rule.destination)
     )

@@ -1,9 +1,9 @@
 """Calls to engines, over HTTP or gRPC."""
 
-from gateway.upstream.call import Call, Transport, Unreachable, UpstreamError
+from gateway.upstream.call import Call, Transport, Unreachable, UpstreamError, UpstreamTimeout
 from gateway.upstream.http import HttpTransport
 
-__all__ = ["Call", "Transport", "Unreachable", "UpstreamError", "transport_for"]
+__all__ = ["Call", "Transport", "Unreachable", "UpstreamError", "UpstreamTimeout", "transport_for"]
 
 
 def transport_for(url: str, configured_url: str, credential: str) -> Transport:

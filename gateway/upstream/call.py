@@ -16,6 +16,10 @@ class UpstreamError(Exception):
     """The call broke off. The engine may have seen the request."""
 
 
+class UpstreamTimeout(UpstreamError):
+    """No answer came in time. The engine may still be working on the request."""
+
+
 class Unreachable(UpstreamError):
     """No connection was made, so the engine has not seen the request."""
 
@@ -85,7 +89,7 @@ class Transport(ABC):
                 await call.start()
                 page = await call.read_rest(limit=limit)
         except TimeoutError:
-            raise UpstreamError(f"no answer to {path} within {seconds:.0f} s") from None
+            raise UpstreamTimeout(f"no answer to {path} within {seconds:.0f} s") from None
         finally:
             call.abort("the probe is over")
         return call.status, page

@@ -6,6 +6,7 @@ and uses no proxy, cookie or compression.
 
 import asyncio
 import contextlib
+import socket
 import ssl
 import time
 from functools import cache
@@ -32,6 +33,8 @@ IDLE_SECONDS = 3.0  # engines close idle connections after 5, and a request must
 EARLY_CLOSE_SECONDS = 0.2
 DELAYED_REUSE_SECONDS = 60.0
 BUFFER_BYTES = 64 << 10  # past this, a slow reader slows the engine
+# A machine that vanishes closes no connection. With these options, the call fails in 25 s.
+_TCP_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 class HttpTransport(Transport):
@@ -201,6 +204,11 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
+        raw_socket = transport.get_extra_info("socket")
+        raw_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _TCP_KEEPALIVE.items():
+            if hasattr(socket, name):  # macOS lacks the first
+                raw_socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def data_received(self, data: bytes) -> None:
         try:

@@ -1,6 +1,7 @@
-"""Reads what an engine says of itself, in /v1/models and /metrics."""
+"""Reads what an engine says of itself, in /v1/models, /metrics and /server_info."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,8 +10,9 @@ from gateway.upstream.token_counts import MAX_COUNT
 
 MAX_MODELS = 200
 
-_STARTED = re.compile(rb"^process_start_time_seconds (\d+(?:\.\d+)?(?:e\+?\d+)?)", re.MULTILINE)
+_SAMPLE = rb"(?:\{.*\})? (\d+(?:\.\d+)?(?:e\+?\d+)?)"  # what follows a metric's name
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{.*", re.MULTILINE)
+_POOL_TOKENS = re.compile(rb'\bkv_cache_size_tokens="(\d{1,12})"')
 _BLOCK_SIZE = re.compile(rb'\bblock_size="(\d{1,6})"')
 _BLOCKS = re.compile(rb'\bnum_gpu_blocks="(\d{1,9})"')
 
@@ -22,7 +24,20 @@ class Listing(NamedTuple):
 
 class Metrics(NamedTuple):
     started: float | None  # by the engine's clock
-    capacity_tokens: int | None
+    progress: float | None  # the sum of its counters of work
+
+
+class Pool(NamedTuple):
+    """An engine's KV cache."""
+
+    capacity_tokens: int | None = None
+    max_input_tokens: int | None = None  # less than the model's window if the pool is small
+
+
+class _SglangInfo(msgspec.Struct):
+    max_total_num_tokens: int  # of each data-parallel rank
+    max_req_input_len: int
+    dp_size: int = 1
 
 
 def read_listing(body: bytes) -> Listing:
@@ -38,17 +53,45 @@ def read_listing(body: bytes) -> Listing:
     return listing
 
 
-def read_metrics(body: bytes) -> Metrics:
-    started = _STARTED.search(body)
-    capacity = None
-    for line in _CACHE_CONFIG.findall(body):  # one for each data-parallel rank
-        if (size := _BLOCK_SIZE.search(line)) and (blocks := _BLOCKS.search(line)):
-            capacity = (capacity or 0) + int(size[1]) * int(blocks[1])
-    return Metrics(float(started[1]) if started else None, capacity)
+def read_metrics(body: bytes, progress_counters: Iterable[str]) -> Metrics:
+    started = _samples(body, "process_start_time_seconds")
+    counts = [count for name in progress_counters for count in _samples(body, name)]
+    return Metrics(started[0] if started else None, sum(counts) if counts else None)
+
+
+def _samples(body: bytes, name: str) -> list[float]:
+    return [float(each) for each in re.findall(b"\n" + name.encode() + _SAMPLE, b"\n" + body)]
+
+
+def _vllm_pool(metrics: bytes) -> Pool:
+    """Blocks times their size is wrong for hybrid models, but is all that older releases give."""
+    ranks = b"\n".join(_CACHE_CONFIG.findall(metrics))  # a line for each data-parallel rank
+    if sizes := _POOL_TOKENS.findall(ranks):
+        return Pool(sum(map(int, sizes)))
+    size, blocks = _BLOCK_SIZE.search(ranks), _BLOCKS.search(ranks)  # already the ranks' sum
+    return Pool(int(size[1]) * int(blocks[1]) if size and blocks else None)
+
+
+def _sglang_pool(server_info: bytes) -> Pool:
+    try:
+        info = msgspec.json.decode(server_info, type=_SglangInfo)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Pool()
+    return Pool(_count(info.max_total_num_tokens * info.dp_size), _count(info.max_req_input_len))
+
+
+POOL_READERS: dict[str, Callable[[bytes], Pool]] = {
+    "/metrics": _vllm_pool,
+    "/server_info": _sglang_pool,
+}
+
+
+def _count(tokens: int) -> int | None:
+    return tokens if 0 < tokens <= MAX_COUNT else None
 
 
 def _window(card: dict[str, Any]) -> int | None:
     match card:
         case {"max_model_len": int(window)} | {"meta": {"n_ctx": int(window)}}:
-            return window if 0 < window <= MAX_COUNT else None
+            return _count(window)
     return None

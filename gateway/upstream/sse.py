@@ -5,6 +5,7 @@ from collections import deque
 
 from bus.sse import DONE, EventBuffer, data_of
 from gateway.upstream import UpstreamError
+from gateway.upstream.errors import status_of_event
 from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in, without_reuse
 
 _ENDINGS = (b"data: [DONE]\n\n", b"data:[DONE]\n\n")
@@ -25,14 +26,17 @@ class EventReader:
         self._latest: deque[bytes] = deque(maxlen=3)
 
     @property
-    def failed(self) -> bool:
-        """Whether the engine ended the stream with an error event of its own."""
-        return any(b'"error"' in events and ERROR_EVENT.search(events) for events in self._latest)
+    def error(self) -> tuple[int, bytes] | None:
+        """The status and data of the error event with which the engine ended the stream."""
+        for events in self._latest:
+            if b'"error"' in events and (event := ERROR_EVENT.search(events)):
+                return status_of_event(event[1]), event[1]
+        return None
 
     @property
     def complete(self) -> bool:
         """Whether the stream may end here. Some engines send no `[DONE]`, or more after it."""
-        return self.done or self.failed or any(map(_FINISHED.search, self._latest))
+        return self.done or bool(self.error) or any(map(_FINISHED.search, self._latest))
 
     def feed(self, chunk: bytes) -> bytes:
         try:

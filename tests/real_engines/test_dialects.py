@@ -46,7 +46,7 @@ async def test_it_is_detected_with_its_window_and_answers_sensibly(rig, server):
     answer = await rig.chat(user("What is the capital of France?"), max_tokens=10, temperature=0)
     assert "Paris" in answer.json["choices"][0]["message"]["content"]
     assert (await rig.get("/v1/models")).json["data"][0]["max_model_len"] == WINDOW
-    if DIALECTS[server.name].has_metrics:
+    if DIALECTS[server.name].pool_path:
         (endpoint,) = rig.state.endpoints
         assert await eventually(lambda: endpoint.capacity_tokens) > WINDOW
 
@@ -108,7 +108,8 @@ async def test_an_overflow_names_the_window_in_each_apis_words(rig, words, strea
     chat = await rig.post({**body, "stream": stream})
     assert (chat.status, chat.json["error"]["code"]) == (400, "context_length_exceeded")
     messages = await rig.post({**body, "stream": stream}, "messages")
-    assert re.fullmatch(rf"prompt is too long: \d+ tokens > {WINDOW} maximum", messages.message)
+    counted, uncounted = rf"\d+ tokens > {WINDOW} maximum", f"the maximum is {WINDOW} tokens"
+    assert re.fullmatch(f"prompt is too long: ({counted}|{uncounted})", messages.message)
 
 
 async def test_messages_reuse_a_turn_despite_a_billing_line_and_too_large_a_limit(rig, rules):

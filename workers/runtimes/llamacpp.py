@@ -13,6 +13,7 @@ def command(server: ServerArgs) -> Command:
         "--ctx-size": server.options.kv_tokens,
         "--parallel": server.options.max_running,
         "--jinja": True,  # the model's own chat template, with tools
+        "--metrics": True,  # by which a gateway tells a busy engine from a hung one
         "--no-slots": True,  # that page describes other tenants' requests
         "--no-webui": True,
     }

@@ -144,7 +144,11 @@ def _error(error: ApiError) -> Json:
     message = error.message
     if isinstance(error, ContextLengthExceeded):
         # Claude Code shortens its history only if the message has this wording.
-        message = f"prompt is too long: {error.prompt_tokens} tokens > {error.window} maximum"
+        message = "prompt is too long"
+        if error.prompt_tokens and error.window:
+            message += f": {error.prompt_tokens} tokens > {error.window} maximum"
+        elif error.window:
+            message += f": the maximum is {error.window} tokens"
     fallback = "api_error" if error.status >= 500 else "invalid_request_error"
     details = {"type": _ERROR_TYPES.get(error.status, fallback), "message": message}
     return {"type": "error", "error": details}

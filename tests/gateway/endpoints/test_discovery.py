@@ -94,8 +94,8 @@ async def test_engines_are_detected_by_their_listing(rig):
 
 
 async def test_an_engine_that_wants_a_key_says_so(rig):
-    engine = await rig.start(pages={"/v1/models": (401, "Unauthorized")})
-    assert "api_key" in rig.status_of(engine).advice
+    engine = await rig.start(pages={"/v1/models": (401, "Unauthorized")}, refusal=(401, {}))
+    await eventually(lambda: "api_key" in rig.status_of(engine).advice)
 
 
 @pytest.mark.parametrize(("engine", "trusted"), [("auto", False), ("ace", True)])

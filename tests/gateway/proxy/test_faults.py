@@ -1,24 +1,15 @@
-"""Engines refuse, die and hang, and clients hang up."""
+"""Engines refuse and die, and clients hang up."""
 
 import asyncio
-import time
 
 import pytest
 
-from bus.catalog import Destination
-from gateway.endpoints import probes
+from bus.catalog import Destination, Rule
 from tests.gateway.rig import dev_key, prose
 from tests.messages import user
 from tests.parts import eventually
 
 STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(probes, "UP_INTERVAL", 0.05)
-    monkeypatch.setattr(probes, "PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr(probes, "TOKEN_SECONDS", 0.5)
 
 
 async def home_and_other(rig):
@@ -98,95 +89,26 @@ async def test_a_request_that_crashes_engines_reaches_two_at_most(rig):
     assert sorted(len(engine.requests) for engine in rig.engines) == [0, 0, 1, 1]
 
 
-async def test_failures_open_the_breaker_until_the_engine_generates_again(rig):
-    engine = await rig.start(refusal=(500, {"error": {"message": "CUDA error"}}))
-    assert [(await rig.chat()).status for _ in range(3)] == [500] * 3
-    assert "answered 500" in rig.status_of(engine).detail
-    engine.refusal = None
-    await eventually(lambda: rig.status_of(engine).healthy)
-    assert engine.requests[-1].body["max_tokens"] == 1
+async def test_the_last_try_goes_to_the_fallback(rig):
+    await rig.start(engines=3, refusal=(503, {"message": "overloaded"}))
+    spare = await rig.add_engine()
+    await rig.publish(
+        destinations=(*rig.catalog.destinations, Destination(name="b", endpoints=(spare.url,))),
+        rules=(*rig.catalog.rules, Rule(id=2, model_alias="chat", destination="b", priority=1)),
+    )
+    assert (await rig.chat()).endpoint == spare.url
+    assert sum(len(engine.requests) for engine in rig.engines) == 3
 
 
-async def test_a_hung_engine_is_found_taken_out_and_let_back_in(rig, impatient):
-    await rig.start(engines=2)
-    home, other, question = await home_and_other(rig)
-    home.fault = "hang"
-    assert (await rig.chat(question)).endpoint == other.url
-    assert "generates nothing" in rig.status_of(home).detail
-    assert {(await rig.chat(user(f"{n}?"))).endpoint for n in range(10)} == {other.url}
-
-    home.fault = None
-    await eventually(lambda: rig.status_of(home).healthy)
-    assert home.url in {(await rig.chat(user(f"{n}!"))).endpoint for n in range(20)}
-    assert not rig.state.in_flight.busy
-
-
-async def test_a_gateway_without_traffic_hears_of_a_hung_engine_and_of_its_recovery(rig, impatient):
-    await rig.start(engines=2, gateways=2)
-    home, _, question = await home_and_other(rig)
-    home.fault = "hang"
-    await rig.chat(question)
-    await eventually(lambda: rig.gateways[1].healthy_endpoints("pool") == 1)
-    home.fault = None
-    await eventually(lambda: [each.healthy_endpoints("pool") for each in rig.gateways] == [2, 2])
-
-
-async def test_a_prefill_that_outlasts_every_probe_is_still_served(rig, impatient):
-    await rig.start(engines=2, fault="hang")
-    request = asyncio.create_task(rig.chat())
-    await eventually(lambda: rig.gateways[0].healthy_endpoints("pool") == 0)
-    first = min(rig.engines, key=lambda engine: -len(engine.requests))
-    first.fault = None
-    first.resume.set()
-    assert (await request).endpoint == first.url
-    await eventually(lambda: not rig.state.in_flight.busy)
-
-
-async def test_requests_to_a_lone_hung_engine_end_and_it_may_come_back(rig, impatient, monkeypatch):
-    engine = await rig.start(fault="hang")
-    monkeypatch.setattr(probes, "HUNG_SECONDS", 0.0)
-    first = asyncio.create_task(rig.chat())
-    await eventually(lambda: not rig.status_of(engine).healthy)
-    probed = len(engine.requests)
-    await eventually(lambda: len(engine.requests) > probed + 1)
-    assert not first.done()  # it may be what keeps the engine busy
-
-    monkeypatch.setattr(probes, "MAYBE_BUSY_SECONDS", 0.0)
-    assert (await first).status == 504
-    monkeypatch.setattr(probes, "MAYBE_BUSY_SECONDS", 3600.0)
-    later = await rig.chat()
-    assert (later.status, "generates nothing" in later.message) == (504, True)
-
-    engine.fault = None
-    await eventually(lambda: rig.status_of(engine).healthy)
-    assert (await rig.chat()).status == 200
-
-
-async def test_three_minutes_of_prefill_are_borne_but_not_an_hour(rig):
-    engine = await rig.start(fault="hang")
-
-    async def after(seconds):
-        engine.resume.clear()
-        request = asyncio.create_task(rig.chat())
-        await eventually(lambda: engine.active)
-        (waiting,) = next(iter(rig.state.endpoints)).running
-        waiting.check_timeouts(time.time() + seconds, endpoint_stalled=False)
-        engine.resume.set()
-        return await request
-
-    assert (await after(180)).status == 200
-    assert "nothing moved for 3600 s" in (await after(3601)).message
-
-
-async def test_an_endpoint_that_works_is_never_asked_for_a_token(rig, monkeypatch):
-    monkeypatch.setattr(probes, "UP_INTERVAL", 0.01)
-    engine = await rig.start()
-    await rig.chat()
-    engine.pages["/health"] = (503, "loading")
-    await eventually(lambda: not rig.status_of(engine).healthy)
-    del engine.pages["/health"]
-    await eventually(lambda: rig.status_of(engine).healthy)
-    assert len(engine.requests) == 1
+@pytest.mark.parametrize("listed", ["adapter", "adapter:latest"])
+async def test_only_the_endpoints_that_list_a_model_get_it(rig, listed):
+    with_adapter = await rig.add_engine(model=listed)
+    await rig.start(model="base")
+    await rig.publish(rules=(Rule(id=1, model_alias="*", destination="pool"),))
+    answers = [await rig.chat(user(f"{n}?"), model="adapter") for n in range(10)]
+    assert {answer.endpoint for answer in answers} == {with_adapter.url}
+    await with_adapter.stop()
+    assert (await rig.chat(model="adapter")).status == 503
 
 
 async def test_a_running_stream_outlives_its_endpoint_and_its_key(rig):

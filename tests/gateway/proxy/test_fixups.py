@@ -4,35 +4,12 @@ import json
 
 import pytest
 
-from gateway.errors import ContextLengthExceeded, MaxTokensTooLarge
-from gateway.upstream.errors import refusal
+from bus.catalog import Destination, Rule
 from tests.gateway.rig import prose
-from tests.messages import user
+from tests.messages import assistant, user
 
 WINDOW = "This model's maximum context length is 8192 tokens. However, "
 CROWDED = WINDOW + "you requested 4096 output tokens and your prompt contains 5000 input tokens"
-
-
-@pytest.mark.parametrize(
-    ("error", "tokens"),
-    [
-        (WINDOW + "your request has 9000 input tokens.", 9000),
-        (WINDOW + "your messages resulted in 9000 tokens.", 9000),
-        (WINDOW + "you requested 9100 tokens (9000 in the messages, 100 in the completion).", 9000),
-        ("The input (9000 tokens) is longer than the model's context length (8192 tokens).", 9000),
-        ("The decoder prompt (length 9000) is longer than the maximum model length of 8192.", 9000),
-        ("`inputs` must have less than 8192 tokens. Given: 9000", 9000),
-        ({"message": "exceeds the context size", "n_prompt_tokens": 9000, "n_ctx": 8192}, 9000),
-        (WINDOW + "your prompt is longer.", 8500),
-    ],
-)
-def test_each_engines_overflow_gives_the_window_and_the_prompt(error, tokens):
-    found = refusal(400, json.dumps({"error": error}).encode(), b"", 8500, None)
-    assert (type(found), found.window, found.prompt_tokens) == (ContextLengthExceeded, 8192, tokens)
-
-
-def test_a_prompt_that_fits_without_its_reply_is_only_crowded():
-    assert type(refusal(400, CROWDED.encode(), b"", 1, None)) is MaxTokensTooLarge
 
 
 async def test_too_long_a_prompt_gets_openais_overflow_error(rig):
@@ -60,7 +37,51 @@ async def test_a_max_tokens_that_no_longer_fits_is_dropped(rig):
     assert (await rig.chat(max_tokens=4096)).status == 200
     engine.refusal = (400, {"error": {"message": CROWDED}})
     assert (await rig.chat(max_tokens=4096)).status == 400
-    assert len(engine.requests) == 4
+    assert ["max_tokens" in each.body for each in engine.requests] == [True, False, False]
+
+
+async def test_an_agents_constant_limit_sends_each_turn_once(rig):
+    engine = await rig.start(max_model_len=131_072)
+    history = [user(prose("task", 60_000))]
+    for _ in range(3):
+        assert (await rig.chat(*history, max_tokens=128_000)).status == 200
+        history += [assistant("Done."), user("Next.")]
+    assert ["max_tokens" in each.body for each in engine.requests] == [False] * 3
+
+
+async def test_a_limit_that_may_fit_is_kept(rig):
+    def respond(body):
+        return (400, {"error": {"message": CROWDED}}) if body.get("max_tokens") == 4096 else None
+
+    engine = await rig.start(max_model_len=8192, respond=respond)
+    await rig.chat(max_tokens=4096)
+    await rig.chat(max_tokens=10)
+    await rig.chat(user("Another conversation"), max_tokens=5000)
+    assert [each.body.get("max_tokens") for each in engine.requests] == [4096, None, 10, 5000]
+
+
+@pytest.mark.parametrize(("window", "status", "sent"), [(10_000, 200, 1), (100, 400, 0)])
+async def test_a_fallback_with_a_larger_window_serves_an_overflow(rig, window, status, sent):
+    await rig.start(engines=2, max_model_len=100)
+    spare = await rig.add_engine(max_model_len=window)
+    await rig.publish(
+        destinations=(*rig.catalog.destinations, Destination(name="big", endpoints=(spare.url,))),
+        rules=(*rig.catalog.rules, Rule(id=2, model_alias="chat", destination="big", priority=1)),
+    )
+    assert (await rig.chat(user(prose("long", 2000)), max_tokens=500)).status == status
+    assert sum(len(engine.requests) for engine in rig.engines[:2]) <= 1
+    assert [each.body["max_tokens"] for each in spare.requests] == [500] * sent
+
+
+async def test_llama_cpps_full_pool_is_tried_elsewhere_and_is_no_overflow(rig):
+    full = (500, {"error": {"code": 500, "message": "Context size has been exceeded."}})
+    await rig.start(engines=2, owned_by="llamacpp", refusal=full)
+    for _ in range(4):
+        answer = await rig.chat()
+        assert (answer.status, answer.json["error"]["code"]) == (503, "engine_busy")
+    assert [len(engine.requests) for engine in rig.engines] == [4, 4]
+    rig.engines[0].refusal = None
+    assert {(await rig.chat(user(f"{n}?"))).status for n in range(6)} == {200}
 
 
 async def test_an_engine_that_insists_on_its_one_name_is_given_it(rig):

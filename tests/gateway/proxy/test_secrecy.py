@@ -9,9 +9,10 @@ import pytest
 
 from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD
-from gateway.endpoints.health import FAILURES_TO_OPEN
+from gateway.endpoints.health import CONSECUTIVE_FAILURES
 from tests.gateway.rig import dev_key, prose
 from tests.messages import system, user
+from tests.parts import eventually
 
 KEY = 'sk-Upstream/S3cr3t+"key"=='
 ECHOES = [KEY, quote(KEY, safe=""), json.dumps(KEY).replace("/", "\\/").replace("+", "\\u002B")]
@@ -101,9 +102,10 @@ async def test_vllm_is_sent_the_salt_where_it_generates_nothing(rig, path):
 
 async def test_an_engines_words_about_a_prompt_reach_no_page(rig):
     engine = await rig.start(refusal=(500, {"error": {"message": "choked on a private question"}}))
-    for _ in range(FAILURES_TO_OPEN):
+    for _ in range(CONSECUTIVE_FAILURES):
         await rig.chat()
-    assert rig.status_of(engine).detail.endswith("in a row failed: it answered 500")
+    detail = await eventually(lambda: rig.status_of(engine).detail)
+    assert detail == "it answered 500 to a test request"
 
 
 async def test_a_client_cannot_talk_the_gateway_out_of_salting(rig):
