@@ -67,8 +67,8 @@ async def test_reuse_is_reported_in_replies_streams_and_usage_records(rig, rules
 async def test_a_tenants_counts_and_work_do_not_depend_on_what_another_wrote(
     rig, server, rules, place
 ):
-    async def ask(key, code):
-        text = f"My door code is {code}. {rules}"
+    async def ask(key, lock, code):
+        text = f"My {lock} code is {code}. {rules}"
         body = {
             "system": {"messages": [system(text), user("Hi")]},
             "user": {"messages": [user(text)]},
@@ -81,19 +81,19 @@ async def test_a_tenants_counts_and_work_do_not_depend_on_what_another_wrote(
         # llama.cpp also says how many tokens it computed, which is what takes the time.
         return cached, answer.get("timings", {}).get("prompt_n")
 
-    async def what_the_stranger_sees():
+    async def what_the_stranger_sees(lock):
         seen = set()
         for guess in ("9999", "4999", "4799", "4711"):
-            await ask("key", "4711")
-            seen.add(await ask("stranger", guess))
-            await ask("stranger", "0000")
+            await ask("key", lock, "4711")
+            seen.add(await ask("stranger", lock, guess))
+            await ask("stranger", lock, "0000")
         return seen
 
-    assert len(await what_the_stranger_sees()) == 1
+    assert len(await what_the_stranger_sees("door")) == 1
     if not DIALECTS[server.name].salted_routes:
         sharing = Destination(name="pool", endpoints=(server.url,), tenant_mark="never")
         await rig.publish(destinations=(sharing,))
-        assert len(await what_the_stranger_sees()) == 4
+        assert len(await what_the_stranger_sees("safe")) == 4
 
 
 async def test_with_skills_off_nothing_is_reused(rig, rules):
