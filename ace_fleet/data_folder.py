@@ -40,6 +40,7 @@ class DataFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.database = path / "fleet.sqlite3"
+        self.usage_reserve = path / "usage.reserve"
         self._secret_is_new = False
         found = self._read("format") or str(FORMAT)
         if found != str(FORMAT):

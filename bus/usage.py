@@ -35,6 +35,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     ttft_ms: float | None = None
     duration_ms: float = 0.0
     user_agent: str = ""
+    count: int = 1  # more, if it also stands for like refusals that have no record
 
 
 def cleaned(record: UsageRecord) -> UsageRecord:

@@ -13,30 +13,12 @@ from django.db import connection
 
 from bus.catalog import DevKey
 from bus.link import BusError
-from bus.topics import CONTROL_QUEUE
 from fleet.planner import runner
 from fleet.playground import samples
 from fleet.usage.retention import prune
 from fleet.usage.store import store_waiting_usage
 
-SCHEDULE = {
-    "store-usage": {
-        "task": "fleet.store_usage",
-        "schedule": 1.0,
-        # Any run stores all that waits, so runs that piled up during an outage are dropped.
-        "options": {"queue": CONTROL_QUEUE, "expires": 10},
-    },
-    "run-plans": {
-        "task": "fleet.run_plans",
-        "schedule": 1.0,
-        "options": {"queue": CONTROL_QUEUE, "expires": 10},
-    },
-    "prune-usage": {
-        "task": "fleet.prune_usage",
-        "schedule": 60.0,
-        "options": {"queue": CONTROL_QUEUE, "expires": 60},
-    },
-}
+SCHEDULE = {"fleet.store_usage": 1.0, "fleet.run_plans": 1.0, "fleet.prune_usage": 60.0}  # seconds
 
 _storing = threading.Lock()
 _database_away = threading.Event()  # so that an outage is logged once, and not each second

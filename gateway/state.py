@@ -19,6 +19,7 @@ from gateway.routing.index import ExactIndex, Index
 from gateway.routing.rules import RoutingTable
 from gateway.telemetry.counters import Counters
 from gateway.telemetry.miss_buffer import MissEvidenceBuffer
+from gateway.telemetry.refusals import RefusalSampler
 from gateway.telemetry.usage import UsageBuffer
 
 MAX_UNSENT_EVENTS = 5_000
@@ -36,6 +37,7 @@ class GatewayState:
         self.in_flight = InFlight(self.name)
         self.uploads = Uploads()
         self.usage = UsageBuffer(self.name)
+        self.refusals = RefusalSampler(self.usage.add)
         self.counters = Counters()
         self.miss_evidence = MissEvidenceBuffer(secret)
         self.unsent: deque[IndexEvent] = deque(maxlen=MAX_UNSENT_EVENTS)

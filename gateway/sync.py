@@ -11,6 +11,7 @@ from bus.link import BusError, Link
 from bus.presence import WorkerHeartbeat
 from bus.topics import CATALOG, COMMANDS, GATEWAYS, INDEX, WORKERS
 from gateway.state import GatewayState
+from gateway.telemetry import refusals
 
 RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4
@@ -49,6 +50,7 @@ class Sync:
             (self._publish_events, RETRY_SECONDS),
             (self._exchange_heartbeats, HEARTBEAT_SECONDS),
             (self._deliver_usage, USAGE_PAUSE),
+            (state.refusals.flush, refusals.FLUSH_SECONDS),
             (lambda: state.miss_evidence.deliver(self._link), USAGE_SECONDS),
             (self._expire, 1.0),
             (self._forget_unknown_endpoints, FORGET_SECONDS),
@@ -59,11 +61,10 @@ class Sync:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        await self._state.refusals.flush()
         try:
             async with asyncio.timeout(SHUTDOWN_FLUSH_SECONDS):
-                await self._state.usage.deliver(self._link)
-                while self._state.usage.needs_publish.is_set():
-                    await self._state.usage.deliver(self._link)
+                await self._state.usage.deliver_all(self._link)
                 await self._state.miss_evidence.deliver(self._link)
                 await self._publish()
                 await self._link.withdraw(GATEWAYS, self._state.name)

@@ -5,9 +5,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
-from celery.beat import ScheduleEntry, Scheduler, SchedulingError, Service
+from celery import Celery
 from celery.signals import task_prerun
 
 from ace_fleet.celery import start_celery
@@ -20,15 +19,15 @@ from bus.topics import CONTROL_QUEUE, USAGE
 log = logging.getLogger(__name__)
 
 
-class _Schedule(Scheduler):
-    """A Celery beat scheduler that keeps its state in memory."""
-
-    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
-        """Logs a failed send quietly, since the next run does the work of a missed one."""
+def _send_every(app: Celery, task: str, seconds: float) -> None:
+    """Celery's own scheduler goes by the wall clock, and sends nothing after that is set back."""
+    while True:
+        time.sleep(seconds)
         try:
-            self.apply_async(entry, producer=producer, advance=False)
-        except SchedulingError as error:
-            log.debug("%s", error)
+            # Any run does all the work that waits, so runs that pile up in an outage are dropped.
+            app.send_task(task, queue=CONTROL_QUEUE, expires=max(10, seconds))
+        except Exception as error:  # the next run does the work of a missed one
+            log.debug("%s was not sent: %s", task, error)
 
 
 def main() -> int:
@@ -38,9 +37,8 @@ def main() -> int:
 
     _keep_connections()
     app = start_celery()
-    app.conf.beat_schedule = SCHEDULE
-    beat = Service(app, scheduler_cls=_Schedule)
-    threading.Thread(target=beat.start, name="beat", daemon=True).start()
+    for task, seconds in SCHEDULE.items():
+        threading.Thread(target=_send_every, args=(app, task, seconds), daemon=True).start()
     status = run_worker(app, CONTROL_QUEUE)
     with suppress(BusError):
         _store_last_usage()

@@ -19,6 +19,7 @@ from ace_fleet.launch.listener import listen, local_url
 from ace_fleet.launch.readiness import wait_for_engines, wait_for_redis, wait_until_ready
 from ace_fleet.launch.redis_server import private_redis_command
 from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
+from ace_fleet.launch.usage_reserve import usage_kept_in
 from bus.catalog import EngineOptions
 from bus.link import Link
 from bus.topics import CATALOG, WORKERS
@@ -84,6 +85,8 @@ class Up:
                 await running.enter_async_context(supervised(children, self._redis))
             link = await running.enter_async_context(self._link)
             await wait_for_redis(link, seconds=20 if self._redis else 3)
+            if self._redis:
+                await running.enter_async_context(usage_kept_in(self._folder.usage_reserve, link))
             # A Redis that outlived the last start still holds that start's engines.
             await link.redis.delete(CATALOG.key)
             await link.withdraw(WORKERS, WORKER)

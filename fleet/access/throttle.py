@@ -29,6 +29,7 @@ def count_attempt(request: HttpRequest, username: str) -> None:
     now, who = timezone.now(), _who(request, username)
     attempts = PasswordAttempt.objects
     attempts.filter(at__lte=now - WINDOW).delete()
+    attempts.filter(at__gt=now).update(at=now)  # the clock was set back
     this = attempts.create(at=now, **who)
     earlier = attempts.filter(address=this.address, id__lt=this.pk)
     wait = max(_wait(earlier.filter(**who), PER_USER_AND_ADDRESS), _wait(earlier, PER_ADDRESS))

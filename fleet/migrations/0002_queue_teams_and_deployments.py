@@ -72,6 +72,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="requestrecord",
+            name="count",
+            field=models.BigIntegerField(default=1),
+        ),
+        migrations.AddField(
+            model_name="requestrecord",
             name="queue_ms",
             field=models.FloatField(default=0),
         ),

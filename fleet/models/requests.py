@@ -29,6 +29,7 @@ class RequestRecord(models.Model):
     miss_cause = models.CharField(max_length=20, blank=True)
     lost_tokens = models.BigIntegerField(default=0)
     diagnosis = models.JSONField(null=True)  # a bus.misses.Diagnosis
+    count = models.BigIntegerField(default=1)  # more, if it also stands for like refusals
     queue_ms = models.FloatField(default=0)
     error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
     replica = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is an outside engine

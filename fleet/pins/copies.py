@@ -58,7 +58,7 @@ class CopyTracker:
                     _mark_cold(copy)
                 elif not target.endpoint.draining:
                     copy = _with_terms(copy or PinCopy(pin=pin, endpoint=url), target.terms(pin))
-                    if copy.due_at is not None and copy.due_at <= now:
+                    if _is_due(copy, now):
                         due[url].append(DueWarmUp(copy.pk, target))
         self._orphan(list(copies.values()), targets.urls, now)
         return due
@@ -123,13 +123,22 @@ def request_for(due: DueWarmUp) -> WarmUpRequest | None:
 def store_outcome(due: DueWarmUp, request: WarmUpRequest, outcome: Outcome) -> None:
     """Stores a warm-up's outcome, unless the engine restarted or the expiry changed meanwhile."""
     lasts = outcome.state == CopyState.PINNED and due.target.boot_id
-    pauses = {CopyState.FAILED: RETRY_SECONDS, CopyState.REFUSED: REFUSED_SECONDS}
     PinCopy.objects.filter(pk=due.copy, terms=request.terms).update(
         state=outcome.state,
         tokens=outcome.tokens,
         detail=outcome.detail,
-        due_at=None if lasts else time.time() + pauses.get(outcome.state, KEEP_WARM_SECONDS),
+        due_at=None if lasts else time.time() + _pause(outcome.state),
     )
+
+
+def _pause(state: str) -> float:
+    pauses: dict[str, float] = {CopyState.FAILED: RETRY_SECONDS, CopyState.REFUSED: REFUSED_SECONDS}
+    return pauses.get(state, KEEP_WARM_SECONDS)
+
+
+def _is_due(copy: PinCopy, now: float) -> bool:
+    """A wait that is longer than its pause means that the clock was set back."""
+    return copy.due_at is not None and not 0 < copy.due_at - now <= _pause(copy.state) + 1
 
 
 def orphans() -> list[PinCopy]:

@@ -34,7 +34,8 @@ def run_waiting_plans() -> None:
 
 
 def _claim() -> Plan | None:
-    abandoned = Q(status=Plan.Status.RUNNING, heard_at__lt=timezone.now() - _ABANDONED)
+    lately = timezone.now() - _ABANDONED, timezone.now() + _ABANDONED  # clocks can be set back
+    abandoned = Q(status=Plan.Status.RUNNING) & ~Q(heard_at__range=lately)
     waiting = Plan.objects.filter(Q(status=Plan.Status.QUEUED) | abandoned).order_by("id")
     if not waiting.exists():  # the usual case takes no lock
         return None

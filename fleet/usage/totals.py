@@ -25,8 +25,8 @@ class Totals:
     times: Histograms = field(default_factory=Histograms)
 
     def count(self, record: RequestRecord, prefill_ms_per_token: float) -> None:
-        self.requests += 1
-        self.failed += record.status >= 400 and record.status != HUNG_UP
+        self.requests += record.count
+        self.failed += record.count * (record.status >= 400 and record.status != HUNG_UP)
         self.prompt_tokens += record.prompt_tokens or 0
         self.completion_tokens += record.completion_tokens or 0
         if record.cached_tokens is None or not record.prompt_tokens:

@@ -121,7 +121,7 @@ class Recorder:
         )
         log_request(record, head.trace, outcome.error)
         if not (head.grant and head.grant.pin):  # the request log omits pins' warm-ups
-            self._state.usage.add(record)
+            self._state.refusals.add(record)
         if not internal:
             self.counters.add(record)
 

@@ -8,7 +8,7 @@ from bus.usage import UsageRecord
 from gateway.errors import ApiError
 from gateway.tracing import Trace, trace_id
 
-_LEFT_OUT = ("at", "model", "user_agent")
+_LEFT_OUT = ("at", "count", "model", "user_agent")
 _IN_OUR_WORDS = ("engine_failed", "engine_refused_key", "no_endpoint")  # others may quote a prompt
 
 log = logging.getLogger(__name__)

@@ -79,6 +79,13 @@ class UsageBuffer:
         if self._unsent and not self._stream_is_full:
             self.needs_publish.set()
 
+    async def deliver_all(self, link: Link) -> None:
+        """At a stop, sends every record, since the stream has room for more than a full buffer."""
+        await self.deliver(link)
+        while self._unsent:
+            self._stream_is_full = False
+            await self.deliver(link)
+
     def _requeue_sent(self) -> None:
         while self._sent:
             self._unsent.appendleft(self._sent.pop()[1])

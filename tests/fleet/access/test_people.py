@@ -137,6 +137,8 @@ def test_guessing_is_throttled_without_locking_out_another_address(database):
     assert (refused.status_code, "Too many" in refused.text) == (429, True)
     assert 0 < int(refused["Retry-After"]) <= throttle.WINDOW.total_seconds()
     sign_in("admin", REMOTE_ADDR="192.0.2.7")
+    PasswordAttempt.objects.update(at=F("at") + 12 * throttle.WINDOW)  # the clock is set back
+    assert int(guess()["Retry-After"]) <= throttle.WINDOW.total_seconds()
     PasswordAttempt.objects.update(at=F("at") - throttle.WINDOW)
     sign_in("admin")
     assert not PasswordAttempt.objects.exists()

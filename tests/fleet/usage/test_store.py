@@ -1,6 +1,7 @@
 """Usage records go from Redis into the request log, each exactly once."""
 
 import math
+import time
 from unittest import mock
 
 from django.db import OperationalError
@@ -23,9 +24,16 @@ def waiting():
 
 
 def test_the_schedule_names_tasks_that_exist():
-    scheduled = {entry["task"] for entry in SCHEDULE.values()}
-    assert store_usage.name in scheduled
-    assert scheduled <= set(store_usage.app.tasks)
+    assert store_usage.name in SCHEDULE
+    assert SCHEDULE.keys() <= set(store_usage.app.tasks)
+
+
+def test_a_record_counts_for_every_refusal_that_it_stands_for(api):
+    send("many", at=time.time(), status=429, count=4980)
+    store_usage()
+    totals = api.call("GET", "usage").body["totals"]
+    assert (totals["requests"], totals["failed"]) == (4980, 4980)
+    assert [each["count"] for each in api.list("requests")] == [4980]
 
 
 def test_a_record_delivered_twice_is_stored_once_and_acknowledged(api):

@@ -2,8 +2,9 @@
 
 from bus.topics import USAGE
 from bus.usage import UsageRecord
+from gateway.telemetry.refusals import KEPT_EACH_MINUTE
 from gateway.telemetry.usage import BATCH_RECORDS, UsageBuffer
-from tests.gateway.rig import Rig, prose
+from tests.gateway.rig import Rig, dev_key, prose
 from tests.messages import user
 from tests.parts import eventually
 
@@ -23,6 +24,35 @@ async def test_a_record_has_the_counts_and_no_text(rig):
     assert 0 < streamed.ttft_ms <= streamed.duration_ms
     assert (refused.status, refused.model, refused.endpoint) == (404, "nope", "")
     assert "secret" not in repr(records)
+
+
+async def test_refusals_are_counted_in_full_and_recorded_as_a_sample(rig):
+    await rig.start()
+    await rig.publish(keys=(dev_key(rpm=1), dev_key("other", 2)))
+    for _ in range(300):
+        await rig.chat()
+    await rig.chat(key="other", model="nope")
+    await rig.state.refusals.flush()
+
+    async def all_counted():
+        records = await rig.usage(1)
+        return records if sum(each.count for each in records) == 301 else None
+
+    records = await eventually(all_counted)
+    assert len(records) < KEPT_EACH_MINUTE + 10
+    assert {each.status for each in records if each.count == 1} == {200, 429, 404}
+
+
+async def test_a_stop_sends_the_records_that_waited_for_room(link, monkeypatch):
+    monkeypatch.setattr("gateway.telemetry.usage.FULL_STREAM_ENTRIES", 1)
+    buffer = UsageBuffer("gateway")
+    usual = {"at": 0, "dev_key": 1, "tenant": "t", "api": "", "model": "", "status": 200}
+    for request_id in "ab":
+        buffer.add(UsageRecord(request_id=request_id, **usual))
+        await buffer.deliver(link)
+    assert await link.length(USAGE) == 1
+    await buffer.deliver_all(link)
+    assert await link.length(USAGE) == 2
 
 
 async def test_a_missing_count_is_unknown_and_the_flag_is_named(rig):
