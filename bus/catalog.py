@@ -103,6 +103,16 @@ class Placement(Struct, frozen=True, kw_only=True):
     runtime: str = "ace"
     program_options: ProgramOptions = ProgramOptions()
     role: Role = "both"  # steers the gateway; any engine can do either
+    deployment_uid: str = ""  # tells its deployment from a deleted one of the same name
+
+    @property
+    def log_name(self) -> str:
+        return log_name(self.name, self.deployment_uid)
+
+
+def log_name(engine: str, deployment_uid: str) -> str:
+    """The name of an engine's log in `bus.topics.LOGS`."""
+    return f"{deployment_uid}:{engine}"
 
 
 class Catalog(Struct, frozen=True, kw_only=True):

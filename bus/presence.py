@@ -46,7 +46,7 @@ class HostedEngine(Struct, frozen=True, kw_only=True):
     device: str
     status: EngineStatus
     runtime: str = "ace"
-    threads: int = 0  # its share of the cores when it started
+    threads: int = 0  # its share of the cores when it started; 0 while it cannot start
     crashes: int = 0
 
 

@@ -53,7 +53,7 @@ USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, ma
 WORKERS = Heartbeats("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
 GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
 
-LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by the engine's name
+LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by `log_name`
 
 STORED_RESPONSES = "ace:responses"  # the prefix of the keys that gateway/store/entries.lua keeps
 

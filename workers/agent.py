@@ -112,11 +112,13 @@ class WorkerAgent:
         return [device for engine in self._engines.values() for device in engine.devices]
 
     def _make_launch(self, engine: EngineSupervisor) -> Launch:
+        sharing = [each for each in self._engines.values() if _shares_with(each, engine)]
+        devices = [device for each in sharing for device in each.devices]
         return Launch(
             placement=engine.placement,
             device=",".join(engine.devices),
-            threads=max(1, self._cores // len(self._engines)),
-            neighbours=max(map(self._devices_in_use().count, engine.devices)),
+            threads=max(1, self._cores // len(sharing)),
+            neighbours=max(map(devices.count, engine.devices)),
             host=self._settings.host,
             port=engine.port,
             advertise=self._settings.advertise,
@@ -160,4 +162,13 @@ class WorkerAgent:
         if version != engine.log_tail.version or time.monotonic() > sent_at + _RESEND_LOG_SECONDS:
             self._logs_sent[engine] = (engine.log_tail.version, time.monotonic())
             note = EngineLog(engine.log_tail.lines())
-            await self._link.set_value(LOGS, engine.placement.name, note)
+            await self._link.set_value(LOGS, engine.placement.log_name, note)
+
+
+def _shares_with(other: EngineSupervisor, engine: EngineSupervisor) -> bool:
+    """Whether `other` takes a share of the cores and memory when `engine` starts.
+
+    One that cannot start takes none, except from a failed sibling: the two may recover together.
+    """
+    is_sibling = other.placement.deployment == engine.placement.deployment
+    return not other.cannot_start or (is_sibling and engine.cannot_start)

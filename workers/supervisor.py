@@ -37,6 +37,7 @@ class EngineSupervisor:
         self.devices = devices
         self.port = 0  # kept across restarts, since the URL names the endpoint
         self.status = EngineStatus()
+        self.cannot_start = False  # a start has failed, and none has succeeded since
         self.settled = asyncio.Event()  # set once a start ends in ready, failed or stopping
         self.log_tail = LogTail(
             hidden=worker.secret.program_key(placement.deployment),
@@ -55,7 +56,7 @@ class EngineSupervisor:
             device=",".join(self.devices),
             status=self.status,
             runtime=self.placement.runtime,
-            threads=self._threads,
+            threads=0 if self.cannot_start else self._threads,
             crashes=self._crashes,
         )
 
@@ -100,8 +101,8 @@ class EngineSupervisor:
         self._crashes += 1
         detail = f"Engine {self.placement.name} {describe_exit(code)}."
         log.warning("%s Starting it again.", detail, extra={"engine": self.placement.name})
-        if self.status.state != "ready" and self.log_tail.latest:
-            detail += f" It last said: {self.log_tail.latest}"
+        if self.status.state != "ready":
+            detail += f" {self.log_tail.explain_exit()}"
         self._report(EngineStatus(state="failed", detail=detail))
 
     def _report(self, status: EngineStatus) -> None:
@@ -110,6 +111,10 @@ class EngineSupervisor:
             return
         if status.state != self.status.state or not self.log_tail.version:
             self.log_tail.note(". ".join(filter(None, (status.state.capitalize(), status.detail))))
+        if status.state == "ready":
+            self.cannot_start = False
+        elif status.state == "failed" and self.status.state not in ("ready", "stopping"):
+            self.cannot_start = True
         if status.state in ("ready", "failed", "stopping"):
             self.settled.set()
         self.status = status

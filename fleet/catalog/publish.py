@@ -127,6 +127,7 @@ def placements(deployment: models.Deployment) -> list[wire.Placement]:
             runtime=deployment.runtime,
             program_options=msgspec.convert(options, wire.ProgramOptions),
             role=deployment.role(replica),
+            deployment_uid=deployment.uid,
         )
         for replica, worker in enumerate(deployment.placed_on)
     ]

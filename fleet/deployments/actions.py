@@ -2,6 +2,7 @@
 
 from celery import current_app
 
+from bus.catalog import log_name
 from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
 from fleet.audit.changes import Change
 from fleet.audit.log import record
@@ -28,5 +29,6 @@ def restart(deployment: Deployment) -> list[str]:
 
 
 def log_lines(deployment: Deployment, replica: int) -> tuple[str, ...]:
-    log = on_bus(lambda link: link.get_value(LOGS, deployment.engine_name(replica)))
+    name = log_name(deployment.engine_name(replica), deployment.uid)
+    log = on_bus(lambda link: link.get_value(LOGS, name))
     return log.lines if log else ()

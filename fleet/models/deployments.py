@@ -36,6 +36,11 @@ class Deployment(models.Model):
     def name(self) -> str:
         return self.destination.name
 
+    @property
+    def uid(self) -> str:
+        """No other deployment has it. The id alone may recur after a restore."""
+        return f"{self.pk}-{int(self.created_at.timestamp())}"
+
     def engine_name(self, replica: int) -> str:
         return f"{self.name}-{replica}"
 

@@ -31,7 +31,7 @@ class WorkerRow:
     @property
     def crowded(self) -> bool:
         """Whether CPU engines, which keep their threads as others join, exceed the cores."""
-        threads = [engine.threads for engine in self.worker.engines if engine.device == "cpu"]
+        threads = [e.threads for e in self.worker.engines if e.device == "cpu" and e.threads]
         return sum(threads) > max(self.worker.cores, len(threads))
 
 

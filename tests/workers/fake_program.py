@@ -38,7 +38,7 @@ async def main(arguments):
     draft.rename(draft.with_suffix(".json"))
     print("settings:", os.environ.get("VLLM_API_KEY"), *files.values(), flush=True)
     if "broken" in arguments or (home / "broken").exists():
-        sys.exit("ValueError: no such model")
+        sys.exit("ValueError: no such model\nUserWarning: 1 leaked semaphore\n  warnings.warn(")
     print("weights:  10%|#   |\rweights:  40%|##  |", end="", file=sys.stderr, flush=True)
     while (home / "hold").exists():  # noqa: ASYNC110
         await asyncio.sleep(0.02)

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from bus.catalog import Destination, Placement, ProgramOptions
+from bus.catalog import Destination, Placement, ProgramOptions, log_name
 from bus.topics import LOGS, WORKERS
 from tests.parts import eventually
 from workers.agent import WorkerAgent
@@ -54,7 +54,7 @@ class RunningWorker:
         await eventually(lambda: self.rig.gateways[0].healthy_endpoints("pool") == count)
 
     async def log(self, name="pool-0"):
-        note = await self.rig.link.get_value(LOGS, name)
+        note = await self.rig.link.get_value(LOGS, log_name(name, ""))
         return "\n".join(note.lines) if note else ""
 
 

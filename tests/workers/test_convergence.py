@@ -111,6 +111,16 @@ async def test_engines_that_start_together_divide_the_cores(rig, tmp_path, monke
     assert all("--threads 4" in " ".join(start["arguments"]) for start in starts(tmp_path))
 
 
+async def test_an_engine_that_cannot_start_holds_no_cores(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.agent.count_cores", lambda: 8)
+    monkeypatch.setattr("workers.agent.find_devices", lambda: ("cpu",))
+    async with hosting(rig, {"vllm": install(tmp_path, "vllm")}) as worker:
+        await worker.want(placement(0, "broken"))
+        await worker.reach("failed")
+        await worker.want(placement(0, "broken"), placement(1))
+        assert [engine.threads for engine in await worker.reach("failed", "ready")] == [0, 8]
+
+
 @pytest.mark.parametrize(("gpus", "seen"), [(None, {"3", "5"}), (2, {"3,5", "6,7"})])
 async def test_each_replica_sees_gpus_of_its_own(rig, tmp_path, monkeypatch, gpus, seen):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5, 6, 7")

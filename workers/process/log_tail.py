@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from bus.logs import log_format
+from workers.process.exit_cause import exit_cause
 
 MAX_LINES = 500
 MAX_LINE_LENGTH = 500
@@ -27,12 +28,18 @@ class LogTail:
         self.version = 0  # incremented for each new line
         self.latest = ""  # the last line of the program now running, finished or not
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
+        self._of_this_run: deque[str] = deque(maxlen=MAX_LINES)
         self._unfinished = b""
         self._hidden = hidden
         self._echo = echo
 
     def lines(self) -> tuple[str, ...]:
         return tuple(self._lines)
+
+    def explain_exit(self) -> str:
+        """A sentence on why the latest program exited."""
+        cause = exit_cause(self._of_this_run)
+        return f"It said: {cause}" if cause else "It printed no error; see its log."
 
     def note(self, text: str) -> None:
         """Adds a timestamped line from the worker itself."""
@@ -42,6 +49,7 @@ class LogTail:
         *finished, rest = (self._unfinished + output).split(b"\n")
         for line in filter(None, map(self._clean, finished[-MAX_LINES:])):
             self._add(line)
+            self._of_this_run.append(line)
             self.latest = line
         if self._echo:
             _echo(finished)
@@ -59,6 +67,7 @@ class LogTail:
         os.set_blocking(reading, False)
         loop.add_reader(reading, self._read, reading)
         self.latest = ""
+        self._of_this_run.clear()
         try:
             yield writing
         finally:

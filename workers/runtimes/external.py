@@ -61,7 +61,7 @@ async def run_external_engine(run: RunContext) -> int:
                 await _drain(program.pid, server.port)
                 raise
     ending = f"{executable.name} {describe_exit(await program.wait())} while starting"
-    raise CannotStart(f"{ending}. Its log has more than this last line: {run.log_tail.latest}")
+    raise CannotStart(f"{ending}. {run.log_tail.explain_exit()}")
 
 
 def _executable(run: RunContext) -> Path:

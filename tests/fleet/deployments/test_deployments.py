@@ -9,7 +9,7 @@ from django.db import connection
 from django.shortcuts import render
 from django.test.utils import CaptureQueriesContext
 
-from bus.catalog import EngineOptions, ProgramOptions
+from bus.catalog import EngineOptions, ProgramOptions, log_name
 from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import RUNTIMES
 from bus.secret import credential_digest
@@ -128,10 +128,24 @@ def test_a_drain_ends_with_its_engine(api, background, ending):
 
 def test_each_replica_has_its_own_log(api):
     path = f"deployments/{api.create('deployments', name='d', model='m', replicas=2)['id']}/logs"
-    bus(lambda link: link.set_value(LOGS, "d-1", EngineLog(("one", "two"))))
+    name = log_name("d-1", Deployment.objects.get().uid)
+    bus(lambda link: link.set_value(LOGS, name, EngineLog(("one", "two"))))
     assert api.get(path) == {"engine": "d-0", "lines": []}
     assert api.get(f"{path}?replica=1") == {"engine": "d-1", "lines": ["one", "two"]}
     assert "replica" in api.call("GET", f"{path}?replica=x").body
+
+
+def test_a_new_deployment_does_not_show_the_log_of_a_deleted_one(api):
+    def deploy():
+        return f"deployments/{api.create('deployments', name='d', model='m', worker='w')['id']}"
+
+    worker_runs("w")
+    first = deploy()
+    (placement,) = wait_for(lambda: catalog().placements)
+    bus(lambda link: link.set_value(LOGS, placement.log_name, EngineLog(("old",))))
+    assert api.get(f"{first}/logs")["lines"] == ["old"]
+    api.call("DELETE", first)
+    assert api.get(f"{deploy()}/logs")["lines"] == []
 
 
 def test_pages_take_a_fixed_number_of_queries(console, api):
