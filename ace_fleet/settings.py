@@ -101,6 +101,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
     "fleet.access.roles.PageRoles",
     "fleet.audit.log.audit_middleware",
+    "fleet.pages.return_to.ReturnTo",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
@@ -174,7 +175,8 @@ SPECTACULAR_SETTINGS = {
     "COMPONENT_SPLIT_REQUEST": True,
     "COMPONENT_NO_READ_ONLY_REQUIRED": True,  # a new key's secret is in one reply only
     "PREPROCESSING_HOOKS": ["fleet.api.openapi.without_trailing_slashes"],
-    "POSTPROCESSING_HOOKS": [],  # choices stay with their field, and need no name of their own
+    # Without the default hook, choices stay with their field, and need no name of their own.
+    "POSTPROCESSING_HOOKS": ["fleet.api.samples.add_samples"],
 }
 
 LOGGING = {

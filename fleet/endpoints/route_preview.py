@@ -2,11 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from bus.catalog import Catalog, DevKey, Rule
 from fleet.endpoints.status import Endpoint
+from fleet.models import RoutingRule
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable, in_order
+
+AnyRule = TypeVar("AnyRule", Rule, RoutingRule)
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class RouteChoice:
     upstream_model: str
     priority: int
     share: float  # of conversations, now; 0 for a fallback and for a destination that is down
-    endpoints: list[str]  # those that are healthy and not draining
+    endpoints: list[str]  # those that would serve the request
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,28 @@ def preview(catalog: Catalog, key: DevKey, model: str, endpoints: list[Endpoint]
         rules = in_order(RoutingTable(catalog).rules(key, model), conversation=b"")
     except ApiError as error:
         return Preview(refusal=error.message)
-    usable = [each for each in endpoints if each.healthy and not each.draining]
-    urls = {rule: [e.url for e in usable if e.destination == rule.destination] for rule in rules}
-    shares = _shares([rule for rule in rules if urls[rule]])
+    routable = {
+        rule: [each for each in endpoints if each.destination == rule.destination and each.routable]
+        for rule in rules
+    }
+    share_of = shares([rule for rule in rules if routable[rule]])
     steps = [
         RouteChoice(
-            r.id, r.destination, r.upstream_model or model, r.priority, shares.get(r, 0), urls[r]
+            rule.id,
+            rule.destination,
+            rule.upstream_model or model,
+            rule.priority,
+            share_of.get(rule, 0),
+            [e.url for e in routable[rule] if e.for_rule(model, rule.upstream_model).serving],
         )
-        for r in rules
+        for rule in rules
     ]
     steps.sort(key=lambda choice: (choice.priority, -choice.share, choice.rule))
     return Preview(rules[0].model_alias, steps)
 
 
-def _shares(usable: list[Rule]) -> dict[Rule, float]:
-    """How often each rule comes first, over many conversations."""
+def shares(usable: list[AnyRule]) -> dict[AnyRule, float]:
+    """How often each rule comes first, over many conversations. `usable` is sorted by priority."""
     peers = [rule for rule in usable if rule.priority == usable[0].priority]
     if total := sum(rule.weight for rule in peers):
         return {rule: rule.weight / total for rule in peers}

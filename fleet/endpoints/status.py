@@ -1,8 +1,9 @@
 """How endpoints and deployments are doing: the configuration joined with heartbeats."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from django.http import Http404
 
@@ -12,10 +13,13 @@ from bus.presence import EndpointStatus, GatewayHeartbeat, HostedEngine, WorkerH
 from bus.runtimes import ACE
 from bus.topics import GATEWAYS, WORKERS
 from fleet.clients.bus import on_bus
-from fleet.models import Deployment, Destination, Drain
+from fleet.endpoints.model_names import missing_model
+from fleet.models import Deployment, Destination, Drain, RoutingRule
 
 UNCHECKED = "No gateway has checked it yet."
+NO_REDIS = "Control cannot reach Redis, so its state is not known."
 
+_LABELS = {"unauthorized": "Key refused", "missing_model": "Model missing"}
 _WORST_FIRST = ("failed", "pending", "starting", "downloading", "loading", "stopping", "ready")
 
 
@@ -23,6 +27,7 @@ _WORST_FIRST = ("failed", "pending", "starting", "downloading", "loading", "stop
 class Presence:
     gateways: list[GatewayHeartbeat]
     workers: list[WorkerHeartbeat]
+    known: bool = True  # False: Redis is down, and the lists are empty for that reason
 
     @classmethod
     async def read(cls, link: Link) -> "Presence":
@@ -34,7 +39,7 @@ class Presence:
         try:
             return on_bus(cls.read)
         except BusError:
-            return cls([], [])
+            return cls([], [], known=False)
 
     def engines(self) -> list[HostedEngine]:
         return [engine for worker in self.workers for engine in worker.engines]
@@ -50,8 +55,10 @@ class Endpoint:
     configured_url: str  # the destination's entry that it came from
     destination: str
     engine: str
-    healthy: bool
+    up: bool  # it passes the health checks of at least one gateway
+    problem: str  # a code for why it is not healthy; see `state`
     detail: str
+    models: tuple[str, ...]
     in_flight: int
     queued: int
     draining: bool
@@ -60,12 +67,40 @@ class Endpoint:
     replica: str  # the name of a hosted engine
 
     @property
+    def name(self) -> str:
+        """What usage is summed under."""
+        return self.replica or self.url
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it would serve its rules' requests, were it not drained."""
+        return not self.problem
+
+    @property
+    def routable(self) -> bool:
+        """Whether gateways send it requests. They do so even if it lacks the model."""
+        return self.up and not self.draining
+
+    @property
+    def serving(self) -> bool:
+        return self.healthy and not self.draining
+
+    @property
     def state(self) -> str:
-        if self.draining:
+        if self.draining and self.problem != "checking":
             return "draining" if self.in_flight else "drained"
-        if self.detail == UNCHECKED:
-            return "checking"
-        return "healthy" if self.healthy else "down"
+        return self.problem or "healthy"
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.state, self.state.capitalize())
+
+    def for_rule(self, alias: str, upstream_model: str) -> "Endpoint":
+        """The endpoint as the requests of one rule find it."""
+        if not self.up:
+            return self
+        missing = missing_model(self.engine, self.models, alias, upstream_model)
+        return replace(self, problem="missing_model" if missing else "", detail=missing)
 
 
 @dataclass(frozen=True)
@@ -82,6 +117,10 @@ class Replica:
 
 def endpoints(presence: Presence) -> list[Endpoint]:
     drained = set(Drain.objects.values_list("url", flat=True))
+    asked: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    rules = RoutingRule.objects.values_list("destination", "model_alias__name", "upstream_model")
+    for destination_id, alias, upstream_model in rules.order_by("id"):
+        asked[destination_id].append((alias, upstream_model))
     checks = presence.checks()
     found = []
     for destination in Destination.objects.select_related("deployment").order_by("id"):
@@ -89,10 +128,19 @@ def endpoints(presence: Presence) -> list[Endpoint]:
         for entry, replica in _entries(destination, presence).items():
             # A host name with several addresses is several endpoints, as only gateways know.
             urls = {check.url for check in own if check.configured_url == entry} or {entry}
-            found += [
-                _endpoint(url, entry, replica, destination, own, drained) for url in sorted(urls)
-            ]
-    return found
+            for url in sorted(urls):
+                endpoint = _endpoint(url, entry, replica, destination, own, drained)
+                found.append(_for_all_rules(endpoint, asked[destination.pk]))
+    return found if presence.known else [replace(each, detail=NO_REDIS) for each in found]
+
+
+def _for_all_rules(endpoint: Endpoint, asked: list[tuple[str, str]]) -> Endpoint:
+    """An endpoint is healthy if it has any rule's model. `detail` names one that it lacks."""
+    judged = [endpoint.for_rule(*rule) for rule in asked]
+    failing = [each for each in judged if not each.healthy]
+    if not failing:
+        return endpoint
+    return failing[0] if failing == judged else replace(endpoint, detail=failing[0].detail)
 
 
 def _entries(destination: Destination, presence: Presence) -> dict[str, str]:
@@ -121,8 +169,10 @@ def _endpoint(
         configured_url=entry,
         destination=destination.name,
         engine=next((check.engine for check in own if check.engine), destination.engine),
-        healthy=any(check.healthy for check in own),
+        up=any(check.healthy for check in own),
+        problem=_problem(own),
         detail=max((check.detail for check in own), default=UNCHECKED),
+        models=max((check.models for check in own), key=len, default=()),
         in_flight=sum(check.in_flight for check in own),
         queued=sum(check.queued for check in own),
         draining=url in drained or entry in drained,
@@ -130,6 +180,12 @@ def _endpoint(
         estimate_error=max(errors, default=None),
         replica=replica,
     )
+
+
+def _problem(checks: list[EndpointStatus]) -> str:
+    if not checks:
+        return "checking"
+    return "" if any(check.healthy for check in checks) else "down"
 
 
 def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
@@ -155,6 +211,8 @@ def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
 
 
 def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
+    if not presence.known:
+        return NO_REDIS
     if worker:
         return f"Waiting for worker {worker} to start it."
     if not presence.workers:

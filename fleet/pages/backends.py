@@ -72,6 +72,9 @@ class FleetPage(View):
         if rule is None:
             return self._render(forms.from_posted(_INPUTS, request.POST, serializer.errors))
         announce(request, f"Requests for {rule.model_alias} now go to {rule.destination}.")
+        return self._added(rule)
+
+    def _added(self, rule: RoutingRule) -> HttpResponse:
         return redirect("fleet")
 
     def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
@@ -79,6 +82,16 @@ class FleetPage(View):
         context = {"section": "fleet", "fields": fields, "statuses": found}
         polled = "HX-Request" in self.request.headers
         return render(self.request, f"backends/{'_list' if polled else 'fleet'}.html", context)
+
+
+class AddEnginePage(FleetPage):
+    """The same form under Models, which leads on to the model's page."""
+
+    def _added(self, rule: RoutingRule) -> HttpResponse:
+        return redirect("model", rule.model_alias_id)
+
+    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
+        return render(self.request, "models/add.html", {"section": "models", "fields": fields})
 
 
 @require_POST

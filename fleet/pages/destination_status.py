@@ -25,14 +25,15 @@ class DestinationStatus:
         return ", ".join(titles) or "Not yet detected"
 
     @property
-    def healthy(self) -> int:
-        return sum(endpoint.healthy for endpoint in self.endpoints)
+    def serving(self) -> int:
+        return sum(endpoint.serving for endpoint in self.endpoints)
 
     @property
     def state(self) -> str:
-        if not self.healthy:
-            return "down"
-        return "healthy" if self.healthy == len(self.endpoints) else "degraded"
+        if self.serving:
+            whole = self.serving == len(self.endpoints) and not self.waiting
+            return "healthy" if whole else "degraded"
+        return "checking" if any(each.state == "checking" for each in self.endpoints) else "down"
 
     @property
     def caveats(self) -> list[tuple[str, str]]:

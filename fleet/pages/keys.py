@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.contrib import messages
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views import View
@@ -20,6 +21,7 @@ from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of, tenant_names
+from fleet.pages.model_status import keys_that_reach
 from fleet.pages.snippets import client_snippets
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
@@ -27,7 +29,7 @@ from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
 from gateway.routing.rules import RoutingTable
 
-_CARDS = 20
+_SEARCH_WORDS = 10
 _EFFECTS = {
     Skills(False, False): "Nothing is reused or kept. Requests go to the least loaded endpoint.",
     Skills(True, False): "Only tool schemas and leading system messages are reused.",
@@ -62,10 +64,31 @@ def _switches(*keys: DevKey) -> list[Switches]:
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    page = page_of(request, DevKey.unrevoked().order_by("-id"), _CARDS)
+    search, model = (request.GET.get(name, "").replace("\0", "").strip() for name in ("q", "model"))
+    page = page_of(request, _matching(search, model).order_by("-id"))
     today = Report(WINDOWS["24h"], time.time()).members("dev_key", [str(key.pk) for key in page])
-    rows = list(zip(_switches(*page), today, strict=True))
-    return render(request, "keys/index.html", {"section": "keys", "page": page, "rows": rows})
+    switches = _switches(*page)
+    context = {
+        "section": "keys",
+        "search": search,
+        "model": model,
+        "page": page,
+        "rows": list(zip(switches, today, strict=True)),
+        "caveats": sorted({caveat for each in switches for caveat in each.caveats}),
+    }
+    return render(request, "keys/index.html", context)
+
+
+def _matching(search: str, model: str) -> QuerySet[DevKey]:
+    """The keys that can use `model`, if one is given, and match every word of `search`."""
+    keys = DevKey.unrevoked()
+    for word in search.split()[:_SEARCH_WORDS]:
+        by_secret = Q(hint__endswith=word[-4:]) if word.startswith("sk-ace-") else Q()
+        named = Q(name__icontains=word) | Q(tenant__name__icontains=word)
+        keys = keys.filter(named | Q(hint__iendswith=f"…{word}") | by_secret)
+    if model:
+        keys = keys.filter(pk__in=[key.id for key in keys_that_reach(model, build_catalog())])
+    return keys
 
 
 def usage(request: HttpRequest, pk: int) -> HttpResponse:

@@ -11,12 +11,14 @@ from fleet.catalog.publish import config_transaction
 from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
 from fleet.pages.editor import announce
+from fleet.pages.model_status import ModelStatus, aliases_with_rules, model_statuses
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.usage import UsageSettingsSerializer
 from fleet.usage.reports import Report, names_of
 from fleet.usage.windows import DIMENSIONS, FLEET
 
 _MEMBERS_SHOWN = 15
+_MODELS_SHOWN = 6
 _SETTINGS = (
     forms.Input(
         "price_per_million_tokens",
@@ -47,6 +49,8 @@ def index(request: HttpRequest) -> HttpResponse:
     query = usage_query(request)
     report, scope = query.report(), query.scope()
     context = {"section": "overview", **usage_context(report, scope)}
+    if scope == FLEET and "HX-Request" not in request.headers:
+        context["models"] = _models()
     if scope != FLEET:
         name = names_of(scope.dimension, [scope.member])[scope.member]
         context |= {"scope": scope, "scope_kind": DIMENSIONS[scope.dimension], "scope_name": name}
@@ -58,6 +62,16 @@ def index(request: HttpRequest) -> HttpResponse:
             "key": DevKey.unrevoked().exists(),
         }
     return render(request, "overview/index.html", context)
+
+
+def models(request: HttpRequest) -> HttpResponse:
+    return render(request, "overview/_models.html", {"models": _models()})
+
+
+def _models() -> list[ModelStatus]:
+    """The first few models, beginning with those that are not fully serving."""
+    found = model_statuses(aliases_with_rules())
+    return sorted(found, key=lambda model: model.state == "healthy")[:_MODELS_SHOWN]
 
 
 def _breakdown(request: HttpRequest, report: Report) -> dict[str, Any]:

@@ -10,12 +10,6 @@ from fleet.pages.listing import names, page_of, tenant_names
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
 
 
-def aliases(request: HttpRequest) -> HttpResponse:
-    found = ModelAlias.objects.prefetch_related("rules__destination").order_by("name")
-    context = {"section": "aliases", "page": page_of(request, found)}
-    return render(request, "routing/aliases.html", context)
-
-
 def rules(request: HttpRequest) -> HttpResponse:
     found = RoutingRule.objects.select_related("model_alias", "destination", "tenant", "dev_key")
     page = page_of(request, found.order_by("model_alias__name", "priority", "id"))

@@ -54,7 +54,7 @@ class CopyTracker:
         for pin in PINS.order_by("id"):
             for url, target in targets.of(pin).items():
                 copy = copies.pop((pin.pk, url), None)
-                if not target.endpoint.healthy:
+                if not target.endpoint.up:
                     _mark_cold(copy)
                 elif not target.endpoint.draining:
                     copy = _with_terms(copy or PinCopy(pin=pin, endpoint=url), target.terms(pin))

@@ -77,7 +77,7 @@ def _endpoint_status(pin: Pin, target: Target, copy: PinCopy | None) -> Endpoint
     endpoint = target.endpoint
     where = endpoint.url, endpoint.destination
     current = copy if copy and copy.terms == target.terms(pin) else None
-    if not endpoint.healthy:
+    if not endpoint.up:
         return EndpointPinStatus(
             *where, WAITING, None, endpoint.detail, endpoint.state == "checking"
         )

@@ -97,6 +97,7 @@ class NodeQuery(serializers.Serializer[Any]):
 class FlushSerializer(Strict):
     destination = Name(required=False, allow_null=True)
     tenant = Name(required=False, allow_null=True)
+    dry_run = serializers.BooleanField(default=False, write_only=True, help_text="Only validate.")
 
     def validate_destination(self, name: str | None) -> str | None:
         if name and not Destination.objects.filter(name=name).exists():
@@ -112,7 +113,10 @@ class FlushSerializer(Strict):
 
     def flush(self) -> Flush:
         """Publishes the flush, or raises BusError."""
-        flush = Flush(**self.validated_data)
+        scope = dict(self.validated_data)
+        dry_run, flush = scope.pop("dry_run"), Flush(**scope)
+        if dry_run:
+            return flush
         on_bus(lambda link: link.publish(FLUSHES, [flush]))
         of_tenant = f" (tenant {flush.tenant})" if flush.tenant else ""
         record(Change("flushed", "cache", (flush.destination or "all") + of_tenant))

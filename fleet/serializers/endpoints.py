@@ -17,7 +17,9 @@ class EndpointSerializer(Strict):
     configured_url = serializers.CharField()
     destination = serializers.CharField()
     engine = serializers.CharField()
-    healthy = serializers.BooleanField()
+    state = serializers.CharField(help_text="`healthy`, or else why it is not serving.")
+    serving = serializers.BooleanField(help_text="Whether a routed request would be served.")
+    healthy = serializers.BooleanField(help_text="Whether it would serve, were it not drained.")
     detail = serializers.CharField()
     in_flight = serializers.IntegerField()
     queued = serializers.IntegerField()
@@ -28,9 +30,11 @@ class EndpointSerializer(Strict):
 
 
 class DrainSerializer(Strict):
-    draining = serializers.BooleanField()
+    draining = serializers.BooleanField(required=False)
 
     def update(self, instance: Endpoint, validated_data: dict[str, Any]) -> Endpoint:
+        if "draining" not in validated_data:
+            return instance
         if validated_data["draining"]:
             start_drain(instance)
         else:

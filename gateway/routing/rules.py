@@ -37,11 +37,11 @@ class RoutingTable:
     def aliases(self, key: DevKey) -> dict[str, list[Rule]]:
         """The names that this key may ask for, with the rules behind each."""
         names = sorted({*self._rules, *(name for name in key.models if "*" not in name)})
-        return {name: rules for name in names if (rules := self._find(key, name))}
+        return {name: rules for name in names if (rules := self.find(key, name))}
 
     def rules(self, key: DevKey, model: str) -> list[Rule]:
         """The rules of the alias that `model` names: an exact one, else the longest wildcard."""
-        if rules := self._find(key, model):
+        if rules := self.find(key, model):
             return rules
         names = list(self.aliases(key))
         listed = ", ".join(names[:_MODELS_IN_AN_ERROR]) or "none yet; add a routing rule"
@@ -90,12 +90,13 @@ class RoutingTable:
                 break
             if key.tenant not in tenants:
                 # A wildcard may overlap any of a key's `models`.
-                rules = self._applicable(key, alias) if "*" in alias else self._find(key, alias)
+                rules = self._applicable(key, alias) if "*" in alias else self.find(key, alias)
                 if any(rule.destination in names for rule in rules):
                     tenants.add(key.tenant)
         return tenants
 
-    def _find(self, key: DevKey, model: str) -> list[Rule]:
+    def find(self, key: DevKey, model: str) -> list[Rule]:
+        """As `rules`, but empty where that would refuse."""
         if key.models and not any(matches(pattern, model) for pattern in key.models):
             return []
         if rules := self._applicable(key, model):

@@ -29,7 +29,7 @@ def test_an_operator_adds_a_backend_flips_a_skill_and_sees_an_eviction(fleet):
         wait_for(radix_reaches_the_backend)
 
         page.goto("/keys/")
-        row = page.get_by_role("region", name="browser-")
+        row = page.get_by_role("row", name="browser-")
         switch = row.get_by_role("switch", name="Radix Cache Attention")
         switch.uncheck()
         wait_for(lambda: radix_reaches_the_backend() is False)

@@ -144,7 +144,3 @@ document.addEventListener("htmx:beforeRequest", (event) => {
   const isRead = part.querySelector("[reading], :focus-visible") || !getSelection().isCollapsed;
   if (document.hidden || isRead) event.preventDefault();
 });
-
-document.addEventListener("htmx:afterRequest", ({ detail }) => {
-  if (detail.elt.matches("[data-refreshes]")) detail.elt.classList.toggle("stale", !detail.successful);
-});

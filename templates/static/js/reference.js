@@ -13,10 +13,20 @@ const withoutChrome = () => ({
   components: { InfoContainer: nothing, AuthorizeBtnContainer: nothing, authorizeOperationBtn: nothing },
 });
 
+// A script has no login, so the curl line sends a token. Double quotes let the shell fill it in.
+const curlWithToken = ({ fn: { requestSnippetGenerator_curl_bash: curl } }) => ({
+  fn: {
+    requestSnippetGenerator_curl_bash: (request) =>
+      `${curl(request)} \\\n  -H "Authorization: Bearer $ACE_ADMIN_TOKEN"`,
+  },
+});
+
 SwaggerUIBundle({
   domNode: root,
   url: root.dataset.schema,
-  plugins: [withoutChrome],
+  plugins: [withoutChrome, curlWithToken],
+  requestSnippetsEnabled: true,
+  requestSnippets: { languages: ["curl_bash"], generators: { curl_bash: { title: "curl" } } },
   defaultModelsExpandDepth: -1,
   syntaxHighlight: false,
   validatorUrl: null,

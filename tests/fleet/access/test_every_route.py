@@ -164,7 +164,7 @@ def test_a_viewer_is_shown_no_control_that_would_be_refused(api, callers):
             continue  # reached only by such a control, or meant for all
         page = callers["viewer"].get(path).text.partition("<main")[2]
         page = re.sub(r"<fieldset[^>]* disabled.*?</fieldset>", "", page, flags=re.DOTALL)
-        links = re.findall(r'href="([^"]*/(?:new|delete|rotate)/)"', page)
+        links = re.findall(r'href="([^"]*/(?:new|delete|rotate)/)[?"]', page)
         forms = re.findall(r'<form[^>]*(?:method="post"|hx-post).*?</form>', page, re.DOTALL)
         controls = [
             control

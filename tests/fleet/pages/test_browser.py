@@ -68,7 +68,7 @@ def test_no_page_is_wider_than_a_phone(page, api):
         "requests",
         "settings/fleet",
         "destinations",
-        "aliases",
+        "models",
         "rules",
         "keys",
         "rules/new",

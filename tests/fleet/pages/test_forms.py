@@ -10,7 +10,7 @@ from django.test import override_settings
 from fleet.models import Destination, DevKey, ModelAlias, RoutingRule
 from tests.fleet.control import BACKEND, OUTSIDE, catalog, gateway_sees
 
-SECTIONS = ("destinations", "aliases", "rules", "keys")
+SECTIONS = ("models", "destinations", "rules", "keys")
 
 
 def test_every_empty_page_teaches_the_next_step(console):
@@ -56,7 +56,7 @@ def test_pages_say_what_an_engine_cannot_honour(console):
     console.post("/keys/new/", {"name": "does not", "models": "other"})
     gateway_sees(engine="ollama")
     for path in ("/settings/fleet/", f"/destinations/{Destination.objects.get().pk}/", "/keys/"):
-        assert console.get(path).text.count("Ollama cannot keep tenants apart") == 1, path
+        assert console.get(path).text.count("Ollama has no protected tier") == 1, path
 
 
 def test_snippets_carry_any_alias_intact(console):

@@ -39,9 +39,10 @@ def test_an_admin_adds_a_viewer_who_can_only_look(page, api):
     assert_accessible(page)
     page.get_by_label("Password").fill(PASSWORD)
     press(page, "Sign in")
-    follow(page, "Destinations")
-    expect(page.get_by_role("row", name="gpus")).to_be_visible()
-    expect(page.locator("main a")).to_have_count(0)
+    follow(page, "Models")
+    follow(page, "llama")
+    expect(page.get_by_role("heading", name="gpus")).to_be_visible()
+    expect(page.locator(".route :is(a, button)")).to_have_count(0)
     follow(page, "ada Read-only")
     page.get_by_label("Current password").fill(PASSWORD)
     page.get_by_label("New password").fill("another long password")
@@ -95,7 +96,7 @@ def test_the_routing_pages_are_accessible(page, api):
     assert_accessible(page)
     rule = api.create("routing_rules", **BACKEND)["id"]
     destination = api.list("destinations")[0]["id"]
-    lists = ("/destinations/", "/aliases/", "/rules/")
+    lists = ("/destinations/", "/models/", "/rules/")
     for path in (*lists, f"/destinations/{destination}/", f"/rules/{rule}/"):
         page.goto(path)
         assert_accessible(page)

@@ -75,7 +75,7 @@ def test_a_revoked_key_keeps_its_page(console):
 
 @pytest.mark.slow
 def test_the_overview_refreshes_and_links_to_a_key(page, api):
-    expect(page.get_by_role("link", name="Add a backend")).to_be_visible()
+    expect(page.get_by_role("link", name="Add a model")).to_be_visible()
     page.get_by_role("link", name="Live", exact=True).click()
     key = api.create("dev_keys", name="bot")
     off_the_loop(store_a_miss_and_a_hit, dev_key=key["id"])

@@ -1,6 +1,7 @@
 // The live cache page: frames and the chosen view go to the worker, and its scenes are shown.
 
 import { hostOf } from "../format.js";
+import { report } from "../freshness.js";
 import { Colours } from "./colours.js";
 import { showConversations } from "./conversations.js";
 import { Details } from "./details.js";
@@ -89,14 +90,21 @@ function showState(text, tone) {
   Object.assign(byId("connection"), { textContent: text, className: `state ${tone}` });
 }
 
+function showConnection(connected) {
+  if (connected) showState("Live", "healthy");
+  else showState("Reconnecting", "reconnecting");
+  report("socket", connected ? null : "update");
+}
+
 /** Pausing closes the socket, so no frames pile up. Resuming starts with a snapshot. */
 function togglePause() {
   disconnect = disconnect
     ? disconnect()
     : follow({
         onFrame: (text) => worker.postMessage(text),
-        onConnected: (connected) => (connected ? showState("Live", "healthy") : showState("Reconnecting", "reconnecting")),
+        onConnected: showConnection,
       });
+  report("socket", null);
   showState(disconnect ? "Connecting" : "Paused", "checking");
   byId("pause").textContent = disconnect ? "Pause" : "Resume";
 }

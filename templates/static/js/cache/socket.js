@@ -16,10 +16,10 @@ export function follow({ onFrame, onConnected }) {
       wait = SHORTEST_WAIT_MS;
       onConnected(true);
     };
-    socket.onclose = async ({ code }) => {
+    socket.onclose = ({ code }) => {
       if (stopped) return;
       onConnected(false);
-      if (code === SIGNED_OUT || (wait === LONGEST_WAIT_MS && (await signedOut()))) return location.reload();
+      if (code === SIGNED_OUT) return location.reload();
       setTimeout(connect, wait);
       wait = Math.min(2 * wait, LONGEST_WAIT_MS);
     };
@@ -30,10 +30,4 @@ export function follow({ onFrame, onConnected }) {
     stopped = true;
     socket.close();
   };
-}
-
-// A refused handshake looks just like a server that is down, so ask over HTTP.
-async function signedOut() {
-  const reply = await fetch(location.href, { method: "HEAD" }).catch(() => null);
-  return reply?.redirected;
 }

@@ -1,0 +1,11 @@
+"""Tells an open page whether control still hears from the fleet."""
+
+from django.http import HttpRequest, JsonResponse
+from django.views.decorators.cache import never_cache
+
+from fleet.endpoints.status import Presence
+
+
+@never_cache
+def check(request: HttpRequest) -> JsonResponse:
+    return JsonResponse({"redis": Presence.now().known})
