@@ -31,10 +31,11 @@ async def endpoint(rig, shared_pool):
 async def test_prompts_that_fill_the_pool_together_are_not_told_that_they_are_too_long(
     rig, endpoint
 ):
-    prompts = [user(f"{word} " * (WINDOW // 2)) for word in ("one", "two", "three", "four")]
-    answers = await asyncio.gather(*(rig.chat(each, max_tokens=8) for each in prompts))
+    prompts = [user(f"{word} " * (WINDOW // 5)) for word in ("one", "two", "three", "four")]
+    long_reply = {"max_tokens": WINDOW // 4, "ignore_eos": True}
+    answers = await asyncio.gather(*(rig.chat(each, **long_reply) for each in prompts))
     codes = {answer.json["error"]["code"] for answer in answers if answer.status != 200}
-    assert codes <= {"engine_busy"}
+    assert codes == {"engine_busy"}
     assert endpoint.health.up
     assert (await rig.chat(prompts[0], max_tokens=1)).status == 200
 
