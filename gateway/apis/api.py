@@ -1,13 +1,14 @@
 """The base class of client APIs: translation to and from the OpenAI API that engines serve."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
+from gateway.dialects import GENERIC
 from gateway.dialects.dialect import CHAT, Dialect
-from gateway.errors import ApiError
+from gateway.errors import ApiError, BadRequest
 from gateway.prompt.end_users import end_user_of
-from gateway.prompt.fields import Fields
+from gateway.prompt.fields import Fields, read
 from gateway.prompt.repairs import asks_about_attachment
 from gateway.prompt.sessions import session_of
 from gateway.store import TenantStore
@@ -42,7 +43,10 @@ class ClientApi:
         """Called once, however the request ended, before the client gets the last bytes."""
 
     def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
-        """Edits a copy of `fields` for the engine that is about to get it."""
+        """Edits a copy of `fields` for the engine that is about to get it. Raises BadRequest."""
+        if dialect is not GENERIC and read(self.fields, "web_search_options", Any) is not None:
+            cause = "This model's engine cannot search the web. Remove `web_search_options`."
+            raise BadRequest(cause, "web_search_options")
 
     def needs_attachment(self) -> bool:
         """Whether the user has just attached something, so that a note cannot take its place."""

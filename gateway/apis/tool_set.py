@@ -47,7 +47,10 @@ class ClientTool(NamedTuple):
 
     @property
     def function_name(self) -> str:
-        return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
+        """`functions` is the default namespace: instructions name its tools without it."""
+        if not self.namespace or self.namespace == "functions":
+            return self.name
+        return f"{self.namespace.removesuffix('__')}__{self.name}"
 
 
 class Function(Struct, frozen=True, gc=False):

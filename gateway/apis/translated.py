@@ -85,6 +85,7 @@ class TranslatedApi(ClientApi, ABC):
         return event
 
     def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
+        super().adapt(body, dialect)
         if dialect is not ACE and self.tool_set.depends_on_dialect:
             del body["tools"]
             body.pop("tool_choice", None)

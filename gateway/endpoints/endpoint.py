@@ -59,6 +59,7 @@ class Endpoint:
         self.requires_own_model_name = False  # it answers 404 to any model name but its own
         # The conversations whose `max_tokens` did not fit, each with that limit plus its prompt.
         self.oversized_limits: dict[bytes, int] = {}
+        self.text_only_until: dict[tuple[str, str], float] = {}  # by a tenant's salt and a model
 
         self.running: set[RunningRequest] = set()
         self.attempts = 0

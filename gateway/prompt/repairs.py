@@ -73,15 +73,20 @@ def asks_about_attachment(fields: Fields) -> bool:
     return roles[-1] == "user" and "tool" not in roles and any(map(_attachment_kind, parts))
 
 
-def without_attachments(fields: Fields, keep_last_user_message: bool) -> Raw | None:
-    """The messages with a note in place of each attachment, or None if they have none."""
+def without_attachments(fields: Fields, keep_newest: bool) -> Raw | None:
+    """The messages with a note in place of each attachment, or None if there is none to replace.
+
+    `keep_newest` spares the last message that has attachments.
+    """
     messages, changed = raw_messages(fields), False
     for number in reversed(range(len(messages))):
         message = _object(messages[number])
         parts = _list(message.get("content"))
-        if keep_last_user_message and _string(message.get("role")) == "user":
-            keep_last_user_message = False
-        elif any(map(_attachment_kind, parts)):
+        if not any(map(_attachment_kind, parts)):
+            continue
+        if keep_newest:
+            keep_newest = False
+        else:
             messages[number] = raw({**message, "content": [_as_text_part(each) for each in parts]})
             changed = True
     return raw(messages) if changed else None
@@ -112,15 +117,16 @@ def _repaired_message(encoded: Raw) -> Fields:
     if _string(message.get("role")) in STATIC_ROLES:
         message = _with_text(message, "content", without_billing)
         if parts := _list(message.get("content")):
-            message["content"] = raw([_part_without_billing(part) for part in parts])
+            message["content"] = raw([*filter(None, map(_part_without_billing, parts))] or "")
     if calls := _list(message.get("tool_calls")):
         message["tool_calls"] = raw([_repaired_call(call) for call in calls])
     return message
 
 
 def _part_without_billing(encoded: Raw) -> object:
-    part = _object(encoded)
-    return _with_text(part, "text", without_billing) if part else encoded
+    """None for a part that held nothing else."""
+    part = _with_text(_object(encoded), "text", without_billing)
+    return None if _string(part.get("text")) == "" else part or encoded
 
 
 def _repaired_call(encoded: Raw) -> object:

@@ -8,6 +8,7 @@ import time
 from gateway.endpoints.endpoint import Target
 from gateway.endpoints.health import State
 from gateway.errors import ApiError
+from gateway.proxy.attachments import AttachmentFallback
 from gateway.proxy.fixups import RequestFixups
 from gateway.proxy.isolation import isolation_of
 from gateway.proxy.recorder import AttemptResult, Recorder
@@ -65,11 +66,15 @@ class Attempt:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(endpoint.probed.wait(), DETECTION_SECONDS)
         fixups = RequestFixups(self._request, self.route)
+        attachments = AttachmentFallback(self._request, endpoint, fixups.model)
+        if attachments.is_text_only:
+            await attachments.replace()
         while True:
+            self._request = attachments.request
             try:
                 self._unread = await self._call_engine(fixups)
             except ApiError as error:
-                if fixups.apply(error):
+                if fixups.apply(error) or await attachments.apply(error):
                     continue
                 if error.code == REFUSED_KEY:
                     endpoint.health.suspect()
