@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: up install test test-engines lint
+.PHONY: up install test test-clients test-engines lint
 
 up: install
 	@exec $(BIN)/ace-fleet up $(ARGS)
@@ -15,6 +15,11 @@ install: .venv/installed
 test: .venv/installed-dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
 		-m 'not slow' $(ARGS)
+
+# With real Codex, Claude Code, opencode and the Vercel AI SDK. It needs npm, and 1.5 GB of disk.
+test-clients: .venv/installed-dev
+	npm install --prefix tests/real_clients --no-package-lock --no-audit --no-fund
+	$(BIN)/pytest tests/real_clients/test_agents.py $(ARGS)
 
 # Against real servers: `make test-engines VLLM=path/to/vllm LLAMA_SERVER=path/to/llama-server`.
 test-engines: .venv/installed-dev
