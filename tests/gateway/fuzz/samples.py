@@ -72,6 +72,20 @@ RESPONSES = {
         {"type": "function_call_output", "call_id": "c1", "output": "Empty."},
     ],
 }
+FOUND = [{"type": "function", **FUNCTION, "defer_loading": True}]
+AGENT = {
+    **SHARED,
+    "store": True,
+    "previous_response_id": None,
+    "input": [
+        {"type": "additional_tools", "tools": [{"type": "tool_search", "execution": "client"}]},
+        {"type": "agent_message", "id": "a", "author": "scout", "content": "Look."},
+        {"type": "tool_search_call", "call_id": "c1", "arguments": {"query": "read"}},
+        {"type": "tool_search_output", "call_id": "c1", "tools": FOUND},
+        {"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": {"add": FOUND}},
+        {"type": "hologram", "frames": [1, {"caption": "A"}]},
+    ],
+}
 REQUESTS = {
     "chat/completions": [CHAT],
     "completions": [{**SHARED, "prompt": prompt} for prompt in ("Once", ["a", "b"], [1, 2, 3])],
@@ -79,7 +93,8 @@ REQUESTS = {
     "rerank": [{**SHARED, "query": "a", "documents": ["b"]}],
     "messages": [MESSAGES],
     "messages/count_tokens": [MESSAGES],
-    "responses": [RESPONSES],
+    "responses": [RESPONSES, AGENT],
+    "responses/input_tokens": [RESPONSES],
 }
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}
