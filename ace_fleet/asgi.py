@@ -80,12 +80,14 @@ class Site:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        async with self._gateway or nullcontext(), asyncio.TaskGroup() as tasks:
+        async with asyncio.TaskGroup() as tasks:
             background = tasks.create_task(self._run_background())
-            if self._gateway:
-                await self._gateway.wait_for_catalog()
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
+            # The gateway stops first, so that the observer learns of its last requests.
+            async with self._gateway or nullcontext():
+                if self._gateway:
+                    await self._gateway.wait_for_catalog()
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
             background.cancel()
         await send({"type": "lifespan.shutdown.complete"})
 

@@ -126,8 +126,6 @@ class TreeReport(EngineReport, frozen=True, kw_only=True):
     events: tuple[NodeEvent, ...] = ()
     requests: tuple[tuple[str, int], ...] = ()  # each one's id, and the node that it ended on
     pins: dict[str, int] | None = None  # every pin's tokens, by name; None: as last reported
-    prompt_tokens: int = 0  # both since boot
-    cached_tokens: int = 0
 
 
 class SendSnapshot(Struct, frozen=True, kw_only=True, tag=True):

@@ -65,13 +65,19 @@ class Link:
         messages = self._decode(stream, entries[0][1]) if entries else []
         return messages[-1] if messages else None
 
-    async def oldest(self, stream: Stream[T], count: int) -> list[tuple[bytes, list[T]]]:
+    async def has_entry(self, stream: Stream[T], entry_id: bytes) -> bool:
+        return bool(entry_id and await self.redis.xrange(stream.key, entry_id, entry_id))
+
+    async def oldest(
+        self, stream: Stream[T], count: int, after: bytes = b""
+    ) -> list[tuple[bytes, list[T]]]:
         """The first entries with their ids, for a consumer that deletes what it has stored.
 
         Stops at an entry in a newer format, which stays until the consumer is upgraded.
         """
         entries = []
-        for entry_id, fields in await self.redis.xrange(stream.key, count=count):
+        found = await self.redis.xread({stream.key: after or _START}, count=count)
+        for entry_id, fields in found[0][1] if found else ():
             messages = self._decode(stream, fields)
             if self.codec.is_too_new(stream.key, fields.get(_FIELD, b"")):
                 break
@@ -83,7 +89,14 @@ class Link:
 
     async def follow(self, stream: Stream[T], *, replay: bool) -> AsyncIterator[list[T]]:
         """Yields messages for ever, through outages. With `replay`, those still kept come first."""
-        cursor = _START if replay else None
+        async for _, messages in self.follow_entries(stream, _START if replay else None):
+            yield messages
+
+    async def follow_entries(
+        self, stream: Stream[T], after: bytes | None
+    ) -> AsyncIterator[tuple[bytes, list[T]]]:
+        """Yields the entries after an id, with theirs. b"" is the start, and None the present."""
+        cursor = _START if after == b"" else after
         connected = True
         while True:
             try:
@@ -102,7 +115,7 @@ class Link:
             for entry_id, fields in found[0][1] if found else ():
                 cursor = entry_id
                 if messages := self._decode(stream, fields):
-                    yield messages
+                    yield entry_id, messages
 
     async def announce(self, heartbeats: Heartbeats[T], name: str, heartbeat: T) -> bool:
         """Publishes a heartbeat, and returns whether the previous one had not yet expired."""

@@ -32,9 +32,10 @@ class CandidateScore(Struct, array_like=True, gc=False):
     in_flight: int | None = None
     queued_tokens: int | None = None
     cost: int | None = None
+    replica: str = ""  # the observer fills it in
 
 
-class Line(Struct, array_like=True, gc=False):
+class Line(Struct, array_like=True, omit_defaults=True, gc=False):
     """A line of a message, a piece of a long line, or one tool's schema. Never its text."""
 
     hash: int  # keyed, and of this line alone: it is the same wherever the line stands
@@ -42,7 +43,10 @@ class Line(Struct, array_like=True, gc=False):
     start: int  # in characters; for a tool, its place in the list
     length: int
     size: int  # in bytes, by which tokens are estimated
-    volatile: bool  # it seems to hold a time or an id
+    volatile: bool  # it seems to hold a time or an id. Only then are the next three set
+    values_hash: int = 0  # of those times and ids
+    frame_hash: int = 0  # of the text around them
+    size_after: int = 0  # the bytes after the last of them
 
 
 class MissEvidence(Struct, array_like=True, gc=False):
@@ -68,6 +72,8 @@ class MissEvidence(Struct, array_like=True, gc=False):
     replica: str = ""  # the endpoint's name, if it is a hosted engine
     engine: str = ""  # the endpoint's dialect
     cut_short: bool = False  # the reply ended early, and engines send their counts last
+    tenant_marked: bool = False  # the engine got the prompt behind its tenant's mark
+    reuse_hidden: bool = False  # to keep tenants apart, reuse was turned off or not reported
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -95,9 +101,12 @@ class Diagnosis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spans: list[Span]
     considered: list[CandidateScore]
     holder: str = ""  # the endpoint that lost the prefix, or holds it still
+    holder_replica: str = ""
+    inferred: bool = False  # the holder does not report what it drops
     idle_seconds: float | None = None  # since the prefix was last sent there
     change: Change | None = None
     lines_compared: bool = True
+    unknown_before: float | None = None  # prompts that were sent before then may have gone unseen
 
 
 class Verdict(Struct, frozen=True, kw_only=True):

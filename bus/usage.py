@@ -27,6 +27,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     replica: str | None = None  # a hosted engine's name, which outlasts its URL
     status: int
     error_code: str | None = None  # why it was not served: our code, never the engine's words
+    error_detail: str | None = None  # more of the cause, if it can be told with no prompt text
     stream: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

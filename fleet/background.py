@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from fleet.clients.bus import open_link
 from fleet.clients.gateway import configured_gateway_url
 from fleet.deployments.reconcile import reconcile_forever
-from fleet.live.observer import Observer
+from fleet.live.observer import observe
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.pins.reconciler import PinReconciler
 from fleet.usage.sharing import sample_forever
@@ -26,7 +26,7 @@ async def run_background(own_url: str) -> None:
         jobs: dict[str, Job] = {
             "reconciler": lambda: reconcile_forever(link),
             "sampler": lambda: sample_forever(tree_mirrors),
-            "observer": lambda: Observer(link, tree_mirrors).run(),
+            "observer": lambda: observe(link, tree_mirrors),
             "pin reconciler": lambda: PinReconciler(link, tree_mirrors, gateway_url).run(),
         }
         for name, job in jobs.items():

@@ -1,5 +1,15 @@
 """Why a request was not served, before any client API has put it in its own shape."""
 
+# The messages of other codes may quote a prompt, or an engine that does.
+_IN_OUR_WORDS = (
+    "engine_failed",
+    "engine_refused_key",
+    "model_not_found",
+    "no_endpoint",
+    "rate_limit_exceeded",
+    "request_too_large",
+)
+
 
 class ApiError(Exception):
     def __init__(
@@ -19,6 +29,13 @@ class ApiError(Exception):
         self.param = param
         self.retry_after = retry_after  # seconds
         self.engine_body = engine_body  # the engine's own reply, if it has OpenAI's error shape
+
+    @property
+    def safe_detail(self) -> str | None:
+        """As much of the cause as may be logged and stored."""
+        if self.code == "invalid_request" and self.param:
+            return f"The field at fault is `{self.param}`."
+        return self.message if self.code in _IN_OUR_WORDS else None
 
 
 class BadRequest(ApiError):

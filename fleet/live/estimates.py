@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from bus import cache as wire
-from bus.grant import WARM_UP_PREFIX
+from bus.grant import is_internal
 from bus.tree_rows import reported_event, reported_node
 from gateway.routing.index import Index
 from radix_cache import Prefix, events
@@ -24,8 +24,6 @@ class _EndpointState:
     touched: set[int] = field(default_factory=set)
     pending_events: list[wire.NodeEvent] = field(default_factory=list)
     requests: list[tuple[str, int]] = field(default_factory=list)
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
     next_report: int = 0  # 0 while it is not shown
     seen_at: float = field(default_factory=time.monotonic)
 
@@ -46,13 +44,8 @@ class Estimates:
             self._now = event.at
             self._index.apply(event)
             urls.add(event.endpoint)
-            if isinstance(event, wire.Restarted) or event.request_id.startswith(WARM_UP_PREFIX):
-                continue  # a pin's warm-up fills the tree, but is no part of the hit rate
-            if isinstance(event, wire.Dispatched):
+            if isinstance(event, wire.Dispatched) and not is_internal(event.request_id):
                 self._record_request(event)
-            elif event.cached_tokens is not None:
-                self._states[event.endpoint].prompt_tokens += event.prompt_tokens or 0
-                self._states[event.endpoint].cached_tokens += event.cached_tokens
         return [self._report(url) for url in urls if self._states[url].next_report]
 
     def show(self, outside: Collection[str], hosted: Collection[str]) -> list[wire.TreeReport]:
@@ -107,8 +100,6 @@ class Estimates:
             removed=tuple(each for each in changed if each not in state.rows),
             events=tuple(state.pending_events),
             requests=tuple(state.requests),
-            prompt_tokens=state.prompt_tokens,
-            cached_tokens=state.cached_tokens,
         )
         state.next_report += 1
         state.touched, state.pending_events, state.requests = set(), [], []

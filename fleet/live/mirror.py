@@ -6,6 +6,7 @@ import msgspec
 
 from bus.cache import Node, TreeReport
 from bus.presence import EndpointLoad, QueueStatus
+from fleet.live.hit_counts import Tokens
 from fleet.live.requests_by_node import RequestsByNode
 from fleet.live.thrash import Thrash
 
@@ -19,6 +20,7 @@ class Summary(msgspec.Struct, kw_only=True):
     url: str
     exact: bool  # False: estimated from the requests that gateways sent there
     destination: str = ""
+    replica: str = ""  # the name of a hosted engine
     capacity_tokens: int = 0
     used_tokens: int = 0  # on the device
     host_tokens: int = 0  # host and disk count only nodes with no copy in a faster tier
@@ -28,18 +30,21 @@ class Summary(msgspec.Struct, kw_only=True):
     pinned_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    counted_since: float | None = None  # when the first of those prompts was answered
     thrash: Thrash | None = None
     load: EndpointLoad | None = None
     queue: QueueStatus | None = None  # of its destination
 
 
 class Tree(Summary, kw_only=True):
+    tenants: dict[str, Tokens]  # their shares of `prompt_tokens` and `cached_tokens`
     nodes: Sequence[Node]
 
 
 class Change(Summary, kw_only=True):
     """Apply `removed`, then `nodes`."""
 
+    tenants: dict[str, Tokens] = {}  # those whose counts changed
     removed: Sequence[int] = ()
     nodes: Sequence[Node] = ()
 
@@ -48,6 +53,7 @@ class TreeMirror:
     def __init__(self, url: str, *, exact: bool) -> None:
         self.summary = Summary(url=url, exact=exact)
         self.nodes: dict[int, Node] = {}
+        self.tenants: dict[str, Tokens] = {}
         self.requests = RequestsByNode()
         self.pins: frozenset[str] = frozenset()  # the names of the engine's holds
         self._boot_id = ""
@@ -82,12 +88,12 @@ class TreeMirror:
             _add_to_totals(summary, node, +1)
             self.nodes[node.node_id] = node
         summary.capacity_tokens = report.capacity_tokens
-        summary.prompt_tokens, summary.cached_tokens = report.prompt_tokens, report.cached_tokens
         self._expected = (report.boot_id, report.sequence + 1)
         return Change(**msgspec.structs.asdict(summary), removed=removed, nodes=nodes)
 
     def tree(self) -> Tree:
-        return Tree(**msgspec.structs.asdict(self.summary), nodes=list(self.nodes.values()))
+        nodes = list(self.nodes.values())
+        return Tree(**msgspec.structs.asdict(self.summary), tenants=self.tenants, nodes=nodes)
 
 
 def _add_to_totals(summary: Summary, node: Node | None, sign: int) -> None:

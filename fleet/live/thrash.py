@@ -1,6 +1,5 @@
 """Notices an endpoint that keeps being asked for prefixes that it has evicted."""
 
-from collections import deque
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -28,9 +27,8 @@ class _Bucket:
     prompt_tokens: int = 0
 
 
-class ThrashDetector:
-    def __init__(self) -> None:
-        self._buckets: dict[str, deque[_Bucket]] = {}
+class ThrashDetector(Struct):
+    buckets: dict[str, list[_Bucket]] = {}
 
     def served(self, url: str, at: float, prompt_tokens: int) -> None:
         self._bucket(url, at).prompt_tokens += prompt_tokens
@@ -42,11 +40,11 @@ class ThrashDetector:
 
     def warnings(self, now: float) -> dict[str, Thrash]:
         found = {}
-        for url, buckets in list(self._buckets.items()):
+        for url, buckets in list(self.buckets.items()):
             while buckets and buckets[0].start < now - WINDOW_SECONDS:
-                buckets.popleft()
+                del buckets[0]
             if not buckets:
-                del self._buckets[url]
+                del self.buckets[url]
             requests = sum(bucket.requests for bucket in buckets)
             lost = sum(bucket.lost_tokens for bucket in buckets)
             sent = max(lost, sum(bucket.prompt_tokens for bucket in buckets))
@@ -55,7 +53,7 @@ class ThrashDetector:
         return found
 
     def _bucket(self, url: str, at: float) -> _Bucket:
-        buckets = self._buckets.setdefault(url, deque())
+        buckets = self.buckets.setdefault(url, [])
         if not buckets or at >= buckets[-1].start + _BUCKET_SECONDS:
             buckets.append(_Bucket(at))
         return buckets[-1]

@@ -4,16 +4,23 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 
 from bus.cache import TreeReport
 from fleet.live.frame_queue import FrameQueue
+from fleet.live.hit_counts import EndpointCounts
 from fleet.live.mirror import Change, Tree, TreeMirror
 from fleet.live.queues import QueueView
 from fleet.live.thrash import Thrash
 
 _EVICTIONS_KEPT = 50
+
+
+class Names(NamedTuple):
+    destination: str = ""
+    replica: str = ""
 
 
 class TreeMirrors:
@@ -23,7 +30,7 @@ class TreeMirrors:
 
     def __init__(self) -> None:
         self.mirrors: dict[str, TreeMirror] = {}
-        self._names: Mapping[str, str] = {}
+        self._names: Mapping[str, Names] = {}
         self._evictions: deque[dict[str, object]] = deque(maxlen=_EVICTIONS_KEPT)
         self._queues: set[FrameQueue] = set()
         self._lock = threading.Lock()
@@ -42,7 +49,8 @@ class TreeMirrors:
         replaced = not continues and bool(mirror.nodes or (report.whole and report.nodes))
         with self._lock:
             mirror.summary.exact = exact
-            mirror.summary.destination = self._names.get(report.endpoint, "")
+            names = self._names.get(report.endpoint, Names())
+            mirror.summary.destination, mirror.summary.replica = names
             change = mirror.apply(report, whole=whole)
             self.mirrors[report.endpoint] = mirror
         events = [msgspec.structs.asdict(e) | {"endpoint": report.endpoint} for e in report.events]
@@ -53,13 +61,30 @@ class TreeMirrors:
             self._send_events(events, change)
         return True
 
-    def set_destinations(self, destinations: Mapping[str, str]) -> None:
-        """`destinations` maps an endpoint's URL to the name of its destination."""
-        self._names = destinations
+    def set_names(self, names: Mapping[str, Names]) -> None:
+        """`names` is by URL."""
+        self._names = names
         for url, mirror in self.mirrors.items():
-            if mirror.summary.destination != destinations.get(url, mirror.summary.destination):
-                mirror.summary.destination = destinations[url]
+            summary = mirror.summary
+            if url in names and (summary.destination, summary.replica) != names[url]:
+                summary.destination, summary.replica = names[url]
                 self._send_summary(mirror)
+
+    def set_hit_counts(self, url: str, counts: EndpointCounts) -> None:
+        mirror = self.mirrors.get(url)
+        if mirror is None or mirror.tenants == counts.tenants:
+            return
+        summary, before = mirror.summary, mirror.tenants
+        with self._lock:
+            summary.prompt_tokens = counts.total.prompt_tokens
+            summary.cached_tokens = counts.total.cached_tokens
+            summary.counted_since = counts.since
+            mirror.tenants = dict(counts.tenants)
+        if before.keys() - counts.tenants.keys():
+            self._send_snapshot()  # a change cannot remove a tenant
+        else:
+            changed = dict(counts.tenants.items() - before.items())
+            self._send_events([], Change(**msgspec.structs.asdict(summary), tenants=changed))
 
     def set_thrashing(self, thrashing: Mapping[str, Thrash]) -> None:
         for url, mirror in self.mirrors.items():

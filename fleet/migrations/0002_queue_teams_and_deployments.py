@@ -106,6 +106,11 @@ class Migration(migrations.Migration):
                 name="request_by_replica",
             ),
         ),
+        migrations.AddField(
+            model_name="requestrecord",
+            name="error_detail",
+            field=models.CharField(max_length=300, null=True),
+        ),
         migrations.CreateModel(
             name="SavedState",
             fields=[

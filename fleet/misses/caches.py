@@ -2,15 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from hashlib import blake2b
 from itertools import accumulate, repeat
-from math import gcd
+from math import gcd, inf, nextafter
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from bus.cache import MarksReport
 from bus.misses import CandidateScore, MissEvidence
 from fleet.misses.lru import LruMap
 from fleet.misses.reasons import Loss, PrefixState
+from gateway.dialects import DIALECTS, GENERIC
 
+MAX_ENDPOINTS = 1_024
 MAX_LAST_USES = 80_000
 MAX_MARKS = 40_000
 
@@ -21,32 +26,35 @@ FULL_AT = 0.8  # of a stated capacity: replies take room too
 
 
 class LastUse(NamedTuple):
-    """When an endpoint last cached a segment, with its prompt-token counters at that time."""
+    """The request that last cached a segment, and the endpoint's token counters after it."""
 
     at: float
+    ended_at: float
     sent: int
     computed: int
+    tenant_marked: bool
 
 
-class SharedMaps:
-    """The maps that all endpoints share, so that memory does not grow with the fleet."""
+class SentPrefix(NamedTuple):
+    """The leading segments of a prompt that an endpoint was sent before."""
 
-    def __init__(self) -> None:
-        self.last_uses: LruMap[LastUse] = LruMap(MAX_LAST_USES)
-        self.depths: LruMap[int] = LruMap(MAX_MARKS)  # each mark's position in tokens
-        self.drops: LruMap[tuple[float, Loss]] = LruMap(MAX_MARKS)  # when and how marks were lost
+    hashes: Sequence[int]
+    use: LastUse
 
 
-class CacheHistory:
-    def __init__(self, url: str, maps: SharedMaps) -> None:
-        self.url = url
-        self.boot_id = ""  # only ACE engines report one
-        self.restarted_at = 0.0
-        self._maps = maps
-        self._seed = hash(url)
-        self._sent = self._computed = 0  # prompt tokens so far
-        self._min_capacity = 0  # in tokens, as proven by past hits
-        self._block = 0
+class CacheHistory(Struct):
+    url: str
+    url_seed: int  # XOR makes a mark this URL's own key in a shared map
+    name_seed: int  # the same for a segment, but a replica keeps it when its URL changes
+    replica: str = ""
+    boot_id: str = ""  # only ACE engines report one
+    booted_warm: bool = False  # it started with prefixes from its disk tier
+    restarted_at: float = 0.0
+    last_sent_at: float = 0.0
+    sent: int = 0  # prompt tokens so far
+    computed: int = 0
+    min_capacity: int = 0  # in tokens, as proven by past hits
+    block: int = 0
 
     @property
     def exact(self) -> bool:
@@ -56,96 +64,158 @@ class CacheHistory:
         """The shortfall that block rounding explains. Block size is inferred from hits."""
         if self.exact:
             return HEADER_TOKENS  # a recurrent model resumes at the checkpoint before it
-        block = gcd(self._block, cached_tokens)
+        block = gcd(self.block, cached_tokens)
         return (gcd(block, LARGEST_BLOCK) if block else ASSUMED_BLOCK) + HEADER_TOKENS
 
     def restarted(self, at: float) -> None:
         self.restarted_at = max(self.restarted_at, at)
 
+    def could_have_evicted(self, served: MissEvidence, use: LastUse, tokens: int) -> bool:
+        """Whether what has arrived since `use` may have displaced a prefix of `tokens` tokens."""
+        if DIALECTS.get(served.engine, GENERIC).has_slots and self.sent > use.sent:
+            return True
+        if served.capacity_tokens and tokens > served.capacity_tokens:
+            return True
+        lost = tokens - (served.cached_tokens or 0)
+        room = FULL_AT * served.capacity_tokens if served.capacity_tokens else self.min_capacity
+        return 2 * (self.computed - use.computed) >= lost and self.sent - use.sent + tokens > room
+
+
+class Caches(Struct):
+    """The maps serve all endpoints together, so that memory does not grow with the fleet."""
+
+    endpoints: dict[str, CacheHistory] = {}
+    running_replicas: dict[str, str] = {}  # their names, by URL
+    index_began_at: float = 0.0  # the gateways' index knows nothing of what was sent before
+    last_uses: LruMap[LastUse] = field(default_factory=lambda: LruMap(MAX_LAST_USES))
+    depths: LruMap[int] = field(default_factory=lambda: LruMap(MAX_MARKS))  # of marks, in tokens
+    evicted_at: LruMap[float] = field(default_factory=lambda: LruMap(MAX_MARKS))
+    flushed_at: LruMap[float] = field(default_factory=lambda: LruMap(MAX_MARKS))
+
+    def at(self, url: str) -> CacheHistory:
+        if url not in self.endpoints:
+            if len(self.endpoints) >= MAX_ENDPOINTS:
+                del self.endpoints[next(iter(self.endpoints))]
+            self.endpoints[url] = CacheHistory(url, _seed(url), _seed(url))
+        return self.endpoints[url]
+
+    def serving(self, served: MissEvidence) -> CacheHistory:
+        """The cache that served a request. A replica at a new URL takes its history along."""
+        cache = self.at(served.endpoint)
+        if served.replica and cache.replica != served.replica:
+            if former := self.of_replica(served.replica):
+                del self.endpoints[former.url]
+                cache.restarted(nextafter(former.last_sent_at, inf))
+                cache.sent, cache.computed = former.sent, former.computed
+            cache.replica, cache.name_seed = served.replica, _seed(served.replica)
+        cache.restarted(served.refused_at or 0.0)
+        return cache
+
+    def of_replica(self, name: str) -> CacheHistory | None:
+        return next((each for each in self.endpoints.values() if each.replica == name), None)
+
+    def replica_at(self, url: str) -> str:
+        return self.running_replicas.get(url) or self.at(url).replica
+
     def reported(self, report: MarksReport) -> None:
-        if self.boot_id not in ("", report.boot_id):
-            self.restarted(report.at)
-        self.boot_id = report.boot_id
+        cache = self.at(report.endpoint)
+        if cache.boot_id not in ("", report.boot_id):
+            cache.restarted(report.at)
+        cache.boot_id = report.boot_id
+        if report.sequence == 0:
+            cache.booted_warm = bool(report.held)
         lasts = (memoryview(chain.hashes).cast("q")[-1] for chain in report.dropped)
-        drop: tuple[float, Loss] = report.at, "flushed" if report.flushed else "evicted"
-        self._maps.drops.update((mark ^ self._seed, drop) for mark in lasts)
+        dropped_at = self.flushed_at if report.flushed else self.evicted_at
+        dropped_at.update((mark ^ cache.url_seed, report.at) for mark in lasts)
         for chain in report.held:
             marks, sizes = (memoryview(each).cast("q") for each in (chain.hashes, chain.tokens))
-            self._maps.depths.update(zip(marks, accumulate(sizes), strict=True))
+            self.depths.update(zip(marks, accumulate(sizes), strict=True))
 
-    def last_use(self, hashes: Sequence[int]) -> tuple[int, LastUse | None]:
-        """How many leading segments this endpoint has cached, and the last one's latest use."""
-        last_uses, seed = self._maps.last_uses, self._seed
+    def sent_prefix(self, cache: CacheHistory, hashes: Sequence[int]) -> SentPrefix | None:
+        last_uses, seed = self.last_uses, cache.name_seed
         depth = bisect_left(hashes, True, key=lambda each: last_uses.get(each ^ seed) is None)
-        return depth, last_uses.get(hashes[depth - 1] ^ seed) if depth else None
+        use = last_uses.get(hashes[depth - 1] ^ seed) if depth else None
+        return use and SentPrefix(hashes[:depth], use)
 
     def remember(
         self, served: MissEvidence, hashes: Sequence[int], tokens: int, reused: int
     ) -> None:
-        if served.cached_tokens:
-            self._block = gcd(self._block, served.cached_tokens)
-            self._update_min_capacity(hashes, tokens, served.cached_tokens)
-        self._sent += tokens
-        self._computed += tokens - reused
-        keys = map(self._seed.__xor__, hashes[: served.covered])
-        self._maps.last_uses.update(
-            zip(keys, repeat(LastUse(served.at, self._sent, self._computed)))
-        )
+        cache, cached = self.at(served.endpoint), served.cached_tokens or 0
+        cache.block = gcd(cache.block, cached)
+        prefix = self.sent_prefix(cache, hashes) if cached > FULL_AT * tokens else None
+        if prefix:  # the cache held it, and all that was computed since
+            outlasted = cached + cache.computed - prefix.use.computed
+            cache.min_capacity = max(cache.min_capacity, outlasted)
+        cache.sent += tokens
+        cache.computed += tokens - reused
+        cache.last_sent_at = max(cache.last_sent_at, served.at)
+        use = LastUse(served.at, served.ended_at, cache.sent, cache.computed, served.tenant_marked)
+        keys = map(cache.name_seed.__xor__, hashes[: served.covered])
+        self.last_uses.update(zip(keys, repeat(use)))
 
-    def computed_since(self, use: LastUse) -> int:
-        return self._computed - use.computed
-
-    def prefix_state(
-        self,
-        served: MissEvidence,
-        hashes: Sequence[int],
-        use: LastUse,
-        *,
-        indexed: bool,
-        tokens: int,
+    def state_here(
+        self, served: MissEvidence, prefix: SentPrefix, *, indexed: bool, tokens: int
     ) -> PrefixState:
-        """Why this endpoint failed to reuse a prefix of `tokens` tokens that it had cached."""
-        if use.at < self.restarted_at <= served.ended_at:
-            return "engine_restarted"
-        if self.exact:
-            # The gateway's index may have been a moment behind the engine's report.
-            return self._reported_loss(served, hashes, use) or ("held" if indexed else "evicted")
-        return "evicted" if self._could_have_evicted(served, use, tokens) else "held"
+        """Why the endpoint that served a request did not reuse a prefix that it had cached."""
+        cache = self.at(served.endpoint)
+        if prefix.use.tenant_marked != served.tenant_marked:
+            return "tenant_mark"
+        if loss := self._loss(cache, served, prefix):
+            return loss
+        if prefix.use.ended_at > served.at:
+            return "concurrent"
+        if cache.exact:
+            return "held" if indexed else self._later_loss(cache, served, prefix)
+        return "evicted" if cache.could_have_evicted(served, prefix.use, tokens) else "held"
 
-    def prefix_state_elsewhere(
+    def state_elsewhere(
         self,
+        cache: CacheHistory,
         served: MissEvidence,
-        hashes: Sequence[int],
-        use: LastUse,
+        prefix: SentPrefix,
         seen: CandidateScore | None,
         wanted_tokens: int,
     ) -> PrefixState:
         """The state of a prefix on this endpoint, when the request was routed to another."""
-        if seen and seen.standing in ("down", "failed"):
-            return "held"
-        if use.at < self.restarted_at <= served.ended_at:
+        if seen is None and cache.replica and cache.url not in self.running_replicas:
             return "engine_restarted"
-        if seen and seen.held_tokens is not None and seen.held_tokens < wanted_tokens:
-            return self._reported_loss(served, hashes, use) or "evicted"
-        return "held"
+        loss = self._loss(cache, served, prefix)
+        if seen and seen.standing in ("down", "failed") and loss == "engine_restarted":
+            return "held"  # its being down came first
+        if loss or not seen or seen.held_tokens is None or seen.held_tokens >= wanted_tokens:
+            return loss or "held"
+        if cache.exact:
+            return self._later_loss(cache, served, prefix)
+        return "held" if prefix.use.at < self.index_began_at else "evicted"
 
-    def _reported_loss(
-        self, served: MissEvidence, hashes: Sequence[int], use: LastUse
+    def _loss(self, cache: CacheHistory, served: MissEvidence, prefix: SentPrefix) -> Loss | None:
+        """The loss that is on record between the prefix's last use and this request's end.
+
+        A restart or a flush comes before an eviction, since no larger cache would have helped.
+        """
+        dropped = self._drop(cache, served, prefix, served.ended_at)
+        restarted = prefix.use.at < cache.restarted_at <= served.ended_at
+        return "engine_restarted" if restarted and not (cache.booted_warm and dropped) else dropped
+
+    def _later_loss(self, cache: CacheHistory, served: MissEvidence, prefix: SentPrefix) -> Loss:
+        """For a prefix that is gone. Only a mark's latest drop is kept, and may be a repeat."""
+        return self._drop(cache, served, prefix, inf) or "evicted"
+
+    def _drop(
+        self, cache: CacheHistory, served: MissEvidence, prefix: SentPrefix, until: float
     ) -> Loss | None:
-        """How an ACE engine lost the earliest of these segments that it dropped since `use`."""
-        drops = (self._maps.drops.get(each ^ served.mark_mask ^ self._seed) for each in hashes)
-        return next((loss for at, loss in filter(None, drops) if at > use.at), None)
+        """How an ACE engine said that it dropped any of the prefix, since its last use."""
+        keys = [each ^ served.mark_mask ^ cache.url_seed for each in prefix.hashes]
 
-    def _could_have_evicted(self, served: MissEvidence, use: LastUse, tokens: int) -> bool:
-        """Whether enough tokens have arrived since `use` to fill the cache and evict the prefix."""
-        if served.capacity_tokens and tokens > served.capacity_tokens:
-            return True
-        lost = tokens - (served.cached_tokens or 0)
-        room = FULL_AT * served.capacity_tokens if served.capacity_tokens else self._min_capacity
-        return 2 * self.computed_since(use) >= lost and self._sent - use.sent + tokens > room
+        def happened(dropped_at: LruMap[float]) -> bool:
+            return any(
+                prefix.use.at < at <= until for at in filter(None, map(dropped_at.get, keys))
+            )
 
-    def _update_min_capacity(self, hashes: Sequence[int], tokens: int, cached_tokens: int) -> None:
-        """A nearly full hit proves that the cache holds it plus all that was computed since."""
-        if cached_tokens > FULL_AT * tokens and (use := self.last_use(hashes)[1]):
-            outlasted = cached_tokens + self.computed_since(use)
-            self._min_capacity = max(self._min_capacity, outlasted)
+        if happened(self.flushed_at):
+            return "flushed"
+        return "evicted" if happened(self.evicted_at) else None
+
+
+def _seed(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)

@@ -35,8 +35,8 @@ class Cause:
 
 
 def count_misses(records: Iterable[RequestRecord]) -> None:
-    """Adds the misses to MissTally. Call it once per record, while holding the usage lock."""
-    misses = [each for each in records if each.miss_cause not in ("", "first_seen")]
+    """Tallies the misses that have advice. Call it once per record, holding the usage lock."""
+    misses = [each for each in records if each.miss_cause in ADVICE]
     if not misses:
         return
     stored = MissTally.objects.filter(

@@ -27,7 +27,7 @@ def explanation_of(record: RequestRecord) -> Explanation | None:
     return Explanation(
         title=wording.TITLES.get(cause, "No miss"),
         explanation=wording.explain(cause, record.lost_tokens, diagnosis),
-        advice=wording.ADVICE.get(cause, ""),
+        advice=wording.advise(cause, diagnosis),
         change=diagnosis.change,
         spans=diagnosis.spans,
         considered=diagnosis.considered,

@@ -10,7 +10,8 @@ from fleet.misses.changes import Comparison
 MIN_SHARED_TOKENS = 16  # within a first segment; every chat template shares a few
 
 Loss = Literal["engine_restarted", "flushed", "evicted"]
-PrefixState = Literal[Loss, "held"]
+# concurrent: the request that brought it had not ended. tenant_mark: only one of the two had it.
+PrefixState = Literal[Loss, "held", "concurrent", "tenant_mark"]
 
 
 class CachedPrefix(NamedTuple):
@@ -25,11 +26,15 @@ class CachedPrefix(NamedTuple):
 class MissInputs:
     endpoint: str
     cached_tokens: int | None
+    cut_short: bool  # the reply ended before the engine's counts
+    reuse_hidden: bool  # to keep tenants apart
+    proven_shared: bool  # the engine reused more than a chat template could explain
     obeys_skills: bool  # true for an ACE engine
     covered: int  # segments that the key's skills let it reuse
     segments: int
     sent_before: int  # leading segments that the tenant had sent
     fell_short: bool  # fewer than `sent_before` were reused, beyond rounding
+    sent_unkept: bool  # the last of `sent_before` was sent under skills that did not keep it
     paused: bool = False  # the queue gave the conversation's room away after its last turn
     copies: Sequence[CachedPrefix]  # the longest first
     comparison: Comparison
@@ -47,8 +52,10 @@ def decide(inputs: MissInputs) -> Decision:
         return Decision("first_seen")
     if _blocked_by_skills(inputs):
         return Decision("skill_off")
+    if inputs.reuse_hidden:
+        return Decision("unknown", "isolated")
     if inputs.cached_tokens is None:
-        return Decision("unknown")
+        return Decision("unknown", "cut_short" if inputs.cut_short else "")
     if inputs.fell_short:
         return _explain_shortfall(inputs)
     if change:
@@ -57,7 +64,9 @@ def decide(inputs: MissInputs) -> Decision:
 
 
 def _shares_a_prefix(inputs: MissInputs) -> bool:
-    return bool(inputs.sent_before) or inputs.comparison.unchanged_tokens >= MIN_SHARED_TOKENS
+    comparison = inputs.comparison
+    in_lines = comparison.same_opening or comparison.unchanged_tokens >= MIN_SHARED_TOKENS
+    return bool(inputs.sent_before) or in_lines or inputs.proven_shared
 
 
 def _blocked_by_skills(inputs: MissInputs) -> bool:
@@ -74,14 +83,18 @@ def _blocked_by_skills(inputs: MissInputs) -> bool:
 
 
 def _explain_shortfall(inputs: MissInputs) -> Decision:
-    if not inputs.copies:
+    if not inputs.copies and inputs.sent_unkept:
         return Decision("skill_off", "not_kept")
+    if not inputs.copies:
+        return Decision("unknown", "forgotten")
     own = next((each for each in inputs.copies if each.endpoint == inputs.endpoint), None)
     others = [each for each in inputs.copies if each is not own]
-    if own and own.state != "held":
+    if own and own.state in get_args(Loss):
         return _explain_loss(own, inputs)
     if holder := next((each for each in others if each.state == "held"), None):
         return Decision("rerouted", copy=holder)
+    if own and own.state != "held":
+        return Decision("engine_mismatch", own.state, own)
     if own:
         # An outside engine's evictions are only inferred, so the queue's word counts for more.
         paused = inputs.paused and not inputs.obeys_skills

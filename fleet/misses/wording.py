@@ -1,5 +1,7 @@
 """A verdict in words: what happened to one request, and what to do about each cause."""
 
+from datetime import UTC, datetime
+
 from bus.engine import TOOLS
 from bus.misses import CandidateScore, Change, Diagnosis
 
@@ -17,6 +19,11 @@ REASONS = {
 }
 TITLES = REASONS | {
     "not_kept": "Not kept when first sent",
+    "cut_short": "Reply ended before its counts",
+    "isolated": "Reuse hidden to keep tenants apart",
+    "tenant_mark": "Tenant mark turned on or off",
+    "forgotten": "Cause not known",
+    "concurrent": "Sent twice at once",
     "time_or_id": "A time or id early in the prompt",
     "tools_reordered": "Tools reordered",
     "tools_changed": "Tools changed",
@@ -26,60 +33,76 @@ TITLES = REASONS | {
 ADVICE = {
     "skill_off": "Turn on Radix Cache Attention for this key, to reuse any shared prefix.",
     "not_kept": "Turn on Radix Cache Attention for every key that sends this prompt.",
-    "unknown": "Start the engine with its flag for reporting cached tokens; Custom OSS Fleet "
-    "names it.",
+    "unknown": "If the engine has a flag for reporting cached tokens, Custom OSS Fleet names it: "
+    "start the engine with that flag.",
     "engine_restarted": "If you did not restart it, look in the engine's log for a crash.",
     "flushed": "The cache fills again by itself. The audit log says who flushed it.",
     "paused": "More conversations were active than the cache holds, so they took turns. The "
     "planner shows what one more engine or a host tier would add.",
     "evicted": "Give the engine a larger KV cache, or add an engine. The planner shows what "
     "each would gain.",
-    "rerouted": "If this is frequent, the holder is overloaded or unhealthy: add an engine, or "
-    "fix that one.",
-    "engine_mismatch": "Check that prefix caching is on in the engine, and that its chat "
-    "template does not print the time or rewrite earlier turns.",
+    "rerouted": "A drain or a changed rule costs this once. If it keeps happening, see on a "
+    "request's page whether the holder was busy or down.",
+    "engine_mismatch": "Unless it was restarted or cleared from outside the fleet, check that its "
+    "prefix caching is on, and that its chat template does not print the time or rewrite turns.",
+    "isolated": "Give each tenant a destination of its own, or send plain chat requests.",
+    "concurrent": "Let one request with a new prefix finish before you send the others.",
     "time_or_id": "Put the changing part last, or make it change less often.",
     "tools_reordered": "Send the tools in one fixed order, with their keys in one order too.",
     "tools_changed": "Send the same tools with every request: they stand before all else.",
     "history_trimmed": "Trim rarely and by a lot, not a little on every turn.",
     "edited": "Put the changing part last.",
-    "first_seen": "",
 }
+# Why the holder of a prefix did not get the request, and what to do about that.
 _ABSENCES = {
-    "weighed": "was busier",
-    "failed": "failed this request",
-    "down": "was down",
-    "draining": "was draining",
-    "standby": "is only a fallback",
+    "weighed": ("was busier", "If this is frequent, add an engine."),
+    "failed": ("failed this request", "Look in its log."),
+    "down": ("was down", "If you did not stop it, look in its log."),
+    "draining": ("was draining", ""),
+    "standby": ("is only a fallback", ""),
+    "unindexed": ("the gateway's index had no record of that", ""),
+    "unlisted": ("was not among the endpoints considered", ""),
 }
 
 
 def explain(cause: str, lost_tokens: int, diagnosis: Diagnosis) -> str:
-    change, holder = diagnosis.change, diagnosis.holder
+    change = diagnosis.change
     if change and cause == change.kind:
         return _explain_change(change)
-    tokens = f"{lost_tokens:,} tokens of this prompt"
+    holder, tokens = diagnosis.holder_replica or diagnosis.holder, f"{lost_tokens:,} tokens"
+    held = f"{holder} held about {tokens} of this prompt"
+    sent = f"About {tokens} of this prompt were sent before"
+    evicted = "has probably evicted" if diagnosis.inferred else "evicted"
     sentence = {
-        "": "It reused all that had been sent before.",
-        "first_seen": "This prompt shares nothing with an earlier one to this model.",
-        "skill_off": f"{tokens} were sent before, but the key's skills do not cover them.",
-        "not_kept": f"{tokens} were sent before, but under skills that did not keep them.",
+        "": "No loss was found: the engine reused about as much as had been sent before.",
+        "first_seen": "Control remembers no prompt to this model that has much in common with it.",
+        "skill_off": f"{sent}, but the key's skills do not cover them.",
+        "not_kept": f"{sent}, but under skills that did not keep them.",
         "unknown": "Part of this prompt was sent before, but the engine did not report its reuse.",
-        "engine_restarted": f"{holder} held {tokens}, and has restarted since.",
-        "flushed": f"{holder} held {tokens}, and its cache has been flushed since.",
-        "paused": f"{holder} held {tokens}, but the queue gave their room to another "
+        "cut_short": "Part of this prompt was sent before. An engine reports its reuse at the end "
+        "of a reply, and this reply ended early, so its reuse is not known.",
+        "isolated": "Part of this prompt was sent before. Several tenants share this engine, and "
+        "neither a salt nor a mark keeps them apart here, so reuse is off or not reported.",
+        "tenant_mark": f"{sent}, but the tenant mark in front of it has been turned on or off.",
+        "forgotten": f"{sent}, but control no longer knows to which endpoint.",
+        "engine_restarted": f"{held}, and has been stopped or restarted since.",
+        "flushed": f"{held}, and its cache has been flushed since.",
+        "paused": f"{held}, but the queue gave their room to another "
         f"conversation{_idle(diagnosis)}.",
-        "evicted": f"{holder} held {tokens}, and evicted them{_idle(diagnosis)}.",
-        "rerouted": f"{holder} holds {tokens}, but {_absence(diagnosis)}.",
-        "engine_mismatch": f"{holder} should hold {tokens}, yet computed them again.",
+        "evicted": f"{held}, and {evicted} them{_idle(diagnosis)}.",
+        "rerouted": f"{held}, but {_absence(diagnosis)[0]}.",
+        "engine_mismatch": f"{holder} was sent about {tokens} of this prompt before, yet computed "
+        "them again. No restart or eviction is known that would explain it.",
+        "concurrent": f"{sent}, by a request that was probably still running on {holder}.",
     }[cause]
-    if cause == "engine_mismatch" and not diagnosis.idle_seconds:
-        sentence += " The request that brought them may still have been running."
     if change:
         sentence += f" Besides: {_explain_change(change)}"
-    if not diagnosis.lines_compared and cause in ("", "first_seen"):
-        sentence += " The gateway was too busy to look for text that had only moved."
-    return sentence
+    return sentence + _doubts(diagnosis) if cause in ("", "first_seen") else sentence
+
+
+def advise(cause: str, diagnosis: Diagnosis) -> str:
+    """The advice for one request, which may be more specific than that for its cause."""
+    return _absence(diagnosis)[1] if cause == "rerouted" else ADVICE.get(cause, "")
 
 
 def why_chosen(considered: list[CandidateScore]) -> str:
@@ -126,6 +149,23 @@ def _idle(diagnosis: Diagnosis) -> str:
     return f" in the {span} since they were last sent" if seconds >= 1 else ""
 
 
-def _absence(diagnosis: Diagnosis) -> str:
-    standings = {each.url: each.standing for each in diagnosis.considered}
-    return _ABSENCES.get(standings.get(diagnosis.holder, ""), "was not among this key's endpoints")
+def _doubts(diagnosis: Diagnosis) -> str:
+    """What could have hidden a miss."""
+    doubts = ""
+    if diagnosis.unknown_before:
+        moment = datetime.fromtimestamp(diagnosis.unknown_before, UTC)
+        doubts += f" Control does not know all that was sent before {moment:%-d %b, %H:%M:%S} UTC,"
+        doubts += " when it started."
+    if not diagnosis.lines_compared:
+        doubts += " The gateway was too busy to look for text that had only moved."
+    return doubts
+
+
+def _absence(diagnosis: Diagnosis) -> tuple[str, str]:
+    holder = next((each for each in diagnosis.considered if each.url == diagnosis.holder), None)
+    if holder is None:
+        return _ABSENCES["unlisted"]
+    chosen = next(each for each in diagnosis.considered if each.standing == "chosen")
+    if holder.standing == "weighed" and (holder.held_tokens or 0) <= (chosen.held_tokens or 0):
+        return _ABSENCES["unindexed"]
+    return _ABSENCES.get(holder.standing, _ABSENCES["unlisted"])

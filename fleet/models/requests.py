@@ -33,6 +33,7 @@ class RequestRecord(models.Model):
     queue_ms = models.FloatField(default=0)
     error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
     replica = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is an outside engine
+    error_detail = models.CharField(max_length=300, null=True)  # noqa: DJ001 - as `error_code`
 
     class Meta:
         # One for each filter of the log, in the log's order.

@@ -1,8 +1,9 @@
 """Each `error_code` of the request log in words: a title, and what happened and what to do."""
 
+from http.client import responses
 from typing import NamedTuple
 
-from bus.usage import HUNG_UP_CODE
+from bus.usage import HUNG_UP, HUNG_UP_CODE
 
 
 class Wording(NamedTuple):
@@ -64,3 +65,12 @@ ERROR_CODES = {
         "timeout may be too short.",
     ),
 }
+
+
+def error_wording(code: str | None, status: int) -> Wording | None:
+    """None for a request that was served. A record of release 0.1.0 has a status, but no code."""
+    if status == 200 and not code:
+        return None
+    known = ERROR_CODES.get(HUNG_UP_CODE if status == HUNG_UP else code or "")
+    answer = f"{status} {responses.get(status, '')}".strip()
+    return known or Wording("Not served", f"It was answered with {answer}.")

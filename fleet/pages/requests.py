@@ -6,15 +6,17 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from rest_framework.exceptions import NotFound
 
+from bus.grant import COMPARISON_PREFIX
 from bus.misses import Span
 from bus.usage import HUNG_UP
 from fleet.misses import wording
 from fleet.misses.causes import ranked
 from fleet.misses.explanation import explanation_of
 from fleet.models import DevKey, RequestRecord
-from fleet.pages.error_codes import ERROR_CODES
+from fleet.pages.error_codes import ERROR_CODES, error_wording
 from fleet.pages.listing import ROWS
 from fleet.serializers.requests import NO_MISS, LogQuery
+from fleet.usage.reports import names_of
 from fleet.usage.request_log import LogPage
 
 _KEYS_OFFERED = 500
@@ -39,10 +41,8 @@ def index(request: HttpRequest) -> HttpResponse:
         raise Http404 from None
     dev_key = query.validated_data.get("dev_key")
     keys = dict(DevKey.objects.order_by("name").values_list("pk", "name")[:_KEYS_OFFERED])
-    shown = {record.dev_key for record in page.records} | {dev_key or 0}
-    keys |= dict(DevKey.objects.filter(pk__in=shown).values_list("pk", "name"))
-    if dev_key is not None:
-        keys.setdefault(dev_key, f"Key {dev_key}")
+    shown = {record.dev_key for record in page.records} | ({dev_key} - {None})
+    keys |= {int(pk): name for pk, name in names_of("dev_key", set(map(str, shown))).items()}
     context = {
         "section": "requests",
         "typed": request.GET,
@@ -66,7 +66,7 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
         return render(request, "requests/absent.html", context, status=404)
     diagnosis = explanation_of(record)
     context |= row_of(record) | {
-        "key": DevKey.objects.filter(pk=record.dev_key).first(),
+        "key": names_of("dev_key", [str(record.dev_key)])[str(record.dev_key)],
         "diagnosis": diagnosis,
         "bar": _bar(diagnosis.spans) if diagnosis else [],
     }
@@ -75,7 +75,8 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
 
 def row_of(record: RequestRecord) -> dict[str, Any]:
     """A row of the request log: the record, its outcome, and that outcome's CSS class."""
-    error = ERROR_CODES.get(record.error_code or "")
+    error = error_wording(record.error_code, record.status)
+    is_copy = record.request_id.startswith(COMPARISON_PREFIX)
     if error:
         outcome, tone = error.title, "" if record.status == HUNG_UP else "failed"
     elif record.miss_reason:
@@ -83,11 +84,9 @@ def row_of(record: RequestRecord) -> dict[str, Any]:
         tone = "" if record.miss_reason in ("first_seen", "unknown") else "degraded"
     elif record.diagnosis:
         outcome, tone = "No miss", "healthy"
-    elif record.status == 200:
-        outcome, tone = "Not cacheable", ""
     else:
-        outcome, tone = "Not served", "failed"
-    return {"record": record, "outcome": outcome, "tone": tone, "error": error}
+        outcome, tone = "Comparison copy" if is_copy else "Not cacheable", ""
+    return {"record": record, "outcome": outcome, "tone": tone, "error": error, "is_copy": is_copy}
 
 
 def _bar(spans: list[Span]) -> list[dict[str, Any]]:

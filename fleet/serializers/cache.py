@@ -57,10 +57,16 @@ class QueueSerializer(serializers.Serializer[Any]):
     longest_wait_seconds = serializers.FloatField()
 
 
+class TenantTokensSerializer(serializers.Serializer[Any]):
+    prompt_tokens = serializers.IntegerField()
+    cached_tokens = serializers.IntegerField()
+
+
 class TreeSerializer(serializers.Serializer[Any]):
     url = serializers.CharField()
     exact = serializers.BooleanField()
     destination = serializers.CharField()
+    replica = serializers.CharField(help_text="Empty for an outside engine.")
     capacity_tokens = serializers.IntegerField()
     used_tokens = serializers.IntegerField()
     host_tokens = serializers.IntegerField()
@@ -70,6 +76,8 @@ class TreeSerializer(serializers.Serializer[Any]):
     pinned_tokens = serializers.IntegerField()
     prompt_tokens = serializers.IntegerField()
     cached_tokens = serializers.IntegerField()
+    counted_since = serializers.FloatField(allow_null=True)
+    tenants = serializers.DictField(child=TenantTokensSerializer())
     thrash = ThrashSerializer(allow_null=True)
     load = LoadSerializer(allow_null=True)
     queue = QueueSerializer(allow_null=True)

@@ -31,6 +31,7 @@ class SpanSerializer(serializers.Serializer[Any]):
 
 class ConsideredSerializer(serializers.Serializer[Any]):
     url = serializers.CharField()
+    replica = serializers.CharField(help_text="Empty for an outside engine.")
     standing = serializers.ChoiceField(get_args(CandidateStatus))
     held_tokens = serializers.IntegerField(allow_null=True)
     in_flight = serializers.IntegerField(allow_null=True)

@@ -31,7 +31,8 @@ _REQUEST_COLUMNS = (
     *("request_id", "at", "dev_key", "tenant", "api", "model", "model_alias", "destination"),
     *("endpoint", "status", "stream", "prompt_tokens", "cached_tokens", "completion_tokens"),
     *("ttft_ms", "duration_ms", "user_agent", "miss_reason", "miss_cause", "lost_tokens"),
-    *("queue_ms", "error_code", "replica", "tokens_estimated", "dev_key_name", "count"),
+    *("queue_ms", "error_code", "error_detail", "replica", "tokens_estimated", "count"),
+    "dev_key_name",
 )
 
 

@@ -46,7 +46,11 @@ def sample(tree_mirrors: TreeMirrors, now: float) -> None:
     additions[FLEET, now].tree_samples = 1
     for tree in trees:
         for tenant, tokens in (+shared_tokens(tree.nodes)).items():
-            for scope in FLEET, Scope("endpoint", tree.url), Scope("tenant", tenant):
+            for scope in (
+                FLEET,
+                Scope("endpoint", tree.replica or tree.url),
+                Scope("tenant", tenant),
+            ):
                 additions[scope, now].shared_tokens += tokens
     with transaction.atomic():
         UsageSettings.locked()

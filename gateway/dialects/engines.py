@@ -68,6 +68,7 @@ _ROWS = (
         owners=("llamacpp",),
         reuse_off={"cache_prompt": False},
         reports_reuse_in="timings.cache_n",
+        has_slots=True,
         progress_counters=("llamacpp:n_decode_total",),
     ),
     Dialect(

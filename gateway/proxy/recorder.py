@@ -12,6 +12,7 @@ from bus.misses import MissEvidence
 from bus.usage import HUNG_UP, HUNG_UP_CODE, NO_KEY, UsageRecord
 from gateway.limits.admission import Admission
 from gateway.proxy.client import Outcome
+from gateway.proxy.isolation import isolation_of
 from gateway.proxy.router import Route, cached_model
 from gateway.request import ParsedRequest, RequestHead
 from gateway.state import GatewayState
@@ -98,6 +99,7 @@ class Recorder:
                     evidence, request, cache, result.route.uncached_tokens
                 )
         internal = is_internal(head.request_id)
+        error = None if outcome.status == HUNG_UP else outcome.error
         record = UsageRecord(
             request_id=head.request_id,
             at=head.arrived_at,
@@ -111,6 +113,7 @@ class Recorder:
             replica=(result and result.route.endpoint.address.replica) or None,
             status=outcome.status,
             error_code=_error_code(outcome),
+            error_detail=error.safe_detail if error else None,
             stream=bool(request and request.stream),
             prompt_tokens=counts.prompt,
             cached_tokens=counts.cached,
@@ -174,6 +177,7 @@ def _miss_evidence(
 ) -> MissEvidence:
     """Describes a served request to the observer, which explains its misses."""
     route = result.route
+    isolation = isolation_of(request, route, route.endpoint.rejected_fields)
     chain = request.chain(cache_name, len(request.prompt.hashes))
     mark_mask = _first_hash(chain.hashes) ^ _first_hash(route.chain.hashes)
     return MissEvidence(
@@ -194,6 +198,8 @@ def _miss_evidence(
         replica=route.endpoint.address.replica,
         engine=route.endpoint.dialect.name,
         cut_short=outcome.status != 200,
+        tenant_marked=isolation.marked,
+        reuse_hidden=isolation.no_reuse,
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,33 +17,50 @@ from gateway.prompt.fields import Fields
 from gateway.prompt.messages import decode_messages, json_array, raw_messages, split_parts
 from gateway.prompt.segments import BYTES_PER_TOKEN, completion_text
 from gateway.request import ParsedRequest
+from gateway.telemetry.times_and_ids import MASK, masked
 
 MAX_CHARACTERS = 131_072
 MAX_LINES = 2_048
 LONG_LINE = 128  # a longer line is cut, since a repeat of this length must fill a whole piece
 MAX_PIECE = 256
 LOOK_BACK = 1_024  # to find the first cut after a point, one must have seen the cut before it
-MAX_SEARCHED = 8_192  # characters, for a time or an id
+# The characters that are searched for a time or an id. The least covers a short prompt whole.
+MIN_SEARCHED = 1_280
+MAX_SEARCHED = 8_192
 
-_VOLATILE = re.compile(r"\d:\d\d|\d\d[-/]\d\d[-/]\d\d|\b(?=[a-f]*\d)[\da-f]{8}|\d{6}", re.I)
+_MASKS = re.compile(f"{MASK}+")
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
-Piece = tuple[int, int, str]  # a message, an offset, and the text there
+
+class Piece(NamedTuple):
+    message: int
+    start: int
+    text: str
+    masked: str = ""  # the text with its times and ids masked, as far as it was searched
 
 
 def tail_lines(request: ParsedRequest, matched_segments: int, key: bytes) -> list[Line]:
     """The lines that begin after the matched segments, as far as the limits go."""
     lines: list[Line] = []
     read = 0
-    # Whatever changed did so in the first segment that does not match.
-    searched = min(BYTES_PER_TOKEN * request.prompt.sizes[matched_segments], MAX_SEARCHED)
-    for message, start, text in islice(_tail(request, matched_segments), MAX_LINES):
-        volatile = read <= searched and bool(_VOLATILE.search(text, 0, 2 * MAX_PIECE))
-        data = text.encode()
-        lines.append(Line(keyed_hash(data, key), message, start, len(text), len(data), volatile))
-        if (read := read + len(text)) >= MAX_CHARACTERS:
+    for piece in islice(_tail(request, matched_segments), MAX_LINES):
+        lines.append(_line(piece, key))
+        read += len(piece.text)
+        if read >= MAX_CHARACTERS:
             break
     return lines
+
+
+def _line(piece: Piece, key: bytes) -> Line:
+    message, start, text, masked_text = piece
+    data = text.encode()
+    line = Line(keyed_hash(data, key), message, start, len(text), len(data), MASK in masked_text)
+    if line.volatile:
+        values = [text[slice(*each.span())] for each in _MASKS.finditer(masked_text)]
+        line.values_hash = keyed_hash(MASK.join(["", *values]).encode(), key)
+        line.frame_hash = keyed_hash(_MASKS.sub(MASK, masked_text).encode(), key)
+        line.size_after = len(text[masked_text.rindex(MASK) + 1 :].encode())
+    return line
 
 
 def keyed_hash(data: bytes, key: bytes) -> int:
@@ -98,10 +115,16 @@ def _tail(request: ParsedRequest, matched_segments: int) -> Iterator[Piece]:
     else:
         message, within = request.prompt.places[matched_segments - 1]
         number, offset = (message + 1, 0) if within is None else (message, within)
+    # Whatever changed did so in the first segment that does not match.
+    unsearched = BYTES_PER_TOKEN * request.prompt.sizes[matched_segments] + MAX_PIECE
+    unsearched = min(max(unsearched, MIN_SEARCHED), MAX_SEARCHED)
     for message, (text, calls) in enumerate(_texts(request, number), number):
-        yield from ((message, start, line) for start, line in cut(text, offset))
+        searched = masked(text[offset : offset + unsearched])
+        unsearched -= len(searched)
+        for start, line in cut(text, offset):
+            yield Piece(message, start, line, searched[start - offset : start - offset + len(line)])
         if calls:
-            yield message, len(text), msgspec.json.encode(calls, order="sorted").decode()
+            yield Piece(message, len(text), msgspec.json.encode(calls, order="sorted").decode())
         offset = 0
 
 
@@ -111,7 +134,7 @@ def _tools(fields: Fields) -> Iterator[Piece]:
         if isinstance(tool, dict):
             tool.pop("cache_control", None)
         # Sorted, so that a tool whose keys were shuffled is known again.
-        yield TOOLS, place, msgspec.json.encode(tool, order="sorted").decode()
+        yield Piece(TOOLS, place, msgspec.json.encode(tool, order="sorted").decode())
 
 
 def _texts(request: ParsedRequest, first: int) -> Iterator[tuple[str, Any]]:

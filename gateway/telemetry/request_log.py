@@ -8,8 +8,7 @@ from bus.usage import UsageRecord
 from gateway.errors import ApiError
 from gateway.tracing import Trace, trace_id
 
-_LEFT_OUT = ("at", "count", "model", "user_agent")
-_IN_OUR_WORDS = ("engine_failed", "engine_refused_key", "no_endpoint")  # others may quote a prompt
+_LEFT_OUT = ("at", "count", "model", "user_agent", "error_detail")
 
 log = logging.getLogger(__name__)
 
@@ -26,5 +25,5 @@ def log_request(record: UsageRecord, trace: Trace, error: ApiError | None) -> No
     if trace:
         fields["trace_id"] = trace_id(trace)
     if error:
-        fields["error"] = error.message if error.code in _IN_OUR_WORDS else error.code
+        fields["error"] = error.message if error.status >= 500 and error.safe_detail else error.code
     log.log(level, "Answered %d.", record.status, extra=fields)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import uvicorn
 from django.apps import apps
+from django.db import connections
 
 from ace_fleet.asgi import Site
 from benchmarks.rig.process import free_port
-from bus.cache import Node, NodeEvent, SendSnapshot, TreeReport
+from bus.cache import Answered, Node, NodeEvent, SendSnapshot, TreeReport
 from bus.presence import (
     EndpointStatus,
     EngineStatus,
@@ -22,7 +23,7 @@ from bus.presence import (
     HostedEngine,
     WorkerHeartbeat,
 )
-from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, TREES, WORKERS, Heartbeats
+from bus.topics import CATALOG, COMMANDS, FLUSHES, GATEWAYS, INDEX, TREES, WORKERS, Heartbeats
 from fleet.background import run_background
 from fleet.clients.bus import on_bus
 from fleet.live.tree_mirrors import TreeMirrors, tree_mirrors
@@ -109,9 +110,15 @@ class Api:
 
 
 def bus(call):
-    """`on_bus` from another thread, since Playwright keeps an event loop running on this one."""
+    return off_loop(on_bus, call)
+
+
+def off_loop(function, *arguments):
+    """Calls on another thread, since Playwright keeps an event loop running on this one."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(on_bus, call).result()
+        done = thread.submit(function, *arguments)
+        thread.submit(connections.close_all)
+        return done.result()
 
 
 def catalog():
@@ -183,6 +190,12 @@ class ReportingEngine:
         asked = commands().count(SendSnapshot(endpoint=self.url))
         wait_for(lambda: commands().count(SendSnapshot(endpoint=self.url)) > asked)
         self.report(*nodes, whole=True)
+
+    def answer(self, tenant, prompt_tokens, cached_tokens):
+        """A gateway tells of one of this engine's replies. The fleet's own has no tenant."""
+        counts = {"prompt_tokens": prompt_tokens, "cached_tokens": cached_tokens}
+        known = {"request_id": "r", "gateway": "g", "endpoint": self.url, "at": time.time()}
+        bus(lambda link: link.publish(INDEX, [Answered(**known, **counts, counted_for=tenant)]))
 
     def report(self, *nodes, **fields):
         report = TreeReport(

@@ -1,10 +1,8 @@
 // A chart's axes: where their ticks go, and how values are written.
 
+import { utc } from "./format.js";
+
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-const utc = (parts) => {
-  const format = new Intl.DateTimeFormat("en-GB", { timeZone: "UTC", ...parts });
-  return (seconds) => format.format(1000 * seconds);
-};
 const date = utc({ day: "numeric", month: "short" });
 const clock = utc({ timeStyle: "short" });
 const exactClock = utc({ timeStyle: "medium" });

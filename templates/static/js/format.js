@@ -7,7 +7,16 @@ export const count = (number) => whole.format(number);
 export const compact = (number) => (number < 100_000 ? whole : short).format(number);
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (part, all) => (all ? `${((100 * part) / all).toFixed(1)}%` : "–");
-export const hostOf = (url) => url.replace(/^\w+:\/\//, "");
+
+/** A replica goes by its name, since its port may change. An outside engine has only its address. */
+export const nameOf = ({ url, replica }) => replica || url.replace(/^\w+:\/\//, "");
+export const titleOf = (endpoint) => `${endpoint.destination || "Engine"} · ${nameOf(endpoint)}`;
+
+/** A formatter of Unix time. The whole console shows UTC. */
+export function utc(parts) {
+  const format = new Intl.DateTimeFormat("en-GB", { timeZone: "UTC", ...parts });
+  return (seconds) => format.format(1000 * seconds);
+}
 
 const TIERS = { device: "On the device", host: "In host memory", disk: "On disk" };
 const RETENTIONS = { normal: "", session: ", for a session", protected: ", protected", pinned: ", pinned" };

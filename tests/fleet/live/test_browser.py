@@ -38,9 +38,8 @@ def test_a_tree_is_watched_selected_zoomed_coloured_and_filtered(page):
         node(3, 2, 50, tier="host", tenant=TENANT),
         node(4, retention="session"),
         requests=(("first", 1), ("second", 3), ("elsewhere", 4)),
-        prompt_tokens=750,
-        cached_tokens=300,
     )
+    engine.answer(TENANT, 750, 300)
     for request_id in ("first", "second", "elsewhere"):
         log_request(request_id, {})
     expect(page.locator("#gauges")).to_contain_text("Hit rate 40.0%")
@@ -77,6 +76,35 @@ def test_a_tree_is_watched_selected_zoomed_coloured_and_filtered(page):
     page.get_by_label("Show tenant").select_option("default")
     expect(page.locator("#evictions li")).to_have_count(0)
     wait_for(lambda: not pixels(page, PINNED))
+
+
+def test_the_figures_follow_the_tenant_and_agree_after_a_restart_of_control(page, server, api):
+    browser = page.context.new_cdp_session(page)
+    browser.send("Emulation.setTimezoneOverride", {"timezoneId": "Asia/Tokyo"})
+    engine = ReportingEngine().join(node(1, tokens=300, tenant="acme"), node(2, tenant="other"))
+    page.goto("/cache/")
+    for reply in [("acme", 1000, 900), ("other", 1000, 100), ("no cache", 2000, 0), ("", 50, 0)]:
+        engine.answer(*reply)
+    totals = page.locator("#totals dd:not(.hint)")
+    expect(totals).to_have_text(["25.0%", "1,000", "40.0%", "2"])
+    page.get_by_label("Show tenant").select_option("no cache")
+    expect(totals).to_have_text(["0.0%", "0", "0.0%", "0"])
+    page.get_by_label("Show tenant").select_option("acme")
+    expect(totals).to_have_text(["90.0%", "900", "30.0%", "1"])
+    expect(page.locator("#gauges")).to_contain_text("Hit rate 90.0%")
+    expect(page.locator("#gauges code")).to_have_text("local-0")
+
+    engine.report(events=(event("evict", 3, tenant="acme", at=3600),))
+    expect(page.locator("#evictions li")).to_contain_text("01:00:00 UTC")
+    expect(page.locator("#evictions li")).to_contain_text("acme · local-0")
+
+    server.__exit__()
+    server.__enter__().start_background()
+    engine.answer_snapshot_request(node(1, tokens=300, tenant="acme"))
+    engine.answer("acme", 1000, 1000)
+    expect(totals).to_have_text(["95.0%", "1,900", "30.0%", "1"])
+    assert api.trees()[engine.url]["prompt_tokens"] == 5000
+    page.errors[:] = [error for error in page.errors if "ERR_CONNECTION_" not in error]
 
 
 def test_pause_flush_and_reconnect(page, server, api):

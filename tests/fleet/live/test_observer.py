@@ -105,9 +105,10 @@ def test_joining_in_mid_flow_loses_and_doubles_nothing(server, api, engine):
 def serve(request_id, hashes, cached_tokens):
     chain = Chain("acme", array("q", hashes).tobytes(), array("q", [100] * len(hashes)).tobytes())
     shared = {"request_id": request_id, "gateway": "g", "endpoint": OUTSIDE, "at": time.time()}
+    counts = {"prompt_tokens": 100 * len(hashes), "cached_tokens": cached_tokens}
     events = [
         Dispatched(**shared, chain=chain, capacity_tokens=400),
-        Answered(**shared, prompt_tokens=100 * len(hashes), cached_tokens=cached_tokens),
+        Answered(**shared, **counts, counted_for="acme"),
     ]
     bus(lambda link: link.publish(INDEX, events))
 

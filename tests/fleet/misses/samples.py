@@ -1,15 +1,12 @@
 """Usage records and verdicts, as gateways and the observer put them on the bus."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
-
-from django.db import connections
 
 from bus.misses import CandidateScore, Change, Diagnosis, Span, Verdict
 from bus.topics import USAGE, VERDICTS
 from bus.usage import UsageRecord
 from fleet.usage.store import store_waiting_usage
-from tests.fleet.control import OUTSIDE, bus
+from tests.fleet.control import OUTSIDE, bus, off_loop
 
 _CONSIDERED = [
     CandidateScore(OUTSIDE, "chosen", 0),
@@ -47,6 +44,4 @@ def send_verdict(request_id, **fields):
 def log_request(request_id, record, **verdict):
     send_record(request_id, **record)
     send_verdict(request_id, **verdict)
-    with ThreadPoolExecutor(1) as thread:  # Playwright keeps an event loop running on this one
-        thread.submit(store_waiting_usage).result()
-        thread.submit(connections.close_all)
+    off_loop(store_waiting_usage)

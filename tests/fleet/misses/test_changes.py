@@ -1,12 +1,14 @@
 """`prompt_changed`: where the prompt changed, what kind of change it is, and what is none."""
 
 import random
+import re
 
 import pytest
 
 from bus.topics import MISS_EVIDENCE
 from fleet.misses.wording import explain
 from gateway.telemetry import miss_buffer
+from gateway.telemetry.times_and_ids import MASK, masked
 from tests.gateway.rig import prose
 from tests.messages import assistant, system, user
 
@@ -125,3 +127,57 @@ async def test_a_gateway_with_no_time_for_lines_says_so(rig, monkeypatch):
     await rig.start()
     verdict = await rig.judged(system(TEXTS["lines"]))
     assert (verdict.reason, verdict.diagnosis.lines_compared) == ("first_seen", False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("09:15", "09:16"),
+        ("9 am", "10 pm"),
+        ("Monday", "Wednesday"),
+        ("Tuesday, March 3, 2026", "Wednesday, April 15, 2026"),
+        ("the third of May", "the twenty-first of June"),
+        ("Thu Dec 31 23:59:59 2026", "Fri Jan  1 00:00:07 2026"),
+        ("31. Dezember 2026", "1. Januar 2027"),
+        ("3 de marzo de 2026", "14 de abril de 2026"),
+        ("2026年3月3日", "2026年11月14日"),
+        ("3.3.2026", "14.11.2026"),
+        ("2026-03-03T09:15:22.123Z", "2026-03-04T10:00:01.007Z"),
+        ("req_5f3a9c1e77b2", "req_0a1b2c3d4e5f"),
+    ],
+)
+def test_times_dates_and_ids_are_masked_whole(before, after):
+    frames = {
+        re.sub(f"{MASK}+", MASK, masked(f"It is {each}; be brief.")) for each in (before, after)
+    }
+    [frame] = frames
+    assert MASK in frame
+    assert frame.endswith("; be brief.")
+
+
+def test_plain_text_is_not_masked():
+    text = "you may march to version 1.2.3 in 5 markets, round to 3 decimals, and walk 200 miles."
+    assert masked(text) == text
+
+
+async def test_a_date_in_words_is_a_date_and_an_edit_beside_one_is_not(rig):
+    await rig.start()
+
+    def prompt(date, name):
+        return system(f"Today is {date} and you speak with {name}\n{TEXTS['lines']}"), user("Hi")
+
+    await rig.chat(*prompt("Tuesday, March 3", "Ann"))
+    assert (await rig.judged(*prompt("Wednesday, March 4", "Ann"))).cause == "time_or_id"
+    assert (await rig.judged(*prompt("Wednesday, March 4", "Bob"))).cause == "edited"
+
+
+async def test_a_time_in_a_short_prompt_is_a_change_only_if_text_repeats_after_it(rig):
+    await rig.start()
+    for minute in (15, 16):
+        first = await rig.judged(
+            system(f"It is 09:{minute}. Be brief and kind."), user(f"{minute}?")
+        )
+        last = await rig.judged(system("Be kind."), user(f"Which train is next at 09:{minute}?"))
+        question = user(f"Look up order 1234{minute} for me please.")
+        small_part = await rig.judged(system(TEXTS["lines"]), question)
+    assert (first.cause, last.cause, small_part.cause) == ("time_or_id", "", "")

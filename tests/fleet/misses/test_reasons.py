@@ -2,8 +2,9 @@
 
 import pytest
 
-from bus.catalog import Skills
+from bus.catalog import Rule, Skills
 from fleet.misses.lru import LruMap
+from fleet.misses.wording import advise
 from tests.gateway.rig import dev_key, prose
 from tests.messages import assistant, system, user
 from tests.parts import eventually
@@ -111,6 +112,44 @@ async def test_a_request_is_rerouted_when_the_endpoint_with_its_prefix_is_unavai
     assert (verdict.reason, verdict.diagnosis.holder) == ("rerouted", home)
     standings = {each.url: each.standing for each in verdict.diagnosis.considered}
     assert (standings.pop(home), *standings.values()) == (absence, "chosen")
+    assert bool(advise(verdict.cause, verdict.diagnosis)) == (absence == "failed")
+
+
+async def test_a_second_alias_of_one_model_finds_and_reuses_the_first_ones_prompts(rig):
+    await rig.start(engines=4)
+    await rig.publish(rules=(*rig.catalog.rules, Rule(id=2, model_alias="too", destination="pool")))
+    for number in range(4):
+        prompt = user(prose(f"document {number}", 3000))
+        first, second = await rig.chat(prompt), await rig.chat(prompt, model="too")
+        assert second.endpoint == first.endpoint
+        assert (await rig.verdict(second)).reason is None
+
+
+async def test_reuse_that_the_history_cannot_explain_is_no_first_sight(rig):
+    engine = await rig.start(respond=claiming(24))
+    assert await rig.reason(*FIRST) == "first_seen"  # a template's opening
+    engine.respond = claiming(1376)
+    assert await rig.reason(user(prose("elsewhere", 5500))) is None
+
+
+async def test_what_keeps_tenants_apart_is_not_blamed_on_the_engine(rig):
+    await rig.start(owned_by="llamacpp")
+    await rig.chat(*FIRST)
+    await rig.publish(keys=KEYS)
+    assert [(await rig.judged(*FIRST)).cause for _ in range(2)] == ["tenant_mark", ""]
+    for _ in range(2):
+        answer = await rig.post({"model": "chat", "prompt": RULES["content"]}, "completions")
+    assert (await rig.verdict(answer)).cause == "isolated"
+
+
+async def test_two_requests_at_once_do_not_blame_the_engine(rig):
+    engine = await rig.start(respond=claiming(0))
+    await rig.chat(user("Hi"))
+    engine.respond, engine.fault = None, "stall"
+    async with rig.open({"model": "chat", "messages": FIRST, "stream": True}) as running:
+        await running.content.readline()
+        engine.respond, engine.fault = claiming(0), None
+        assert (await rig.judged(*FIRST)).cause == "concurrent"
 
 
 def test_memory_is_bounded_and_forgets_the_oldest():

@@ -86,7 +86,7 @@ def test_the_overview_refreshes_and_links_to_a_key(page, api):
     page.get_by_role("link", name="Set a price").click()
     page.get_by_label("Price of a million").fill("ten")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("valid number")
+    expect(page.get_by_role("alert")).to_contain_text("is not a number")
     page.get_by_label("Price of a million").fill("1000")
     page.keyboard.press("Enter")
     expect(page.locator(".figures").last).to_contain_text("$0.90")

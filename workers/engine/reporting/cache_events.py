@@ -35,7 +35,6 @@ class CacheReporter:
         self._boot_id = boot_id
         self._deployment = deployment
         self._mark_numbers, self._tree_numbers = count(), count()
-        self._totals = (0, 0)
         self._pins: dict[str, int] = {}
         self._flushed = False  # since the last report of marks
         self._publishers: tuple[_Publisher[Any], ...] = (
@@ -123,12 +122,11 @@ class CacheReporter:
         )
 
     def _tree_report(self, whole: bool) -> TreeReport | None:
-        cache, scheduler = self._engine.cache, self._engine.scheduler
+        cache = self._engine.cache
         changes = cache.journal.changes(whole=whole)
-        before, self._totals = self._totals, (scheduler.prompt_tokens, scheduler.cached_tokens)
         pins_before, self._pins = self._pins, cache.retention.pins
         pins_due = whole or self._pins != pins_before
-        if not (pins_due or changes.nodes or changes.events or self._totals != before):
+        if not (pins_due or changes.nodes or changes.events or changes.requests):
             return None
         return TreeReport(
             **self._common_fields(self._tree_numbers, whole),
@@ -138,8 +136,6 @@ class CacheReporter:
             events=changes.events,
             requests=changes.requests,
             pins=self._pins if pins_due else None,
-            prompt_tokens=scheduler.prompt_tokens,
-            cached_tokens=scheduler.cached_tokens,
         )
 
     def _common_fields(self, numbers: "count[int]", whole: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 // Each endpoint's conversations against its capacity, and each destination's queue.
 
-import { compact, count, duration, eachRow, hostOf, plural, show } from "../format.js";
+import { compact, count, duration, eachRow, nameOf, plural, show } from "../format.js";
 
 const STATES = ["running", "idle", "waiting"];
 const PRIORITIES = ["interactive", "normal", "batch"];
@@ -13,13 +13,14 @@ export function showConversations(card, endpoints) {
   eachRow(card.querySelector("#queues"), "queue-row", [...queues.values()], showQueue);
 }
 
-function showLoad(row, { url, destination, load }) {
+function showLoad(row, endpoint) {
+  const { destination, load } = endpoint;
   const { capacity_tokens: capacity, waiting_tokens: waiting, max_in_flight: limit } = load;
   const held = load.running_tokens + load.idle_tokens;
   const tokens = capacity ? `${compact(held)} of ${compact(capacity)} tokens held` : "Capacity unknown, so no room is held";
   show(row, {
     name: destination || "Engine",
-    url: hostOf(url),
+    url: nameOf(endpoint),
     conversations: STATES.map((state) => `${count(load[state])} ${state}`).join(" · "),
     tokens: waiting ? `${tokens}; ${compact(waiting)} waiting` : tokens,
     limit: limit ? `At most ${plural(limit, "request")} at once` : "",

@@ -1,6 +1,6 @@
 // The panel for the selected node, with the requests that ran through it.
 
-import { count, duration, hostOf, kept, plural, show } from "../format.js";
+import { count, duration, kept, plural, show } from "../format.js";
 
 const ASK_EVERY_MS = 2000;
 
@@ -26,7 +26,7 @@ export class Details {
   }
 
   #describe() {
-    const { id, url, gone, tokens, start, hits, last_accessed, ref_count, tier, retention, tenant, members, total } = this.#node;
+    const { id, endpointName, gone, tokens, start, hits, last_accessed, ref_count, tier, retention, tenant, members, total } = this.#node;
     show(this.#panel.querySelector("header"), { title: `Node ${id}` });
     if (gone) return;
     show(this.#panel.querySelector("dl"), {
@@ -36,7 +36,7 @@ export class Details {
       below: `${plural(total - tokens, "token")} in ${plural(members - 1, "node")}`,
       kept: kept({ tier, retention }),
       tenant,
-      endpoint: hostOf(url),
+      endpoint: endpointName,
     });
   }
 

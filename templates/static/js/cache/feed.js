@@ -1,11 +1,11 @@
 // The list of recent evictions.
 
-import { duration, fromTemplate, hostOf, plural, show } from "../format.js";
+import { duration, fromTemplate, plural, show, utc } from "../format.js";
 
 const MAX_ROWS_HIGHLIGHTED = 5;
 const BURST_PAUSE_MS = 400; // nobody reads a list that is replaced more often
 
-const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const clock = utc({ timeStyle: "medium" });
 
 export class Feed {
   #list;
@@ -41,14 +41,14 @@ export class Feed {
   }
 }
 
-function row({ tokens, at, reason, age, hits, tenant, endpoint }, highlighted) {
+function row({ tokens, at, reason, age, hits, tenant, endpointName }, highlighted) {
   const element = fromTemplate("eviction-row");
   element.classList.toggle("arriving", highlighted);
   show(element, {
     what: `Evicted ${plural(tokens, "token")}`,
-    time: clock.format(at * 1000),
+    time: `${clock(at)} UTC`,
     why: `${reason} · idle ${duration(age)} · ${plural(hits, "hit")}`,
-    where: `${tenant} · ${hostOf(endpoint)}`,
+    where: `${tenant} · ${endpointName}`,
   });
   return element;
 }

@@ -2,6 +2,7 @@
 // as the branches through it. What is too small to see is merged, so that the number of bars
 // depends on the canvas and not on the tree.
 
+import { titleOf } from "../format.js";
 import { flagsOf } from "./tree.js";
 
 const TALLEST_ROW = 44;
@@ -30,7 +31,7 @@ export function layOut(trees, { width, height, tenant, focus }) {
   const [bars, captions] = [[], []];
   let y = 0;
   bands.forEach((band, number) => {
-    if (captioned) captions.push({ y, name: band.summary.destination, url: band.summary.url });
+    if (captioned) captions.push({ y, text: titleOf(band.summary) });
     y += captioned ? CAPTION_HEIGHT : 0;
     // A third of the room is shared evenly, so that a quiet endpoint is seen beside a busy one.
     const share = (2 * rows[number]) / (3 * allRows) + 1 / (3 * bands.length);

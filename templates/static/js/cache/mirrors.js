@@ -29,5 +29,6 @@ export class TreeMirrors {
     if (!this.trees.has(change.url)) this.trees.set(change.url, new Tree());
     this.trees.get(change.url).apply(change);
     for (const { tenant } of change.nodes) this.tenants.add(tenant);
+    for (const tenant of Object.keys(change.tenants)) this.tenants.add(tenant);
   }
 }

@@ -1,6 +1,6 @@
 // The live cache page: frames and the chosen view go to the worker, and its scenes are shown.
 
-import { hostOf } from "../format.js";
+import { titleOf } from "../format.js";
 import { report } from "../freshness.js";
 import { Colours } from "./colours.js";
 import { showConversations } from "./conversations.js";
@@ -56,9 +56,9 @@ worker.onmessage = ({ data: scene }) => {
   colours.show(controls.colour.value, tenants);
   icicle.show(scene);
   refreshTip();
-  offer(controls.endpoint, endpoints.map(({ url, destination }) => [url, `${destination || "Engine"} · ${hostOf(url)}`]));
+  offer(controls.endpoint, endpoints.map((each) => [each.url, titleOf(each)]));
   offer(controls.tenant, tenants.map((name) => [name, name]).sort());
-  showTotals(byId("totals"), shown);
+  showTotals(byId("totals"), shown, scene.tenant);
   showGauges(byId("gauges"), endpoints);
   showConversations(byId("conversations"), shown);
   showThrash(byId("thrash"), endpoints);
@@ -66,9 +66,9 @@ worker.onmessage = ({ data: scene }) => {
   feed.show(scene.evictions);
   byId("zoom-out").hidden = !scene.zoomed;
   byId("tree").hidden = byId("occupancy").hidden = endpoints.length === 0;
-  byId("tree").classList.toggle("bare", endpoints.every(({ nodes }) => !nodes));
+  byId("tree").classList.toggle("bare", scene.empty);
   byId("no-engines").hidden = endpoints.length > 0;
-  byId("no-traffic").hidden = endpoints.length === 0 || endpoints.some(({ nodes }) => nodes);
+  byId("no-traffic").hidden = endpoints.length === 0 || !scene.empty;
 };
 
 worker.onerror = () => {

@@ -1,6 +1,6 @@
 // Draws one frame of an icicle.
 
-import { compact, hostOf } from "../format.js";
+import { compact } from "../format.js";
 import { FLAGS } from "./tree.js";
 
 export const AXIS_HEIGHT = 22;
@@ -23,9 +23,9 @@ export function paintAxis(ctx, palette, { start, span, step }, width, height) {
   ctx.textAlign = "left";
 }
 
-export function paintCaption(ctx, palette, { name, url, y }) {
+export function paintCaption(ctx, palette, { text, y }) {
   ctx.fillStyle = palette.text;
-  ctx.fillText(`${name || "Engine"} · ${hostOf(url)}`, 6, y + 14);
+  ctx.fillText(text, 6, y + 14);
 }
 
 export function paintBar(ctx, palette, swatch, bar, box) {

@@ -5,6 +5,16 @@ export const FLAGS = { locked: 1, session: 2, protected: 4, pinned: 8 };
 
 export const flagsOf = ({ ref_count, retention }) => (ref_count ? FLAGS.locked : 0) | (FLAGS[retention] ?? 0);
 
+// The field of a summary that counts each tier and retention.
+const TOTALS = {
+  device: "used_tokens",
+  host: "host_tokens",
+  disk: "disk_tokens",
+  session: "session_tokens",
+  protected: "protected_tokens",
+  pinned: "pinned_tokens",
+};
+
 class Node {
   parent = null;
   children = new Set();
@@ -64,10 +74,12 @@ class Node {
 export class Tree {
   summary = {};
   nodes = new Map(); // by id
+  tenants = new Map(); // each one's prompt and cached tokens
   #root = new Node({ node_id: 0, tokens: 0, hits: 0 });
 
-  apply({ nodes, removed = [], ...summary }) {
+  apply({ nodes, removed = [], tenants = {}, ...summary }) {
     this.summary = summary;
+    for (const [tenant, tokens] of Object.entries(tenants)) this.tenants.set(tenant, tokens);
     for (const id of removed) {
       this.nodes.get(id)?.setParent(null);
       this.nodes.delete(id);
@@ -78,6 +90,20 @@ export class Tree {
       else this.nodes.set(data.node_id, new Node(data));
     }
     for (const { node_id, parent } of nodes) this.nodes.get(node_id).setParent(this.nodes.get(parent) ?? this.#root);
+  }
+
+  /** The summary and the number of nodes. Given a tenant, its counts are that tenant's alone. */
+  figures(tenant) {
+    if (!tenant) return { ...this.summary, nodes: this.nodes.size };
+    const own = { nodes: 0, prompt_tokens: 0, cached_tokens: 0, ...this.tenants.get(tenant) };
+    for (const total of Object.values(TOTALS)) own[total] = 0;
+    for (const { data } of this.nodes.values()) {
+      if (data.tenant !== tenant) continue;
+      own.nodes += 1;
+      own[TOTALS[data.tier]] += data.tokens;
+      if (data.retention in TOTALS) own[TOTALS[data.retention]] += data.tokens;
+    }
+    return { ...this.summary, ...own };
   }
 
   /** Brings the sums up to date, and returns the nodes at the top. */
