@@ -21,6 +21,7 @@ from gateway.apis import ClientApi
 from gateway.app import Gateway
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.errors import ApiError
+from gateway.http_protocol import ON_STOP
 from gateway.routes.paths import is_for_gateway
 from gateway.server import UVICORN_OPTIONS, allow_open_files
 from workers.metrics import worker_families
@@ -48,6 +49,8 @@ class Site:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            if self._gateway:
+                scope["state"][ON_STOP] = self._gateway.state.queues.stop
             await self._live(receive, send)
             return
         if scope["type"] != "http":

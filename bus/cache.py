@@ -29,8 +29,8 @@ class Flow(NamedTuple):
     user: int = 0  # a hash of the end user's name
 
 
-class Dispatched(Struct, frozen=True, kw_only=True, tag=True):
-    """A gateway sent a request to an endpoint."""
+class RequestEvent(Struct, frozen=True, kw_only=True):
+    """The base of the events that describe a request."""
 
     request_id: str
     gateway: str
@@ -39,6 +39,29 @@ class Dispatched(Struct, frozen=True, kw_only=True, tag=True):
     at: float
     estimated_tokens: int = 0  # of the whole prompt, in the chain's measure; 0: the chain is all
     capacity_tokens: int | None = None  # as configured, or as the engine states it
+    destination: str = ""  # whose queue counts it
+    flow: Flow = Flow()
+    static_segments: int = 0  # the head of the chain that unrelated conversations share
+    replies: int = 1
+
+
+class Dispatched(RequestEvent, frozen=True, kw_only=True, tag=True):
+    """A gateway sent a request to an endpoint."""
+
+
+class Queued(RequestEvent, frozen=True, kw_only=True, tag=True):
+    """A request waits in a gateway. `endpoint` is where routing would send it."""
+
+    has_cache: bool = False  # `endpoint` holds most of its prompt
+    excluded: tuple[str, ...] = ()  # the endpoints that it must not be sent to
+    waited_seconds: float = 0.0
+
+
+class Dequeued(Struct, frozen=True, kw_only=True, tag=True):
+    """A request waits no longer. Any gateway may say so, to give the request a place."""
+
+    request_id: str
+    endpoint: str = ""  # where to send it; empty: it has left the queue, and has no place
 
 
 class Answered(Struct, frozen=True, kw_only=True, tag=True):
@@ -52,6 +75,8 @@ class Answered(Struct, frozen=True, kw_only=True, tag=True):
     at: float
     served: bool = True  # False: it was refused or never arrived, so nothing was cached
     counted_for: str = ""  # the tenant whose traffic it is; empty for the fleet's own requests
+    output_tokens: int | None = None  # counted or estimated; None: the reply did not end
+    first_byte_seconds: float = 0.0  # after it was sent
 
 
 class Restarted(Struct, frozen=True, kw_only=True, tag=True):
@@ -70,6 +95,7 @@ class Load(Struct, frozen=True, kw_only=True, tag=True):
     reserved: dict[int, int] = {}  # tokens that they are expected to use, by dev key
     spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by dev key
     at: float
+    sequence: int = 0  # numbers the gateway's entries in the stream, to reveal gaps
 
 
 class EngineReport(Struct, frozen=True, kw_only=True):
@@ -90,7 +116,7 @@ class MarksReport(EngineReport, frozen=True, kw_only=True, tag=True):
     flushed: bool = False  # a flush dropped them
 
 
-IndexEvent = Dispatched | Answered | Restarted | MarksReport | Load
+IndexEvent = Dispatched | Answered | Queued | Dequeued | Restarted | MarksReport | Load
 
 
 class Node(Struct, frozen=True, kw_only=True, gc=False):

@@ -19,6 +19,7 @@ from bus.secret import Secret
 from gateway.apis import APIS, ClientApi
 from gateway.asgi import Receive, Scope, Send, respond
 from gateway.errors import ApiError
+from gateway.http_protocol import ON_STOP
 from gateway.metrics.families import families
 from gateway.metrics.siblings import Siblings
 from gateway.proxy.client import Client, Outcome, refusal
@@ -85,6 +86,7 @@ class Gateway:
         if scope["type"] == "http":
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
+            scope["state"][ON_STOP] = self.state.queues.stop
             await receive()
             async with self, self._siblings.joined() if self._siblings else nullcontext():
                 await self.wait_for_catalog()

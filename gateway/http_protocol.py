@@ -11,6 +11,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 MAX_HEADER_BYTES = 64 << 10
+ON_STOP = "on_stop"  # in the lifespan's state: a function to call when the server begins to stop
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -74,6 +75,12 @@ class HttpProtocol(HttpToolsProtocol):
         if body_unread and ends_here and not self.transport.is_closing():
             self._half_closed = True
             self.transport.write_eof()
+
+    def shutdown(self) -> None:
+        """ASGI tells an application of a stop only after its requests, which is too late."""
+        if ON_STOP in self.app_state:
+            self.app_state[ON_STOP]()
+        super().shutdown()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and the parser stops at the offer."""

@@ -23,6 +23,7 @@ from gateway.routing.rules import RoutingTable
 from gateway.tracing import Trace
 
 MAX_MODEL_LENGTH = 256
+MAX_REPLIES = 16_384  # as in vLLM. An engine refuses a larger `n`, so it counts as this
 
 _OPTIONS = dict[str, Any]
 _REPLY_FIELDS = ("stream", "stream_options", "max_completion_tokens", "min_tokens", "n", "best_of")
@@ -74,12 +75,16 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         position = min(self.prompt.static, self.reusable_segments - 1)
         return int.from_bytes(self.prompt.hashes[position])
 
+    @property
+    def replies(self) -> int:
+        return min(_count(self.fields, "n") or 1, MAX_REPLIES) if "n" in self.fields else 1
+
     def output_tokens(self, typical_reply: float) -> int:
         """The tokens that its replies are expected to have in all."""
         if not self.prompt.hashes:
             return 0
         limits = (_count(self.fields, "max_completion_tokens"), _count(self.fields, "max_tokens"))
-        return min(filter(None, (*limits, round(typical_reply)))) * (_count(self.fields, "n") or 1)
+        return min(filter(None, (*limits, round(typical_reply)))) * self.replies
 
     def chain(self, model: str, segments: int = 0) -> Chain:
         """The reusable segments, or this many, with hashes that no other salt or model shares."""

@@ -4,23 +4,29 @@ import asyncio
 import os
 import secrets
 import socket
+import time
 from collections import Counter, deque
+
+from msgspec import structs
 
 from bus.cache import IndexEvent
 from bus.catalog import Catalog
-from bus.presence import GatewayHeartbeat
+from bus.presence import EndpointLoad, EndpointStatus, GatewayHeartbeat
 from bus.secret import Secret
+from gateway.dialects import GENERIC
 from gateway.endpoints.endpoint import Endpoint
 from gateway.endpoints.probes import Prober
 from gateway.endpoints.registry import Endpoints
 from gateway.limits.in_flight import InFlight
 from gateway.limits.uploads import Uploads
+from gateway.queue import usable_tokens
 from gateway.routing.index import ExactIndex, Index
 from gateway.routing.rules import RoutingTable
 from gateway.telemetry.counters import Counters
 from gateway.telemetry.miss_buffer import MissEvidenceBuffer
 from gateway.telemetry.refusals import RefusalSampler
 from gateway.telemetry.usage import UsageBuffer
+from gateway.waiting import Queues
 
 MAX_UNSENT_EVENTS = 5_000
 
@@ -32,9 +38,10 @@ class GatewayState:
         self.routing_table: RoutingTable | None = None  # until a catalog has come
         self.has_catalog = asyncio.Event()
         self.placed: Counter[str] = Counter()  # engines, by deployment
-        self.endpoints = Endpoints(secret, self._watch)
+        self.endpoints = Endpoints(secret, self._watch, self.update_queues)
         self.index = Index()
         self.in_flight = InFlight(self.name)
+        self.queues = Queues(self.endpoints, self._cache_room, self.publish_event)
         self.uploads = Uploads()
         self.usage = UsageBuffer(self.name)
         self.refusals = RefusalSampler(self.usage.add)
@@ -59,15 +66,33 @@ class GatewayState:
         self.unsent.append(event)
         self.needs_publish.set()
 
+    def update_queues(self) -> None:
+        if self.routing_table:
+            self.queues.update(self.routing_table.destinations.values())
+
     def heartbeat(self) -> GatewayHeartbeat:
-        def error(endpoint: Endpoint) -> float | None:
-            index = self.index.endpoints.get(endpoint.url)
-            return index.estimate_error if index else None
+        queues, now = self.queues.destinations, time.monotonic()
+        loads = {name: queue.loads(now) for name, queue in queues.items()}
+        queued = Counter(
+            (name, each.endpoint) for name, queue in queues.items() for each in queue.waiters
+        )
+
+        def status(endpoint: Endpoint) -> EndpointStatus:
+            destination, url = endpoint.address.destination, endpoint.url
+            index = self.index.endpoints.get(url)
+            return structs.replace(
+                endpoint.status(index.estimate_error if index else None),
+                queued=queued[destination, url],
+                load=loads[destination].get(url, EndpointLoad()),
+            )
 
         return GatewayHeartbeat(
             name=self.name,
             catalog_version=self._catalog_version,
-            endpoints=tuple(endpoint.status(error(endpoint)) for endpoint in self.endpoints),
+            endpoints=tuple(map(status, self.endpoints)),
+            queues=tuple(
+                queue.status(name, now) for name, queue in queues.items() if queue.waiters
+            ),
         )
 
     def endpoints_needing_snapshot(self) -> list[str]:
@@ -81,6 +106,17 @@ class GatewayState:
             for url, index in indexes.items()
             if isinstance(index, ExactIndex) and not index.synced
         ]
+
+    def _cache_room(self, endpoint: Endpoint) -> int | None:
+        """As stated, or else as the index has learned it.
+
+        An unknown server may be a provider's API, whose misses say nothing of a cache's size.
+        """
+        stated = usable_tokens(endpoint.tier_tokens) or endpoint.capacity_tokens
+        if stated or endpoint.dialect is GENERIC:
+            return stated
+        index = self.index.endpoints.get(endpoint.url)
+        return index.capacity if index else None
 
     async def _watch(self, endpoint: Endpoint) -> None:
         if endpoint.address.boot_id:

@@ -5,6 +5,9 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from itertools import count
+
+from msgspec import structs
 
 from bus.cache import Load, SendSnapshot
 from bus.link import BusError, Link
@@ -15,6 +18,7 @@ from gateway.telemetry import refusals
 
 RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4
+QUEUE_UPDATE_SECONDS = 0.25
 USAGE_SECONDS = 0.5
 USAGE_PAUSE = 0.05  # between deliveries; a gateway that is killed takes this much usage with it
 EVENTS_PER_ENTRY = 32  # with the stream's cap, this bounds what a new gateway must replay
@@ -35,6 +39,7 @@ class Sync:
         self._tasks: list[asyncio.Task[None]] = []
         self._alone = False
         self._replaying = True  # until the index stream gives back this gateway's first entry
+        self._entries = count()
         self._connected = False
         self._workers: dict[str, WorkerHeartbeat] = {}
         self._keep_absent_workers_until = 0.0
@@ -52,6 +57,7 @@ class Sync:
             (self._deliver_usage, USAGE_PAUSE),
             (state.refusals.flush, refusals.FLUSH_SECONDS),
             (lambda: state.miss_evidence.deliver(self._link), USAGE_SECONDS),
+            (self._update_queues, QUEUE_UPDATE_SECONDS),
             (self._expire, 1.0),
             (self._forget_unknown_endpoints, FORGET_SECONDS),
         ]
@@ -92,6 +98,8 @@ class Sync:
                 if isinstance(event, Load):
                     self._alone = False
                     state.in_flight.merge_peer(event, time.monotonic(), self._replaying)
+            if not self._replaying:
+                state.queues.apply_from_peer(events)
             await asyncio.sleep(0)  # a long replay must not hold up requests
 
     async def _publish_events(self) -> None:
@@ -112,11 +120,19 @@ class Sync:
         state.index.flush()
         events = list(state.unsent)
         state.unsent.clear()
+        if len(events) == state.unsent.maxlen:
+            next(self._entries)  # the gap tells the other gateways that events were lost
         entries = [
-            [state.in_flight.to_load(), *events[start : start + EVENTS_PER_ENTRY]]
+            [self._next_load(), *events[start : start + EVENTS_PER_ENTRY]]
             for start in range(0, len(events) or 1, EVENTS_PER_ENTRY)
         ]
         await self._link.publish_each(INDEX, entries)
+
+    def _next_load(self) -> Load:
+        return structs.replace(self._state.in_flight.to_load(), sequence=next(self._entries))
+
+    async def _update_queues(self) -> None:
+        self._state.update_queues()
 
     async def _deliver_usage(self) -> None:
         usage = self._state.usage
@@ -146,7 +162,7 @@ class Sync:
         state.in_flight.expire(time.monotonic())
         state.index.expire(time.time())
         state.uploads.expire()
-        if state.in_flight.busy:
+        if state.in_flight.busy or state.queues.queued_bytes.total:
             state.needs_publish.set()
         await state.endpoints.retire()
         if behind := state.endpoints_needing_snapshot():

@@ -37,6 +37,7 @@ class Router:
 
     process: psutil.Process
     client: Transport
+    url: str = ""
 
     def cpu_seconds(self) -> float:
         family = [self.process, *self.process.children(recursive=True)]
@@ -90,11 +91,14 @@ async def ace(
         await link.publish(CATALOG, [catalog])
         environment = {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
         environment["PYTHONPATH"] = str(checkout)
-        command = [sys.executable, "-P", "-m", "ace_fleet", "gateway"]
-        routers = [
-            await stack.enter_async_context(_router(command, environment)) for _ in range(replicas)
-        ]
+        routers = [await stack.enter_async_context(gateway(environment)) for _ in range(replicas)]
         yield Fleet(routers, link, catalog)
+
+
+def gateway(
+    environment: dict[str, str], page: str = "/v1/models"
+) -> contextlib.AbstractAsyncContextManager[Router]:
+    return _router([sys.executable, "-P", "-m", "ace_fleet", "gateway"], environment, page)
 
 
 @contextlib.asynccontextmanager
@@ -150,7 +154,7 @@ async def _router(
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with running([*command, "--host", "127.0.0.1", "--port", str(port)], environment) as process:
-        router = Router(psutil.Process(process.pid), transport_for(url, url, KEY))
+        router = Router(psutil.Process(process.pid), transport_for(url, url, KEY), url)
         while not await _ready(router.client, page, workers):
             if process.poll() is not None:
                 raise SystemExit(f"{command[0]} ended with status {process.returncode}.")

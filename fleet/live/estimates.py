@@ -39,7 +39,9 @@ class Estimates:
         """Applies the events, and returns a report for each shown endpoint that they affect."""
         urls = set()
         for event in index_events:
-            if isinstance(event, wire.MarksReport | wire.Load) or event.endpoint in self._hosted:
+            if not isinstance(event, wire.Dispatched | wire.Answered | wire.Restarted):
+                continue
+            if event.endpoint in self._hosted:
                 continue
             self._now = event.at
             self._index.apply(event)

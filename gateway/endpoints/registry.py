@@ -17,7 +17,13 @@ READY_REPORT_SECONDS = 2.0  # a worker reports that an engine is ready within th
 class Endpoints:
     """`watch` is run for each endpoint, from when it appears until its last request has ended."""
 
-    def __init__(self, secret: Secret, watch: Callable[[Endpoint], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        secret: Secret,
+        watch: Callable[[Endpoint], Awaitable[None]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._on_change = on_change
         self._secret = secret
         self._watch = watch
         self._catalog = Catalog()
@@ -104,17 +110,21 @@ class Endpoints:
         self._by_destination = {}
         draining = set(self._catalog.draining)
         placed = {(each.worker, each.name): each.role for each in self._catalog.placements}
-        roles = {}
+        roles, tiers = {}, {}
         for worker, engine in self._hosted():
             roles[engine.status.url] = placed.get((worker, engine.name), "both")
+            figures = engine.status.figures
+            tiers[engine.status.url] = figures.kv_capacity_tokens if figures else {}
             if engine.status.state == "stopping":
                 draining.add(engine.status.url)
         for address, endpoint in self._current.items():
             endpoint.draining = address.url in draining or address.configured_url in draining
             endpoint.role = roles.get(address.url, "both")
+            endpoint.tier_tokens = tiers.get(address.url, {})
             self._by_destination.setdefault(address.destination, []).append(endpoint)
         self._reconciled.set()
         self._reconciled.clear()
+        self._on_change()
 
     def _hosted(self) -> Iterator[tuple[str, HostedEngine]]:
         return ((worker.name, engine) for worker in self._workers for engine in worker.engines)

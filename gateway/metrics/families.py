@@ -1,5 +1,6 @@
 """A gateway's state as Prometheus families. No label's value is a client's choice."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -9,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from bus import codec
+from bus.catalog import Priority
 from gateway.endpoints.endpoint import Endpoint
 from gateway.state import GatewayState
 from gateway.telemetry.counters import BUCKET_SECONDS, Counters
@@ -27,6 +29,7 @@ _TOKENS = {
 }
 _TIMINGS = {
     "first_token": "From a request's arrival to its engine's first bytes.",
+    "queue": "Time in the queue, of the requests that had to wait.",
     "duration": "From a request's arrival to its end, if an engine began to answer.",
 }
 
@@ -34,6 +37,7 @@ _TIMINGS = {
 def families(state: GatewayState) -> Iterator[Metric]:
     yield from _traffic(state.counters)
     yield from _endpoints(state)
+    yield from _queues(state)
     counters, usage = state.counters, state.usage
     yield _counter("retries", "Further tries, after a failure or a stall.", {(): counters.retries})
     yield _counter("pulls", "Calls told to pull their prefix from a peer.", {(): counters.pulls})
@@ -75,6 +79,22 @@ def _endpoints(state: GatewayState) -> Iterator[Metric]:
         in_flight[endpoint.address.destination,] += len(endpoint.running)
     yield _gauge("endpoints", "Endpoints, as seen from here.", states, "destination", "state")
     yield _gauge("in_flight", "Calls that engines are working on.", in_flight, "destination")
+
+
+def _queues(state: GatewayState) -> Iterator[Metric]:
+    queues, now = state.queues, time.monotonic()
+    statuses = [queue.status(name, now) for name, queue in queues.destinations.items()]
+    waiting = {
+        (each.destination, priority): each.waiting.get(priority, 0)
+        for each in statuses
+        for priority in get_args(Priority)
+    }
+    longest = {(each.destination,): round(each.longest_wait_seconds) for each in statuses}
+    overflows = {(): state.counters.overflows}
+    yield _gauge("queued", "Requests that wait here.", waiting, "destination", "priority")
+    yield _gauge("longest_wait_seconds", "Of those that wait here.", longest, "destination")
+    yield _gauge("queued_bytes", "Memory that they take.", {(): queues.queued_bytes.total})
+    yield _counter("overflows", "Requests that left a queue for the next priority.", overflows)
 
 
 def _state(endpoint: Endpoint) -> str:

@@ -86,7 +86,7 @@ class Attempt:
                 raise
             fixups.remember()
             self.first_byte_at, self.prefill_tokens = time.time(), 0
-            self._recorder.first_byte(self.route)
+            self._recorder.first_byte(self._request, self.route)
             return
 
     def whole_reply(self) -> bytes:

@@ -12,6 +12,7 @@ from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.recorder import AttemptResult, Recorder
 from gateway.proxy.router import Router
+from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest
 from gateway.upstream import Unreachable, UpstreamError
 
@@ -24,11 +25,17 @@ log = logging.getLogger(__name__)
 
 class Failover:
     def __init__(
-        self, router: Router, recorder: Recorder, request: ParsedRequest, rules: list[Rule]
+        self,
+        router: Router,
+        wait: Wait,
+        recorder: Recorder,
+        request: ParsedRequest,
+        rules: list[Rule],
     ) -> None:
         """`rules` are in the order in which to try them."""
         self.attempt: Attempt | None = None  # the one that answered, or else the latest
         self._router = router
+        self._wait = wait
         self._recorder = recorder
         self._request = request
         self._rules = rules
@@ -43,7 +50,7 @@ class Failover:
 
     async def send(self) -> Attempt:
         """The attempt whose reply has begun. Raises ApiError or ClientGone."""
-        while attempt := self._next(last_resort=True) or await self._wait_for_new_endpoint():
+        while attempt := await self._next(last_resort=True) or await self._wait_for_new_endpoint():
             self.attempt = attempt
             if attempt.endpoint.role == "decode" and self._prefill is None:
                 await self._prefill_elsewhere(attempt)
@@ -55,6 +62,7 @@ class Failover:
 
     def hang_up(self) -> None:
         self._hung_up = True
+        self._wait.hang_up()
         for attempt in (self.attempt, self._prefill):
             if attempt:
                 attempt.abort("the client hung up")
@@ -137,7 +145,7 @@ class Failover:
         if not self.attempt or self._overflows or self.attempt.route.rule not in self._open_rules():
             return None
         await self._router.endpoints.wait_for_loading_engine(self.attempt.route.rule.destination)
-        return self._next(last_resort=False)
+        return await self._next(last_resort=False)
 
     def _open_rules(self) -> list[Rule]:
         """The rules that may still be tried."""
@@ -162,7 +170,7 @@ class Failover:
         largest = max(filter(None, endpoint.models.values()), default=inf)
         return largest > max(self._overflows.values())
 
-    def _next(self, last_resort: bool) -> Attempt | None:
+    async def _next(self, last_resort: bool) -> Attempt | None:
         request, rules, router = self._request, self._open_rules(), self._router
         tried = [attempt.endpoint for attempt in self._attempts]
 
@@ -176,6 +184,9 @@ class Failover:
             route = router.route(request, rules, lambda it: it is again or is_untried(it), tried)
         if not route:
             return None
+        route = await self._wait.until_admitted(route, rules, is_untried)
+        if not route or self._hung_up:
+            return await self._next(last_resort)
         if self._most_cached is not None:
             route = structs.replace(route, most_cached=self._most_cached)
         self._deliveries[route.rule.priority] += 1

@@ -1,4 +1,4 @@
-"""One request's way through the stages: parse, admit, route, send, relay and record."""
+"""One request's way through the stages: parse, admit, route, queue, send, relay and record."""
 
 import logging
 
@@ -16,6 +16,7 @@ from gateway.proxy.media_urls import with_allowed_media
 from gateway.proxy.recorder import Recorder
 from gateway.proxy.relay import relay
 from gateway.proxy.router import Router
+from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest, RequestHead, parse_request, translate
 from gateway.routing.rules import RoutingTable, in_order
 from gateway.state import GatewayState
@@ -46,7 +47,8 @@ class RequestHandler:
         self._model = ""
         self._rules: list[Rule] = []
         self._request: ParsedRequest | None = None
-        self._failover: Failover | None = None  # from admission on
+        self._wait: Wait | None = None  # both from admission on
+        self._failover: Failover | None = None
 
     async def run(self, routing_table: RoutingTable) -> None:
         outcome = Outcome(HUNG_UP)
@@ -77,10 +79,11 @@ class RequestHandler:
             self._request = request
         rules = in_order(rules, request.conversation)
         await self._admit(request, rules)
-        failover = self._failover = Failover(self._router, self._recorder, request, rules)
+        wait = self._wait = Wait(self._state, self._router, request)
+        failover = self._failover = Failover(self._router, wait, self._recorder, request, rules)
         self._client.watch(failover.hang_up, self._keep_alive if request.stream else None)
         try:
-            attempt = await failover.send()  # routes, and routes again after a failure
+            attempt = await failover.send()  # routes and queues, and again after a failure
         finally:
             self._name_endpoint()
         return await relay(request.api, attempt, self._client)
@@ -132,7 +135,9 @@ class RequestHandler:
         if self._request:
             self._request.api.close()
         result = self._failover.close() if self._failover else None
+        if self._wait:
+            self._wait.close()
         self._recorder.release(self._admission, result, self._client.hung_up)
         self._recorder.request_ended(
-            self._head, self._model, self._rules, self._request, result, outcome
+            self._head, self._model, self._rules, self._request, result, outcome, self._wait
         )

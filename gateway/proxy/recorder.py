@@ -14,6 +14,7 @@ from gateway.limits.admission import Admission
 from gateway.proxy.client import Outcome
 from gateway.proxy.isolation import isolation_of
 from gateway.proxy.router import Route, cached_model
+from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest, RequestHead
 from gateway.state import GatewayState
 from gateway.telemetry.request_log import log_request
@@ -36,23 +37,17 @@ class Recorder:
         self._state = state
 
     def attempt_started(self, request: ParsedRequest, route: Route, now: float) -> None:
-        state, endpoint = self._state, route.endpoint
-        state.in_flight.change(endpoint.url, 1, route.uncached_tokens)
-        state.publish_event(
-            Dispatched(
-                request_id=request.head.request_id,
-                gateway=state.name,
-                endpoint=endpoint.url,
-                chain=route.chain,
-                at=now,
-                estimated_tokens=request.prompt.tokens,
-                capacity_tokens=endpoint.capacity_tokens,
-            )
-        )
+        state = self._state
+        state.in_flight.change(route.endpoint.url, 1, route.uncached_tokens)
+        event = route.event(Dispatched, request, state.name, now)
+        state.publish_event(event)
+        state.queues.dispatched(event)
 
-    def first_byte(self, route: Route) -> None:
+    def first_byte(self, request: ParsedRequest, route: Route) -> None:
         self._state.in_flight.change(route.endpoint.url, 0, -route.uncached_tokens)
         self._state.needs_publish.set()
+        if request.stream:
+            self._state.queues.first_token(request.head.request_id)
         self.counters.pulls += bool(route.pull_from)
 
     def attempt_ended(self, request: ParsedRequest, result: AttemptResult) -> None:
@@ -61,18 +56,23 @@ class Recorder:
         state.in_flight.change(
             url, -1, 0 if result.first_byte_at else -result.route.uncached_tokens
         )
-        state.publish_event(
-            Answered(
-                request_id=request.head.request_id,
-                gateway=state.name,
-                endpoint=url,
-                prompt_tokens=result.counts.prompt if result.complete else None,
-                cached_tokens=result.counts.cached if result.complete else None,
-                at=result.ended_at,
-                served=result.first_byte_at is not None,
-                counted_for=request.head.key.tenant if counted else "",
-            )
+        counts, first_byte_at = result.counts, result.first_byte_at
+        event = Answered(
+            request_id=request.head.request_id,
+            gateway=state.name,
+            endpoint=url,
+            prompt_tokens=counts.prompt if result.complete else None,
+            cached_tokens=counts.cached if result.complete else None,
+            at=result.ended_at,
+            served=first_byte_at is not None,
+            counted_for=request.head.key.tenant if counted else "",
+            output_tokens=(counts.completion or result.events) if result.complete else None,
+            first_byte_seconds=first_byte_at - result.sent_at if first_byte_at else 0.0,
         )
+        state.publish_event(event)
+        if not result.route.endpoint.health.up:
+            state.update_queues()  # before its place is given to the next request
+        state.queues.answered(event)
 
     def release(self, admission: Admission, result: AttemptResult | None, hung_up: bool) -> None:
         """Ends a request's claim on its key's limits, and charges the tokens that it used."""
@@ -87,6 +87,7 @@ class Recorder:
         request: ParsedRequest | None,
         result: AttemptResult | None,
         outcome: Outcome,
+        wait: Wait | None,
     ) -> None:
         """`request` is None if the body was refused, and `result` if no endpoint was tried."""
         counts, first_byte_at = TokenCounts(), None
@@ -95,11 +96,13 @@ class Recorder:
             if first_byte_at and request.prompt.hashes:
                 cache = self._cache_name(request, rules)
                 evidence = _miss_evidence(request, cache, result, counts.completion, outcome)
+                evidence.paused = wait is not None and wait.was_paused
                 self._state.miss_evidence.add(
                     evidence, request, cache, result.route.uncached_tokens
                 )
         internal = is_internal(head.request_id)
         error = None if outcome.status == HUNG_UP else outcome.error
+        waited_for = wait.destination if wait else ""
         record = UsageRecord(
             request_id=head.request_id,
             at=head.arrived_at,
@@ -108,7 +111,7 @@ class Recorder:
             api=head.path,
             model=model,
             model_alias=rules[0].model_alias if rules else "",
-            destination=result.route.rule.destination if result else "",
+            destination=result.route.rule.destination if result else waited_for,
             endpoint=result.route.endpoint.url if result else "",
             replica=(result and result.route.endpoint.address.replica) or None,
             status=outcome.status,
@@ -118,6 +121,7 @@ class Recorder:
             prompt_tokens=counts.prompt,
             cached_tokens=counts.cached,
             completion_tokens=counts.completion,
+            queue_ms=wait.seconds * 1000 if wait else 0.0,
             ttft_ms=(first_byte_at - head.arrived_at) * 1000 if first_byte_at else None,
             duration_ms=(time.time() - head.arrived_at) * 1000,
             user_agent=head.headers.get(b"user-agent", b"")[:256].decode(errors="replace"),

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
+from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from bus.cache import Chain
+from bus.cache import Chain, RequestEvent
 from bus.catalog import Rule
 from bus.misses import CandidateScore, CandidateStatus
 from gateway.endpoints.endpoint import Endpoint
@@ -23,6 +24,8 @@ MAX_SLOWNESS = 8.0
 MAX_SCORES = 16
 MIN_SPLIT_TOKENS = 64  # fewer delay the decode engine's batch less than a KV transfer would
 
+_Event = TypeVar("_Event", bound=RequestEvent)
+
 
 class Route(Struct, frozen=True):
     """Where a request goes, and what it should find there. Token counts are estimates."""
@@ -35,6 +38,22 @@ class Route(Struct, frozen=True):
     scores: list[CandidateScore]  # why each endpoint of the alias was chosen or not
     pull_from: str = ""
     most_cached: int | None = None  # set once another engine has prefilled the rest
+    seems_too_long: bool = False  # the engine should refuse it, so the queue does not count it
+
+    def event(self, kind: type[_Event], request: ParsedRequest, gateway: str, now: float) -> _Event:
+        return kind(
+            request_id=request.head.request_id,
+            gateway=gateway,
+            endpoint=self.endpoint.url,
+            chain=self.chain,
+            at=now,
+            estimated_tokens=request.prompt.tokens,
+            capacity_tokens=self.endpoint.capacity_tokens,
+            destination="" if self.seems_too_long else self.rule.destination,
+            flow=request.flow,
+            static_segments=request.prompt.static,
+            replies=request.replies,
+        )
 
 
 class Router:
@@ -72,6 +91,18 @@ class Router:
                 del scores[MAX_SCORES:]
             return route
         return None
+
+    def route_among(
+        self, request: ParsedRequest, earlier: Route, endpoints: Sequence[Endpoint]
+    ) -> Route:
+        """Routes a request that has waited, to one of the endpoints that can now take it."""
+        route = self._select(request, earlier.rule, endpoints)
+        listed = {each.url for each in route.scores}
+        for score in earlier.scores:
+            if score.url not in listed:
+                standing = "weighed" if score.standing == "chosen" else score.standing
+                route.scores.append(structs.replace(score, standing=standing))
+        return route
 
     def expected_tokens(self, request: ParsedRequest, rules: list[Rule]) -> int:
         """The uncached input and a typical reply, where the request would go now."""

@@ -10,7 +10,9 @@ from math import inf, sqrt
 
 LEVELS = sorted({base << shift for base in (1, 3) for shift in range(21)})  # 1, 2, 3, 4, 6, 8, 12…
 INITIAL_LIMIT = 8
-SLOW_START_SECONDS = 0.1  # between two doublings of the limit
+SLOW_START_SECONDS = 0.1  # between two doublings, until a request of the burst has finished
+PATIENT_SECONDS = 2.0  # between two doublings after that, since a knee may soon show
+NEW_BURST_SECONDS = 1.0  # a burst ends once the limit has held nothing back for this long
 NEAR_BEST = 0.92  # a level saturates the engine if it has this share of higher levels' throughput
 PREFILL_PER_OUTPUT_TOKEN = 64  # roughly how many prompt tokens take as long as one output token
 MIN_SECONDS = 0.1  # faster replies all count as this slow, since no wait in them is worth saving
@@ -41,26 +43,40 @@ class ConcurrencyLimit:
     def __init__(self) -> None:
         self.limit = INITIAL_LIMIT
         self.knee: int | None = None
-        self.slow_start_seconds = SLOW_START_SECONDS
         self.grows_at = inf
         self._levels: dict[int, _Level] = {}
         self._work = self._squared_work = self._samples = 0.0
         self._rounds = 0.0
+        self._held_at = self._grown_at = -inf
+        self._finished = self._finished_at_growth = 0  # requests, since the burst began
 
     def grow(self, now: float, decoding: int, silent: int) -> None:
         """Slow start. Call it while the limit holds requests back, and again at `grows_at`.
 
         Of the endpoint's streams, `decoding` have had their first token and `silent` have not.
         """
-        if self.knee or (decoding and 2 * silent > decoding and self._samples < MIN_SAMPLES * 2):
+        if now - self._held_at > NEW_BURST_SECONDS:
+            self._finished, self._finished_at_growth, self.grows_at = 0, 0, inf
+            self._grown_at = now
+        self._held_at = now
+        is_starting_all = decoding > 2 * silent + self.limit // 2
+        has_turned_over = self._finished - self._finished_at_growth >= 2 * self.limit
+        if self.knee:
+            self.grows_at = inf
+        elif is_starting_all or has_turned_over:
+            self._double(now)
+        elif decoding and 2 * silent > decoding:
             self.grows_at = inf  # the silent streams seem to be waiting for the others' places
-        elif now >= self.grows_at or decoding > 2 * silent + self.limit // 2:
-            self.limit, self.grows_at = 2 * self.limit, inf
+        elif self._finished:
+            self.grows_at = self._grown_at + PATIENT_SECONDS
         else:
-            self.grows_at = min(self.grows_at, now + self.slow_start_seconds)
+            self.grows_at = min(self.grows_at, now + SLOW_START_SECONDS)
+        if now >= self.grows_at:
+            self._double(now)
 
     def add(self, concurrency: int, uncached: int, output: int, seconds: float) -> None:
         """Takes in a finished request, and the concurrency at which it started."""
+        self._finished += 1
         work = max(1.0, output + uncached / PREFILL_PER_OUTPUT_TOKEN)
         self._samples = self._samples * MEMORY + 1
         self._work = self._work * MEMORY + work
@@ -72,6 +88,10 @@ class ConcurrencyLimit:
         level.seconds = level.seconds * MEMORY + max(seconds, MIN_SECONDS)
         if self.knee or seconds > MIN_SECONDS:
             self._update()
+
+    def _double(self, now: float) -> None:
+        self.limit, self.grows_at = 2 * self.limit, inf
+        self._grown_at, self._finished_at_growth = now, self._finished
 
     def _update(self) -> None:
         spread = sqrt(max(0.0, self._squared_work * self._samples / self._work**2 - 1))
@@ -103,6 +123,9 @@ class ConcurrencyLimit:
             return False
         level = self._levels[places]
         best = sum(each.work for each in higher) / sum(each.seconds for each in higher)
+        for above, other in self._levels.items():
+            if places < above < 2 * places and self._is_measured(above, spread):
+                best = max(best, other.throughput)
         # The present knee gets the benefit of the doubt, so that noise does not unseat it.
         noise = min(1.0, spread) / sqrt(level.samples) if places == self.knee else 0.0
         return level.throughput * (1 + noise) >= NEAR_BEST * best

@@ -25,6 +25,7 @@ class EndpointState:
         self.max_in_flight: int | None = None  # None: learned
         self.working_set = WorkingSet()
         self.concurrency = ConcurrencyLimit()
+        self.requests = 0
         self.in_flight = 0  # places in use
         self.decoding = 0  # streams that have had their first token
         self.silent = 0  # streams that have not

@@ -4,7 +4,7 @@ A turn needs a place, which the fair queue hands out. A cold turn also needs roo
 endpoint's live conversations. Once it has waited for a time slice, idle ones are paused for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from math import inf
 from typing import NamedTuple
@@ -15,10 +15,12 @@ from gateway.queue.endpoint import EndpointState
 from gateway.queue.fair_queue import FairQueue
 from gateway.queue.turn import Turn, Usage
 
-# A time slice is this many times as long as the waiting turns would take with nothing cached.
-SLICE_RATIO = 2.3
-MAX_SLICE_SHARE = 0.72  # of max_queue_seconds, so that there is time left to make room
+# With no queue, a turn would wait for one round, in which each conversation prefills once.
+SLICE_ROUNDS = 1.5
+MAX_SLICE_SHARE = 0.7  # of max_queue_seconds, so that there is time left to make room
+FULL_SLICE_BACKLOG = 3  # with fewer turns waiting for each endpoint, slices shrink to nothing
 SHORT_PROMPT_SHARE = 0.25  # a prompt below this share of the mean has a shorter slice
+PASSING_SHARE = 0.5  # of its slice: then a turn may take room that is too small for those before it
 MISS_WEIGHT = 2.0  # a miss costs its own prefill, and that of the conversation that it evicts
 LOOKAHEAD = 32  # how far down the queue to look for a turn that can start
 LEARN_SECONDS = 0.25
@@ -65,10 +67,10 @@ class Scheduler:
             self._continuing[turn] = None
 
     def expected_wait(self, turn: Turn) -> float:
-        """For a turn that has just been queued: the time that the turns before it will take."""
-        return (self.waiting.backlog(turn.flow) - 1) * self.costs.turn_seconds
+        """Roughly how long a further turn of the same flow would wait."""
+        return self.waiting.backlog(turn.flow) * self.costs.turn_seconds
 
-    def next(self, available: Sequence[EndpointState], now: float) -> Decision | None:
+    def next(self, available: Collection[EndpointState], now: float) -> Decision | None:
         """A turn whose wait is over. The caller must `start` or `cancel` it."""
         self.wake_at = inf
         if not self.waiting.turns:
@@ -76,8 +78,9 @@ class Scheduler:
         oldest = next(iter(self.waiting.turns))
         deadline = oldest.arrived_at + self.max_queue_seconds
         if now >= deadline:
-            urls = [it.url for it in available if not it.limit or it.has_place(oldest.places, now)]
-            return Decision(oldest, urls)
+            allowed = [each for each in available if each.url not in oldest.excluded]
+            placed = [it for it in allowed if not it.limit or it.has_place(oldest.places, now)]
+            return Decision(oldest, [each.url for each in placed])
         self._learn(now)
         for endpoint in available:
             endpoint.working_set.expire(now)
@@ -105,6 +108,7 @@ class Scheduler:
         if turn in self.waiting.turns:
             self.waiting.charge(turn.flow, self._expected_charge(turn))
             self._dequeue(turn)
+        endpoint.requests += 1
         endpoint.in_flight += turn.places
         endpoint.silent += turn.stream
         turn.endpoint, turn.concurrency, turn.started_at = url, endpoint.in_flight, now
@@ -152,29 +156,36 @@ class Scheduler:
             turn.started_at = turn.first_token_at = None
 
     def _choose(
-        self, available: Sequence[EndpointState], oldest: Turn, now: float
+        self, available: Collection[EndpointState], oldest: Turn, now: float
     ) -> Decision | None:
         free = [each for each in available if each.has_place(1, now)]
+        free.sort(key=lambda each: each.in_flight)
         claimed: list[EndpointState] = []  # each is making room for a turn further up the queue
+        is_first_cold = True
         ahead = islice(self.waiting, LOOKAHEAD), [oldest], islice(self._continuing, LOOKAHEAD)
         for turn in dict.fromkeys(chain(*ahead)) if free else ():
-            placed = (
-                free if turn.places == 1 else [e for e in free if e.has_place(turn.places, now)]
-            )
-            if not placed:
+            allowed = [each for each in free if each.url not in turn.excluded]
+            placed = [each for each in allowed if each.has_place(turn.places, now)]
+            if allowed and not placed:
                 return None  # places are kept for it, or requests that need one would starve it
             warm = [each for each in placed if each.holds(turn)]
-            if not warm and self._waits_for_cache(turn, available, placed, now):
-                continue
-            unclaimed = [each for each in placed if each not in claimed]
-            fitting = [each for each in unclaimed if each not in warm and self._fits(turn, each)]
-            if warm or fitting:
+            unclaimed = [each for each in placed if each not in claimed and each not in warm]
+            fitting = [each for each in unclaimed if self._fits(turn, each)]
+            if warm:
                 return Decision(turn, [each.url for each in warm + fitting])
-            if unclaimed and self._has_come(turn.arrived_at + self._slice_seconds(turn), now):
+            if not unclaimed or self._waits_for_cache(turn, available, placed, now):
+                continue
+            slice_seconds = self._slice_seconds(turn)
+            if fitting:
+                passes_at = turn.arrived_at + PASSING_SHARE * slice_seconds
+                if is_first_cold or self._has_come(passes_at, now):
+                    return Decision(turn, [each.url for each in fitting])
+            elif self._has_come(turn.arrived_at + slice_seconds, now):
                 endpoint = self._make_room(turn, unclaimed)
                 if self._fits(turn, endpoint):
                     return Decision(turn, [endpoint.url])
                 claimed.append(endpoint)
+            is_first_cold = False
         return None
 
     def _fits(self, turn: Turn, endpoint: EndpointState) -> bool:
@@ -189,7 +200,7 @@ class Scheduler:
     def _waits_for_cache(
         self,
         turn: Turn,
-        available: Sequence[EndpointState],
+        available: Collection[EndpointState],
         placed: Sequence[EndpointState],
         now: float,
     ) -> bool:
@@ -202,9 +213,12 @@ class Scheduler:
 
     def _slice_seconds(self, turn: Turn) -> float:
         """How long a cold turn leaves the room to the conversations that have it."""
-        costs = self.costs
-        others = max(0.0, self.waiting.backlog(turn.flow) - 1)
-        seconds = SLICE_RATIO * others * costs.uncached_turn_seconds
+        costs, endpoints = self.costs, self.endpoints.values()
+        backlog = self.waiting.backlog(turn.flow)
+        live = sum(each.requests + len(each.working_set.idle) for each in endpoints)
+        round_turns = backlog * (1 + live / len(self.waiting.turns))
+        pressure = min(1.0, (backlog - 1) / len(endpoints) / FULL_SLICE_BACKLOG)
+        seconds = SLICE_ROUNDS * round_turns * costs.uncached_turn_seconds * pressure
         seconds = min(seconds, MAX_SLICE_SHARE * self.max_queue_seconds)
         seconds = max(0.0, seconds - turn.tokens * costs.prefill_seconds)
         size = min(1.0, turn.tokens / costs.prompt_tokens / SHORT_PROMPT_SHARE)
@@ -238,6 +252,7 @@ class Scheduler:
 
     def _stop(self, turn: Turn, hold_until: float | None) -> None:
         endpoint = self.endpoints[turn.endpoint]
+        endpoint.requests -= 1
         endpoint.in_flight -= turn.places
         if turn.first_token_at is None:
             endpoint.silent -= turn.stream

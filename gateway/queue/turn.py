@@ -26,6 +26,7 @@ class Turn(Struct, eq=False, gc=False):
     static: int = 0  # how many segments unrelated conversations share, such as a system prompt
     places: int = 1  # how many replies it asks for
     stream: bool = True
+    excluded: tuple[str, ...] = ()  # the endpoints that it must not be sent to
 
     # The scheduler fills in the rest.
     previous: "Turn | None" = None  # the conversation's last turn, until this one starts

@@ -30,6 +30,7 @@ class Traffic:
     cached_tokens: int = 0
     completion_tokens: int = 0
     first_token: Timings = field(default_factory=Timings)
+    queue: Timings = field(default_factory=Timings)
     duration: Timings = field(default_factory=Timings)
 
 
@@ -37,6 +38,7 @@ class Counters:
     def __init__(self) -> None:
         self.routes: dict[tuple[str, str], Traffic] = {}  # by alias and destination
         self.retries = 0
+        self.overflows = 0
         self.pulls = 0
         self.split_prefills = 0
 
@@ -47,6 +49,8 @@ class Counters:
         traffic.prompt_tokens += record.prompt_tokens or 0
         traffic.cached_tokens += record.cached_tokens or 0
         traffic.completion_tokens += record.completion_tokens or 0
+        if record.queue_ms:
+            traffic.queue.add(record.queue_ms / 1000)
         if record.ttft_ms is not None:
             traffic.first_token.add(record.ttft_ms / 1000)
             traffic.duration.add(record.duration_ms / 1000)

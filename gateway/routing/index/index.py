@@ -4,7 +4,16 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bus.cache import Answered, Dispatched, IndexEvent, Load, MarksReport, Restarted
+from bus.cache import (
+    Answered,
+    Dequeued,
+    Dispatched,
+    IndexEvent,
+    Load,
+    MarksReport,
+    Queued,
+    Restarted,
+)
 from gateway.routing.index.base import RECENT_REQUESTS, EndpointIndex, PrefixMatch
 from gateway.routing.index.estimated import EstimatedIndex
 from gateway.routing.index.exact import ExactIndex
@@ -45,7 +54,7 @@ class Index:
     def flush(self) -> None:
         events, self._queued, self._queued_hashes = self._queued, [], b""
         for event in events:
-            if not isinstance(event, Load):
+            if not isinstance(event, Load | Queued | Dequeued):
                 self._apply(event, self.endpoints.get(event.endpoint))
 
     def match(self, endpoint: str, prefix: Prefix) -> PrefixMatch:
