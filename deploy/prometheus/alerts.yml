@@ -102,6 +102,14 @@ groups:
           summary: "{{ $labels.engine }} on {{ $labels.worker }} keeps crashing."
           description: Read its log. If it is killed, it may be out of memory.
 
+      - alert: AceQueueWaitsLong
+        expr: max by (destination) (max_over_time(ace_gateway_longest_wait_seconds[2m])) > 60
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests for {{ $labels.destination }} wait {{ $value | humanizeDuration }} in the queue."
+          description: It is overloaded. The planner says what one more engine or a host tier would add.
+
       - alert: AceEngineQueueing
         expr: ace_engine_waiting_requests > 8
         for: 10m

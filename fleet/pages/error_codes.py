@@ -35,6 +35,17 @@ ERROR_CODES = {
         "Rate limited",
         "The key was at its limit of requests per minute, tokens per minute or requests at once.",
     ),
+    "queue_timeout": Wording(
+        "Waited too long",
+        "No place came free within the destination's longest wait. Add an engine, or let the "
+        "rule overflow to a fallback.",
+    ),
+    "queue_full": Wording(
+        "Queue full", "The key's waiting requests already took their share of the gateway's memory."
+    ),
+    "shutting_down": Wording(
+        "Gateway stopping", "The gateway stopped while the request waited. No engine had seen it."
+    ),
     "no_endpoint": Wording(
         "No endpoint",
         "Every endpoint for this model was down, draining or starting. "
