@@ -10,14 +10,14 @@ from bus.runtimes import ACE
 from fleet.models import Destination
 from fleet.pages.listing import tenant_names
 from fleet.pages.requests import row_of
-from fleet.pages.snippets import client_snippets
+from fleet.pages.snippets import curl_snippet
 from fleet.serializers.cache import FlushSerializer, NodeQuery
 
 
 def live(request: HttpRequest) -> HttpResponse:
     context = {
         "section": "cache",
-        "snippet": client_snippets(request, "$ACE_KEY", [])["curl"],
+        "snippet": curl_snippet(request),
         "flushable": Destination.objects.filter(deployment__runtime=ACE).order_by("name"),
         "tenants": tenant_names(),
     }

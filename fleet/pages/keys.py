@@ -22,7 +22,7 @@ from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of, tenant_names
 from fleet.pages.model_status import keys_that_reach
-from fleet.pages.snippets import client_snippets
+from fleet.pages.snippets import key_snippets
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
 from fleet.usage.reports import Report
@@ -122,8 +122,7 @@ class Rotation(View):
 
 def _show_secret(request: HttpRequest, key: DevKey) -> HttpResponse:
     """Answers the POST itself, since a redirect would have to store the secret."""
-    snippets = client_snippets(request, key.secret or "", key.models)
-    context = {"section": "keys", "key": key, "snippets": snippets}
+    context = {"section": "keys", "key": key, **key_snippets(request, key)}
     return render(request, "keys/created.html", context)
 
 

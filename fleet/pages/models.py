@@ -15,7 +15,7 @@ from fleet.catalog.publish import build_catalog
 from fleet.models import ModelAlias, RequestRecord
 from fleet.pages.listing import page_of
 from fleet.pages.model_status import aliases_with_rules, keys_that_reach, model_statuses
-from fleet.pages.snippets import client_snippets
+from fleet.pages.snippets import curl_snippet
 from fleet.pages.usage import usage_query
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS
@@ -63,7 +63,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "window": report.window,
         "totals": report.members("model_alias", [name])[0].figures,
         "hit_rates": {each.name: each.figures.hit_rate for each in by_endpoint},
-        "snippet": client_snippets(request, "$ACE_KEY", [name.replace("*", "any")])["curl"],
+        "snippet": curl_snippet(request, name),
         **_keys_context(name, report.since),
     }
     return render(request, "models/detail.html", context)

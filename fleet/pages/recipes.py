@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Callable
 from textwrap import dedent
 from typing import NamedTuple
 
@@ -28,10 +27,8 @@ class Connection(NamedTuple):
         return min(MAX_REPLY_TOKENS, self.window // 4)
 
 
-class Recipe(NamedTuple):
-    client: str
-    caption: str  # where the text goes
-    text: Callable[[Connection], str]
+def list_models(root: str, secret: str) -> str:
+    return f'curl {shlex.quote(root + "/v1/models")} -H "Authorization: Bearer {secret}"'
 
 
 def curl(to: Connection) -> str:
@@ -152,17 +149,17 @@ def open_webui(to: Connection) -> str:
     return _command(variables, "open-webui serve")
 
 
-RECIPES = (
-    Recipe("curl", "Shell", curl),
-    Recipe("OpenAI client", "Python", openai_client),
-    Recipe("Anthropic client", "Python", anthropic_client),
-    Recipe("Vercel AI SDK", "JavaScript, with ai and @ai-sdk/openai-compatible", vercel_sdk),
-    Recipe("Claude Code", "Shell", claude_code),
-    Recipe("Codex", "~/.codex/config.toml", codex),
-    Recipe("opencode", "~/.config/opencode/opencode.json", opencode),
-    Recipe("Cline", "Settings, under API Configuration", cline),
-    Recipe("Open WebUI", "Shell, at the first start; later, add an OpenAI connection", open_webui),
-)
+RECIPES = {
+    "curl": curl,
+    "OpenAI client, in Python": openai_client,
+    "Anthropic client, in Python": anthropic_client,
+    "Vercel AI SDK, after npm install ai @ai-sdk/openai-compatible": vercel_sdk,
+    "Claude Code": claude_code,
+    "Codex, in ~/.codex/config.toml": codex,
+    "opencode, in ~/.config/opencode/opencode.json": opencode,
+    "Cline, in its settings": cline,
+    "Open WebUI, at its first start": open_webui,
+}
 
 
 def _quoted(text: str) -> str:

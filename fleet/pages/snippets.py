@@ -1,55 +1,67 @@
-"""Ready-to-run client code for a dev key."""
+"""Chooses the address, the model and the window that the console's client snippets name."""
 
-import json
-import shlex
-from textwrap import dedent
+from contextlib import suppress
+from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest
 
-from fleet.models import ModelAlias
+from bus import catalog
+from fleet.catalog.publish import build_catalog, catalog_rules
+from fleet.endpoints.status import Presence
+from fleet.models import DevKey
+from fleet.pages import recipes
+from fleet.pages.recipes import RECIPES, Connection
+from gateway.errors import ApiError
+from gateway.routing.rules import RoutingTable
+
+ASSUMED_WINDOW = 32_768  # for a model whose engines report none
 
 
-def client_snippets(request: HttpRequest, secret: str, models: list[str]) -> dict[str, str]:
-    """A code snippet for each client. It names a model that the key may use."""
-    gateway = settings.GATEWAY_URL or request.build_absolute_uri("/")
-    base_url = gateway.rstrip("/").removesuffix("/v1") + "/v1"
-    routed = ModelAlias.objects.exclude(rules=None).order_by("id").values_list("name", flat=True)
-    model = next((name for name in (*models, *routed) if "*" not in name), "default")
-    messages = [{"role": "user", "content": "Hello"}]
-    body = json.dumps({"model": model, "messages": messages})
-    curl = f"""\
-        curl {shlex.quote(base_url + "/chat/completions")} \\
-          -H "Authorization: Bearer {secret}" \\
-          -H "Content-Type: application/json" \\
-          -d {shlex.quote(body)}"""
-    openai = f"""\
-        from openai import OpenAI
+def curl_snippet(request: HttpRequest, alias: str | None = None) -> str:
+    """A request for this alias, or else for the oldest that every key has."""
+    shared = (rule for rule in catalog_rules() if not (rule.dev_key or rule.tenant))
+    alias = alias or next((rule.model_alias for rule in shared), "default")
+    return recipes.curl(Connection(_root(request), "$ACE_KEY", _example(alias), ASSUMED_WINDOW))
 
-        client = OpenAI(
-            base_url={json.dumps(base_url)},
-            api_key="{secret}",
-        )
-        reply = client.chat.completions.create(
-            model={json.dumps(model, ensure_ascii=False)},
-            messages={json.dumps(messages)},
-        )
-        print(reply.choices[0].message.content)"""
-    anthropic = f"""\
-        from anthropic import Anthropic
 
-        client = Anthropic(
-            base_url={json.dumps(base_url.removesuffix("/v1"))},
-            api_key="{secret}",
-        )
-        reply = client.messages.create(
-            model={json.dumps(model, ensure_ascii=False)},
-            max_tokens=256,
-            messages={json.dumps(messages)},
-        )
-        print(reply.content[0].text)"""
+def key_snippets(request: HttpRequest, key: DevKey) -> dict[str, Any]:
+    """A template's `snippets` by caption, and their `connection` if the key has a model."""
+    root, secret, published = _root(request), key.secret or "", build_catalog()
+    own = [each for each in published.keys if each.id == key.pk]
+    aliases = _aliases(RoutingTable(published), own[0]) if own else {}
+    if not aliases:
+        return {"snippets": {"curl": recipes.list_models(root, secret)}}
+    alias = min(aliases, key=lambda name: ("*" in name, min(rule.id for rule in aliases[name])))
+    window = _window(aliases[alias])
+    connection = Connection(root, secret, _example(alias), window or ASSUMED_WINDOW)
     return {
-        "curl": dedent(curl),
-        "OpenAI client": dedent(openai),
-        "Anthropic client": dedent(anthropic),
+        "snippets": {caption: recipe(connection) for caption, recipe in RECIPES.items()},
+        "connection": connection,
+        "window_is_known": window is not None,
     }
+
+
+def _aliases(table: RoutingTable, key: catalog.DevKey) -> dict[str, list[catalog.Rule]]:
+    """Also the key's own wildcards, which may be narrower than any alias."""
+    aliases = table.aliases(key)
+    for pattern in key.models:
+        with suppress(ApiError):
+            aliases[pattern] = table.rules(key, _example(pattern))
+    return aliases
+
+
+def _root(request: HttpRequest) -> str:
+    gateway: str = settings.GATEWAY_URL or request.build_absolute_uri("/")
+    return gateway.rstrip("/").removesuffix("/v1")
+
+
+def _example(alias: str) -> str:
+    """A model name that the alias takes."""
+    return alias.replace("*", "any")
+
+
+def _window(rules: list[catalog.Rule]) -> int | None:
+    destinations = {rule.destination for rule in rules}
+    checks = (check for check in Presence.now().checks() if check.destination in destinations)
+    return min(filter(None, (check.max_model_len for check in checks)), default=None)

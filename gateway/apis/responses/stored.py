@@ -67,7 +67,7 @@ def check_references(fields: Fields, items: list[Json]) -> None:
         position: str(item.get("id"))
         for position, item in enumerate(items)
         if item.get("type") == "item_reference"
-        or ("id" in item and not (item.get("type") or item.get("role")))
+        or (item.keys() - {"type"} == {"id"} and not item.get("type"))
     }
     if references or read(fields, "previous_response_id", str):
         raise RefersToStore(fields, references)

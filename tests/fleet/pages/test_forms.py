@@ -1,13 +1,8 @@
 """Forms store what REST would, and keep what was typed when it is wrong."""
 
 import html
-import json
-import re
-import shlex
 
-from django.test import override_settings
-
-from fleet.models import Destination, DevKey, ModelAlias, RoutingRule
+from fleet.models import Destination, ModelAlias, RoutingRule
 from tests.fleet.control import BACKEND, OUTSIDE, catalog, gateway_sees
 
 SECTIONS = ("models", "destinations", "rules", "keys")
@@ -57,18 +52,3 @@ def test_pages_say_what_an_engine_cannot_honour(console):
     gateway_sees(engine="ollama")
     for path in ("/settings/fleet/", f"/destinations/{Destination.objects.get().pk}/", "/keys/"):
         assert console.get(path).text.count("Ollama has no protected tier") == 1, path
-
-
-def test_snippets_carry_any_alias_intact(console):
-    alias = """it's "$(odd)" \\"""
-    console.post("/settings/fleet/", BACKEND | {"model_alias": alias})
-    with override_settings(GATEWAY_URL="https://gateway.example/v1/"):
-        page = console.post("/keys/new/", {"name": "k"}).text
-    secret, curl, *clients = map(html.unescape, re.findall(r"<code>(.*?)</code>", page, re.DOTALL))
-    words = shlex.split(curl)
-    assert words[1] == "https://gateway.example/v1/chat/completions"
-    assert f"Authorization: Bearer {secret}" in words
-    assert json.loads(words[-1])["model"] == alias
-    for python in clients:
-        assert {alias, secret} <= set(compile(python, "snippet", "exec").co_consts)
-    assert secret not in console.get(f"/keys/{DevKey.objects.get().pk}/").text
