@@ -104,6 +104,7 @@ MIDDLEWARE = [
     "fleet.pages.return_to.ReturnTo",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "fleet.pages.editor.submissions.SubmitOnce",
 ]
 
 AUTH_USER_MODEL = "fleet.User"

@@ -58,6 +58,18 @@ async def examine(address: Address) -> Finding:
     return finding
 
 
+async def listed_models(address: Address) -> set[str]:
+    """The models that an endpoint lists. Empty if it does not answer."""
+    transport = transport_for(address.url, address.url, address.credential)
+    try:
+        status, body = await _fetch(transport, "/v1/models")
+    except UpstreamError:
+        return set()
+    finally:
+        await transport.close()
+    return set(read_listing(body)[1]) if status == 200 else set()
+
+
 async def _identify(transport: Transport, address: Address, finding: Finding) -> Dialect:
     status, body = await _fetch(transport, "/v1/models")
     owners, models = read_listing(body)

@@ -76,5 +76,6 @@ class PasswordPage(View):
         return redirect("password")
 
     def _render(self, errors: Any, status: int = 200) -> HttpResponse:
-        context = {"fields": forms.from_posted(_INPUTS, self.request.POST, errors)}
+        """The inputs come back blank, or a password manager would save their encrypted text."""
+        context = {"fields": forms.Form(_INPUTS).fields(errors)}
         return render(self.request, "people/password.html", context, status=status)

@@ -3,22 +3,25 @@
 A backend is the console's word for a destination, taken with its alias and rule.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.views import View
 from django.views.decorators.http import require_POST
 
 from fleet.catalog.publish import config_transaction
 from fleet.endpoints.status import find_endpoint
-from fleet.models import Destination, RoutingRule
+from fleet.models import Destination, ModelAlias, RoutingRule
 from fleet.pages import forms
 from fleet.pages.destination_status import statuses
-from fleet.pages.editor import announce
-from fleet.serializers.destinations import ApiKey
+from fleet.pages.editor import FormPage, announce
+from fleet.pages.listing import names
+from fleet.serializers.backends import BackendSerializer
+from fleet.serializers.checks import different_models
 from fleet.serializers.endpoints import DrainSerializer
-from fleet.serializers.routing import RuleSerializer
+from fleet.serializers.fields import Strict
+from fleet.serializers.warnings import likely_typo, listed
 
 _INPUTS = (
     forms.Input(
@@ -47,51 +50,66 @@ _INPUTS = (
 )
 
 
-class BackendSerializer(RuleSerializer):
-    """A routing rule that also creates its destination, and may set that one's API key."""
+class AddEnginePage(FormPage):
+    """The form alone, under Models. It leads on to the model's page."""
 
-    api_key = ApiKey()
+    section = "models"
+    serializer = BackendSerializer
+    template = "models/add.html"
 
-    def create(self, validated_data: dict[str, Any]) -> RoutingRule:
-        api_key = validated_data.pop("encrypted_api_key", "")
-        rule = super().create(validated_data)
-        if api_key:
-            rule.destination.encrypted_api_key = api_key
-            rule.destination.save()
-        return rule
+    def inputs(self, target: None) -> list[forms.Input]:
+        offered = {"model_alias": names(ModelAlias)}
+        return [replace(each, suggestions=offered.get(each.name, ())) for each in _INPUTS]
 
+    def warnings(self, target: None, change: dict[str, Any]) -> list[str]:
+        alias, url = change["model_alias"], change["endpoint"]
+        found = likely_typo(ModelAlias, alias)
+        known = Destination.objects.filter(name=change["destination"]).first()
+        if known is None:
+            return found
+        api_key, others = change.get("encrypted_api_key", ""), known.endpoints
+        if url not in others and known.aliases and alias not in known.aliases:
+            found.append(
+                f"“{known}” serves {listed(known.aliases)}. All its endpoints would then answer "
+                f"“{alias}” as well. If this is another model, choose another name."
+            )
+        elif url not in others:
+            found += different_models([*others, url], known.encrypted_api_key or api_key)
+        if api_key and not known.has_api_key and others != [url]:
+            found.append(f"The API key will be sent to every endpoint of “{known}”.")
+        rules = known.rules.filter(model_alias__name=alias)
+        if rules and not rules.filter(tenant=None, dev_key=None):
+            found.append(f"Only some keys reach “{known}” as “{alias}”. This adds a rule for all.")
+        return found
 
-class FleetPage(View):
-    def get(self, request: HttpRequest) -> HttpResponse:
-        return self._render(forms.from_stored(_INPUTS, {}))
+    def saved(self, target: None, serializer: Strict) -> HttpResponse:
+        rule: Any = serializer.instance
+        done = f"Requests for {rule.model_alias} now go to {rule.destination}."
+        if rule.model_alias.rules.count() > 1:  # other rules may come first
+            done = f"Added the endpoint to {rule.destination}, a route of {rule.model_alias}."
+        announce(self.request, done)
+        return self.added(rule)
 
-    def post(self, request: HttpRequest) -> HttpResponse:
-        with config_transaction():
-            serializer = BackendSerializer(data=forms.payload(_INPUTS, request.POST))
-            rule = serializer.save() if serializer.is_valid() else None
-        if rule is None:
-            return self._render(forms.from_posted(_INPUTS, request.POST, serializer.errors))
-        announce(request, f"Requests for {rule.model_alias} now go to {rule.destination}.")
-        return self._added(rule)
-
-    def _added(self, rule: RoutingRule) -> HttpResponse:
-        return redirect("fleet")
-
-    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
-        found = statuses(Destination.objects.order_by("name"))
-        context = {"section": "fleet", "fields": fields, "statuses": found}
-        polled = "HX-Request" in self.request.headers
-        return render(self.request, f"backends/{'_list' if polled else 'fleet'}.html", context)
-
-
-class AddEnginePage(FleetPage):
-    """The same form under Models, which leads on to the model's page."""
-
-    def _added(self, rule: RoutingRule) -> HttpResponse:
+    def added(self, rule: RoutingRule) -> HttpResponse:
         return redirect("model", rule.model_alias_id)
 
-    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
-        return render(self.request, "models/add.html", {"section": "models", "fields": fields})
+
+class FleetPage(AddEnginePage):
+    """The form above the list of backends."""
+
+    section = "fleet"
+    template = "backends/fleet.html"
+
+    def get(self, request: HttpRequest, **route: Any) -> HttpResponse:
+        if "HX-Request" in request.headers:
+            return render(request, "backends/_list.html", self.context(None))
+        return super().get(request)
+
+    def context(self, target: None) -> dict[str, Any]:
+        return {"statuses": statuses(Destination.objects.order_by("name"))}
+
+    def added(self, rule: RoutingRule) -> HttpResponse:
+        return redirect("fleet")
 
 
 @require_POST

@@ -6,6 +6,7 @@ from django.views.decorators.http import require_POST
 
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import DevKey, ModelAlias
+from fleet.pages.forms import decrypted
 from fleet.serializers.checks import ConnectionTestSerializer, PreviewQuerySerializer
 
 _LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "model": "Model"}
@@ -13,7 +14,7 @@ _LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "mode
 
 @require_POST
 def connection(request: HttpRequest) -> HttpResponse:
-    typed = {name: request.POST.get(name, "") for name in ("endpoint", "api_key")}
+    typed = {name: decrypted(request.POST.get(name, "")) for name in ("endpoint", "api_key")}
     test = ConnectionTestSerializer(data=typed)
     if not test.is_valid():
         return _errors(request, test.errors)

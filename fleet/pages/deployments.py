@@ -1,7 +1,7 @@
 """The pages of deployments: deploy, watch, read logs, scale, restart and stop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from django.contrib import messages
@@ -18,11 +18,12 @@ from fleet.deployments import actions
 from fleet.endpoints.status import Presence, Replica, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
 from fleet.pages.editor import Editor, announce
-from fleet.pages.forms import Input
-from fleet.pages.listing import page_of
+from fleet.pages.forms import Form, Input
+from fleet.pages.listing import names, page_of
 from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.fields import Name
 from fleet.serializers.options import DEFAULTS, chosen, options_of
+from fleet.serializers.warnings import likely_typo
 
 _DEPLOYMENTS = Deployment.objects.select_related("destination")
 _WITH_ALIASES = _DEPLOYMENTS.prefetch_related("destination__rules__model_alias")
@@ -59,6 +60,7 @@ _OPTIONS = (
     Input("eager", "Skip compilation", "Starts sooner, and runs slower.", "checkbox"),
 )
 _OPTION_NAMES = [option.name for option in _OPTIONS]
+_REPLICAS = Input("replicas", "Replicas", "A GPU each, or a share of the cores.", "number", "1")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "row": DeploymentRow(deployment, replicas(deployment, Presence.now())),
         "options": chosen(deployment.options),
         "replica": replica,
+        "scale": Form([_REPLICAS], {"replicas": deployment.replicas}),
         "engine": deployment.engine_name(replica),
         "log": "\n".join(lines),
     }
@@ -107,14 +110,21 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 @require_POST
 def scale(request: HttpRequest, pk: int) -> HttpResponse:
+    """Scale, Stop and Start. Scale is a form of one input, and may meet a conflict like any."""
     with config_transaction():
         deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
-        change = {"replicas": request.POST.get("replicas")}
+        form = Form([_REPLICAS], {"replicas": deployment.replicas}, request.POST)
+        change = form.payload(defaults=deployment)
+        if "start" in request.POST:
+            change = {"replicas": deployment.replicas or deployment.starting_replicas}
         serializer = DeploymentSerializer(deployment, change, partial=True)
-        if valid := serializer.is_valid():
+        errors = form.errors() or ({} if serializer.is_valid() else serializer.errors)
+        if not errors:
             serializer.save()
-    if not valid:
-        messages.error(request, f"Replicas: {serializer.errors['replicas'][0]}")
+    if errors:
+        messages.error(request, f"Replicas: {errors['replicas'][0]}")
+    elif not change:
+        messages.info(request, f"Nothing was changed. The replica count is {deployment.replicas}.")
     elif count := deployment.replicas:
         announce(request, f"Scaling {deployment} to {count} replica{'s' * (count > 1)}.")
     else:
@@ -145,8 +155,9 @@ class FlatDeploymentSerializer(DeploymentSerializer):
 
     @property
     def errors(self) -> Any:
-        errors = super().errors
-        return {**errors, **errors.get("options", {})}
+        errors = dict(super().errors)
+        of_options = errors.pop("options", {})
+        return errors | of_options
 
     def create(self, validated_data: dict[str, Any]) -> Deployment:
         name = validated_data.pop("model_alias", None)
@@ -168,24 +179,36 @@ class DeploymentEditor(Editor):
     def inputs(self, target: Deployment | None) -> Sequence[Input]:
         source = "A Hugging Face id, or a full path on the worker. For llama.cpp, a GGUF."
         runtimes = {name: runtime.title for name, runtime in RUNTIMES.items()}
-        worker = Input("worker", "Worker", placeholder="Any that can run it", nullable=True)
+        workers = {"": "Any that can run it"} | {w.name: w.name for w in Presence.now().workers}
+        alias = "What clients will ask for. Blank adds no rule yet."
         naming = [
             Input("name", "Name", "Also names its destination.", "text", "smol", required=True),
-            Input("model_alias", "Alias", "What clients will ask for. Blank adds no rule yet."),
+            Input("model_alias", "Alias", alias, suggestions=names(ModelAlias)),
         ]
         return [
             *([] if target else naming),
             Input("model", "Model", source, "text", "HuggingFaceTB/SmolLM2-360M-Instruct", True),
             Input("runtime", "Runtime", "A worker must allow it.", "select", choices=runtimes),
-            Input("replicas", "Replicas", "A GPU each, or a share of the cores.", "number", "1"),
-            replace(worker, suggestions=_worker_names()),
+            _REPLICAS,
+            Input("worker", "Worker", kind="select", choices=workers),
             *_OPTIONS,
         ]
 
-    def payload(self, target: Deployment | None) -> dict[str, object]:
-        body = super().payload(target)
-        options = {name: body.pop(name) for name in _OPTION_NAMES if name in body}
-        return body | {"options": options}
+    def payload(self, target: Deployment | None, form: Form) -> dict[str, object]:
+        """REST replaces all of `options`, so the edited ones are merged into those stored."""
+        body = super().payload(target, form)
+        if edited := {name: body.pop(name) for name in _OPTION_NAMES if name in body}:
+            options = (target.options if target else {}) | edited
+            body["options"] = {name: value for name, value in options.items() if value is not None}
+        return body
+
+    def warnings(self, target: Deployment | None, change: dict[str, Any]) -> list[str]:
+        found = likely_typo(ModelAlias, change.get("model_alias"))
+        live = Presence.now().workers
+        runtime = change.get("runtime")
+        if runtime and live and not any(runtime in worker.runtimes for worker in live):
+            found.append(f"No live worker can run {RUNTIMES[runtime].title}, so it will wait.")
+        return found
 
     def context(self, target: Deployment | None) -> dict[str, Any]:
         taken = {runtime: options_of(runtime) for runtime in RUNTIMES}
@@ -193,7 +216,3 @@ class DeploymentEditor(Editor):
 
     def created(self, target: Deployment) -> HttpResponse:
         return redirect("deployments-detail", target.pk)
-
-
-def _worker_names() -> list[str]:
-    return [worker.name for worker in Presence.now().workers]

@@ -9,8 +9,9 @@ from fleet.endpoints.engine_kinds import ENGINES
 from fleet.models import Destination
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor
-from fleet.pages.forms import Input
+from fleet.pages.forms import Form, Input
 from fleet.pages.listing import page_of
+from fleet.serializers.checks import different_models
 from fleet.serializers.destinations import DestinationSerializer
 
 _OUTSIDE = (
@@ -29,7 +30,6 @@ _OUTSIDE = (
         "KV capacity",
         "Tokens that each endpoint can cache. Left blank, it is learned from traffic.",
         "number",
-        nullable=True,
     ),
     Input("api_key", "API key", "Sent to the endpoints. Stored encrypted, never shown.", "secret"),
 )
@@ -40,13 +40,13 @@ _ANY_DESTINATION = (
         "Requests in flight",
         "The most that each endpoint is sent at once. Left blank, it is learned from traffic.",
         "number",
-        nullable=True,
     ),
     Input(
         "max_queue_seconds",
         "Longest wait in the queue",
         "In seconds. Then a request that waits for cache room is sent anyway, and one that "
         "waits for a place gets 429.",
+        "number",
         placeholder="240",
     ),
     Input(
@@ -79,7 +79,6 @@ _ANY_DESTINATION = (
         "one a line.",
         "lines",
         placeholder="chat_template",
-        nullable=True,
     ),
 )
 
@@ -108,11 +107,17 @@ class DestinationEditor(Editor):
             *_ANY_DESTINATION,
         ]
 
-    def payload(self, target: Destination | None) -> dict[str, object]:
-        body = super().payload(target)
+    def payload(self, target: Destination | None, form: Form) -> dict[str, object]:
+        body = super().payload(target, form)
         if body.pop(_FORGET_KEY.name, None):
             body.setdefault("api_key", None)
         return body
+
+    def warnings(self, target: Destination | None, change: dict[str, Any]) -> list[str]:
+        stored, urls = target or Destination(), change.get("endpoints", [])
+        if len(urls) < 2 or set(urls) <= set(stored.endpoints):
+            return []
+        return different_models(urls, change.get("encrypted_api_key", stored.encrypted_api_key))
 
     def context(self, target: Destination | None) -> dict[str, Any]:
         return {"status": statuses(self.objects.filter(pk=target.pk))[0]} if target else {}

@@ -1,39 +1,68 @@
-"""HTML forms over the REST serializers: these carry text both ways, and validate nothing."""
+"""HTML forms over the REST serializers: these carry text both ways, and find what was edited."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from django.http import QueryDict
 
-Kind = Literal["text", "number", "lines", "prose", "select", "secret", "moment", "checkbox", "file"]
+from bus.secret import Secret, SecretError
+from fleet.clients.bus import fleet_secret
+
+Kind = Literal[
+    "text", "number", "lines", "several", "prose", "select", "secret", "moment", "checkbox", "file"
+]
+
+_ENCRYPTED = "encrypted:"
 
 
 @dataclass(frozen=True)
 class Input:
+    """A field of a form. `several` has a checkbox for each choice, and a line for each other."""
+
     name: str  # the serializer's field
     label: str
     help: str = ""
     kind: Kind = "text"
     placeholder: str = ""
     required: bool = False
-    nullable: bool = False  # blank clears the value; otherwise blank leaves it as it is
     choices: Mapping[str, str] = field(default_factory=dict)
     suggestions: Iterable[str] = ()
 
-    def parse(self, text: str) -> object:
+    def read(self, posted: QueryDict) -> str:
+        """The posted text, spelt as `format` would spell the same value."""
+        text = "\n".join(posted.getlist(self.name)).replace("\r\n", "\n")
         match self.kind:
-            case "lines":
-                return [line.strip() for line in text.splitlines() if line.strip()]
+            case "lines" | "several":
+                return self.format(self.parse(text))
+            case "secret":
+                return decrypted(text)
+            case "prose":
+                return text if text.strip() else ""
+        return text.strip()
+
+    def parse(self, text: str) -> object:
+        if self.kind in ("lines", "several"):
+            return [line.strip() for line in text.split("\n") if line.strip()]
         return text
 
     def format(self, value: Any) -> str:
         match self.kind:
             case "lines":
                 return "\n".join(value or ())
+            case "several":
+                return "\n".join(sorted(set(value or ())))
             case "moment":
                 return str(value or "")[: len("2000-01-01T00:00")]
+            case "checkbox":
+                return "on" if value else ""
         return "" if value is None else str(value)
+
+    def describe(self, text: str) -> str:
+        shown = ", ".join(self.choices.get(line, line) for line in text.split("\n"))
+        return f"“{shown}”" if shown else "blank"
 
 
 @dataclass(frozen=True)
@@ -42,33 +71,122 @@ class BoundInput:
     text: str
     errors: Sequence[str] = ()
 
+    @property
+    def lines(self) -> list[str]:
+        return self.text.split("\n") if self.text else []
+
+    @property
+    def unlisted(self) -> list[str]:
+        """The values that are not among the choices, such as a worker that is down."""
+        return [line for line in self.lines if line not in self.input.choices]
+
+
+class Form:
+    """A page's inputs, with what is stored and what the user has edited.
+
+    The page carries the texts that it was opened with. An input that still has its text was not
+    edited, so it is not saved, and a form left open cannot undo a newer change.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Input],
+        stored: Mapping[str, Any] | None = None,
+        posted: QueryDict | None = None,
+    ) -> None:
+        """`stored` is the object as REST shows it, or None for one that is yet to be created."""
+        self._inputs = {each.name: each for each in inputs}
+        self._is_new = stored is None
+        self._stored = {n: each.format((stored or {}).get(n)) for n, each in self._inputs.items()}
+        self._opened_with = self._stored | _opened_with(posted or QueryDict())
+        typed = {} if posted is None else {n: each.read(posted) for n, each in self._inputs.items()}
+        self._edits = {
+            name: text
+            for name, text in typed.items()
+            if self._is_new or text != self._opened_with[name]
+        }
+
+    @property
+    def stored_json(self) -> str:
+        """For the hidden input `opened_with`."""
+        return json.dumps(self._stored)
+
+    def payload(self, defaults: object = None) -> dict[str, object]:
+        """The body that a script would send. A cleared input takes its value from `defaults`."""
+        body: dict[str, object] = {}
+        for name, text in self._edits.items():
+            if text or self._inputs[name].required:
+                body[name] = self._inputs[name].parse(text)
+            elif not self._is_new:
+                body[name] = getattr(defaults, name, None)
+        return body
+
+    def errors(self) -> dict[str, list[str]]:
+        """What no serializer can know to be wrong, such as a conflict with a newer change."""
+        problems = {name: self._problem(self._inputs[name], t) for name, t in self._edits.items()}
+        return {name: [problem] for name, problem in problems.items() if problem}
+
+    def fields(self, errors: Mapping[str, Any] | None = None) -> list[BoundInput]:
+        """The inputs with the edits, and with what is stored now for the rest."""
+        bound = []
+        for name, text in (self._stored | self._edits).items():
+            each, found = self._inputs[name], _sentences((errors or {}).get(name, []))
+            if each.kind == "secret":
+                text = _encrypted(text) if text and not found else ""
+            bound.append(BoundInput(each, text, found))
+        return bound
+
+    def other_errors(self, errors: Mapping[str, Any]) -> list[str]:
+        """The errors that belong to no input."""
+        return [s for name in errors if name not in self._inputs for s in _sentences(errors[name])]
+
+    def _problem(self, each: Input, text: str) -> str:
+        stored = self._stored[each.name]
+        if not self._is_new and stored not in (self._opened_with[each.name], text):
+            return (
+                f"Conflict: this was changed to {each.describe(stored)} after you opened the page. "
+                f"Yours is {each.describe(text)}. Save again to replace it with yours."
+            )
+        if each.kind == "select" and text and text not in each.choices and text != stored:
+            return f"“{text}” is not in the list, or is no longer. Choose another."
+        if each.kind == "secret" and text.startswith(_ENCRYPTED):
+            return "Only a part of this was changed. Type all of it again."
+        return ""
+
 
 def payload(inputs: Iterable[Input], posted: QueryDict) -> dict[str, object]:
-    """The JSON body that a script would send to do the same."""
-    body: dict[str, object] = {}
-    for each in inputs:
-        text = posted.get(each.name, "").strip()
-        if text or each.required:
-            body[each.name] = each.parse(text)
-        elif each.nullable:
-            body[each.name] = None
-    return body
+    return Form(inputs, posted=posted).payload()
 
 
 def from_stored(inputs: Iterable[Input], stored: Mapping[str, Any]) -> list[BoundInput]:
-    return [BoundInput(each, each.format(stored.get(each.name))) for each in inputs]
+    return Form(inputs, stored).fields()
 
 
 def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list[BoundInput]:
-    """Binds the posted text and its errors to the inputs. Secrets are left blank."""
-    return [
-        BoundInput(
-            each,
-            "" if each.kind == "secret" else posted.get(each.name, ""),
-            _sentences(errors.get(each.name, [])),
-        )
-        for each in inputs
-    ]
+    return Form(inputs, posted=posted).fields(errors)
+
+
+def decrypted(text: str) -> str:
+    """A secret as it was typed, even if a form that came back with an error has held it since."""
+    if text.startswith(_ENCRYPTED):
+        with suppress(SecretError, ValueError):
+            return _form_secret().decrypt(text.removeprefix(_ENCRYPTED))
+    return text
+
+
+def _encrypted(text: str) -> str:
+    return _ENCRYPTED + _form_secret().encrypt(text)
+
+
+def _form_secret() -> Secret:
+    """A key of its own, so that a form cannot be used to decrypt what the database holds."""
+    return Secret(fleet_secret().derive("forms").hex())
+
+
+def _opened_with(posted: QueryDict) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, RecursionError):
+        return dict(json.loads(posted.get("opened_with", "")))
+    return {}
 
 
 def _sentences(errors: Any) -> list[str]:

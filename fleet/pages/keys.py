@@ -15,16 +15,17 @@ from bus.catalog import Skills
 from fleet.catalog.publish import NOT_IN_FORCE, build_catalog, config_transaction, publish
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
-from fleet.models import Destination, DevKey
+from fleet.models import Destination, DevKey, ModelAlias, Tenant
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pages.destination_status import statuses
-from fleet.pages.editor import Editor, announce
+from fleet.pages.editor import Editor, SecretPage, announce
 from fleet.pages.forms import Input
-from fleet.pages.listing import page_of, tenant_names
+from fleet.pages.listing import choices, page_of, tenant_names
 from fleet.pages.model_status import keys_that_reach
 from fleet.pages.snippets import key_snippets
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
+from fleet.serializers.warnings import likely_typo
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
 from gateway.routing.rules import RoutingTable
@@ -112,7 +113,7 @@ class Rotation(View):
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
         with config_transaction():
             key = get_object_or_404(DevKey.unrevoked(), pk=pk)
-            if request.POST.get("replaces") != key.hint:  # a reload must not rotate again
+            if request.POST.get("replaces") != key.hint:  # the page was left open
                 messages.warning(request, f"{key} was already rotated, and is left as it is.")
                 return redirect("keys")
             key.rotate()
@@ -121,9 +122,8 @@ class Rotation(View):
 
 
 def _show_secret(request: HttpRequest, key: DevKey) -> HttpResponse:
-    """Answers the POST itself, since a redirect would have to store the secret."""
-    context = {"section": "keys", "key": key, **key_snippets(request, key)}
-    return render(request, "keys/created.html", context)
+    snippets = key_snippets(request, key)
+    return SecretPage(request, "keys/created.html", key, section="keys", **snippets)
 
 
 @require_POST
@@ -148,7 +148,7 @@ class KeyEditor(Editor):
     serializer = DevKeySerializer
     template = "keys/form.html"
     removal_verb = "Revoke"
-    removal_effect = "Running requests finish, and new ones get 401. Rules for this key go with it."
+    removal_effect = "Running requests finish, and new ones get 401."
 
     def inputs(self, target: DevKey | None) -> list[Input]:
         return [
@@ -156,12 +156,19 @@ class KeyEditor(Editor):
             Input(
                 "tenant",
                 "Tenant",
-                "Keys of one tenant share a cache; tenants never do. A new name creates one.",
+                "Keys of one tenant share a cache, pins and rules; tenants never do. "
+                "A new name creates one.",
                 placeholder=DEFAULT_TENANT,
-                nullable=True,
                 suggestions=tenant_names(),
             ),
-            Input("models", "Models", "One alias a line.", "lines", "Every alias", nullable=True),
+            Input(
+                "models",
+                "Models",
+                "With none ticked or typed, it may use every alias.",
+                "several",
+                "Other names or wildcards, one a line",
+                choices=choices(ModelAlias),
+            ),
             _limit("rpm", "Requests per minute"),
             _limit("tpm", "Tokens per minute", "Uncached input plus output."),
             _limit("max_concurrent", "Concurrent requests"),
@@ -172,15 +179,25 @@ class KeyEditor(Editor):
                 "select",
                 choices={name: name.capitalize() for name in ("normal", "interactive", "batch")},
             ),
-            Input("expires_at", "Expires", "In UTC. Blank is never.", "moment", nullable=True),
+            Input("expires_at", "Expires", "In UTC. Blank is never.", "moment"),
         ]
 
     def context(self, target: DevKey | None) -> dict[str, Any]:
         return {"row": _switches(target)[0]} if target else {}
+
+    def warnings(self, target: DevKey | None, change: dict[str, Any]) -> list[str]:
+        found = likely_typo(Tenant, change.get("tenant"))
+        if DevKey.unrevoked().filter(name=change.get("name")).exists():
+            found.append(f"Another dev key is already named “{change['name']}”.")
+        return found
+
+    @classmethod
+    def removal_warnings(cls, target: DevKey) -> list[str]:
+        return [f"This also deletes {rule}." for rule in target.rules.all()]
 
     def created(self, target: DevKey) -> HttpResponse:
         return _show_secret(self.request, target)
 
 
 def _limit(name: str, label: str, meaning: str = "") -> Input:
-    return Input(name, label, meaning, "number", "No limit", nullable=True)
+    return Input(name, label, meaning, "number", "No limit")

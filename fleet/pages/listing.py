@@ -20,5 +20,9 @@ def names(model: type[Model]) -> QuerySet[Any, str]:
     return model._default_manager.order_by("name").values_list("name", flat=True)
 
 
+def choices(model: type[Model]) -> dict[str, str]:
+    return {name: name for name in names(model)}
+
+
 def tenant_names() -> QuerySet[Any, str]:
     return names(Tenant)[:_TENANTS_OFFERED]

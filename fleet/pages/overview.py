@@ -1,18 +1,20 @@
 """The home page: what the cache saves, and for whom."""
 
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.views import View
+from django.utils import timezone
 
-from fleet.catalog.publish import config_transaction
 from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
-from fleet.pages.editor import announce
+from fleet.pages.editor import FormPage, announce
 from fleet.pages.model_status import ModelStatus, aliases_with_rules, model_statuses
 from fleet.pages.usage import usage_context, usage_query
+from fleet.serializers.fields import Strict
 from fleet.serializers.usage import UsageSettingsSerializer
 from fleet.usage.reports import Report, names_of
 from fleet.usage.windows import DIMENSIONS, FLEET
@@ -25,7 +27,6 @@ _SETTINGS = (
         "Price of a million prompt tokens",
         "What they cost you to compute, or what a provider charges. It also prices past usage.",
         placeholder="0.20",
-        nullable=True,
     ),
     forms.Input("currency", "Currency", "A sign or a code, such as € or CHF.", required=True),
     forms.Input(
@@ -33,7 +34,6 @@ _SETTINGS = (
         "KV bytes of a token",
         "Shows KV saved as memory. Llama 3.1 8B in 16 bits takes 131,072.",
         "number",
-        nullable=True,
     ),
     forms.Input(
         "retention_days",
@@ -87,21 +87,24 @@ def _breakdown(request: HttpRequest, report: Report) -> dict[str, Any]:
     }
 
 
-class SettingsPage(View):
-    def get(self, request: HttpRequest) -> HttpResponse:
-        stored = UsageSettingsSerializer(UsageSettings.current()).data
-        return self._render(forms.from_stored(_SETTINGS, stored))
+class SettingsPage(FormPage):
+    section = "overview"
+    serializer = UsageSettingsSerializer
+    template = "overview/settings.html"
 
-    def post(self, request: HttpRequest) -> HttpResponse:
-        with config_transaction():
-            typed = forms.payload(_SETTINGS, request.POST)
-            change = UsageSettingsSerializer(UsageSettings.locked(), typed)
-            if not change.is_valid():
-                return self._render(forms.from_posted(_SETTINGS, request.POST, change.errors))
-            change.save()
-        announce(request, "Saved the price and retention.", in_catalog=False)
+    def find(self) -> UsageSettings:
+        return UsageSettings.current()
+
+    def inputs(self, target: UsageSettings) -> Sequence[forms.Input]:
+        return _SETTINGS
+
+    def warnings(self, target: UsageSettings, change: dict[str, Any]) -> list[str]:
+        days = change.get("retention_days", target.retention_days)
+        older = RequestRecord.objects.filter(at__lt=timezone.now() - timedelta(days=days))
+        if days < target.retention_days and older.exists():
+            return [f"The log has requests from over {days} days ago. They will be deleted."]
+        return []
+
+    def saved(self, target: UsageSettings, serializer: Strict) -> HttpResponse:
+        announce(self.request, "Saved the price and retention.", in_catalog=False)
         return redirect("overview")
-
-    def _render(self, fields: list[forms.BoundInput]) -> HttpResponse:
-        context = {"section": "overview", "fields": fields}
-        return render(self.request, "overview/settings.html", context)

@@ -6,10 +6,11 @@ from django.shortcuts import render
 
 from fleet.models import ApiToken, Role, User
 from fleet.pages.account import PASSWORD_ADVICE
-from fleet.pages.editor import Editor
+from fleet.pages.editor import Editor, SecretPage
 from fleet.pages.forms import Input
 from fleet.pages.listing import page_of
 from fleet.serializers.people import ApiTokenSerializer, UserSerializer
+from fleet.serializers.warnings import listed
 
 _ROLE = Input(
     "role",
@@ -53,11 +54,10 @@ class UserEditor(Editor):
         meaning = "Signs them out everywhere. A blank field keeps the password."
         return [_ROLE, Input("password", "New password", meaning, "secret")]
 
-    def payload(self, target: User | None) -> dict[str, object]:
-        body = super().payload(target)
-        if "password" in body:  # spaces around it count, as they do at the login page
-            body["password"] = self.request.POST.get("password", "")
-        return body
+    @classmethod
+    def removal_warnings(cls, target: User) -> list[str]:
+        tokens = target.tokens.all()
+        return [f"These API tokens stop working: {listed(tokens)}."] if tokens else []
 
 
 class TokenEditor(Editor):
@@ -74,12 +74,11 @@ class TokenEditor(Editor):
         return [name] if target else [name, _ROLE]
 
     def created(self, target: ApiToken) -> HttpResponse:
-        """Answers the POST itself, since a redirect would have to store the secret."""
         url = self.request.build_absolute_uri("/").rstrip("/")
         example = (
             f"export ACE_ADMIN_TOKEN={target.secret}\n"
             f'curl {url}/api/v1/destinations -H "Authorization: Bearer $ACE_ADMIN_TOKEN"\n'
             f"ace-fleet export --url {url} > fleet.yaml"
         )
-        context = {"section": self.section, "token": target, "snippets": {"Shell": example}}
-        return render(self.request, "people/token_created.html", context)
+        context = {"section": self.section, "snippets": {"Shell": example}}
+        return SecretPage(self.request, "people/token_created.html", target, **context)

@@ -1,31 +1,34 @@
 """The pages of pins: the list with each one's status, and the form that makes one."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from rest_framework.serializers import Serializer
 
 from fleet.endpoints.status import Presence
-from fleet.models import CopyState, ModelAlias, Pin
+from fleet.models import CopyState, ModelAlias, Pin, Tenant
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.pages.editor import Editor, announce
-from fleet.pages.forms import Input
-from fleet.pages.listing import names, page_of, tenant_names
+from fleet.pages.forms import Form, Input
+from fleet.pages.listing import choices, page_of
 from fleet.pins.copies import PINS
 from fleet.pins.status import PinStatus
 from fleet.pins.targets import PinTargets
-from fleet.serializers.pins import PinSerializer, Refused
+from fleet.serializers.fields import Strict
+from fleet.serializers.pins import PinSerializer
 
 _NAME = Input(
     "name", "Name", "To know it by: the prompt is not shown again.", placeholder="Support prompt"
 )
 _LIFETIME = Input(
-    "ttl_seconds", "Lifetime", "In seconds, from saving.", "number", "Until deleted", nullable=True
+    "ttl_seconds", "Lifetime", "In seconds, from when it is set.", "number", "Until deleted"
 )
+_RENEW = Input("renew", "Renew", "Counts the same time again, from now.", "checkbox")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*\{\s*"|\{\s*"(role|messages)"\s*:)')
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -45,7 +48,7 @@ class PinEditor(Editor):
 
     def inputs(self, target: Pin | None) -> Sequence[Input]:
         if target:
-            return [_NAME, _LIFETIME]
+            return [_NAME, _LIFETIME, *([_RENEW] if target.ttl_seconds else [])]
         return [
             _NAME,
             Input(
@@ -53,19 +56,19 @@ class PinEditor(Editor):
                 "Model alias",
                 kind="select",
                 required=True,
-                choices={name: name for name in names(ModelAlias)} or {"": "No alias yet"},
+                choices=choices(ModelAlias) or {"": "No alias yet"},
             ),
             Input(
                 "tenant",
                 "Tenant",
                 "Only its keys reuse the pin, as far as their skills allow.",
-                placeholder=DEFAULT_TENANT,
-                suggestions=tenant_names(),
+                "select",
+                choices={DEFAULT_TENANT: DEFAULT_TENANT} | choices(Tenant),
             ),
             Input(
                 "messages",
                 "Prompt",
-                "A system prompt exactly as clients send it, or a JSON list of messages.",
+                "A system prompt exactly as clients send it, or messages as JSON.",
                 "prose",
                 required=True,
             ),
@@ -73,25 +76,23 @@ class PinEditor(Editor):
             _LIFETIME,
         ]
 
-    def payload(self, target: Pin | None) -> dict[str, object]:
-        body = super().payload(target)
-        if target is None:
-            body["messages"] = _messages(self.request.POST.get("messages", ""))
+    def payload(self, target: Pin | None, form: Form) -> dict[str, object]:
+        body = super().payload(target, form)
+        if target:
+            return ({"ttl_seconds": target.ttl_seconds} if body.pop("renew", None) else {}) | body
         if "tools" in body:
-            body["tools"] = _json_or_text(str(body["tools"]))
-        return body
+            body["tools"] = _as_list(_json_or_text(str(body["tools"])))
+        prompt = _prompt(str(body.pop("messages")).removeprefix("\ufeff"))
+        return prompt | body
 
     def context(self, target: Pin | None) -> dict[str, Any]:
         return {"pin_status": PinStatus.of(target, PinTargets(Presence.now()))} if target else {}
 
-    def form_valid(self, target: Pin | None, serializer: Serializer[Any]) -> HttpResponse:
+    def saved(self, target: Pin | None, serializer: Strict) -> HttpResponse:
         if target:
-            return super().form_valid(target, serializer)
+            return super().saved(target, serializer)
         assert isinstance(serializer, PinSerializer)
-        try:
-            pin_status = serializer.confirm()
-        except Refused as refusal:
-            return self.form_invalid(None, {"messages": [refusal.detail]})
+        pin_status = serializer.confirm()
         if pin_status.status == CopyState.PINNED:
             announce(self.request, f"Pinned {pin_status.tokens or 0:,} tokens.")
         else:
@@ -99,12 +100,19 @@ class PinEditor(Editor):
         return redirect(self.section)
 
 
-def _messages(typed: str) -> object:
-    """Reads JSON messages or a system prompt. Undoes the browser's CRLF, which clients lack."""
-    text = typed.removeprefix("\ufeff").replace("\r\n", "\n")
-    if "".join(text[:200].split()).startswith('[{"'):
-        return _json_or_text(text)
-    return [{"role": "system", "content": text}] if text.strip() else []
+def _prompt(text: str) -> dict[str, object]:
+    """Reads a system prompt, or as JSON a message, a list of them, or a whole chat request."""
+    parsed = _json_or_text(text)
+    if isinstance(parsed, dict) and "messages" in parsed:
+        return {name: parsed[name] for name in ("messages", "tools") if name in parsed}
+    is_message = isinstance(parsed, dict) and {"role", "content"} <= parsed.keys()
+    if is_message or _LOOKS_LIKE_JSON.match(text):
+        return {"messages": _as_list(parsed)}
+    return {"messages": [{"role": "system", "content": text}] if text else []}
+
+
+def _as_list(parsed: object) -> object:
+    return [parsed] if isinstance(parsed, dict) else parsed
 
 
 def _json_or_text(text: str) -> object:

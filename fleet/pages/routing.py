@@ -1,13 +1,17 @@
 """The pages of model aliases and routing rules."""
 
+from typing import Any
+
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.models import Destination, DevKey, ModelAlias, RoutingRule
+from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
-from fleet.pages.listing import names, page_of, tenant_names
+from fleet.pages.listing import choices, names, page_of
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
+from fleet.serializers.warnings import likely_typo, listed
+from gateway.routing.rules import matches
 
 
 def rules(request: HttpRequest) -> HttpResponse:
@@ -26,6 +30,31 @@ class AliasEditor(Editor):
     def inputs(self, target: ModelAlias | None) -> list[Input]:
         meaning = "What clients send as the model. A * matches anything, as in claude-*."
         return [Input("name", "Name", meaning, placeholder="llama-3.1-8b", required=True)]
+
+    def warnings(self, target: ModelAlias | None, change: dict[str, Any]) -> list[str]:
+        if target is None or "name" not in change:
+            return []
+        following, losing = [], []
+        for key in DevKey.unrevoked().order_by("id"):
+            if target.name in key.models:
+                following.append(key)
+            elif _names(key, target.name) and not _names(key, change["name"]):
+                losing.append(key)
+        found = []
+        if following:
+            found.append(f"These keys follow the new name: {listed(following)}.")
+        if losing:
+            found.append(f"These keys lose it, as their wildcards miss it now: {listed(losing)}.")
+        return found
+
+    @classmethod
+    def removal_warnings(cls, target: ModelAlias) -> list[str]:
+        keys = DevKey.unrevoked().filter(allowed__alias=target)
+        return [f"These keys keep its name among their models: {listed(keys)}."] if keys else []
+
+
+def _names(key: DevKey, alias: str) -> bool:
+    return any(matches(name, alias) for name in key.models)
 
 
 class RuleEditor(Editor):
@@ -50,13 +79,12 @@ class RuleEditor(Editor):
                 "Destination",
                 kind="select",
                 required=True,
-                choices={"": "Choose…"} | {name: name for name in names(Destination)},
+                choices={"": "Choose…"} | choices(Destination),
             ),
             Input(
                 "upstream_model",
                 "Upstream model",
                 "The name that the engine knows the model by, if it is not the alias.",
-                nullable=True,
             ),
             Input(
                 "priority", "Priority", "Lower goes first; the rest are fallbacks.", "number", "0"
@@ -67,20 +95,20 @@ class RuleEditor(Editor):
                 "Overflow after",
                 "In seconds. A request that would wait longer goes to the next priority.",
                 placeholder="Never",
-                nullable=True,
             ),
             Input(
                 "tenant",
                 "Only for tenant",
-                placeholder="Every tenant",
-                nullable=True,
-                suggestions=tenant_names(),
+                kind="select",
+                choices={"": "Every tenant"} | choices(Tenant),
             ),
             Input(
                 "dev_key",
                 "Only for key",
                 kind="select",
-                nullable=True,
                 choices={"": "Every key"} | keys,
             ),
         ]
+
+    def warnings(self, target: RoutingRule | None, change: dict[str, Any]) -> list[str]:
+        return likely_typo(ModelAlias, change.get("model_alias"))

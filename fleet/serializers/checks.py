@@ -1,6 +1,7 @@
 """The input and result of a connection test, and of a route preview."""
 
 import asyncio
+from itertools import combinations
 
 from drf_spectacular.utils import extend_schema_serializer
 from rest_framework import serializers
@@ -8,12 +9,13 @@ from rest_framework import serializers
 from bus.catalog import Catalog, Destination
 from fleet.catalog.publish import build_catalog, catalog_key
 from fleet.clients.bus import fleet_secret
-from fleet.endpoints.connection_test import Finding, examine
+from fleet.endpoints.connection_test import Finding, examine, listed_models
 from fleet.endpoints.route_preview import Preview, preview
 from fleet.endpoints.status import Presence, endpoints
 from fleet.serializers.destinations import ApiKey
 from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict
-from gateway.endpoints.discovery import addresses
+from fleet.serializers.warnings import listed
+from gateway.endpoints.discovery import Address, addresses
 from gateway.request import MAX_MODEL_LENGTH
 
 
@@ -27,13 +29,30 @@ class ConnectionTestSerializer(Strict):
 
     def run(self) -> Finding:
         """Tests the endpoint with the credential that a gateway would send to it."""
-        destination = Destination(
-            name="",
-            endpoints=(self.validated_data["endpoint"],),
-            encrypted_api_key=self.validated_data.get("encrypted_api_key", ""),
-        )
-        [address] = addresses(Catalog(destinations=(destination,)), (), {}, fleet_secret())
+        api_key = self.validated_data.get("encrypted_api_key", "")
+        [address] = _addresses([self.validated_data["endpoint"]], api_key)
         return asyncio.run(examine(address))
+
+
+def different_models(urls: list[str], encrypted_api_key: str) -> list[str]:
+    """Asks the endpoints of one destination what they serve, and warns if two share no model."""
+
+    async def ask() -> list[set[str]]:
+        return await asyncio.gather(*map(listed_models, _addresses(urls, encrypted_api_key)))
+
+    answers = [(url, names) for url, names in zip(urls, asyncio.run(ask()), strict=True) if names]
+    for (first, its_models), (second, other_models) in combinations(answers, 2):
+        if its_models.isdisjoint(other_models):
+            return [
+                f"{first} serves {listed(sorted(its_models))}, but {second} serves "
+                f"{listed(sorted(other_models))}. A request could go to either."
+            ]
+    return []
+
+
+def _addresses(urls: list[str], encrypted_api_key: str) -> list[Address]:
+    destination = Destination(name="", endpoints=tuple(urls), encrypted_api_key=encrypted_api_key)
+    return list(addresses(Catalog(destinations=(destination,)), (), {}, fleet_secret()))
 
 
 class FindingSerializer(Strict):

@@ -50,7 +50,7 @@ class RuleSerializer(Strict):
         if tenant and key and key.tenant.name != str(tenant):
             problem = f"This key belongs to tenant “{key.tenant}”, so the rule would never apply."
             raise serializers.ValidationError({"dev_key": problem})
-        _check_destination(str(name), attrs.get("endpoint"))
+        check_destination(str(name), attrs.get("endpoint"))
         upserts = not self.instance and not self.context.get("create_only")
         duplicate = None if upserts else self._duplicate(attrs)
         if duplicate:
@@ -95,7 +95,7 @@ class RuleSerializer(Strict):
         return attrs.get(field, getattr(self.instance, field, None))
 
 
-def _check_destination(name: str, endpoint: str | None) -> None:
+def check_destination(name: str, endpoint: str | None) -> None:
     destination = Destination.objects.filter(name=name).first()
     if destination is None and endpoint is None:
         problem = f"No destination is named “{name}”. Create it, or give its `endpoint` here."

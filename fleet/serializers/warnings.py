@@ -1,9 +1,10 @@
 """Parts of warnings, which name what is valid but unlikely to do what its author meant."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from fleet.models import DevKey, Tenant
+from fleet.models import DevKey, ModelAlias, Tenant
 
 _NAMES_SHOWN = 5
 
@@ -22,12 +23,25 @@ def did_you_mean(typed: str, known: Collection[str]) -> str:
     return f" Did you mean “{others[close[0]]}”?" if close else ""
 
 
-def tenants_with_keys() -> set[str]:
-    return set(DevKey.unrevoked().values_list("tenant__name", flat=True))
+def likely_typo(model: type[ModelAlias | Tenant], name: str | None) -> list[str]:
+    """Warns of a new name that looks like a slip of the finger for one that exists."""
+    known = model.objects.values_list("name", flat=True)
+    if not name or name in known:
+        return []
+    question = did_you_mean(name, [each for each in known if _same_letters(each, name)])
+    return [f"This creates the {model._meta.verbose_name} “{name}”.{question}"] if question else []
+
+
+def _same_letters(one: str, other: str) -> bool:
+    """True for chat and caht, or acme and acmee. False for team-a and team-b, or v1 and v12."""
+    ours, theirs = Counter(one.casefold()), Counter(other.casefold())
+    extra = "".join(((ours - theirs) + (theirs - ours)).elements())
+    return len(extra) <= 1 and not extra.isdigit()
 
 
 def tenant_without_keys(tenant: Tenant, consequence: str) -> list[str]:
     if tenant.keys.filter(revoked_at=None).exists():
         return []
-    suggestion = did_you_mean(tenant.name, tenants_with_keys())
+    with_keys = set(DevKey.unrevoked().values_list("tenant__name", flat=True))
+    suggestion = did_you_mean(tenant.name, with_keys)
     return [f"The tenant “{tenant}” has no dev key, so {consequence}.{suggestion}"]

@@ -63,6 +63,8 @@ class Endpoint:
         self.text_only_until: dict[tuple[str, str], float] = {}  # by a tenant's salt and a model
 
         self.running: set[RunningRequest] = set()
+        # The `running` of the endpoints at this URL that it replaced, as after a rename.
+        self.running_before: list[set[RunningRequest]] = []
         self.attempts = 0
         self.last_sent = Target("", CHAT)
         self.last_served: Target | None = None
@@ -125,7 +127,7 @@ class Endpoint:
             problem="" if self.health.up else self.health.state.value,
             detail=self.health.detail,
             engine=self.dialect.name,
-            in_flight=len(self.running),
+            in_flight=len(self.running) + sum(map(len, self.running_before)),
             configured_url=self.address.configured_url,
             draining=self.draining,
             models=tuple(self.models),

@@ -117,7 +117,9 @@ class Endpoints:
             tiers[engine.status.url] = figures.kv_capacity_tokens if figures else {}
             if engine.status.state == "stopping":
                 draining.add(engine.status.url)
+        replaced = [each for each in self._watchers if self._current.get(each.address) is not each]
         for address, endpoint in self._current.items():
+            endpoint.running_before = [each.running for each in replaced if each.url == address.url]
             endpoint.draining = address.url in draining or address.configured_url in draining
             endpoint.role = roles.get(address.url, "both")
             endpoint.tier_tokens = tiers.get(address.url, {})

@@ -1,6 +1,7 @@
-// What every page of the console does: copy buttons, and htmx calls that fail.
+// What every page of the console does: copy buttons, forms, and htmx calls that fail.
 
 const LOGIN_PATH = "/login/";
+const RESEND_AFTER_MS = 2000;
 
 document.querySelector('[aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
 
@@ -20,6 +21,21 @@ document.addEventListener("click", async ({ target }) => {
     target.textContent = "Selected";
   }
   setTimeout(() => (target.textContent = "Copy"), 1500);
+});
+
+// A double click sends one request. The server would act only once anyway, so a form that gets no
+// answer may be sent again after a moment.
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (event.defaultPrevented) return;
+  if (form.ariaBusy) return event.preventDefault();
+  form.ariaBusy = "true";
+  setTimeout(() => (form.ariaBusy = null), RESEND_AFTER_MS);
+});
+
+// A form that comes back with an error holds its secrets encrypted, so typing must replace them.
+document.addEventListener("focusin", ({ target }) => {
+  if (target.type === "password" && target.value && target.value === target.defaultValue) target.select();
 });
 
 document.addEventListener("htmx:beforeSwap", ({ detail }) => {

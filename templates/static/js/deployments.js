@@ -5,7 +5,7 @@ const runtime = document.getElementById("runtime");
 function offerOptions() {
   const taken = JSON.parse(document.getElementById("runtime-options").textContent)[runtime.value];
   for (const input of document.querySelectorAll("#options [name]")) {
-    input.disabled = input.closest(".field").hidden = !taken.includes(input.name);
+    input.disabled = input.closest(".field").hidden = !taken.includes(input.name) && !input.ariaInvalid;
   }
 }
 

@@ -235,7 +235,7 @@ def test_engine_options_reach_the_catalog_from_rest_and_survive_the_form(api, co
 
 
 def editor_fields(console, path):
-    with mock.patch("fleet.pages.editor.render", wraps=render) as rendering:
+    with mock.patch("fleet.pages.editor.form_page.render", wraps=render) as rendering:
         console.get(path)
     return rendering.call_args.args[2]["fields"]
 

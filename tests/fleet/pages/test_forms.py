@@ -18,7 +18,7 @@ def test_an_invalid_form_keeps_its_text_and_shows_the_rest_error(console, api):
     page = html.unescape(console.post("/destinations/new/", typed).text)
     rest = api.call("POST", "destinations", {"name": "gpus", "endpoints": [OUTSIDE, "ftp://h"]})
     assert f"Line 2: {rest.body['endpoints']['1'][0]}" in page
-    assert typed["endpoints"] in page
+    assert f"{OUTSIDE}\nftp://h" in page
     assert "upstream-secret" not in page
     assert not Destination.objects.exists()
 
@@ -40,7 +40,7 @@ def test_deleting_names_what_is_in_the_way(console):
     console.post("/settings/fleet/", BACKEND)
     path = f"/aliases/{ModelAlias.objects.get().pk}/delete/"
     assert "is used by routing rule" in console.post(path).text
-    console.post(f"/rules/{RoutingRule.objects.get().pk}/delete/")
+    RoutingRule.objects.all().delete()
     assert "Deleted llama." in console.post(path, follow=True).text
     assert catalog().aliases == ()
 

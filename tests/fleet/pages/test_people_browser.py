@@ -101,6 +101,5 @@ def test_the_routing_pages_are_accessible(page, api):
         page.goto(path)
         assert_accessible(page)
     page.goto(f"/destinations/{destination}/delete/")
-    press(page, "Delete destination")
     expect(page.get_by_role("alert")).to_contain_text("is used by")
     assert_accessible(page)

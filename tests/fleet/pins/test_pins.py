@@ -177,7 +177,7 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
     monkeypatch.setattr(copies, "KEEP_WARM_SECONDS", 0.1)
     seen_before = traffic.recent()
     key = api.create("dev_keys", name="k", tenant="acme")["id"]
-    with MockEngine().in_thread() as own, MockEngine().in_thread() as foreign:
+    with MockEngine(model="its-name").in_thread() as own, MockEngine().in_thread() as foreign:
         rule = {"model_alias": "chat", "destination": "own", "endpoint": own.url}
         api.create("routing_rules", **rule, dev_key=key, upstream_model="its-name")
         rule |= {"destination": "foreign", "endpoint": foreign.url}
@@ -209,6 +209,7 @@ def test_a_pin_deleted_while_redis_is_down_is_released_once_it_returns(
 
 def test_the_text_is_stored_encrypted_and_shown_nowhere(api, console, secret):
     alias = api.create("model_aliases", name="chat")["id"]
+    api.create("dev_keys", name="k", tenant="acme")
     typed = {"model_alias": "chat", "messages": "\ufeff" + HANDBOOK.replace("\n", "\r\n")}
     assert console.post("/pins/new/", typed | {"tenant": "acme"}).status_code == 302
     pin = Pin.objects.get()
@@ -241,7 +242,7 @@ def test_a_bad_pin_is_refused_by_its_field(api, console):
     assert list(api.call("PATCH", path, {"messages": PIN["messages"]}).body) == ["messages"]
     assert api.patch(path, tenant="acme", name="n")["name"] == "n"
     typed = {"model_alias": "chat", "messages": "Hi", "tools": "[{broken"}
-    assert "JSON list" in console.post("/pins/new/", typed).text.partition('role="alert"')[2][:80]
+    assert "JSON list" in console.post("/pins/new/", typed).text.partition('class="error"')[2][:80]
 
 
 @pytest.mark.slow
