@@ -74,6 +74,8 @@ class MissEvidence(Struct, array_like=True, gc=False):
     cut_short: bool = False  # the reply ended early, and engines send their counts last
     tenant_marked: bool = False  # the engine got the prompt behind its tenant's mark
     reuse_hidden: bool = False  # to keep tenants apart, reuse was turned off or not reported
+    destination: str = ""
+    protected: int = 0  # leading segments that an ACE engine protects once they recur
 
 
 class Change(Struct, frozen=True, kw_only=True):

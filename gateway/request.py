@@ -68,6 +68,12 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         return prompt.hashes[prompt.opening - 1] if prompt.hashes else self.head.request_id.encode()
 
     @property
+    def protected_segments(self) -> int:
+        """The static prefix, if the key's skills have an ACE engine protect it."""
+        skills = self.head.key.skills
+        return self.prompt.static if skills.prefix_kv_cache and skills.radix_cache_attention else 0
+
+    @property
     def tie_breaker(self) -> int:
         """The first reusable segment past the static prefix. Questions on one document share it."""
         if not self.reusable_segments:

@@ -22,7 +22,7 @@ _COUNTS = ("total", "engines")  # the fields of an outcome that the JSON has in 
 @click.option("--engines", default=1, type=Count(1, 256))
 @click.option("--policy", default="adaptive", type=click.Choice([*get_args(Eviction), "belady"]))
 @click.option("--routing", default="locality", type=click.Choice(["locality", "round_robin"]))
-@click.option("--pulls", is_flag=True, help="Engines fetch prefixes from each other, as ACE's do.")
+@click.option("--ace-engines", is_flag=True, help="Pull, protect and page as ACE engines do.")
 @click.option(
     "--block-tokens",
     default=512,
@@ -60,8 +60,8 @@ def simulate(
     is_timed = agents is not None or queue is not None or host_tokens > 0
     if is_timed and setup.policy == "belady":
         raise click.UsageError("belady must know the order of requests, so it cannot be timed.")
-    if is_timed and setup.pulls:
-        raise click.UsageError("--pulls cannot be timed. Leave it out.")
+    if is_timed and setup.ace_engines:
+        raise click.UsageError("--ace-engines cannot be timed. Leave it out.")
     try:
         trace = simulator.read_trace(file, block_tokens)
         length, hidden = len(trace.requests), not sys.stderr.isatty()

@@ -9,7 +9,6 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from fleet.live.traffic import traffic
 from fleet.planner.recording import as_trace
 from fleet.serializers.fields import validated
 from fleet.serializers.plans import NO_TRAFFIC, TraceQuery
@@ -38,7 +37,7 @@ class TraceExport(APIView):
     def get(self, request: Request) -> HttpResponse:
         """Recent traffic as a Mooncake trace, which `ace-fleet simulate` reads."""
         query = validated(TraceQuery(data=request.query_params))
-        recent = traffic.recent()
+        recent = query.traffic()
         if not recent:
             raise NotFound(NO_TRAFFIC)
         trace = as_trace(recent, query.validated_data["block_tokens"])

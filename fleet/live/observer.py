@@ -112,7 +112,7 @@ class Observer:
             self._tree_mirrors.set_hit_counts(url, self._memory.hit_counts.of(url))
 
     def _record_verdict(self, served: MissEvidence, verdict: Verdict) -> None:
-        traffic.add(served)
+        traffic.add(served, verdict)
         self._thrash.served(served.endpoint, served.ended_at, served.prompt_tokens or 0)
         if verdict.reason == "evicted":
             self._thrash.missed(verdict.diagnosis.holder, served.at, verdict.lost_tokens)
@@ -145,6 +145,7 @@ class Observer:
             url: Names(each, replicas.get(url, "")) for url, each in (hosted | outside).items()
         }
         self._tree_mirrors.set_names(names)
+        traffic.set_endpoints(hosted | outside, time.time())
         self._tree_mirrors.set_thrashing(self._thrash.warnings(time.time()))
         self._tree_mirrors.set_queues(queue_views(presence.gateways))
         for url in [url for url, at in self._seen_at.items() if now - at > _GRACE_SECONDS]:

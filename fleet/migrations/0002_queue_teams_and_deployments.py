@@ -71,6 +71,36 @@ class Migration(migrations.Migration):
             field=models.FloatField(blank=True, null=True),
         ),
         migrations.AddField(
+            model_name="plan",
+            name="destination",
+            field=models.CharField(blank=True, default="", max_length=200),
+        ),
+        migrations.AddField(
+            model_name="plan",
+            name="least_cache_tokens",
+            field=models.BigIntegerField(default=0),
+        ),
+        migrations.AddField(
+            model_name="plan",
+            name="scenarios",
+            field=models.JSONField(default=list),
+        ),
+        migrations.AddField(
+            model_name="plan",
+            name="today",
+            field=models.JSONField(null=True),
+        ),
+        migrations.AddField(
+            model_name="plan",
+            name="today_hit_rate",
+            field=models.FloatField(null=True),
+        ),
+        migrations.AddField(
+            model_name="plan",
+            name="ttft_limit_seconds",
+            field=models.FloatField(null=True),
+        ),
+        migrations.AddField(
             model_name="requestrecord",
             name="count",
             field=models.BigIntegerField(default=1),

@@ -3,16 +3,19 @@
 import threading
 import time
 from datetime import timedelta
-from typing import Any
 
 import msgspec
 from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
+from msgspec.structs import asdict
 
 from fleet.models import Plan
-from fleet.planner.sweep import Point, SweepJob, SweepProgress, run_sweep
+from fleet.planner.scenarios import Scenario, scenarios_for
+from fleet.planner.sweep import Done, Point, SweepJob, SweepProgress, TodayReplayed, run_sweep
+from fleet.planner.today import Today
 from gateway.simulator import Setup
+from gateway.simulator.batching_engine import H100
 
 MAX_SECONDS = 3600
 _SAVE_SECONDS = 0.5
@@ -41,43 +44,64 @@ def _claim() -> Plan | None:
         return None
     with transaction.atomic():
         if plan := waiting.select_for_update().first():
-            _save(plan, status=Plan.Status.RUNNING, progress=0, points=[])
+            _save(plan, status=Plan.Status.RUNNING, progress=0, points=[], scenarios=[])
         return plan
 
 
-def _run(plan: Plan) -> None:
+def _job(plan: Plan) -> SweepJob:
+    """The scenarios begin from today's fleet, or if that is not known, from the smallest tried."""
+    today = msgspec.convert(plan.today, Today | None)
+    ace_engines = bool(today and today.ace_engines)
     setups = tuple(
-        Setup(size, engines, plan.policy, plan.routing)
+        Setup(size, engines, plan.policy, plan.routing, ace_engines)
         for engines in plan.engine_counts
         for size in plan.cache_sizes
     )
-    points: list[dict[str, Any]] = []
+    scenarios, served = scenarios_for(setups[0].engines, setups[0].capacity_tokens, 0), 0
+    if today and today.engines and today.capacity_tokens:
+        scenarios = scenarios_for(today.engines, today.capacity_tokens, today.host_tokens)
+        served = today.requests
+    slowness = (today and today.slowness) or H100
+    return SweepJob(plan.block_tokens, setups, scenarios, served, plan.ttft_limit_seconds, slowness)
+
+
+def _run(plan: Plan) -> None:
+    plan.points, scenarios = [], {}
     started = saved = time.monotonic()
-    with run_sweep(SweepJob(plan.block_tokens, setups), bytes(plan.trace)) as messages:
+    with run_sweep(_job(plan), bytes(plan.trace)) as messages:
         for message in messages:
             now = time.monotonic()
             if stopping.is_set():
-                _save(plan, status=Plan.Status.QUEUED, progress=0, points=[])
+                _save(plan, status=Plan.Status.QUEUED, progress=0, points=[], scenarios=[])
                 return
             if now - started > MAX_SECONDS:
-                _fail(plan, points, "It ran for an hour. Try fewer sizes, or a part of the trace.")
+                _fail(plan, "It ran for an hour. Try fewer sizes, or a part of the trace.")
                 return
-            if isinstance(message, Point):
-                points.append(msgspec.structs.asdict(message))
-            elif isinstance(message, SweepProgress) and now - saved >= _SAVE_SECONDS:
-                saved = now
-                if not _save(plan, progress=message.share, points=points):
+            match message:
+                case Point():
+                    plan.points.append(asdict(message))
+                case Scenario():
+                    scenarios[message.change] = asdict(message)
+                    plan.scenarios = list(scenarios.values())
+                case TodayReplayed():
+                    plan.today_hit_rate = message.hit_rate
+                case SweepProgress() if now - saved >= _SAVE_SECONDS:
+                    saved = now
+                    if not _save_results(plan, progress=message.share):
+                        return
+                case Done():
+                    _save_results(plan, status=Plan.Status.DONE, progress=1, trace=b"")
                     return
-    if len(points) == len(setups):
-        _save(plan, status=Plan.Status.DONE, progress=1, points=points, trace=b"")
-    else:
-        _fail(
-            plan, points, "The simulator ended early, perhaps out of memory. Try a shorter trace."
-        )
+    _fail(plan, "The simulator ended early, perhaps out of memory. Try a shorter trace.")
 
 
-def _fail(plan: Plan, points: list[dict[str, Any]], detail: str) -> None:
-    _save(plan, status=Plan.Status.FAILED, detail=detail, points=points, trace=b"")
+def _fail(plan: Plan, detail: str) -> None:
+    _save_results(plan, status=Plan.Status.FAILED, detail=detail, trace=b"")
+
+
+def _save_results(plan: Plan, **fields: object) -> bool:
+    results = {name: getattr(plan, name) for name in ("points", "scenarios", "today_hit_rate")}
+    return _save(plan, **results, **fields)
 
 
 def _save(plan: Plan, **fields: object) -> bool:

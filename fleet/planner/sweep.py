@@ -11,19 +11,27 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from gateway.simulator import Setup, Trace, TraceError, read_trace, simulate
+from fleet.planner.scenarios import AgentSearch, Scenario
+from gateway.simulator import Outcome, Setup, Trace, TraceError, read_trace, simulate
+from gateway.simulator.batching_engine import H100, Slowness
 
 MAX_REQUESTS = 100_000
 MAX_BLOCKS = 10_000_000
+_STEPS_PER_SEARCH = 10  # a search for agents takes about as long as this many replays
 
 
 class SweepJob(Struct, frozen=True):
     block_tokens: int
     setups: tuple[Setup, ...] = ()  # none: only read the trace
+    scenarios: tuple[Scenario, ...] = ()  # they take the first setup's policy and routing
+    today_requests: int = 0  # the first scenario is today's fleet, and served the last of these
+    ttft_limit_seconds: float | None = None
+    slowness: Slowness = H100
 
 
 class Refusal(Struct, frozen=True, tag=True):
@@ -35,6 +43,7 @@ class Summary(Struct, frozen=True, tag=True):
     prompt_tokens: int
     distinct_tokens: int
     ceiling: float  # the hit rate if nothing were ever evicted
+    longest_tokens: int  # of a prompt and its reply
 
 
 class SweepProgress(Struct, frozen=True, tag=True):
@@ -48,7 +57,15 @@ class Point(Struct, frozen=True, tag=True):
     imbalance: float
 
 
-Message = Refusal | Summary | SweepProgress | Point
+class TodayReplayed(Struct, frozen=True, tag=True):
+    hit_rate: float
+
+
+class Done(Struct, frozen=True, tag=True):
+    pass
+
+
+Message = Refusal | Summary | SweepProgress | Point | Scenario | TodayReplayed | Done
 
 
 @contextmanager
@@ -69,25 +86,74 @@ def summarize(trace: Trace) -> Summary:
     seen: set[int] = set()
     prompt_tokens = cached_tokens = 0
     for request in trace.requests:
-        blocks = request.blocks.tolist()
-        known = sum(1 for _ in itertools.takewhile(seen.__contains__, blocks))
-        seen.update(blocks)
+        known = sum(1 for _ in itertools.takewhile(seen.__contains__, request.blocks.tolist()))
+        seen.update(request.kept_blocks.tolist())
         prompt_tokens += request.prompt_tokens
-        cached_tokens += min(known * trace.block_tokens, request.prompt_tokens)
-    ceiling = cached_tokens / max(1, prompt_tokens)
-    return Summary(len(trace.requests), prompt_tokens, len(seen) * trace.block_tokens, ceiling)
+        found = min(known * trace.block_tokens, request.prompt_tokens)
+        cached_tokens += max(found, request.precached_tokens)
+    return Summary(
+        len(trace.requests),
+        prompt_tokens,
+        distinct_tokens=len(seen) * trace.block_tokens,
+        ceiling=cached_tokens / max(1, prompt_tokens),
+        longest_tokens=max(each.prompt_tokens + each.reply_tokens for each in trace.requests),
+    )
 
 
 def _send(message: Message) -> None:
     print(msgspec.json.encode(message).decode(), flush=True)
 
 
-def _replay(trace: Trace, setup: Setup, done: int, total: int) -> Point:
-    def report_progress(served: int) -> None:
-        _send(SweepProgress((done + served / len(trace.requests)) / total))
+class _Sweep:
+    """Sends the quickest results first. A scenario is sent again once its agents are counted."""
 
-    outcome = simulate(trace, setup, report_progress)
-    return Point(setup.engines, setup.capacity_tokens, outcome.total.hit_rate, outcome.imbalance)
+    def __init__(self, job: SweepJob, trace: Trace) -> None:
+        self._job = job
+        self._trace = trace
+        searches = len(job.scenarios) if job.ttft_limit_seconds else 0
+        replays = bool(job.today_requests) + len(job.scenarios) + len(job.setups)
+        self._done, self._steps = 0, replays + _STEPS_PER_SEARCH * searches
+
+    def run(self) -> None:
+        job, trace = self._job, self._trace
+        if job.today_requests:
+            served = replace(trace, requests=trace.requests[-job.today_requests :])
+            _send(TodayReplayed(self._hit_rate(served, job.scenarios[0])))
+        scenarios = [
+            structs.replace(each, hit_rate=self._hit_rate(trace, each)) for each in job.scenarios
+        ]
+        for scenario in scenarios:
+            _send(scenario)
+        for setup in job.setups:
+            found = self._replay(trace, setup)
+            _send(
+                Point(setup.engines, setup.capacity_tokens, found.total.hit_rate, found.imbalance)
+            )
+        if job.ttft_limit_seconds:
+            search = AgentSearch(trace, job.ttft_limit_seconds, job.slowness, self._report)
+            for scenario in scenarios:
+                if carried := search.carried(self._setup(scenario), scenario.host_tokens):
+                    _send(structs.replace(scenario, **carried._asdict()))
+                self._done += _STEPS_PER_SEARCH
+        _send(Done())
+
+    def _setup(self, scenario: Scenario) -> Setup:
+        first = self._job.setups[0]
+        return replace(first, engines=scenario.engines, capacity_tokens=scenario.capacity_tokens)
+
+    def _hit_rate(self, trace: Trace, scenario: Scenario) -> float:
+        """A hit in a lower tier is a hit, so the tiers are replayed as one cache."""
+        all_tiers = scenario.capacity_tokens + scenario.host_tokens
+        setup = replace(self._setup(scenario), capacity_tokens=all_tiers)
+        return self._replay(trace, setup).total.hit_rate
+
+    def _replay(self, trace: Trace, setup: Setup) -> Outcome:
+        outcome = simulate(trace, setup, lambda done: self._report(done / len(trace.requests)))
+        self._done += 1
+        return outcome
+
+    def _report(self, share_of_step: float = 0.0) -> None:
+        _send(SweepProgress((self._done + share_of_step) / self._steps))
 
 
 def main() -> None:
@@ -99,9 +165,9 @@ def main() -> None:
         _send(Refusal(str(error)))
         return
     _send(summarize(trace))
-    os.nice(10)  # engines may share this machine
-    for done, setup in enumerate(job.setups):
-        _send(_replay(trace, setup, done, len(job.setups)))
+    if job.setups:
+        os.nice(10)  # engines may share this machine
+        _Sweep(job, trace).run()
 
 
 if __name__ == "__main__":

@@ -204,6 +204,8 @@ def _miss_evidence(
         cut_short=outcome.status != 200,
         tenant_marked=isolation.marked,
         reuse_hidden=isolation.no_reuse,
+        destination=route.rule.destination,
+        protected=request.protected_segments,
     )
 
 

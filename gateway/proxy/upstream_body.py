@@ -79,14 +79,13 @@ def _salt(request: ParsedRequest, reuses: bool) -> str:
 def _directive(request: ParsedRequest, route: Route) -> CacheDirective:
     key, hashes = request.head.key, memoryview(route.chain.hashes).cast("q")
     marks = zip(hashes, request.prompt.places, strict=False)
-    both_skills = key.skills.prefix_kv_cache and key.skills.radix_cache_attention
     return CacheDirective(
         namespace=request.salt,
         tenant=key.tenant,
         flow=request.flow,
         marks=tuple(Mark(mark, message, offset) for mark, (message, offset) in marks),
         reuse_marks=None if key.skills.radix_cache_attention else request.reusable_segments,
-        protect_marks=request.prompt.static if both_skills else 0,
+        protect_marks=request.protected_segments,
         request_id=request.head.request_id,
         session=request.session,
         pin=request.pin,

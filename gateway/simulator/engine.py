@@ -68,9 +68,16 @@ class Engine:
             tree.release(lease, now)
         else:
             heapq.heappush(self._leases, (now + request.seconds, next(self._order), lease))
-        if (excess := tree.used - tree.capacity) > 0:
+        if (excess := tree.used + self._unusable_blocks() - tree.capacity) > 0:
             tree.evict(Evict(excess, now))
+        self._retain(request)
         return found
+
+    def _unusable_blocks(self) -> int:
+        return 0
+
+    def _retain(self, request: Request) -> None:
+        """A plain engine keeps no prefix in preference to the others."""
 
     def _release_next(self, now: float) -> None:
         ends_at, _, lease = heapq.heappop(self._leases)

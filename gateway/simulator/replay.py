@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gateway.simulator.ace_engine import AceEngine
 from gateway.simulator.engine import Engine
 from gateway.simulator.routers import ROUTERS, RoundRobin
 from gateway.simulator.trace import Trace
@@ -18,7 +19,7 @@ class Setup:
     engines: int = 1
     policy: str = "adaptive"  # as in an ACE engine
     routing: str = "locality"
-    pulls: bool = False  # an engine fetches a longer prefix from another, as ACE replicas do
+    ace_engines: bool = False  # they are AceEngines, and pull prefixes from each other
 
     def __post_init__(self) -> None:
         if not 1 <= self.engines <= MAX_ENGINES:
@@ -60,19 +61,20 @@ def simulate(
 ) -> Outcome:
     """Calls `on_progress` periodically with the number of requests done. It may raise to stop."""
     requests = trace.requests
+    kind = AceEngine if setup.ace_engines else Engine
     engines = [
-        Engine(setup.capacity_tokens, trace.block_tokens, setup.policy)
-        for _ in range(setup.engines)
+        kind(setup.capacity_tokens, trace.block_tokens, setup.policy) for _ in range(setup.engines)
     ]
     has_choice = len(engines) > 1 and len(requests) > 0
     router = (ROUTERS[setup.routing] if has_choice else RoundRobin)(trace, engines)
+    pulls = has_choice and setup.ace_engines
     needs_future = setup.policy == "belady"
     future = next_uses([each.kept_blocks.tolist() for each in requests]) if needs_future else None
     outcome = Outcome(Served(), [Served() for _ in engines])
     for number, request in enumerate(requests):
         for engine in engines:
             engine.advance(request.at)
-        pullable = max(each.cached_tokens(request) for each in engines) if setup.pulls else 0
+        pullable = max(each.cached_tokens(request) for each in engines) if pulls else 0
         chosen = router.choose(request, range(len(engines)), pullable)
         router.record(request, chosen)
         cached = engines[chosen].serve(request, pullable, future[number] if future else None)

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     seconds: float | None = None  # how long an engine really took over it
     reply_blocks: NDArray[np.int64] = _NO_BLOCKS  # follow `blocks` in a cache that keeps replies
     precached_tokens: int = 0  # were in the cache before the trace began
+    protected_tokens: int = 0  # its static prefix, if its key has that protected
 
     @property
     def kept_blocks(self) -> NDArray[np.int64]:
@@ -59,6 +60,7 @@ class _Line(Struct, gc=False):
     duration_ms: Annotated[float, Meta(ge=0, le=1e20)] | None = None
     output_ids: list[int | str] | None = None
     precached_length: _Tokens | None = None
+    protected_length: _Tokens | None = None
 
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)
@@ -113,6 +115,7 @@ def _request(line: _Line, at: float, block_tokens: int) -> Request:
         seconds=None if line.duration_ms is None else line.duration_ms / 1000,
         reply_blocks=_blocks(line.output_ids) if line.output_ids else _NO_BLOCKS,
         precached_tokens=min(line.precached_length or 0, tokens),
+        protected_tokens=line.protected_length or 0,
     )
 
 

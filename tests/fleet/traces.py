@@ -14,7 +14,9 @@ TRACE = "".join(
 ).encode()
 
 
-def sent(at, *segments):
-    """Each segment is a hash and its estimated tokens. The engine counted twice as many."""
-    hashes, tokens = (np.array(column, "<i8") for column in zip(*segments, strict=True))
-    return SentRequest(at, "default", hashes.tobytes(), tokens.tobytes(), 2 * int(tokens.sum()), 7)
+def sent(at, *segments, prompt, cached=0, reply=0, **fields):
+    """Each segment is a hash and its estimated tokens. The other counts are the engine's."""
+    hashes, tokens = (np.array(column, "<i8").tobytes() for column in zip(*segments, strict=True))
+    usual = {"ended_at": at + 0.5, "destination": "gpus", "endpoint": "http://127.0.0.1:9001"}
+    counts = {"prompt_tokens": prompt, "cached_tokens": cached, "completion_tokens": reply}
+    return SentRequest(at=at, **usual | counts | {"hashes": hashes, "tokens": tokens} | fields)

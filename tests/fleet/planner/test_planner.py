@@ -3,7 +3,9 @@
 import gzip
 import html
 import json
+import re
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -20,12 +22,15 @@ from fleet.models import Plan
 from fleet.planner import runner
 from fleet.serializers.plans import Counts
 from fleet.tasks import run_plans
+from tests.fleet.control import OUTSIDE
 from tests.fleet.traces import TRACE, sent
+from tests.gateway.simulator.traces import line, saved
 from tests.parts import wait_for
 
 
 def upload(console, trace=TRACE, path="/api/v1/plans", **fields):
-    return console.post(path, {"trace": SimpleUploadedFile("t.jsonl", trace), **fields})
+    usual = {"trace": SimpleUploadedFile("t.jsonl", trace), "ttft_limit_seconds": "0"}
+    return console.post(path, usual | fields)
 
 
 def test_an_upload_gives_a_point_for_each_size_and_count(console, api):
@@ -54,28 +59,93 @@ def test_a_mistake_names_its_line_or_field_and_keeps_what_was_typed(console):
     assert 'value="3M"' in page
     assert "“lots”" in html.unescape(upload(console, path="/planner/", engine_counts="lots").text)
     assert "32 MB" in upload(console, bytes(32 * 2**20 + 1)).json()["trace"][0]
-    with mock.patch.object(traffic, "recent", return_value=[]):
+    with mock.patch.object(traffic, "_sent", deque()):
         assert "No request has passed" in console.post("/planner/").text
     assert not Plan.objects.exists()
 
 
-def test_recent_traffic_is_planned_and_exported_for_the_simulator(console, api):
-    system, answer = (71, 512), (73, 256)
-    recent = [sent(5, system, (72, 256)), sent(6, system, answer), sent(7, system, answer, (74, 9))]
-    with mock.patch.object(traffic, "recent", return_value=recent):
-        exported = console.get("/api/v1/exports/trace.jsonl").content
-        plan = api.create("plans", engine_counts=[1])
-    assert json.loads(exported.splitlines()[2]) == {
-        "timestamp": 2000,
-        "input_length": 1554,
-        "output_length": 7,
-        "hash_ids": [0, 1, 3, 4],
-    }
-    hit_rate = (1024 + 1536) / (1536 + 1536 + 1554)
-    printed = CliRunner().invoke(simulate, ["-", "--json"], input=exported).output
-    assert json.loads(printed)["hit_rate"] == pytest.approx(hit_rate)
+def test_the_file_survives_a_mistake_in_another_field(console):
+    def ticket(page):
+        return html.unescape(re.search(r'name="kept_trace" value="(.*?)"', page.text)[1])
+
+    kept = ticket(upload(console, path="/planner/", cache_sizes="lots"))
+    kept = ticket(console.post("/planner/", {"kept_trace": kept, "cache_sizes": "still lots"}))
+    console.post("/planner/", {"kept_trace": kept, "cache_sizes": "4k"})
+    plan = Plan.objects.get()
+    assert (plan.name, plan.requests, plan.cache_sizes) == ("t.jsonl", 12, [4000])
+    expired = console.post("/planner/", {"kept_trace": f"{'0' * 32} old.jsonl"})
+    assert "“old.jsonl” is no longer kept" in expired.text
+
+
+def test_enough_holds_the_longest_request_though_a_smaller_cache_hits_as_often(console, api):
+    repeated = [line([1], 100, at=at) for at in range(30)]
+    trace = saved([*repeated, line([2, 3], 700, at=30, reply=90)])
+    small, fitting = (
+        upload(console, trace, engine_counts="1", **sizes).json()["id"]
+        for sizes in ({"cache_sizes": "600"}, {})
+    )
     run_plans()
-    assert api.get(f"plans/{plan['id']}")["points"][-1]["hit_rate"] == pytest.approx(hit_rate)
+    plan = api.get(f"plans/{small}")
+    assert (plan["points"][0]["hit_rate"], plan["enough"]) == (plan["ceiling"], None)
+    assert "no size tried holds the longest request" in console.get(f"/planner/{small}/").text
+    assert 790 < api.get(f"plans/{fitting}")["enough"]["capacity_tokens"] < 900
+
+
+@pytest.fixture
+def two_destinations(api, monkeypatch):
+    """`gpus` holds one of the two documents that it is asked about in turn."""
+    api.create("destinations", name="gpus", endpoints=[OUTSIDE], kv_capacity_tokens=1100)
+    api.create("destinations", name="quiet", endpoints=["http://127.0.0.1:9002"])
+    asked = [
+        sent(at, (at % 2, 250), (10 + at, 5), prompt=1000, lost_prefix=at > 1) for at in range(8)
+    ]
+    other = sent(9, (7, 10), prompt=50, destination="quiet", endpoint="http://127.0.0.1:9002")
+    monkeypatch.setattr(traffic, "_sent", deque([*asked, other]))
+    monkeypatch.setattr(traffic, "changed_at", {})
+
+
+def test_a_plan_is_for_one_destination_beside_what_it_has_today(api, console, two_destinations):
+    made = api.create("plans", ttft_limit_seconds=None)
+    run_plans()
+    plan = api.get(f"plans/{made['id']}")
+    assert (plan["destination"], plan["prompt_tokens"], plan["policy"]) == ("gpus", 8000, "lru")
+    today = plan["today"]
+    assert (today["engines"], today["capacity_tokens"], today["measured_hit_rate"]) == (1, 1100, 0)
+    rates = {each["change"]: each["hit_rate"] for each in plan["scenarios"]}
+    assert rates["none"] == today["hit_rate"] < 0.1
+    assert rates["host_tier"] == rates["double_cache"] == plan["ceiling"] > 0.7
+    assert 1900 < plan["enough"]["capacity_tokens"] < 2600
+
+    path = f"/api/v1/exports/trace.jsonl?destination=gpus&block_tokens={plan['block_tokens']}"
+    flags = f"--block-tokens={plan['block_tokens']}", "--capacity-tokens=1100", "--policy=lru"
+    printed = CliRunner().invoke(simulate, ["-", "--json", *flags], console.get(path).content)
+    assert json.loads(printed.output)["hit_rate"] == today["hit_rate"]
+    assert api.create("plans", destination="quiet")["requests"] == 1
+    assert "“gpu”" in api.call("POST", "plans", {"destination": "gpu"})[1]["destination"][0]
+
+
+def test_todays_hit_rate_is_that_of_todays_engines(api, two_destinations):
+    traffic.set_endpoints({OUTSIDE: "gpus"}, now=0)
+    traffic.set_endpoints({OUTSIDE: "gpus", "http://127.0.0.1:9003": "gpus"}, now=6)
+    plan = api.create("plans")
+    assert (plan["requests"], plan["today"]["requests"]) == (8, 3)
+
+
+def test_more_cache_or_another_engine_carries_more_agents(console, api):
+    sessions = [
+        line(list(range(1000 * session, 1000 * session + 150 + turn)), at=20_000 * turn, reply=40)
+        for turn in range(12)
+        for session in range(8)
+    ]
+    fleet = {"cache_sizes": "300k", "engine_counts": "1", "policy": "lru"}
+    made = upload(console, saved(sessions), ttft_limit_seconds="20", **fleet).json()
+    run_plans()
+    found = {each["change"]: each for each in api.get(f"plans/{made['id']}")["scenarios"]}
+    today = found.pop("none")
+    assert 1 < today["agents"] < min(each["agents"] for each in found.values())
+    flags = "--capacity-tokens=300k", "--policy=lru", f"--agents={2 * today['agents']}"
+    overloaded = CliRunner().invoke(simulate, ["-", "--json", *flags], saved(sessions))
+    assert today["ttft_p99_ms"] <= 20_000 < json.loads(overloaded.output)["ttft_p99_ms"]
 
 
 @pytest.fixture

@@ -109,7 +109,12 @@ def test_a_trace_is_uploaded_and_its_curves_appear(page):
     page.get_by_role("link", name="Planner").click()
     assert_accessible(page, ["light"])
     file = {"name": "agents.jsonl", "mimeType": "text/plain", "buffer": TRACE}
-    page.get_by_label("Trace").set_input_files(file)
+    page.get_by_label("Trace", exact=True).set_input_files(file)
+    page.get_by_label("Cache sizes").fill("lots")
+    page.get_by_role("button", name="Run plan").click()
+    expect(page.get_by_label("Use agents.jsonl")).to_be_checked()
+    assert_accessible(page, ["light"])
+    page.get_by_label("Cache sizes").fill("2k, 5k")
     page.get_by_role("button", name="Run plan").click()
     expect(page.get_by_text("Queued")).to_be_visible()
     off_the_loop(run_plans)

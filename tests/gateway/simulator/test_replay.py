@@ -90,4 +90,10 @@ def test_what_was_cached_before_the_trace_began_is_a_hit():
 
 def test_a_pull_reuses_another_engines_prefix():
     lines, fleet = [line([1]), line([1, 2], at=1)], {"engines": 2, "routing": "round_robin"}
-    assert [cached_blocks(lines, 4, pulls=pulls, **fleet) for pulls in (False, True)] == [0, 1]
+    assert [cached_blocks(lines, 4, ace_engines=ace, **fleet) for ace in (False, True)] == [0, 1]
+
+
+def test_an_ace_engine_protects_a_static_prefix_that_recurs():
+    asked = [line([1, 10 + at], at=at) | {"protected_length": 512} for at in (0, 1, 3)]
+    lines = [*asked, line(list(range(20, 28)), at=2)]
+    assert [cached_blocks(lines, 8, ace_engines=ace) for ace in (False, True)] == [1, 2]
