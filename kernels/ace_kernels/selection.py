@@ -66,6 +66,12 @@ def select_backend(
     return backend
 
 
+def auto_is_float16(device: str | None) -> bool:
+    """Whether this is a GPU too old for bfloat16."""
+    is_gpu = _kind(device) == "cuda" and torch.cuda.is_available()
+    return is_gpu and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def matrix_bytes(
     rows: int, inputs: int, dtype: DType, quantization: Quantization, device: str | None = None
 ) -> int:
@@ -132,7 +138,7 @@ def _gpu_dtype(dtype: DType, device: str) -> str:
         raise ValueError(f"Torch has no CUDA device {device!r} here; use cpu.")
     if dtype != "auto":
         return dtype
-    return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    return "float16" if auto_is_float16(device) else "bfloat16"
 
 
 def _element_bytes(dtype: DType, device: str | None) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import ace_kernels
 from ace_kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
 from ace_kernels.quantization import Quantization
+from ace_kernels.selection import auto_is_float16
 from workers.engine.models.rope import Rope
 
 
@@ -26,6 +27,7 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     norm_offset: float = 0.0  # A norm's gain is its stored weight plus this.
+    overflows_float16: bool = False
 
     @property
     def window(self) -> int | None:
@@ -47,6 +49,11 @@ class ModelConfig:
             name: replace(each, layers=layers.count(name)) for name, each in self.shapes.items()
         }
         return replace(self, layers=layers, shapes=shapes)
+
+    def safe_dtype(self, dtype: DType, device: str | None) -> DType:
+        """Keeps `auto` from choosing a format that this model's activations overflow."""
+        overflows = dtype == "auto" and self.overflows_float16 and auto_is_float16(device)
+        return "float32" if overflows else dtype
 
     def slot_bytes(self, dtype: DType, device: str | None = None) -> dict[str, int]:
         """By component: the size of one token's KV, or of one state checkpoint."""

@@ -37,6 +37,7 @@ def load_model(
             f"The quantization must be one of {', '.join(known)}, not {quantization!r}."
         )
     config = read_checkpoint_config(folder)
+    dtype = config.safe_dtype(dtype, device)
     checkpoint = Checkpoint(Path(folder))
     self_check = partial(error_against_reference, config, quantization)
     return Model(

@@ -78,9 +78,10 @@ def _cache_config(
 ) -> CacheConfig:
     options, device = launch.placement.options, launch.device
     available, on_cpu = _available_bytes(device), device == "cpu"
+    dtype = config.safe_dtype(options.dtype, device)
     model = Footprint(
-        config.weight_bytes(options.dtype, options.quantization, device),
-        config.slot_bytes(options.dtype, device),
+        config.weight_bytes(dtype, options.quantization, device),
+        config.slot_bytes(dtype, device),
         config.window,
         scheduler_config.max_prefill_tokens,
         CPU_WORKING_BYTES if on_cpu else GPU_WORKING_BYTES,

@@ -48,6 +48,20 @@ def test_every_family_has_a_tiny_model_to_hold_it_to_transformers():
     assert {family.model_type for family in families.FAMILIES.values()} <= tiny
 
 
+@pytest.mark.parametrize(
+    ("family", "capability", "expected"),
+    [("gemma3", (7, 5), "float32"), ("gemma3", (8, 0), "auto"), ("llama", (7, 5), "auto")],
+)
+def test_auto_never_gives_gemma_float16(tmp_path, monkeypatch, family, capability, expected):
+    config = read_config(save_chat_model(tmp_path, family))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert (config.safe_dtype("auto", "cuda:0"), config.safe_dtype("auto", "cpu")) == (
+        expected,
+        "auto",
+    )
+
+
 def test_a_window_as_long_as_the_context_is_full_attention(tmp_path):
     assert read_config(save_chat_model(tmp_path, "mistral")).window == 32
     assert read_config(save_chat_model(tmp_path, "mistral", sliding_window=8192)).window is None

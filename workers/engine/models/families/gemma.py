@@ -50,6 +50,7 @@ class Gemma3(Llama[Matrix]):
             attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
             embedding_scale=settings.count("hidden_size") ** 0.5,
             norm_offset=1.0,
+            overflows_float16=True,
         )
 
     @classmethod
