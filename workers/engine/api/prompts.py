@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from bus.engine import CacheDirective
 from workers.engine.errors import RequestError
 from workers.engine.text.encoder import Encoded, Encoder
+from workers.engine.text.escaping import Escaper
 from workers.engine.text.lru_cache import LruCache
 from workers.engine.text.messages import normalize_messages
 from workers.engine.text.positions import mark_positions
@@ -48,6 +49,8 @@ class PromptBuilder:
         self.reasoning_tags = ReasoningTags.of(self._template.source)
         written = "".join([self._template.source, *vocabulary.special_tokens.values()])
         self._encoder = Encoder(vocabulary.tokenizer, written)
+        replayed = self.reasoning_tags.open, self.reasoning_tags.close
+        self._escape = Escaper(vocabulary.tokenizer, written, kept=replayed).escape
         self._prompts = LruCache[Prompt](CACHE_BYTES)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
@@ -70,8 +73,9 @@ class PromptBuilder:
         directive: CacheDirective | None,
     ) -> Prompt:
         template = self._with_tools if variables.get("tools") else self._without_tools
-        normalized = template.inline_calls(normalize_messages(messages))
-        render = partial(template.render, variables=variables)
+        normalized = template.inline_calls(self._escape(normalize_messages(messages)))
+        texts = {name: variables[name] for name in ("tools", "documents") if name in variables}
+        render = partial(template.render, variables={**variables, **self._escape(texts)})
         text = render(normalized)
         self._refuse_huge(text, "messages")
         namespace = _namespace(directive)

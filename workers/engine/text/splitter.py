@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
+
+from workers.engine.text.escaping import own_normalizers
 
 PIECE_CHARACTERS = 512
 
@@ -54,7 +56,7 @@ def _stops_at_words(tokenizer: Tokenizer) -> bool:
     """Merges stay inside the pre-tokenizer's words, so it is enough that those end at the cuts."""
     if tokenizer.pre_tokenizer is None:
         return False
-    if tokenizer.normalizer is not None and type(tokenizer.normalizer).__name__ != "NFC":
+    if not all(isinstance(step, normalizers.NFC) for step in own_normalizers(tokenizer)):
         return False
     for token in tokenizer.get_added_tokens_decoder().values():
         text = token.content

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from bus.encoding import decoded
 from workers.engine.errors import StartupError
+from workers.engine.text.escaping import add_unescaping
 from workers.engine.text.template import ChatTemplate
 
 TEMPLATE_FILES = {
@@ -53,6 +54,7 @@ class Vocabulary:
 
 def read_vocabulary(folder: Path) -> Vocabulary:
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    add_unescaping(tokenizer)
     settings = _read_json(folder / "tokenizer_config.json")
     generation = _read_json(folder / "generation_config.json")
     special = _special_tokens(_read_json(folder / "special_tokens_map.json"))
