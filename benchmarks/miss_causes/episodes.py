@@ -93,8 +93,10 @@ def stop(run: Episode) -> None:
 
 def comparison_copy(run: Episode) -> None:
     messages = run.prompts.opening()
-    run.fleet.compare(run.destination, messages)
-    run.begin(messages)
+    copied_on = run.fleet.compare(run.destination, messages)
+    reply = run.fleet.chat(run.destination, messages)
+    kept = run.destination != ACE and reply.endpoint == copied_on  # llama.cpp keeps every prompt
+    run.label(reply, NO_MISS if kept else "first_seen")
 
 
 def skills_off(run: Episode) -> None:

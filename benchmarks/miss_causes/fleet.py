@@ -48,7 +48,7 @@ class Fleet:
             for name, each in _LLAMA_FLAGS.items()
         }
         self.up = self._start_up()
-        stack.callback(lambda: self.up.stop())  # noqa: PLW0108 - a restart replaces `self.up`
+        stack.callback(lambda: self.up.stop())
         for name, servers in self._servers.items():
             self.up.admin("destinations", {"name": name, "endpoints": [it.url for it in servers]})
         for name in (ACE, *self._servers):
@@ -74,11 +74,11 @@ class Fleet:
         time.sleep(SETTLE_SECONDS)
         return _reply(reply, "Well")
 
-    def compare(self, alias: str, messages: list[Message]) -> None:
-        """Sends the playground's copy with no cache."""
+    def compare(self, alias: str, messages: list[Message]) -> str:
+        """Sends the playground's copy with no cache, and returns the endpoint that served it."""
         turn = {"dev_key": self.key["id"], "model": alias, "messages": messages, "cache": False}
         with self._post(turn | {"max_tokens": 3}, self.up.token, "api/v1/playground/chat") as reply:
-            reply.read()
+            return str(json.loads(reply.readlines()[-1])["endpoint"])
 
     def flush(self) -> None:
         self.up.admin("cache/flush", {})

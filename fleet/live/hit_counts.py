@@ -39,6 +39,7 @@ class HitCounts(Struct):
         for event in events:
             if event.at <= self.counted_until:
                 continue
+            self.counted_until = 0.0  # the replay is over, and the clock may yet be set back
             if isinstance(event, Answered) and event.counted_for:
                 self._count(event)
             elif (
