@@ -25,7 +25,10 @@ SETTLE_SECONDS = 1.0  # the time that a change is allowed to take
 ACE = "local"
 LLAMA = "llama"  # one server, with llama.cpp's own number of slots and its cache in RAM
 LLAMA_PAIR = "llama-pair"  # two servers that each hold one prompt
-_LLAMA_FLAGS = {LLAMA: [[]], LLAMA_PAIR: [["--parallel", 1, "--cache-ram", 0]] * 2}
+_LLAMA_FLAGS: dict[str, list[list[str]]] = {
+    LLAMA: [[]],
+    LLAMA_PAIR: [["--parallel", "1", "--cache-ram", "0"]] * 2,
+}
 
 
 class Reply(NamedTuple):

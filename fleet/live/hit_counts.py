@@ -34,20 +34,16 @@ class HitCounts(Struct):
     counted_until: float = 0.0  # after control's restart, the index replays what is counted already
 
     def apply(self, events: Iterable[IndexEvent]) -> set[str]:
-        """Returns the URLs whose counts changed."""
+        """Returns the URLs whose counts may have changed."""
         changed = set()
         for event in events:
-            if event.at <= self.counted_until:
+            if not isinstance(event, Answered | MarksReport) or event.at <= self.counted_until:
                 continue
             self.counted_until = 0.0  # the replay is over, and the clock may yet be set back
-            if isinstance(event, Answered) and event.counted_for:
+            if isinstance(event, Answered):
                 self._count(event)
-            elif (
-                isinstance(event, MarksReport) and self.of(event.endpoint).boot_id != event.boot_id
-            ):
+            elif self.of(event.endpoint).boot_id != event.boot_id:
                 self._start(event.endpoint, event.boot_id)
-            else:
-                continue
             changed.add(event.endpoint)
         return changed
 
@@ -61,7 +57,7 @@ class HitCounts(Struct):
         return self.endpoints.setdefault(url, EndpointCounts(boot_id))
 
     def _count(self, reply: Answered) -> None:
-        if not reply.prompt_tokens or reply.cached_tokens is None:
+        if not (reply.counted_for and reply.prompt_tokens) or reply.cached_tokens is None:
             return
         counts = self.endpoints.get(reply.endpoint) or self._start(reply.endpoint, "")
         added = reply.prompt_tokens, min(reply.cached_tokens, reply.prompt_tokens)

@@ -72,7 +72,7 @@ def test_stopped_refused_and_compared_requests_say_so_and_bring_no_advice(page, 
     expect(page.locator(".figures")).to_contain_text(f"≈ {stopped['prompt_tokens']}")
     expect(page.locator("main")).not_to_contain_text("flag")
     page.goto(f"/requests/{refused['id']}/")
-    expect(page.locator(".notice")).to_contain_text("`caht` does not exist for this key")
+    expect(page.locator(".notice.error")).to_contain_text("`caht` does not exist for this key")
     page.goto(f"/requests/{copies[1]['request_id']}/")
     expect(page.get_by_role("heading", name="Comparison copy")).to_be_visible()
     assert api.list("miss_causes") == []
