@@ -14,9 +14,11 @@ from bus.grant import Grant
 from bus.secret import Secret
 from gateway.apis import APIS, ClientApi
 from gateway.errors import BadRequest
+from gateway.limits.uploads import QUICK_BODY_BYTES
 from gateway.prompt import sessions
 from gateway.prompt.end_users import end_user_hash
 from gateway.prompt.fields import Fields, parse, raw, read
+from gateway.prompt.json_limits import is_light
 from gateway.prompt.repairs import repaired
 from gateway.prompt.segments import Prompt, segment
 from gateway.routing.rules import RoutingTable
@@ -25,6 +27,8 @@ from gateway.tracing import Trace
 MAX_MODEL_LENGTH = 256
 MAX_REPLIES = 16_384  # as in vLLM. An engine refuses a larger `n`, so it counts as this
 
+_QUICK_SEGMENTS = 2_000
+_QUICK_VALUES = 60_000
 _OPTIONS = dict[str, Any]
 _REPLY_FIELDS = ("stream", "stream_options", "max_completion_tokens", "min_tokens", "n", "best_of")
 _PLACEHOLDER_QUESTION = raw({"role": "user", "content": "Hi"})
@@ -60,6 +64,12 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
     pin: Hold | None = None
     only_endpoint: str = ""  # a grant may name the one endpoint to use
     is_prefill: bool = False  # it is sent only so that an engine computes its prompt
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass over its body would hold up the streams on the event loop."""
+        size = sum(map(len, self.fields.values()))
+        return size > QUICK_BODY_BYTES or len(self.prompt.hashes) > _QUICK_SEGMENTS
 
     @property
     def conversation(self) -> bytes:
@@ -107,11 +117,18 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         return structs.replace(self, fields=fields, stream=False, session=None, is_prefill=True)
 
 
+def is_quick(body: bytes) -> bool:
+    """Whether the body may be parsed on the event loop."""
+    if len(body) <= _QUICK_VALUES:
+        return True
+    return len(body) <= QUICK_BODY_BYTES and is_light(body, _QUICK_VALUES)
+
+
 def translate(head: RequestHead, body: bytes) -> tuple[ClientApi, str]:
     """The body as its client API reads it, and the model that it names."""
     api_type = APIS[head.path]
     # Plain chat's messages go straight to `segment`, which bounds their nesting as it reads them.
-    fields = parse(body, checked_later="messages" if api_type is ClientApi else "")
+    fields = parse(body, "messages" if api_type is ClientApi else "", api_type.token_field)
     api = api_type(fields, head.request_id)
     model = read(api.fields, "model", str)
     if not model:

@@ -10,6 +10,7 @@ import httptools
 
 MODEL = "mock-model"
 STREAM_TOKENS = 64
+_MAX_CHUNKS = 32  # of a body that are read; joining a huge one would pause the streams
 
 # What sglang-router asks of a worker before it will use one.
 SGLANG_PAGES = {
@@ -77,7 +78,8 @@ class _Connection(asyncio.Protocol):
         self._path, self._body = path, []
 
     def on_body(self, body: bytes) -> None:
-        self._body.append(body)
+        if len(self._body) < _MAX_CHUNKS:
+            self._body.append(body)
 
     def on_message_complete(self) -> None:
         body = b"".join(self._body)

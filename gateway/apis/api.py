@@ -24,6 +24,7 @@ class ClientApi:
     """
 
     route: ClassVar[str] = CHAT  # the engine's route, under /v1
+    token_field: ClassVar[str] = ""  # the field that may hold token ids
     optional_fields: frozenset[str] = frozenset()  # dropped if the engine rejects them
 
     def __init__(self, fields: Fields, request_id: str) -> None:

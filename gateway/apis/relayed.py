@@ -8,10 +8,12 @@ from gateway.prompt.fields import Fields
 
 class Completions(ClientApi):
     route = COMPLETIONS
+    token_field = "prompt"
 
 
 class Embeddings(ClientApi):
     route = EMBEDDINGS
+    token_field = "input"
 
     def __init__(self, fields: Fields, request_id: str) -> None:
         if "input" not in fields and "messages" not in fields:

@@ -1,5 +1,6 @@
 """Puts a chat request in the terms of Ollama, which silently ignores the fields that it lacks."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 _ABSENT = Raw(b"null")
+_REASONING = re.compile(rb'"reasoning_content":')  # inside a text, the quotes would be escaped
 
 
 class _Function(Struct):
@@ -31,10 +33,8 @@ def adapt_chat(body: dict[str, Raw]) -> None:
     switches = _read(body.get("chat_template_kwargs", _ABSENT), _Switches)
     if switches and False in (switches.enable_thinking, switches.thinking):
         body["reasoning_effort"] = Raw(b'"none"')
-    # Inside a text, the quotes around this name would be escaped.
-    body["messages"] = Raw(
-        bytes(body["messages"]).replace(b'"reasoning_content":', b'"reasoning":')
-    )
+    if _REASONING.search(body["messages"]):
+        body["messages"] = Raw(_REASONING.sub(b'"reasoning":', body["messages"]))
     choice = _read(body.get("tool_choice", _ABSENT), str | _Named)
     if choice == "none":
         body.pop("tools", None)

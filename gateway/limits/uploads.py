@@ -31,6 +31,7 @@ class Uploads:
         self._parser = ThreadPoolExecutor(1, "parser")
 
     async def read(self, receive: Receive, headers: dict[bytes, bytes], key: int) -> bytes:
+        """The body as it was sent, which may be compressed."""
         declared = headers.get(b"content-length", b"0")
         if len(declared) > 18 or (declared.isdigit() and int(declared) > MAX_BODY_BYTES):
             raise _too_large()
@@ -52,8 +53,7 @@ class Uploads:
             self._began.pop(reader, None)
         if len(body) > MAX_BODY_BYTES:
             raise _too_large()
-        encoding = headers.get(b"content-encoding")
-        return _decompress(body, encoding.strip().lower()) if encoding else body
+        return body
 
     async def parse_in_thread(self, parse: Callable[[bytes], T], body: bytes, key: int) -> T:
         """A body that waits for the thread still counts as an upload under way."""
@@ -97,11 +97,6 @@ class Uploads:
             raise ApiError(429, "too_many_uploads", cause, retry_after=1)
 
 
-def is_quick(body: bytes) -> bool:
-    """Whether the body may be parsed on the event loop."""
-    return len(body) <= QUICK_BODY_BYTES
-
-
 def _body_of(message: Message) -> bytes:
     if message["type"] == "http.disconnect":
         raise ClientGone
@@ -109,7 +104,9 @@ def _body_of(message: Message) -> bytes:
     return body
 
 
-def _decompress(body: bytes, encoding: bytes) -> bytes:
+def decompress(body: bytes, encoding: bytes, limit: int = MAX_BODY_BYTES) -> bytes | None:
+    """None if the body is longer than a `limit` that is below the usual one."""
+    encoding = encoding.strip().lower()
     if encoding == b"identity":
         return body
     if encoding not in (b"gzip", b"x-gzip", b"deflate"):
@@ -119,11 +116,13 @@ def _decompress(body: bytes, encoding: bytes) -> bytes:
     for _ in range(_MAX_GZIP_MEMBERS):
         inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
-            plain += inflater.decompress(body, MAX_BODY_BYTES + 1 - len(plain))
+            plain += inflater.decompress(body, limit + 1 - len(plain))
         except zlib.error as error:
             raise BadRequest(f"The body is not valid {encoding.decode()}: {error}.") from None
         if len(plain) > MAX_BODY_BYTES:
             raise _too_large()
+        if len(plain) > limit:
+            return None
         if not inflater.eof:
             raise BadRequest(f"The {encoding.decode()} body is cut short.")
         if not (body := inflater.unused_data):

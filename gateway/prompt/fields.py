@@ -8,7 +8,19 @@ import msgspec
 from msgspec import Raw
 
 from gateway.errors import BadRequest
-from gateway.prompt.json_limits import MAX_CONTAINERS, MAX_DEPTH, check_nesting, too_deep
+from gateway.prompt.json_limits import (
+    MAX_DEPTH,
+    MAX_TEXT_BYTES,
+    MAX_TOKEN_IDS,
+    MAX_VALUES,
+    Weight,
+    check_nesting,
+    is_light,
+    too_deep,
+    too_many_values,
+    too_much_text,
+    weigh,
+)
 
 T = TypeVar("T")
 
@@ -23,23 +35,30 @@ _ESCAPES = re.compile(
 _LONE_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
 
 
-def parse(body: bytes, checked_later: str = "") -> Fields:
-    """`checked_later` names a field whose reader has a cheaper way to bound its nesting."""
+def parse(body: bytes, checked_later: str = "", token_field: str = "") -> Fields:
+    """`checked_later` names a field whose reader has a cheaper way to bound its nesting.
+
+    `token_field` may hold more token ids than a body may have values: few are decoded at once.
+    """
     body = body.removeprefix(codecs.BOM_UTF8)
-    if len(body) > MAX_CONTAINERS:  # a shorter body cannot have too many
-        check_nesting(body)
+    weight = None
+    if len(body) > MAX_VALUES and (len(body) > MAX_TEXT_BYTES or not is_light(body, MAX_VALUES)):
+        weight = weigh(body)
+        if 2 * weight.members > MAX_VALUES or weight.values > MAX_TOKEN_IDS:
+            raise too_many_values()
     try:
         fields = _decode(body)
     except BadRequest:
         if not _LONE_SURROGATE.search(body):
             raise
-        # Clients that cut text inside an emoji send half of it. No tokenizer takes that.
-        fields = _decode(_ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
+        fields = _decode(_without_lone_surrogates(body))
+    if weight:
+        _check_weight(weight, bytes(fields.get(token_field, b"")))
     if len(fields) > MAX_FIELDS:
         raise BadRequest(f"The body has more than {MAX_FIELDS:,} fields at its top level.")
     for name, value in fields.items():
         if len(value) > MAX_DEPTH and name != checked_later:
-            check_nesting(bytes(value), depth=1)
+            check_nesting(value, depth=1)
     return fields
 
 
@@ -61,6 +80,23 @@ def raw(value: object) -> Raw:
 
 
 _NULL = raw(None)
+
+
+def _check_weight(weight: Weight, tokens: bytes) -> None:
+    ids = weigh(b"" if b'"' in tokens or b"{" in tokens else tokens)
+    if weight.values - ids.values > MAX_VALUES:
+        raise too_many_values()
+    if weight.text_bytes - ids.text_bytes > MAX_TEXT_BYTES:
+        raise too_much_text()
+
+
+def _without_lone_surrogates(body: bytes) -> bytes:
+    """Clients that cut text inside an emoji send half of it. No tokenizer takes that."""
+    mended = bytearray(body)
+    for found in _ESCAPES.finditer(body):
+        if found[1]:
+            mended[found.start() : found.end()] = rb"\ufffd"
+    return bytes(mended)
 
 
 def _decode(body: bytes) -> Fields:

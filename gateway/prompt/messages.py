@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
-from gateway.prompt.json_limits import check_nesting
+from gateway.prompt.json_limits import MAX_TEXT_BYTES, check_nesting
 
 MAX_MESSAGES = 20_000
 STATIC_ROLES = ("system", "developer")
@@ -119,6 +119,8 @@ def _joined(fields: Fields, names: tuple[str, ...]) -> bytes:
 
 
 def _compact(fields: Fields, name: str) -> bytes:
+    if len(fields[name]) > MAX_TEXT_BYTES:  # formatting it would pause the streams
+        return bytes(fields[name])
     value = msgspec.json.format(fields[name], indent=-1)
     if b'"cache_control"' in value and isinstance(items := read(fields, name, Any), list):
         value = msgspec.json.encode([_unmarked(item) for item in items])

@@ -7,7 +7,9 @@ Each turn repeats the history, so the segments of earlier messages are cached, i
 messages. A block is known by a digest of its raw JSON and of all before it: no text is kept.
 """
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
@@ -45,6 +47,8 @@ PROMPT_FRACTION = 32
 BLOCK_BYTES = 16 << 10
 BLOCK_MESSAGES = 32
 MAX_CACHED_BLOCKS = 4096
+
+_TOKEN_IDS = re.compile(rb"\[\s*-?\d")
 
 Place = tuple[int, int | None]  # a message, and an offset into its text; None is the end
 
@@ -189,17 +193,34 @@ def segment(tenant: str, route: str, fields: Fields) -> Prompt:
 
 
 def completion_text(fields: Fields) -> str:
+    given = bytes(fields.get("prompt", b""))
+    if _TOKEN_IDS.match(given):
+        return "".join(_id_characters(given))
+    if given.startswith(b"[") and b'"' not in given:  # several lists of token ids
+        return given.translate(None, b" \t\r\n").decode()
     prompt: object = read(fields, "prompt", str | list[Any])
     if prompt is None:
         raise BadRequest("`prompt` is required: a text, or a list of texts or tokens.", "prompt")
     match prompt:
         case str(text) | [str(text)]:
             return text
-        case [int(), *_]:
-            # A four-byte character for each token id, so that offsets and sizes count tokens.
-            ids: list[int] = read(fields, "prompt", list[int]) or []
-            return "".join([chr(0x10000 + token % 0x100000) for token in ids])
     return msgspec.json.encode(prompt).decode()
+
+
+def _id_characters(array: bytes) -> Iterator[str]:
+    """A four-byte character for each token id, so that offsets and sizes count tokens."""
+    start = 1
+    while start < len(array):
+        end = array.find(b",", start + BLOCK_BYTES)
+        end = len(array) - 1 if end < 0 else end
+        try:
+            ids = msgspec.json.decode(b"[%b]" % array[start:end], type=list[int])
+        except msgspec.DecodeError:
+            raise BadRequest(
+                "`prompt` must hold only token ids, or only texts.", "prompt"
+            ) from None
+        yield "".join([chr(0x10000 + token % 0x100000) for token in ids])
+        start = end + 1
 
 
 def _hash_json(running: Any, value: object) -> int:

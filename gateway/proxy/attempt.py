@@ -10,7 +10,6 @@ from gateway.endpoints.health import State
 from gateway.errors import ApiError
 from gateway.proxy.attachments import AttachmentFallback
 from gateway.proxy.fixups import RequestFixups
-from gateway.proxy.isolation import isolation_of
 from gateway.proxy.recorder import AttemptResult, Recorder
 from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import upstream_body
@@ -181,22 +180,24 @@ class Attempt:
 
     async def _call_engine(self, fixups: RequestFixups) -> bytes:
         request, endpoint, head = self._request, self.endpoint, self._request.head
+        arguments = request, self.route, fixups.model, fixups.omitted_fields
+        if request.is_large:
+            sent, hides_reuse = await asyncio.to_thread(upstream_body, *arguments)
+        else:
+            sent, hides_reuse = upstream_body(*arguments)
         if self.aborted:
             raise UpstreamError(self.aborted)
         self._target = endpoint.last_sent = Target(fixups.model, request.api.route)
         call = self._call = endpoint.transport.call(
-            f"/v1/{request.api.route}",
-            upstream_body(request, self.route, fixups.model, fixups.omitted_fields),
-            head.request_id,
-            head.trace,
+            f"/v1/{request.api.route}", sent, head.request_id, head.trace
         )
+        del sent  # the call frees it once it is written
         await call.start()
         body = await self._read()
         status, self.content_type = call.status, call.content_type
         is_stream = status == 200 and (
             b"event-stream" in call.content_type or (request.stream and body.startswith(b"data:"))
         )
-        hides_reuse = isolation_of(request, self.route, fixups.omitted_fields).no_reuse
         if not is_stream:
             body = await call.read_rest(body)
             if status == 200 and not _looks_whole(body):

@@ -1,6 +1,8 @@
 """One request's way through the stages: parse, admit, route, queue, send, relay and record."""
 
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 from bus.catalog import Rule
 from bus.usage import HUNG_UP
@@ -8,7 +10,7 @@ from gateway.apis import APIS
 from gateway.apis.responses.stored import RefersToStore
 from gateway.errors import ApiError, ClientGone
 from gateway.limits.admission import Admission
-from gateway.limits.uploads import is_quick
+from gateway.limits.uploads import QUICK_BODY_BYTES, decompress
 from gateway.prompt.steering import steering_fields
 from gateway.proxy.client import Client, Outcome, error_events, refusal
 from gateway.proxy.failover import Failover
@@ -17,10 +19,12 @@ from gateway.proxy.recorder import Recorder
 from gateway.proxy.relay import relay
 from gateway.proxy.router import Router
 from gateway.proxy.wait import Wait
-from gateway.request import ParsedRequest, RequestHead, parse_request, translate
+from gateway.request import ParsedRequest, RequestHead, is_quick, parse_request, translate
 from gateway.routing.rules import RoutingTable, in_order
 from gateway.state import GatewayState
 from gateway.store import TenantStore
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +111,8 @@ class RequestHandler:
         uploads, head = self._state.uploads, self._head
         await self._admission.check()
         body = await uploads.read(self._client.receive, head.headers, head.key.id)
+        if encoding := head.headers.get(b"content-encoding"):
+            body = await self._decompress(body, encoding)
         try:
             return await self._parse(body)
         except RefersToStore as references:
@@ -114,11 +120,22 @@ class RequestHandler:
             body = await references.resolved_body(self._store)
         return await self._parse(body)
 
+    async def _decompress(self, body: bytes, encoding: bytes) -> bytes:
+        plain = (
+            decompress(body, encoding, QUICK_BODY_BYTES) if len(body) <= QUICK_BODY_BYTES else None
+        )
+        if plain is None:
+            plain = await self._in_thread(lambda body: decompress(body, encoding), body)
+        return plain or b""
+
     async def _parse(self, body: bytes) -> ParsedRequest:
         if is_quick(body):
             return self._parse_body(body)
-        self._admission.admit()  # parsing is costly, so the request counts even if it is refused
-        return await self._state.uploads.parse_in_thread(self._parse_body, body, self._head.key.id)
+        return await self._in_thread(self._parse_body, body)
+
+    async def _in_thread(self, parse: Callable[[bytes], T], body: bytes) -> T:
+        self._admission.admit()  # this is costly, so the request counts even if it is refused
+        return await self._state.uploads.parse_in_thread(parse, body, self._head.key.id)
 
     def _parse_body(self, body: bytes) -> ParsedRequest:
         api, self._model = translate(self._head, body)

@@ -22,7 +22,8 @@ _OURS = (*HINTS, "cache_salt", "session_id", DIRECTIVE_FIELD)
 
 def upstream_body(
     request: ParsedRequest, route: Route, model: str, omitted_fields: Collection[str]
-) -> bytes:
+) -> tuple[bytes, bool]:
+    """The body, and whether the reply must hide what was reused."""
     api, dialect = request.api, route.endpoint.dialect
     body: dict[str, object] = dict(request.fields)
     api.adapt(body, dialect)
@@ -45,7 +46,7 @@ def upstream_body(
         body["cache_salt"] = _salt(request, reuses=request.head.key.skills.radix_cache_attention)
     for name in omitted_fields:
         body.pop(name, None)
-    return msgspec.json.encode(body)
+    return msgspec.json.encode(body), isolation.no_reuse
 
 
 def _encoded(body: dict[str, object]) -> Fields:

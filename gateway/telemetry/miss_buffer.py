@@ -55,19 +55,23 @@ class MissEvidenceBuffer:
         earned, self._refilled_at = (now - self._refilled_at) * LINES_SHARE, now
         self._budget = min(LINES_BURST_SECONDS, self._budget + earned)
         while awaiting and self._budget > 0:
-            began = time.thread_time()
-            # Tool schemas pass through unread, so this may be the first look inside them.
-            with contextlib.suppress(ValueError, RecursionError):
-                self._hash_lines(*awaiting.pop())
-            self._budget -= time.thread_time() - began
-            await asyncio.sleep(0)
+            newest = awaiting.pop()
+            if newest[1].is_large:
+                await asyncio.to_thread(self._hash_lines, *newest)
+            else:
+                self._hash_lines(*newest)
+                await asyncio.sleep(0)
         for start in range(0, len(unsent), ITEMS_PER_ENTRY):
             await link.publish(MISS_EVIDENCE, unsent[start : start + ITEMS_PER_ENTRY])
 
     def _hash_lines(
         self, evidence: MissEvidence, request: ParsedRequest, cache_name: str, matched_tokens: int
     ) -> None:
+        began = time.thread_time()
         key = blake2b(f"{request.salt}:{cache_name}".encode(), key=self._key).digest()
         matched = bisect_right(list(accumulate(request.prompt.sizes)), matched_tokens)
-        evidence.arguments = keyed_hash(template_arguments_of(request.fields), key)
-        evidence.lines = tail_lines(request, matched if matched_tokens else 0, key)
+        # Tool schemas pass through unread, so this may be the first look inside them.
+        with contextlib.suppress(ValueError, RecursionError):
+            evidence.arguments = keyed_hash(template_arguments_of(request.fields), key)
+            evidence.lines = tail_lines(request, matched if matched_tokens else 0, key)
+        self._budget -= time.thread_time() - began

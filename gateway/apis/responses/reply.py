@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
 from gateway.apis.conversation import Json, parse_arguments
@@ -16,6 +16,9 @@ from gateway.errors import ApiError, ContextLengthExceeded
 from gateway.prompt.fields import Fields, read
 from gateway.store import TenantStore
 
+MAX_ECHOED_BYTES = 1 << 20  # a stream repeats each setting three times
+
+_NULL = Raw(b"null")
 # A response repeats these settings of its request.
 _ECHOED: Json = {
     "instructions": None,
@@ -39,8 +42,11 @@ class Responses(TranslatedApi):
         super().__init__(fields, request_id, OWN_FIELDS, to_chat(fields))
         self._token = stored.new_token()
         self._created_at = int(time.time())
-        given = {name: read(fields, name, Any) for name in _ECHOED}
-        self._echoed = _ECHOED | {name: value for name, value in given.items() if value is not None}
+        self._echoed = _ECHOED | {
+            name: Raw(msgspec.json.format(value, indent=-1))  # an event has one line
+            for name, value in fields.items()
+            if name in _ECHOED and len(value) <= MAX_ECHOED_BYTES and value != _NULL
+        }
         self._echoed["previous_response_id"] = read(fields, stored.RESOLVED_ID, str)
         wants_store = read(fields, "store", bool) is not False
         self._history = stored.input_items(fields) if wants_store else None

@@ -1,13 +1,14 @@
 """What shapes a prompt changes its hashes; what does not, does not."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.dialects.dialect import CHAT, COMPLETIONS
-from gateway.errors import BadRequest
+from gateway.errors import ApiError, BadRequest
 from gateway.prompt import json_limits, segments
 from gateway.prompt.fields import parse
 from gateway.prompt.segments import segment
@@ -117,9 +118,54 @@ def test_depth_is_exact_whatever_the_strings_hold(value, slab):
             json_limits.check_nesting(body)
 
 
-def test_a_body_of_countless_empty_arrays_is_refused_unparsed():
-    with pytest.raises(BadRequest, match="objects and arrays"):
-        parse(b'{"a": [%b[]]}' % (b"[]," * json_limits.MAX_CONTAINERS))
+def count_values(value):
+    if isinstance(value, str):
+        return 1
+    inner = [*value, *value.values()] if isinstance(value, dict) else value
+    return 1 + (sum(map(count_values, inner)) or 1)
+
+
+@given(values, st.integers(1, 40))
+@seeded
+def test_values_are_counted_whatever_the_strings_hold(value, slab):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "_SLAB", slab)
+        assert json_limits.weigh(json.dumps([value]).encode()).values == count_values(value)
+
+
+LONG = json_limits.MAX_TEXT_BYTES + 8
+MANY = json_limits.MAX_VALUES
+
+
+@pytest.mark.parametrize(
+    ("template", "piece", "count", "refusal"),
+    [
+        (b'{"a": [%b[]]}', b"[],", MANY, "values"),
+        (b'{"a": [%b1]}', b"1,", MANY, "values"),
+        (b'{"prompt": [%b1]}', b"1, ", 3_000_000, None),
+        (b'{"prompt": [%b1]}', b"1,", json_limits.MAX_TOKEN_IDS, "token ids"),
+        (b'{"prompt": [%b1]}', b'"",', MANY, "values"),
+        (b'{"a": "%b"}', b"{[,:7", MANY, None),
+        (b'{"a": [%b1]}', b"7" * 300 + b",", 1000, "digits"),
+        (b'{"a": "%b"}', b"a", LONG, None),
+        (b'{"a": 1%b}', b" ", LONG, None),
+        (b'{"a": "%b"}', b"\\n", LONG // 2, "MB of text"),
+        (b'{"a": "%b", "b": "\\u4e2d"}', b"a", LONG, "MB of text"),
+        (b'{"a": "data:%b\xc3\xa9"}', b"a", LONG, "MB of text"),
+        (b'{"url": "data:,%b", "b": "\xc3\xa9"}', b"a", LONG, None),
+        (b'{"data": "%b", "b": "\xc3\xa9"}', b"a", LONG, None),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_body_that_is_costly_to_decode_is_refused_undecoded(template, piece, count, refusal):
+    with pytest.raises(ApiError, match=refusal) if refusal else nullcontext():
+        assert parse(template % (piece * count), token_field="prompt")
+
+
+def test_token_ids_are_read_in_pieces_and_none_is_lost():
+    ids = list(range(20_000))
+    text = segments.completion_text(parse(json.dumps({"prompt": ids}).encode()))
+    assert [ord(each) - 0x10000 for each in text] == ids
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=12), st.integers(0, 3))
