@@ -1,11 +1,12 @@
 """The parse stage, and the values that describe a request before and after it."""
 
+import time
 from array import array
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Self
 
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, Struct, field, structs
 
 from bus.cache import Chain, Flow
 from bus.catalog import DevKey, Skills
@@ -45,6 +46,7 @@ class RequestHead(Struct, frozen=True, kw_only=True):
     routing_table: RoutingTable  # the catalog as it was on arrival
     trace: Trace
     arrived_at: float
+    began: float = field(default_factory=time.monotonic)  # its duration ignores the wall clock
 
 
 class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):

@@ -103,6 +103,10 @@ class Recorder:
         internal = is_internal(head.request_id)
         error = None if outcome.status == HUNG_UP else outcome.error
         waited_for = wait.destination if wait else ""
+        seconds = time.monotonic() - head.began
+        first_byte_seconds = first_byte_at and min(
+            max(first_byte_at - head.arrived_at, 0.0), seconds
+        )
         record = UsageRecord(
             request_id=head.request_id,
             at=head.arrived_at,
@@ -122,8 +126,8 @@ class Recorder:
             cached_tokens=counts.cached,
             completion_tokens=counts.completion,
             queue_ms=wait.seconds * 1000 if wait else 0.0,
-            ttft_ms=(first_byte_at - head.arrived_at) * 1000 if first_byte_at else None,
-            duration_ms=(time.time() - head.arrived_at) * 1000,
+            ttft_ms=None if first_byte_seconds is None else first_byte_seconds * 1000,
+            duration_ms=seconds * 1000,
             user_agent=head.headers.get(b"user-agent", b"")[:256].decode(errors="replace"),
         )
         log_request(record, head.trace, outcome.error)

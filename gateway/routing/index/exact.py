@@ -59,7 +59,10 @@ class ExactIndex(EndpointIndex):
 
     def expire_pending(self, now: float) -> None:
         """Drops the pending marks whose reports have had time to come."""
-        while self._expiries and next(iter(self._expiries.values())) <= now:
+        while self._expiries:
+            # A much longer wait means that the clock was set back.
+            if 0 < next(iter(self._expiries.values())) - now < 60:
+                break
             self._drop_pending(self._expiries.popitem(last=False)[0])
 
     def reported(self, report: MarksReport) -> None:

@@ -1,7 +1,6 @@
 """The KV of one running request: a lease in the tree, and its pages in each pool."""
 
 import sys
-import time
 from bisect import bisect_right, insort
 from contextlib import suppress
 from typing import Self
@@ -13,6 +12,7 @@ from workers.engine.cache.checkpoints import checkpoints
 from workers.engine.cache.config import CacheConfig, window_span
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.cache.tables import PageTable, StateSlots, StepSetup
+from workers.engine.clock import steady_time
 
 
 class KVAllocation:
@@ -60,7 +60,7 @@ class KVAllocation:
     def attach_prefix(self, prefix: Prefix) -> None:
         """Locks the part of `prefix` that is on the device, and allocates pages for the rest."""
         tree = self._allocator.tree
-        self.lease = tree.acquire(prefix, time.time())
+        self.lease = tree.acquire(prefix, steady_time())
         self.attached, self.length = True, self.lease.length
         self._computed = self.length
         for name, table in self._tables.items():
@@ -77,7 +77,7 @@ class KVAllocation:
 
     def fork_from(self, parent: Self, length: int) -> bool:
         """Shares the parent's first `length` tokens, whether or not the tree has them."""
-        self.lease = self._allocator.tree.acquire(self.prefix.head(0), time.time(), hit=False)
+        self.lease = self._allocator.tree.acquire(self.prefix.head(0), steady_time(), hit=False)
         self.attached, self.length, self._computed = True, length, length
         if self._state and parent._state and not self._state.share(parent._state, length):
             return False
@@ -128,7 +128,9 @@ class KVAllocation:
         }
         if self._state:
             slots[STATE] = self._state.slots_to_store(length, last=last)
-        self._allocator.insert(Insert(self.reuse.prefix(computed), slots, time.time(), lease=lease))
+        self._allocator.insert(
+            Insert(self.reuse.prefix(computed), slots, steady_time(), lease=lease)
+        )
         for name, table in self._paged.items():
             table.follow(tree.slots(lease, name), length, adopt=adopt)
         if self._state:
@@ -137,6 +139,6 @@ class KVAllocation:
 
     def release(self) -> None:
         if self.attached:
-            self._allocator.tree.release(self.lease, time.time())
+            self._allocator.tree.release(self.lease, steady_time())
         for refs in self.all_refs:
             refs.release()

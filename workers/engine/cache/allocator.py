@@ -1,6 +1,5 @@
 """Allocate the device's pages, evicting or demoting cached prefixes to make room."""
 
-import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from radix_cache.pool import NORMAL, concatenate
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.pages import NO_PAGES, PagePool, Pages
 from workers.engine.cache.tiers.copy_worker import CopyWorker
+from workers.engine.clock import steady_time
 
 # With a lower tier, this much of a pool is demoted ahead of need, so that steps seldom wait.
 HEADROOM_SHARE, MAX_HEADROOM_PAGES = 1 / 16, 64
@@ -91,7 +91,7 @@ class PageAllocator:
         """Reports finished transfers to the tree, in order. True if none is still running."""
         while self._transfers and (wait or self._transfers[0][1].done()):
             transfer, job = self._transfers.popleft()
-            freed = self.tree.finish(transfer, time.time(), failed=job.result())
+            freed = self.tree.finish(transfer, steady_time(), failed=job.result())
             demoted = [copy for copy in transfer.copies if copy.source is Tier.DEVICE]
             for name, pool in self.page_pools.items():
                 early = concatenate([c.source_slots for c in demoted if c.component == name])
@@ -113,7 +113,7 @@ class PageAllocator:
     def _evict(self, name: str, pages: int) -> None:
         self.finish_transfers()
         evicted = self.tree.evict(
-            Evict(pages * self.page_pools[name].page_slots, time.time(), name)
+            Evict(pages * self.page_pools[name].page_slots, steady_time(), name)
         )
         self.reclaim(evicted.freed)
         if evicted.transfer:

@@ -19,6 +19,7 @@ from radix_cache.keys import WIDTH
 from workers.engine.cache.allocator import PageAllocator, PageRefs, ref_resident
 from workers.engine.cache.peers.client import PeerClient, PeerError
 from workers.engine.cache.tiers.throughput import ThroughputEstimate
+from workers.engine.clock import steady_time
 
 MIN_MEASURED_TOKENS = 256
 
@@ -77,7 +78,7 @@ class Fetcher:
         if targets is None:
             self._release(reservation)
             return None
-        transfer = self._tree.load_back(reservation.lease, targets, time.time())
+        transfer = self._tree.load_back(reservation.lease, targets, steady_time())
         return self._run(prefix.head(reservation.lease.length), self._load(reservation, transfer))
 
     def pull(self, prefix: Prefix, url: str, *, force: bool) -> asyncio.Task[None]:
@@ -113,14 +114,14 @@ class Fetcher:
         )
 
     def _reserve(self, prefix: Prefix, tier: Tier) -> _Reservation:
-        lease = self._tree.acquire(prefix, time.time(), tier, hit=False)
+        lease = self._tree.acquire(prefix, steady_time(), tier, hit=False)
         reservation = _Reservation(lease, ref_resident(self._allocator, lease))
         self._reservations.add(reservation)
         return reservation
 
     def _release(self, reservation: _Reservation) -> None:
         self._reservations.remove(reservation)
-        self._tree.release(reservation.lease, time.time())
+        self._tree.release(reservation.lease, steady_time())
         for refs in reservation.all_refs.values():
             refs.release()
 
@@ -199,7 +200,7 @@ class Fetcher:
                     await asyncio.wrap_future(self._copier.submit(write))
             missing = len(prefix) - reservation.lease.length
             given = {name: each[-missing:] for name, each in slots.items()}
-            self._allocator.insert(Insert(prefix, given, time.time(), lease=reservation.lease))
+            self._allocator.insert(Insert(prefix, given, steady_time(), lease=reservation.lease))
             return True
         finally:
             self._release(reservation)

@@ -25,6 +25,7 @@ from workers.engine.cache.reuse_limits import ReuseLimits, Tokens, tenant_of, to
 from workers.engine.cache.tables import StepSetup
 from workers.engine.cache.tiers.copy_worker import CopyWorker
 from workers.engine.cache.tiers.disk_tier import DiskTier
+from workers.engine.clock import steady_time
 
 __all__ = ["KVAllocation", "PrefixCache", "Tokens"]
 
@@ -219,7 +220,7 @@ class PrefixCache:
         self.retention.expire()
         namespaces = {node.namespace for node in self.tree.nodes()}
         chosen = {name for name in namespaces if tenant in (None, tenant_of(name))}
-        self._allocator.reclaim(self.tree.flush(time.time(), chosen))
+        self._allocator.reclaim(self.tree.flush(steady_time(), chosen))
         self._next_index = 0.0  # save now, or a crash would restore the flushed prefixes
         self._save_index()
 

@@ -1,7 +1,6 @@
 """What outlasts a request: pins, sessions, and static prefixes that recur."""
 
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from radix_cache import FULL, STATE, WINDOW, PinRefused, Prefix
 from workers.engine.cache.allocator import PageAllocator, PageRefs, ref_resident
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
+from workers.engine.clock import steady_time
 from workers.engine.errors import RequestError
 
 MAX_SEEN_PREFIXES = 10_000  # static prefixes that are remembered, to tell when one recurs
@@ -59,7 +59,7 @@ class Retention:
         if len(self._seen) > MAX_SEEN_PREFIXES:
             self._seen.popitem(last=False)
         if seen or cached:
-            self._tree.protect(static, time.time())
+            self._tree.protect(static, steady_time())
 
     def check_pin(self, hold: Hold, prefix: Prefix) -> None:
         self.expire()
@@ -68,7 +68,7 @@ class Retention:
                 self._tree.check_pin(prefix)
 
     def pin(self, hold: Hold, prefix: Prefix) -> None:
-        now = time.time()
+        now = steady_time()
         with _as_request_error():
             tokens = self._tree.pin(hold.name, prefix, now)
         if tokens:
@@ -83,7 +83,7 @@ class Retention:
 
     def begin_turn(self, hold: Hold) -> None:
         """Notes a request of a session, and whether an earlier one came within its lifetime."""
-        now, earlier = time.time(), self._sessions.pop(hold.name, None)
+        now, earlier = steady_time(), self._sessions.pop(hold.name, None)
         came_back = earlier is not None and now < earlier.expires
         self._sessions[hold.name] = _Session(came_back, now + _lifetime(hold))
         if len(self._sessions) > MAX_SEEN_SESSIONS:
@@ -95,7 +95,7 @@ class Retention:
         if session is None or not session.came_back:
             return
         most = int(self._config.session_share * self._config.device[FULL])
-        prefix, now, seconds = reuse.prefix(computed[:most]), time.time(), _lifetime(hold)
+        prefix, now, seconds = reuse.prefix(computed[:most]), steady_time(), _lifetime(hold)
         self._tree.hold_session(f"reply:{hold.name}", prefix, now, seconds)
         if not self._config.resumes_anywhere:  # the next turn may have to resume before the reply
             self._tree.hold_session(f"prompt:{hold.name}", prefix.head(reuse.header), now, seconds)
@@ -106,7 +106,7 @@ class Retention:
         self._tree.close_session(f"prompt:{name}")
 
     def expire(self) -> None:
-        now = time.time()
+        now = steady_time()
         self._tree.expire(now)
         if now >= self._next_expiry:
             for name in [name for name, pin in self._pins.items() if pin.expires <= now]:

@@ -1,6 +1,7 @@
 """Pins and sessions."""
 
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,12 +109,14 @@ async def test_a_session_is_held_between_turns_until_it_is_closed(kind):
     assert await cached_tokens(bench) == 0
 
 
-async def test_a_session_times_out(monkeypatch):
+async def test_a_session_times_out_even_if_the_clock_is_set_back(monkeypatch):
     bench = Bench(pages=16)
     await two_turns(bench, STATIC)
     assert retentions(bench) == {"session"}
-    later = time.time() + 601
-    monkeypatch.setattr(time, "time", lambda: later)
+    later = SimpleNamespace(
+        time=lambda: time.time() - 3600, monotonic=lambda: time.monotonic() + 601
+    )
+    monkeypatch.setattr("workers.engine.clock.time", later)
     await bench.run(STATIC, 1, reuse(session=Hold("chat", 600)))  # a first turn again
     assert retentions(bench) == {"normal"}
 

@@ -16,6 +16,7 @@ from workers.engine.cache.marks import MarkIndex
 from workers.engine.cache.peers.client import PeerClient, PeerError
 from workers.engine.cache.peers.messages import Handover, Message, Read
 from workers.engine.cache.tiers.copy_worker import PIECE_BYTES
+from workers.engine.clock import steady_time
 from workers.engine.errors import RequestError
 
 RECENT_SECONDS = 600  # a prefix that was last used longer ago is not handed over
@@ -61,7 +62,7 @@ class PeerService:
 
     async def hand_over_prefixes(self, url: str, siblings: Sequence[str], seconds: float) -> None:
         """Hands recent prefixes to `siblings`, then waits while requests may still pull."""
-        self._stopping, began, now = True, time.monotonic(), time.time()
+        self._stopping, began, now = True, time.monotonic(), steady_time()
         recent = [node for node in self._tree.nodes() if now - node.last_accessed < RECENT_SECONDS]
         if not (recent and siblings):
             return
@@ -113,14 +114,14 @@ class PeerService:
         missing = len(prefix) - self._tree.match(prefix).length
         if self._allocator.copier.tiers or missing <= pool.free * pool.page_slots:
             return True
-        return oldest is not None and oldest.node.last_accessed < time.time() - idle_seconds
+        return oldest is not None and oldest.node.last_accessed < steady_time() - idle_seconds
 
     async def _hand_over(self, url: str, sibling: str, queue: list[Node]) -> None:
         try:
             while queue:
                 end = queue.pop()
                 key = b"".join(reversed([node.edge for node in end.upward()]))
-                marks, idle = self._marks.along(end), time.time() - end.last_accessed
+                marks, idle = self._marks.along(end), steady_time() - end.last_accessed
                 prefix = Prefix(key, end.namespace)
                 if not await self._client.hand_over(sibling, prefix, url, marks, idle):
                     return

@@ -19,6 +19,7 @@ from workers.engine.cache.marks import MarkIndex
 from workers.engine.cache.tiers import index
 from workers.engine.cache.tiers.copy_worker import CopyWorker
 from workers.engine.cache.tiers.file_storage import UNWRITTEN, FileStorage
+from workers.engine.clock import steady_time
 from workers.engine.errors import StartupError
 
 MAX_INDEX_BYTES_PER_SLOT = 1024  # generous; a larger file is not our index
@@ -71,11 +72,11 @@ class DiskTier:
     async def close(self, copier: CopyWorker, seconds: float) -> None:
         """Writes all that fits to disk, the most recently used first, until time runs out."""
         deadline = time.monotonic() + seconds * (1 - INDEX_SHARE_OF_STOP)
-        if transfer := self._tree.demote_all(time.time()).transfer:
+        if transfer := self._tree.demote_all(steady_time()).transfer:
             await asyncio.wrap_future(
                 copier.submit(lambda: self._copy_most_recent(copier, transfer.copies, deadline))
             )
-            self._tree.finish(transfer, time.time())  # the index tells which slots were written
+            self._tree.finish(transfer, steady_time())  # the index tells which slots were written
         await asyncio.wrap_future(self.save_index(copier))
         os.close(self._lock)
 
@@ -103,7 +104,7 @@ class DiskTier:
                 with self._path.open("rb") as file:
                     saved = index.decode(file.read(max_bytes), self._identity)
                 records = index.usable_records(saved.nodes, self._checksums)
-                nodes = self._tree.restore(records, time.time())
+                nodes = self._tree.restore(records, steady_time())
                 former_ids = (record.node_id for record in records)
                 self._marks.restore(saved.marks, dict(zip(former_ids, nodes, strict=True)))
                 self._flushes.extend(saved.flushes)
