@@ -9,6 +9,7 @@ from bus.catalog import Catalog, DevKey
 from fleet import models
 from fleet.catalog.publish import catalog_rules
 from fleet.endpoints.status import Endpoint, Presence, endpoints
+from gateway.dialects import GENERIC
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
 
@@ -54,4 +55,11 @@ class PinTargets:
             rules = self._routing_table.rules(key, alias)
         except ApiError:
             return []
-        return [endpoint for rule in rules for endpoint in self._endpoints[rule.destination]]
+        first = min(rule.priority for rule in rules)
+        # An unknown server may charge for each warm-up, and a fallback seldom needs one.
+        return [
+            endpoint
+            for rule in rules
+            for endpoint in self._endpoints[rule.destination]
+            if rule.priority == first or endpoint.engine != GENERIC.name
+        ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gateway.dialects import ollama
+from gateway.dialects import ollama, tgi
 from gateway.dialects.dialect import CACHED_TOKENS, CHAT, COMPLETIONS, EMBEDDINGS, RERANK, Dialect
 
 ACE = Dialect(
@@ -85,7 +85,7 @@ _ROWS = (
         reports_reuse_in=CACHED_TOKENS,
         cache_flag="--enable-prefix-caching",
     ),
-    Dialect(name="tgi", title="TGI"),
+    Dialect(name="tgi", title="TGI", owners=("tgi",), adapt_chat=tgi.adapt_chat),
     GENERIC,
 )
 

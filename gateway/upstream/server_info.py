@@ -48,7 +48,7 @@ def read_listing(body: bytes) -> Listing:
         return listing
     for card in cards[:MAX_MODELS] if isinstance(cards, list) else ():
         if isinstance(card, dict) and isinstance(card.get("id"), str):
-            listing.owners.append(str(card.get("owned_by")))
+            listing.owners.append(_owner(card["id"], str(card.get("owned_by"))))
             listing.models[card["id"][:256]] = _window(card)
     return listing
 
@@ -57,6 +57,14 @@ def read_metrics(body: bytes, progress_counters: Iterable[str]) -> Metrics:
     started = _samples(body, "process_start_time_seconds")
     counts = [count for name in progress_counters for count in _samples(body, name)]
     return Metrics(started[0] if started else None, sum(counts) if counts else None)
+
+
+def _owner(model: str, owned_by: str) -> str:
+    """TGI gives its model's name as the owner, and Ollama the namespace of `namespace/name:tag`."""
+    if owned_by == model and "/" in model:
+        return "tgi"
+    *namespace, name = model.split("/")
+    return "ollama" if owned_by in namespace and ":" in name else owned_by
 
 
 def _samples(body: bytes, name: str) -> list[float]:

@@ -177,17 +177,27 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
     monkeypatch.setattr(copies, "KEEP_WARM_SECONDS", 0.1)
     seen_before = traffic.recent()
     key = api.create("dev_keys", name="k", tenant="acme")["id"]
-    with MockEngine(model="its-name").in_thread() as own, MockEngine().in_thread() as foreign:
+    with (
+        MockEngine(model="its-name").in_thread() as own,
+        MockEngine().in_thread() as foreign,
+        MockEngine(owned_by="a provider").in_thread() as paid,
+    ):
         rule = {"model_alias": "chat", "destination": "own", "endpoint": own.url}
         api.create("routing_rules", **rule, dev_key=key, upstream_model="its-name")
         rule |= {"destination": "foreign", "endpoint": foreign.url}
         api.create("routing_rules", **rule, tenant="other")
-        await_healthy(api, 2)
+        rule |= {"destination": "paid", "endpoint": paid.url}
+        api.create("routing_rules", **rule, dev_key=key, priority=1)
+        await_healthy(api, 3)
         pin = api.create("cache/pins", **PIN)
         assert (pin["status"], pin["guaranteed"]) == ("warm", False)
         assert "no guarantee" in pin["detail"]
         wait_for(lambda: len(warm_ups(own)) >= 3)
-        assert (warm_ups(own)[1].cached_tokens > 0, warm_ups(foreign)) == (True, [])
+        assert (warm_ups(own)[1].cached_tokens > 0, warm_ups(foreign), warm_ups(paid)) == (
+            True,
+            [],
+            [],
+        )
         assert warm_ups(own)[0].body["model"] == "its-name"
         tree = wait_for(lambda: (found := api.trees().get(own.url)) and found["nodes"] and found)
     assert tree["prompt_tokens"] == 0

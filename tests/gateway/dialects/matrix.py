@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gateway.dialects import DIALECTS, GENERIC
+from gateway.dialects import DIALECTS
 from gateway.dialects.dialect import COMPLETIONS
 from tests.gateway.dialects.schemas import SCHEMAS
 
@@ -66,7 +66,8 @@ def _evidence(dialect):
 
 def _owners(dialect):
     listed = ", ".join(f"`{owner}`" for owner in dialect.owners)
-    return listed or ("any other" if dialect is GENERIC else "not detected: set `engine`")
+    special = {"tgi": "the model's name", "ollama": "`library`, or the model's namespace"}
+    return special.get(dialect.name, listed or "any other")
 
 
 _CACHING = {

@@ -6,7 +6,8 @@ from functools import reduce
 import pytest
 
 from bus.catalog import Skills
-from gateway.dialects import DIALECTS, GENERIC, detect
+from gateway.dialects import DIALECTS, detect
+from gateway.upstream.server_info import read_listing
 from gateway.upstream.sse import EventReader
 from tests.gateway.dialects.schemas import SCHEMAS
 from tests.gateway.rig import dev_key
@@ -102,6 +103,19 @@ async def test_ollama_gets_a_chat_request_in_the_fields_that_it_reads(rig):
     assert (await sent(tools=tools, tool_choice=tools[1]))["tools"] == tools[1:]
 
 
+async def test_ollama_is_detected_from_a_model_outside_its_library(rig):
+    engine = await rig.start(model="hf.co/someone/model:Q4_K_M", owned_by="someone")
+    assert rig.status_of(engine).engine == "ollama"
+
+
+async def test_tgi_is_shown_both_the_text_and_the_calls_of_a_message(rig):
+    engine = await rig.start(destination={"engine": "tgi"})
+    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+    await rig.chat(user("Hi"), {**assistant("Let me look."), "tool_calls": calls}, user("So?"))
+    text, shown = engine.requests[0].body["messages"][1]["content"].split("\n")
+    assert (text, json.loads(shown)) == ("Let me look.", calls)
+
+
 @pytest.mark.parametrize("name", ["vllm", "sglang", "lmdeploy", "trtllm"])
 async def test_an_engine_gets_a_session_id_only_as_text_that_names_the_tenant(rig, name):
     engine = await rig.start(destination={"engine": name})
@@ -119,7 +133,8 @@ async def test_an_engine_gets_a_session_id_only_as_text_that_names_the_tenant(ri
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_dialect_claims_no_more_than_its_engine_has(name):
     schema, dialect = SCHEMAS[name], DIALECTS[name]
-    assert detect([schema.owned_by]) is (dialect if dialect.owners else GENERIC)
+    listing = {"data": [{"id": "org/model", "owned_by": schema.owned_by}]}
+    assert detect(read_listing(json.dumps(listing).encode()).owners) is dialect
     assert bool(dialect.reports_reuse_in) == schema.reports_cached
     assert (dialect.tenant_caveat("auto") is None) == (
         "cache_salt" in schema.chat & schema.completions
