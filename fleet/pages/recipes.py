@@ -28,7 +28,7 @@ class Connection(NamedTuple):
 
 
 def list_models(root: str, secret: str) -> str:
-    return f'curl {shlex.quote(root + "/v1/models")} -H "Authorization: Bearer {secret}"'
+    return f'curl {shlex.quote(root + "/v1/models")} \\\n  -H "Authorization: Bearer {secret}"'
 
 
 def curl(to: Connection) -> str:
@@ -99,7 +99,7 @@ def claude_code(to: Connection) -> str:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": to.reply_tokens,
         "ENABLE_TOOL_SEARCH": "true",
     }
-    return _command(variables, "claude --disallowed-tools WebSearch")
+    return _command(variables, "claude --disallowed-tools=WebSearch")
 
 
 def codex(to: Connection) -> str:

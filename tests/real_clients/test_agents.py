@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from bus.catalog import Rule
 from fleet.pages import recipes
 from gateway.apis.tool_set import DISPATCHER
 from tests.mock_engine import render
@@ -38,7 +39,11 @@ async def check_turns(rig, engine, first, second, deferred):
     assert {record.status for record in await rig.usage(len(engine.requests))} == {200}
 
 
-async def test_claude_code(rig, engine, connection, home, run):
+@pytest.mark.parametrize("alias", ["chat", "default", "claude-any"])
+async def test_claude_code(rig, engine, connection, home, run, alias):
+    """Claude Code has its own meanings for `default`, and for names like Anthropic's."""
+    await rig.publish(rules=(Rule(id=1, model_alias=alias, destination="pool"),))
+    connection = connection._replace(model=alias)
     servers = {"mcpServers": {"vault": {"command": VAULT[0], "args": VAULT[1:]}}}
     write(home / "mcp.json", json.dumps(servers))
     claude = f"{recipes.claude_code(connection)} --mcp-config ~/mcp.json --allowed-tools mcp__vault"
@@ -46,7 +51,7 @@ async def test_claude_code(rig, engine, connection, home, run):
     first = await run(f"{claude} --output-format json -p {ASK}", **quiet)
     second = await run(f"{claude} --continue -p {ASK_AGAIN}", **quiet)
     await check_turns(rig, engine, first, second, deferred=True)
-    usage = json.loads(first)["modelUsage"]["chat"]
+    (usage,) = json.loads(first)["modelUsage"].values()
     assert usage["contextWindow"] == WINDOW
     assert usage["cacheReadInputTokens"] > 0
 
