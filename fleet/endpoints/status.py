@@ -122,6 +122,7 @@ def endpoints(presence: Presence) -> list[Endpoint]:
     for destination_id, alias, upstream_model in rules.order_by("id"):
         asked[destination_id].append((alias, upstream_model))
     checks = presence.checks()
+    stopping = {each.status.url for each in presence.engines() if each.status.state == "stopping"}
     found = []
     for destination in Destination.objects.select_related("deployment").order_by("id"):
         own = [check for check in checks if check.destination == destination.name]
@@ -130,6 +131,8 @@ def endpoints(presence: Presence) -> list[Endpoint]:
             urls = {check.url for check in own if check.configured_url == entry} or {entry}
             for url in sorted(urls):
                 endpoint = _endpoint(url, entry, replica, destination, own, drained)
+                if url in stopping:  # gateways send it nothing new, though it passes their checks
+                    endpoint = replace(endpoint, up=False, problem="stopping")
                 found.append(_for_all_rules(endpoint, asked[destination.pk]))
     return found if presence.known else [replace(each, detail=NO_REDIS) for each in found]
 
@@ -185,7 +188,10 @@ def _endpoint(
 def _problem(checks: list[EndpointStatus]) -> str:
     if not checks:
         return "checking"
-    return "" if any(check.healthy for check in checks) else "down"
+    if any(check.healthy for check in checks):
+        return ""
+    problem = max(check.problem for check in checks)
+    return "down" if problem in ("", "unreachable") else problem
 
 
 def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:

@@ -13,7 +13,7 @@ from bus import codec
 from bus.link import Link
 from bus.presence import EngineState
 from bus.topics import CATALOG, TASKS_IGNORED, USAGE, USAGE_SET_ASIDE
-from fleet.endpoints.status import Presence, endpoints, replicas
+from fleet.endpoints.status import Endpoint, Presence, endpoints, replicas
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import Deployment, Installation
 from fleet.pins.copies import PINS
@@ -82,7 +82,7 @@ def of_configuration(bus: BusState) -> list[Metric]:
     in_force = Installation.objects.filter(catalog_version=bus.catalog_version).exists()
     deployments = Deployment.objects.select_related("destination")
     engines = [(d.name, each.state) for d in deployments for each in replicas(d, presence)]
-    checked = [(each.destination, each.state) for each in endpoints(presence)]
+    checked = [(each.destination, _state_label(each)) for each in endpoints(presence)]
     targets = PinTargets(presence)
     counts = Counter(PinStatus.of(pin, targets).status for pin in PINS.prefetch_related("copies"))
     pins = GaugeMetricFamily("ace_control_pins", "Pins of each status.", labels=["status"])
@@ -94,6 +94,12 @@ def of_configuration(bus: BusState) -> list[Metric]:
         _by_state("endpoints", "destination", checked, _ENDPOINT_STATES),
         pins,
     ]
+
+
+def _state_label(endpoint: Endpoint) -> str:
+    """Every fault counts as `down`, which the alerts watch."""
+    state = "draining" if endpoint.state == "stopping" else endpoint.state
+    return state if state in _ENDPOINT_STATES else "down"
 
 
 def _by_state(

@@ -15,7 +15,7 @@ from bus.link import BusError
 from bus.runtimes import RUNTIMES
 from fleet.catalog.publish import config_transaction
 from fleet.deployments import actions
-from fleet.endpoints.status import Presence, Replica, overall_state, replicas
+from fleet.endpoints.status import Endpoint, Presence, Replica, endpoints, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Form, Input
@@ -67,14 +67,29 @@ _REPLICAS = Input("replicas", "Replicas", "A GPU each, or a share of the cores."
 class DeploymentRow:
     deployment: Deployment
     replicas: list[Replica]
+    endpoints: list[Endpoint]  # the whole fleet's
 
     @property
     def state(self) -> str:
-        return overall_state(self.replicas)
+        """That of the replicas' processes. If all are ready, that of one which gets no requests."""
+        state = overall_state(self.replicas)
+        shown = (replica.state for replica in self.shown_replicas)
+        return next((each for each in shown if each != state), state) if state == "ready" else state
+
+    @property
+    def shown_replicas(self) -> list[Replica]:
+        """A ready replica to which gateways send nothing takes its endpoint's state."""
+        unused = {e.url: e for e in self.endpoints if not e.routable and e.state != "checking"}
+        return [
+            replace(each, state=unused[each.url].state, detail=unused[each.url].detail)
+            if each.state == "ready" and each.url in unused
+            else each
+            for each in self.replicas
+        ]
 
     @property
     def ready(self) -> int:
-        return sum(replica.state == "ready" for replica in self.replicas)
+        return sum(replica.state == "ready" for replica in self.shown_replicas)
 
     @property
     def runtime(self) -> str:
@@ -83,13 +98,14 @@ class DeploymentRow:
 
 def index(request: HttpRequest) -> HttpResponse:
     page, presence = page_of(request, _WITH_ALIASES.order_by("destination__name")), Presence.now()
-    rows = [DeploymentRow(each, replicas(each, presence)) for each in page]
+    known = endpoints(presence)
+    rows = [DeploymentRow(each, replicas(each, presence), known) for each in page]
     context = {"section": "deployments", "page": page, "rows": rows}
     return render(request, "deployments/index.html", context)
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
-    deployment = get_object_or_404(_WITH_ALIASES, pk=pk)
+    deployment, presence = get_object_or_404(_WITH_ALIASES, pk=pk), Presence.now()
     numbers = {str(number): number for number in range(deployment.replicas)}
     replica = numbers.get(request.GET.get("replica", ""), 0)
     try:
@@ -98,7 +114,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         lines = ("Redis cannot be reached, so neither can the log.",)
     context = {
         "section": "deployments",
-        "row": DeploymentRow(deployment, replicas(deployment, Presence.now())),
+        "row": DeploymentRow(deployment, replicas(deployment, presence), endpoints(presence)),
         "options": chosen(deployment.options),
         "replica": replica,
         "scale": Form([_REPLICAS], {"replicas": deployment.replicas}),

@@ -144,6 +144,8 @@ def test_an_endpoint_is_shown_as_serving_only_if_a_request_is_served(fleet, page
     route(fleet, "renamed", new_engine())  # the gateway finds its only model
     route(fleet, "mistyped", new_engine(), upstream_model="mock-modle")
     route(fleet, "paused", new_engine())
+    locked = new_engine(refusal=(401, {"error": "Unauthorized"}), pages={"/v1/models": (401, "")})
+    route(fleet, "locked", locked)
 
     def reported():
         return {each["destination"]: each for each in fleet.admin("endpoints")["results"]}
@@ -153,6 +155,7 @@ def test_an_endpoint_is_shown_as_serving_only_if_a_request_is_served(fleet, page
         "renamed": "Healthy",
         "mistyped": "Model missing",
         "paused": "Drained",
+        "locked": "Key refused",
     }.items():
         serving = label == "Healthy"
         page.goto(f"/models/?name={name}")
@@ -161,7 +164,9 @@ def test_an_endpoint_is_shown_as_serving_only_if_a_request_is_served(fleet, page
         page.goto("/destinations/")
         expect(page.get_by_role("row", name=name)).to_contain_text(f"{serving:d} of 1 serving")
         assert (reported()[name]["serving"], chat(fleet, name) == 200) == (serving, serving), name
-    assert not reported()["mistyped"]["healthy"]
+    assert not any(reported()[name]["healthy"] for name in ("mistyped", "locked"))
+    metrics = send(f"{fleet.url}/metrics", fleet.token, None, "GET")[1]
+    assert 'ace_control_endpoints{destination="mistyped",state="down"} 1' in metrics
 
 
 def test_every_sample_body_works_and_changes_nothing_in_use(fleet, live):

@@ -25,7 +25,7 @@ export function report(source, problem) {
   const worst = Object.keys(NOTICES).find((name) => [...problems.values()].includes(name));
   const text = NOTICES[worst] ?? "";
   if (notice.textContent !== text) notice.textContent = text; // a screen reader repeats each write
-  notice.hidden = !worst;
+  Object.assign(notice, { hidden: !worst, role: worst ? "alert" : null });
   if (worst) withdrawStates();
   else restoreStates();
 }

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from fleet.endpoints.model_names import missing_model
 from fleet.models import DevKey, Tenant
-from tests.fleet.control import BACKEND, gateway_sees
+from tests.fleet.control import BACKEND, OUTSIDE, gateway_sees, worker_runs
 
 
 def listed_keys(console, **query):
@@ -48,6 +48,24 @@ def test_an_endpoint_is_judged_for_each_model_that_leads_to_it(console, api):
     assert (endpoint["serving"], "“qwen”" in endpoint["detail"]) == (True, True)
     assert "Model missing" not in console.get("/models/?name=llama", follow=True).text
     assert "Model missing" in console.get("/models/?name=qwen", follow=True).text
+
+
+def test_a_replica_that_gets_no_requests_is_not_shown_as_ready(console, api):
+    worker_runs("worker", state="ready", url=OUTSIDE)
+    paths = "/deployments/", "/deployments/{id}/engines/"
+    deployment = api.create("deployments", name="local", model="m")
+
+    def states():
+        pages = "".join(console.get(path.format(**deployment)).text for path in paths)
+        return [*re.findall(r'class="state (\w+)', pages), api.list("endpoints")[0]["state"]]
+
+    gateway_sees(destination="local")
+    assert states() == ["ready", "ready", "healthy"]
+    gateway_sees(destination="local", healthy=False, problem="stalled")
+    assert states() == ["stalled"] * 3
+    gateway_sees(destination="local")
+    worker_runs("worker", state="stopping", url=OUTSIDE)
+    assert states() == ["stopping"] * 3
 
 
 @pytest.mark.parametrize(
