@@ -33,7 +33,7 @@ TITLES = REASONS | {
 ADVICE = {
     "skill_off": "Turn on Radix Cache Attention for this key, to reuse any shared prefix.",
     "not_kept": "Turn on Radix Cache Attention for every key that sends this prompt.",
-    "unknown": "If the engine has a flag for reporting cached tokens, Custom OSS Fleet names it: "
+    "unknown": "If the engine has a flag for reporting cached tokens, the model's page names it: "
     "start the engine with that flag.",
     "engine_restarted": "If you did not restart it, look in the engine's log for a crash.",
     "flushed": "The cache fills again by itself. The audit log says who flushed it.",

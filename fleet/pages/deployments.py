@@ -1,7 +1,7 @@
 """The pages of deployments: deploy, watch, read logs, scale, restart and stop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from django.contrib import messages

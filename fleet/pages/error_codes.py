@@ -49,7 +49,7 @@ ERROR_CODES = {
     "no_endpoint": Wording(
         "No endpoint",
         "Every endpoint for this model was down, draining or starting. "
-        "Custom OSS Fleet shows their state.",
+        "The model's page shows their state.",
     ),
     "engine_error": Wording(
         "Engine error",

@@ -140,6 +140,18 @@ def test_a_model_is_added_and_changed_from_its_own_page(fleet, page, new_engine)
     page.set_viewport_size({"width": 1280, "height": 720})
 
 
+def test_a_key_is_found_as_its_name_is_typed_and_switched_in_its_row(fleet, page):
+    key = fleet.admin("dev_keys", {"name": "needle"})["id"]
+    fleet.admin("dev_keys", {"name": "hay"})
+    follow(page, "Dev keys")
+    page.get_by_role("searchbox").press_sequentially("NEED")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_role("switch", name="Prefix KV Cache").uncheck()
+    expect(page.get_by_role("row", name="needle")).to_contain_text("Saved")
+    assert not fleet.admin(f"dev_keys/{key}")["skills"]["prefix_kv_cache"]
+    assert_accessible(page, ["dark"])
+
+
 def test_an_endpoint_is_shown_as_serving_only_if_a_request_is_served(fleet, page, new_engine):
     route(fleet, "renamed", new_engine())  # the gateway finds its only model
     route(fleet, "mistyped", new_engine(), upstream_model="mock-modle")

@@ -5,10 +5,6 @@ const RESEND_AFTER_MS = 2000;
 
 document.querySelector('[aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
 
-// A form that was opened from a model's page starts with that model.
-const aliasField = document.querySelector('form[method="post"] [name="model_alias"]');
-if (aliasField) aliasField.value ||= new URLSearchParams(location.search).get("model_alias") ?? "";
-
 document.addEventListener("click", async ({ target }) => {
   if (!target.matches("[data-copy]")) return;
   const code = target.closest("figure").querySelector("code");
