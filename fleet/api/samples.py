@@ -25,9 +25,21 @@ def add_samples(result: dict[str, Any], request: Request, **hook: Any) -> dict[s
                 sample = posts.get(path.removeprefix("/api/v1/"), {}) if method == "post" else {}
                 for media in body["content"].values():
                     media["example"] = sample
+                if form := body["content"].get("multipart/form-data"):
+                    form["schema"] = _form_schema(result, form["schema"]["$ref"], sample)
                 if method == "patch":
                     body["description"] = "Add the fields to change. Schema lists them."
     return result
+
+
+def _form_schema(document: dict[str, Any], ref: str, sample: dict[str, Any]) -> dict[str, Any]:
+    """Swagger UI fills a form field by field, so each needs its own sample, or an empty one."""
+    schema = document["components"]["schemas"][ref.rpartition("/")[2]]
+    fields = {
+        name: field | {"example": sample.get(name, field.get("default", ""))}
+        for name, field in schema["properties"].items()
+    }
+    return {**schema, "properties": fields}
 
 
 def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:

@@ -215,7 +215,7 @@ def drains(fleet):
     return [each["url"] for each in fleet.admin("endpoints")["results"] if each["draining"]]
 
 
-def test_the_references_sample_and_its_curl_line_work(fleet, page):
+def test_the_references_sample_and_its_curl_line_work(fleet, page, live):
     follow(page, "API reference")
     page.locator("#operations-routing_rules-routing_rules_create button").first.click()
     press(page, "Try it out")
@@ -225,6 +225,14 @@ def test_the_references_sample_and_its_curl_line_work(fleet, page):
     environment = os.environ | {"ACE_ADMIN_TOKEN": fleet.token}
     ran = subprocess.run(["sh", "-c", curl], env=environment, capture_output=True, check=True)
     assert json.loads(ran.stdout)["model_alias"].startswith("example-")
+
+    upload = page.locator("#operations-plans-plans_create")
+    upload.get_by_role("button").first.click()
+    upload.get_by_role("button", name="Try it out").click()
+    upload.get_by_label("Request content type").select_option("multipart/form-data")
+    expect(upload.get_by_placeholder("name")).to_have_value(re.compile("example-"))
+    upload.get_by_role("button", name="Execute").click()
+    expect(upload.locator(".live-responses-table")).to_contain_text("201")
 
 
 def test_a_page_says_when_its_object_is_deleted(fleet, page):
