@@ -154,18 +154,6 @@ class Form:
         return ""
 
 
-def payload(inputs: Iterable[Input], posted: QueryDict) -> dict[str, object]:
-    return Form(inputs, posted=posted).payload()
-
-
-def from_stored(inputs: Iterable[Input], stored: Mapping[str, Any]) -> list[BoundInput]:
-    return Form(inputs, stored).fields()
-
-
-def from_posted(inputs: Iterable[Input], posted: QueryDict, errors: Any) -> list[BoundInput]:
-    return Form(inputs, posted=posted).fields(errors)
-
-
 def decrypted(text: str) -> str:
     """A secret as it was typed, even if a form that came back with an error has held it since."""
     if text.startswith(_ENCRYPTED):

@@ -189,6 +189,10 @@ class KeyEditor(Editor):
         found = likely_typo(Tenant, change.get("tenant"))
         if DevKey.unrevoked().filter(name=change.get("name")).exists():
             found.append(f"Another dev key is already named “{change['name']}”.")
+        if target and "tenant" in change:
+            found.append(f"The key will no longer reuse the cache and pins of “{target.tenant}”.")
+            following = target.rules.filter(tenant=target.tenant)
+            found += [f"Its {rule} follows it to the new tenant." for rule in following]
         return found
 
     @classmethod

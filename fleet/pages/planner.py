@@ -91,20 +91,20 @@ def _inputs() -> list[forms.Input]:
 
 class PlannerPage(View):
     def get(self, request: HttpRequest) -> HttpResponse:
-        return self._render(forms.from_stored(_inputs(), request.GET.dict()))
+        return self._render(forms.Form(_inputs(), posted=request.GET).fields())
 
     def post(self, request: HttpRequest) -> HttpResponse:
-        inputs, upload = _inputs(), upload_of(request, "trace")
+        form, upload = forms.Form(_inputs(), posted=request.POST), upload_of(request, "trace")
         if upload and upload.file is None:
             errors = {"trace": [f"“{upload.name}” is no longer kept. Choose it again."]}
-            return self._render(forms.from_posted(inputs, request.POST, errors), upload)
+            return self._render(form.fields(errors), upload)
         file = {"trace": upload.file} if upload else {}
-        plan = PlanSerializer(data=forms.payload(inputs, request.POST) | file)
+        plan = PlanSerializer(data=form.payload() | file)
         if plan.is_valid():
             return redirect("planner-plan", plan.save().pk)
         if upload:
             upload.keep()
-        return self._render(forms.from_posted(inputs, request.POST, plan.errors), upload)
+        return self._render(form.fields(plan.errors), upload)
 
     def _render(self, fields: list[forms.BoundInput], kept: Upload | None = None) -> HttpResponse:
         context = {

@@ -5,6 +5,8 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from fleet.endpoints.model_names import missing_model
+from fleet.endpoints.status import Presence, endpoints
 from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
@@ -25,7 +27,7 @@ class AliasEditor(Editor):
     section = "aliases"
     objects = ModelAlias.objects.all()
     serializer = AliasSerializer
-    removal_effect = "Clients that ask for this name will get 404."
+    removal_effect = "It has no rule, so no request changes its route."
 
     def inputs(self, target: ModelAlias | None) -> list[Input]:
         meaning = "What clients send as the model. A * matches anything, as in claude-*."
@@ -62,7 +64,7 @@ class RuleEditor(Editor):
     section = "rules"
     objects = RoutingRule.objects.all()
     serializer = RuleSerializer
-    removal_effect = "Running requests finish. New ones follow the alias's other rules."
+    removal_effect = "Running requests finish."
 
     def inputs(self, target: RoutingRule | None) -> list[Input]:
         keys = {str(key.pk): f"{key} ({key.hint})" for key in DevKey.unrevoked().order_by("name")}
@@ -111,4 +113,13 @@ class RuleEditor(Editor):
         ]
 
     def warnings(self, target: RoutingRule | None, change: dict[str, Any]) -> list[str]:
-        return likely_typo(ModelAlias, change.get("model_alias"))
+        alias, upstream_model = (
+            str(change.get(name, getattr(target, name, "")))
+            for name in ("model_alias", "upstream_model")
+        )
+        found = likely_typo(ModelAlias, alias)
+        for endpoint in endpoints(Presence.now()):
+            if endpoint.destination == change["destination"] and endpoint.up:
+                missing = missing_model(endpoint.engine, endpoint.models, alias, upstream_model)
+                found += [f"{endpoint.url}: {missing}"] if missing else []
+        return found

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from django.db.models import Model
 from rest_framework import serializers
@@ -42,11 +42,18 @@ class Strict(serializers.Serializer[Any]):
             raise serializers.ValidationError(
                 {name: [f"Unknown field. The fields are: {known}."] for name in unknown[:20]}
             )
-        if isinstance(data, dict):
-            data = self._with_numbers(data)
-        return super().to_internal_value(data)
+        if not isinstance(data, dict):
+            return super().to_internal_value(data)
+        parsed, errors = self._parse_numbers(data)
+        try:
+            attrs = super().to_internal_value(parsed)
+        except serializers.ValidationError as error:
+            errors = cast(dict[str, Any], error.detail) | errors
+        if errors:
+            raise serializers.ValidationError(errors)
+        return attrs
 
-    def _with_numbers(self, data: dict[str, Any]) -> dict[str, Any]:
+    def _parse_numbers(self, data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         parsed, errors = copy.copy(data), {}
         for name, value in data.items():
             if isinstance(value, str) and value and not self.fields[name].read_only:
@@ -54,9 +61,7 @@ class Strict(serializers.Serializer[Any]):
                     parsed[name] = _as_number(self.fields[name], value)
                 except NumberError as error:
                     errors[name] = [str(error)]
-        if errors:
-            raise serializers.ValidationError(errors)
-        return parsed
+        return parsed, errors
 
     def find_warnings(self, saved: Any) -> list[str]:
         """What was given and is valid, but is unlikely to work. Call it after `save`."""

@@ -104,6 +104,12 @@ def test_what_refers_to_an_object_follows_it_and_the_page_says_so_first(page, fl
     send(page, "Save anyway")
     assert fleet.admin(f"dev_keys/{key['id']}")["models"] == ["after"]
 
+    route(fleet, "own", engine.url, tenant="default", dev_key=key["id"])
+    send(page, "Save", f"/keys/{key['id']}/", tenant="elsewhere")
+    says(page, "follows it to the new tenant")
+    send(page, "Save anyway")
+    assert one(fleet, "routing_rules", "own", "destination")["tenant"] == "elsewhere"
+
     page.goto(f"/aliases/{alias}/delete/")
     says(page, "Cannot delete after")
     expect(page.get_by_role("button", name="Delete")).to_have_count(0)
@@ -290,6 +296,11 @@ def test_what_cannot_work_is_named_before_it_is_saved(page, fleet, engine):
     page.get_by_role("checkbox", name="chat").check()
     send(page, "Create", tenant="acme", models="", expires_at="")
     assert one(fleet, "dev_keys", "typos")["models"] == ["chat"]
+
+    wait_for(lambda: one(fleet, "endpoints", "chat", "destination")["healthy"])
+    send(page, "Create", "/rules/new/", model_alias="caht", destination="chat", upstream_model="x")
+    says(page, "Did you mean “chat”?")
+    says(page, "It does not list the model “x”")
 
     send(page, "Create", "/deployments/new/", name="tiny", model="org/m", kv_tokens="4")
     says(page, "For 4,000, write 4k.")
