@@ -21,7 +21,9 @@ _COUNTS = ("total", "engines")  # the fields of an outcome that the JSON has in 
 @click.option("--capacity-tokens", default="1M", type=Count(1), help="Each engine's cache.")
 @click.option("--engines", default=1, type=Count(1, 256))
 @click.option("--policy", default="adaptive", type=click.Choice([*get_args(Eviction), "belady"]))
-@click.option("--routing", default="locality", type=click.Choice(["locality", "round_robin"]))
+@click.option(
+    "--routing", default="locality", type=click.Choice(["locality", "round_robin", "recorded"])
+)
 @click.option("--ace-engines", is_flag=True, help="Pull, protect and page as ACE engines do.")
 @click.option(
     "--block-tokens",
@@ -46,7 +48,6 @@ def simulate(
     block_tokens: int,
     agents: int | None,
     queue: bool | None,
-    host_tokens: int,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -57,7 +58,7 @@ def simulate(
     from gateway import simulator
 
     setup = simulator.Setup(**options)
-    is_timed = agents is not None or queue is not None or host_tokens > 0
+    is_timed = agents is not None or queue is not None
     if is_timed and setup.policy == "belady":
         raise click.UsageError("belady must know the order of requests, so it cannot be timed.")
     if is_timed and setup.ace_engines:
@@ -72,7 +73,6 @@ def simulate(
                     setup,
                     agents,
                     queue=queue is not False,
-                    host_tokens=host_tokens,
                     on_progress=lambda share: bar.update(round(share * length) - bar.pos),
                 )
             else:
@@ -80,7 +80,7 @@ def simulate(
     except simulator.TraceError as error:
         raise click.ClickException(f"{getattr(file, 'name', 'TRACE')}: {error}") from None
     if as_json:
-        timing = {"agents": agents, "queue": queue is not False, "host_tokens": host_tokens}
+        timing = {"agents": agents, "queue": queue is not False}
         stated = {**asdict(setup), "block_tokens": block_tokens, **(timing if is_timed else {})}
         click.echo(_as_json(stated, outcome))
         return

@@ -156,10 +156,10 @@ class History(Struct):
                 yield indexed, CachedPrefix(url, "concurrent" if here else "held", served.at)
 
     def _counted(self, served: MissEvidence, segment: int) -> int | None:
-        if self.caches.at(served.endpoint).exact:
-            return self.caches.depths.get(segment ^ served.mark_mask)
-        end = self.prompt_ends.get(segment)
-        return end.tokens if end else None
+        """An ACE engine gives no depth for a mark that it evicts before its next report."""
+        exact, end = self.caches.at(served.endpoint).exact, self.prompt_ends.get(segment)
+        depth = self.caches.depths.get(segment ^ served.mark_mask) if exact else None
+        return depth or (end.tokens if end else None)
 
     def _diagnosis(
         self, served: MissEvidence, scale: TokenScale, inputs: MissInputs, decision: Decision

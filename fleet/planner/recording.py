@@ -31,13 +31,15 @@ def as_trace(traffic: Sequence[SentRequest], block_tokens: int) -> bytes:
 
 
 def _lines(prompts: Sequence[Prompt], block_tokens: int) -> Iterator[dict[str, object]]:
-    """Blocks and sessions are numbered in order of first sight, so no hash leaves the fleet."""
+    """Blocks, sessions and engines are numbered, so that no hash or name leaves the fleet."""
     block_numbers, session_numbers = count(), count()
     blocks: dict[Prompt | None, list[int]] = {None: []}  # of each prompt and its reply
+    engines: dict[str, int] = {}
     sessions: dict[Prompt | None, int] = {}
     for prompt in prompts:
         sent, in_prompt = prompt.sent, -(-prompt.tokens // block_tokens)
-        in_all = -(-(prompt.tokens + prompt.reply_tokens) // block_tokens) if sent.hashes else 0
+        kept = prompt.tokens + max(0, prompt.reply_tokens - 1)  # the last token has no KV
+        in_all = -(-kept // block_tokens) if sent.hashes else 0
         is_same = prompt.repeats_parent and prompt.shared_tokens >= prompt.tokens - 1
         ids = blocks[prompt.parent][
             : in_prompt if is_same else prompt.shared_tokens // block_tokens
@@ -50,6 +52,7 @@ def _lines(prompts: Sequence[Prompt], block_tokens: int) -> Iterator[dict[str, o
             "output_length": prompt.reply_tokens,
             "hash_ids": ids[:in_prompt],
             "output_ids": ids[in_prompt:],
+            "engine": engines.setdefault(sent.endpoint, len(engines)),
             "duration_ms": max(0, int(1000 * (sent.ended_at - sent.at))),
             "precached_length": prompt.precached_tokens,
             "protected_length": prompt.protected_tokens,

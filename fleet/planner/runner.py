@@ -11,7 +11,7 @@ from django.utils import timezone
 from msgspec.structs import asdict
 
 from fleet.models import Plan
-from fleet.planner.scenarios import Scenario, scenarios_for
+from fleet.planner.scenarios import Scenario
 from fleet.planner.sweep import Done, Point, SweepJob, SweepProgress, TodayReplayed, run_sweep
 from fleet.planner.today import Today
 from gateway.simulator import Setup
@@ -49,20 +49,20 @@ def _claim() -> Plan | None:
 
 
 def _job(plan: Plan) -> SweepJob:
-    """The scenarios begin from today's fleet, or if that is not known, from the smallest tried."""
     today = msgspec.convert(plan.today, Today | None)
     ace_engines = bool(today and today.ace_engines)
-    setups = tuple(
-        Setup(size, engines, plan.policy, plan.routing, ace_engines)
-        for engines in plan.engine_counts
-        for size in plan.cache_sizes
+    return SweepJob(
+        plan.block_tokens,
+        tuple(
+            Setup(size, engines, plan.policy, plan.routing, ace_engines=ace_engines)
+            for engines in plan.engine_counts
+            for size in plan.cache_sizes
+        ),
+        today=today.setup() if today else None,
+        today_requests=today.requests if today else 0,
+        ttft_limit_seconds=plan.ttft_limit_seconds,
+        slowness=(today and today.slowness) or H100,
     )
-    scenarios, served = scenarios_for(setups[0].engines, setups[0].capacity_tokens, 0), 0
-    if today and today.engines and today.capacity_tokens:
-        scenarios = scenarios_for(today.engines, today.capacity_tokens, today.host_tokens)
-        served = today.requests
-    slowness = (today and today.slowness) or H100
-    return SweepJob(plan.block_tokens, setups, scenarios, served, plan.ttft_limit_seconds, slowness)
 
 
 def _run(plan: Plan) -> None:

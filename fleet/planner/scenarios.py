@@ -27,7 +27,7 @@ class Scenario(Struct, frozen=True, tag=True):
     engines: int
     capacity_tokens: int
     host_tokens: int
-    hit_rate: float | None = None
+    hit_rate: float
     agents: int | None = None
     turns_per_hour: float | None = None  # with that many agents
     ttft_p99_ms: float | None = None
@@ -39,15 +39,14 @@ class Carried(NamedTuple):
     ttft_p99_ms: float | None = None
 
 
-def scenarios_for(engines: int, capacity_tokens: int, host_tokens: int) -> tuple[Scenario, ...]:
-    engines = min(engines, MAX_ENGINES - 1)
-    larger_host = host_tokens + HOST_TIER_MULTIPLE * capacity_tokens
-    return (
-        Scenario("none", engines, capacity_tokens, host_tokens),
-        Scenario("one_more_engine", engines + 1, capacity_tokens, host_tokens),
-        Scenario("host_tier", engines, capacity_tokens, larger_host),
-        Scenario("double_cache", engines, 2 * capacity_tokens, host_tokens),
-    )
+def changes_to(base: Setup) -> dict[Change, Setup]:
+    larger_host = base.host_tokens + HOST_TIER_MULTIPLE * base.capacity_tokens
+    return {
+        "none": base,
+        "one_more_engine": replace(base, engines=min(base.engines + 1, MAX_ENGINES)),
+        "host_tier": replace(base, host_tokens=larger_host),
+        "double_cache": replace(base, capacity_tokens=2 * base.capacity_tokens),
+    }
 
 
 class AgentSearch:
@@ -64,41 +63,40 @@ class AgentSearch:
         self._limit_ms = 1000 * ttft_limit_seconds
         self._slowness = slowness
         self._heartbeat = heartbeat
-        self._runs: dict[tuple[Setup, int, int], LoadOutcome] = {}
+        self._runs: dict[tuple[Setup, int], LoadOutcome] = {}
         self._agents_per_engine = 4.0  # where a search begins: at the last one's result
 
-    def carried(self, setup: Setup, host_tokens: int) -> Carried | None:
+    def carried(self, setup: Setup) -> Carried | None:
         """None if no prompt fits the fleet's engines."""
         simulated = replace(setup, engines=min(setup.engines, MAX_SIMULATED_ENGINES))
         try:
-            agents = self._most_agents(simulated, host_tokens)
+            agents = self._most_agents(simulated)
         except TraceError:
             return None
         if not agents:
             return Carried(0)
         self._agents_per_engine = agents / simulated.engines
-        run, scale = self._run(simulated, host_tokens, agents), setup.engines / simulated.engines
+        run, scale = self._run(simulated, agents), setup.engines / simulated.engines
         return Carried(int(scale * agents), scale * run.turns_per_hour, run.ttft_p99_ms)
 
-    def _most_agents(self, setup: Setup, host_tokens: int) -> int:
+    def _most_agents(self, setup: Setup) -> int:
         most = MAX_AGENTS_PER_ENGINE * setup.engines
         carried, too_many = 0, most + 1
         agents = max(1, int(self._agents_per_engine * setup.engines))
         while too_many - carried > max(1, _PRECISION * carried):
-            if self._run(setup, host_tokens, agents).ttft_p99_ms <= self._limit_ms:
+            if self._run(setup, agents).ttft_p99_ms <= self._limit_ms:
                 carried = agents
             else:
                 too_many = agents
             agents = min(2 * agents, most) if too_many > most else (carried + too_many) // 2
         return carried
 
-    def _run(self, setup: Setup, host_tokens: int, agents: int) -> LoadOutcome:
-        if (key := (setup, host_tokens, agents)) not in self._runs:
+    def _run(self, setup: Setup, agents: int) -> LoadOutcome:
+        if (key := (setup, agents)) not in self._runs:
             self._runs[key] = simulate_load(
                 self._trace,
                 setup,
                 agents,
-                host_tokens=host_tokens,
                 max_turns=_TURNS_PER_ENGINE * setup.engines + _TURNS_PER_AGENT * agents,
                 slowness=self._slowness,
                 on_progress=lambda share: self._heartbeat(),

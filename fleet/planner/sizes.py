@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fleet.models import Plan
+from fleet.planner.sweep import Summary
 from fleet.planner.today import Today
 from gateway.simulator.ace_engine import PAGE_TOKENS
 from gateway.simulator.replay import MAX_ENGINES
@@ -26,9 +27,9 @@ def least_cache_tokens(longest_tokens: int, today: Today | None) -> int:
     return PAGE_TOKENS * math.ceil(needed / PAGE_TOKENS)
 
 
-def default_sizes(least_tokens: int, distinct_tokens: int, today: Today | None) -> list[int]:
+def default_sizes(least_tokens: int, summary: Summary, today: Today | None) -> list[int]:
     """Round sizes that can be deployed, up to one that holds the whole trace, and today's."""
-    largest = distinct_tokens + least_tokens
+    largest = summary.distinct_tokens + PAGE_TOKENS * summary.requests + least_tokens
     smallest = max(least_tokens, largest // _MAX_RANGE)
     count = min(_MAX_SIZES, 1 + math.ceil(math.log(largest / smallest, _MIN_STEP)))
     sizes = {_rounded_up(size) for size in np.geomspace(smallest, largest, count)}

@@ -16,7 +16,7 @@ from dataclasses import replace
 import msgspec
 from msgspec import Struct, structs
 
-from fleet.planner.scenarios import AgentSearch, Scenario
+from fleet.planner.scenarios import AgentSearch, Scenario, changes_to
 from gateway.simulator import Outcome, Setup, Trace, TraceError, read_trace, simulate
 from gateway.simulator.batching_engine import H100, Slowness
 
@@ -28,8 +28,8 @@ _STEPS_PER_SEARCH = 10  # a search for agents takes about as long as this many r
 class SweepJob(Struct, frozen=True):
     block_tokens: int
     setups: tuple[Setup, ...] = ()  # none: only read the trace
-    scenarios: tuple[Scenario, ...] = ()  # they take the first setup's policy and routing
-    today_requests: int = 0  # the first scenario is today's fleet, and served the last of these
+    today: Setup | None = None  # the scenarios begin from it, or else from the first setup
+    today_requests: int = 0  # the last of the trace, which that very fleet served
     ttft_limit_seconds: float | None = None
     slowness: Slowness = H100
 
@@ -110,44 +110,39 @@ class _Sweep:
     def __init__(self, job: SweepJob, trace: Trace) -> None:
         self._job = job
         self._trace = trace
-        searches = len(job.scenarios) if job.ttft_limit_seconds else 0
-        replays = bool(job.today_requests) + len(job.scenarios) + len(job.setups)
+        base = first = job.setups[0]
+        if job.today:
+            base = replace(job.today, policy=first.policy, routing=first.routing)
+        self._changes = changes_to(base)
+        searches = len(self._changes) if job.ttft_limit_seconds else 0
+        replays = bool(job.today_requests) + len(self._changes) + len(job.setups)
         self._done, self._steps = 0, replays + _STEPS_PER_SEARCH * searches
 
     def run(self) -> None:
         job, trace = self._job, self._trace
-        if job.today_requests:
+        if job.today and job.today_requests:
             served = replace(trace, requests=trace.requests[-job.today_requests :])
-            _send(TodayReplayed(self._hit_rate(served, job.scenarios[0])))
-        scenarios = [
-            structs.replace(each, hit_rate=self._hit_rate(trace, each)) for each in job.scenarios
-        ]
-        for scenario in scenarios:
-            _send(scenario)
+            _send(TodayReplayed(self._replay(served, job.today).total.hit_rate))
+        scenarios = []
+        for change, setup in self._changes.items():
+            sizes = setup.engines, setup.capacity_tokens, setup.host_tokens
+            scenarios.append(Scenario(change, *sizes, self._replay(trace, setup).total.hit_rate))
+            _send(scenarios[-1])
         for setup in job.setups:
-            found = self._replay(trace, setup)
-            _send(
-                Point(setup.engines, setup.capacity_tokens, found.total.hit_rate, found.imbalance)
-            )
+            run = self._replay(trace, setup)
+            _send(Point(setup.engines, setup.capacity_tokens, run.total.hit_rate, run.imbalance))
         if job.ttft_limit_seconds:
             search = AgentSearch(trace, job.ttft_limit_seconds, job.slowness, self._report)
             for scenario in scenarios:
-                if carried := search.carried(self._setup(scenario), scenario.host_tokens):
+                if carried := search.carried(self._changes[scenario.change]):
                     _send(structs.replace(scenario, **carried._asdict()))
                 self._done += _STEPS_PER_SEARCH
         _send(Done())
 
-    def _setup(self, scenario: Scenario) -> Setup:
-        first = self._job.setups[0]
-        return replace(first, engines=scenario.engines, capacity_tokens=scenario.capacity_tokens)
-
-    def _hit_rate(self, trace: Trace, scenario: Scenario) -> float:
-        """A hit in a lower tier is a hit, so the tiers are replayed as one cache."""
-        all_tiers = scenario.capacity_tokens + scenario.host_tokens
-        setup = replace(self._setup(scenario), capacity_tokens=all_tiers)
-        return self._replay(trace, setup).total.hit_rate
-
     def _replay(self, trace: Trace, setup: Setup) -> Outcome:
+        """Where today's fleet sent its own requests is known, so that is not simulated."""
+        if setup == self._job.today and len(trace.requests) == self._job.today_requests:
+            setup = replace(setup, routing="recorded")
         outcome = simulate(trace, setup, lambda done: self._report(done / len(trace.requests)))
         self._done += 1
         return outcome

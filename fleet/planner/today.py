@@ -13,6 +13,7 @@ from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import Destination
 from fleet.planner.slowness import fit_slowness
 from gateway.simulator.batching_engine import Slowness
+from gateway.simulator.replay import MAX_ENGINES, Setup
 
 
 class Today(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,18 @@ class Today(Struct, frozen=True, kw_only=True):
     slowness: Slowness | None
     requests: int  # the newest of the traffic, which these very engines served
     measured_hit_rate: float | None
+
+    def setup(self) -> Setup | None:
+        """None if it has no engine, or their size is not known."""
+        if not (self.engines and self.capacity_tokens):
+            return None
+        return Setup(
+            self.capacity_tokens,
+            min(self.engines, MAX_ENGINES),
+            self.policy,
+            host_tokens=self.host_tokens,
+            ace_engines=self.ace_engines,
+        )
 
 
 def recent_traffic(destination: Destination) -> list[SentRequest]:

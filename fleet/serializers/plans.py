@@ -19,13 +19,14 @@ from fleet.planner.sweep import Refusal, Summary, SweepJob, run_sweep
 from fleet.planner.today import Today, busiest_destination, read_today, recent_traffic
 from fleet.serializers.fields import MAX_COUNT, Name, Seconds, Strict
 from gateway.simulator.replay import MAX_ENGINES
-from gateway.simulator.routers import ROUTERS
 from radix_cache import POLICIES
 
 MAX_WAITING = 5
 PLANS_KEPT = 50
 NO_TRAFFIC = "No request has passed since the control plane started. Send some first."
 DEFAULT_TTFT_LIMIT_SECONDS = 30
+
+_SUMMARY_FIELDS = ("requests", "prompt_tokens", "distinct_tokens", "ceiling")
 
 
 class Counts(serializers.ListField):
@@ -116,7 +117,7 @@ class PlanSerializer(Strict):
     cache_sizes = Counts(most=MAX_COUNT, max_length=12, help_text="Tokens, of each engine.")
     engine_counts = Counts(most=MAX_ENGINES, max_length=5)
     policy = serializers.ChoiceField(list(POLICIES), required=False)
-    routing = serializers.ChoiceField(list(ROUTERS), default="locality")
+    routing = serializers.ChoiceField(["locality", "round_robin"], default="locality")
     ttft_limit_seconds = Seconds(allow_null=True)
     requests = serializers.IntegerField(read_only=True)
     prompt_tokens = serializers.IntegerField(read_only=True)
@@ -154,10 +155,10 @@ class PlanSerializer(Strict):
         if unfinished.count() >= MAX_WAITING:
             raise _refused(f"{MAX_WAITING} plans are waiting. Let one end, or delete one.")
         source, today = _uploaded(attrs) if "trace" in attrs else _recorded(attrs)
-        summary = msgspec.structs.asdict(_read(source["trace"], source["block_tokens"]))
-        least = sizes.least_cache_tokens(summary.pop("longest_tokens"), today)
+        summary = _read(source["trace"], source["block_tokens"])
+        least = sizes.least_cache_tokens(summary.longest_tokens, today)
         defaults = {
-            "cache_sizes": sizes.default_sizes(least, summary["distinct_tokens"], today),
+            "cache_sizes": sizes.default_sizes(least, summary, today),
             "engine_counts": sizes.default_engine_counts(today),
             "policy": today.policy if today else "adaptive",
         }
@@ -167,7 +168,7 @@ class PlanSerializer(Strict):
         return {
             **plan,
             **source,
-            **summary,
+            **{name: getattr(summary, name) for name in _SUMMARY_FIELDS},
             "today": msgspec.to_builtins(today),
             "least_cache_tokens": least,
             "ttft_limit_seconds": None if knows_future else limit or None,

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from gateway.simulator.trace import Request
-from radix_cache import FULL, Evict, Full, Insert, Lease, Prefix, RadixTree
+from radix_cache import FULL, Evict, Full, Insert, Lease, Prefix, RadixTree, Slots, Tier
 
 # Roughly the speeds of an 8B model on one GPU. They affect only the load that routing sees.
 PREFILL_TOKENS_PER_SECOND = 10_000
@@ -18,8 +18,10 @@ REPLY_TOKENS_PER_SECOND = 50
 class Engine:
     """Prefills one request after another, and decodes any number of replies in parallel."""
 
-    def __init__(self, capacity_tokens: int, block_tokens: int, policy: str) -> None:
-        self.tree = RadixTree(Full(capacity_tokens // block_tokens), policy=policy)
+    def __init__(self, capacity: int, host_capacity: int, block_tokens: int, policy: str) -> None:
+        pools = Full(capacity // block_tokens, host=host_capacity // block_tokens)
+        self.tree = RadixTree(pools, policy=policy)
+        self._lowest_tier = Tier.HOST if pools.host else Tier.DEVICE
         self.queued_tokens = 0
         self._block_tokens = block_tokens
         self._prefills: deque[tuple[float, int]] = deque()  # (end time, tokens)
@@ -43,7 +45,8 @@ class Engine:
         return min(blocks * self._block_tokens, request.prompt_tokens)
 
     def cached_tokens(self, request: Request) -> int:
-        return self.tokens_in(self.tree.match(Prefix(request.blocks)).length, request)
+        found = self.tree.match(Prefix(request.blocks), self._lowest_tier)
+        return self.tokens_in(found.length, request)
 
     def serve(self, request: Request, pullable: int, next_use: Sequence[int] | None) -> int:
         """Caches the request, adds its work to the load, and returns its cached tokens."""
@@ -58,20 +61,28 @@ class Engine:
         Any other is released before the eviction, so that a policy may choose to evict it.
         """
         tree, now, kept = self.tree, request.at, Prefix(request.kept_blocks)
-        lease = tree.acquire(Prefix(request.blocks), now)
+        lease = tree.acquire(Prefix(request.blocks), now, self._lowest_tier)
         found = lease.length
-        slots = np.zeros(len(kept) - found, np.int8)  # the tree only counts these slots
-        tree.insert(Insert(kept, {FULL: slots}, now, lease, request.reply_tokens, next_use))
+        if missing := tree.missing(lease):
+            self._make_room(missing[FULL], now)  # while the host's copy is still needed
+            tree.finish(tree.load_back(lease, _slots(missing[FULL]), now), now)
+        slots = _slots(len(kept) - found)
+        tree.insert(Insert(kept, slots, now, lease, request.reply_tokens, next_use))
         while self._leases and tree.locked > tree.capacity:
             self._release_next(now)  # a real engine would have made it wait for that request
         if request.seconds is None or tree.locked > tree.capacity:
             tree.release(lease, now)
         else:
             heapq.heappush(self._leases, (now + request.seconds, next(self._order), lease))
-        if (excess := tree.used + self._unusable_blocks() - tree.capacity) > 0:
-            tree.evict(Evict(excess, now))
+        self._make_room(0, now)
         self._retain(request)
         return found
+
+    def _make_room(self, blocks: int, now: float) -> None:
+        tree = self.tree
+        excess = tree.used + blocks + self._unusable_blocks() - tree.capacity
+        if excess > 0 and (demotions := tree.evict(Evict(excess, now)).transfer):
+            tree.finish(demotions, now)
 
     def _unusable_blocks(self) -> int:
         return 0
@@ -93,3 +104,7 @@ class Engine:
         self._prefills.append((prefilled, uncached))
         self.queued_tokens += uncached
         heapq.heappush(self._reply_ends, end)
+
+
+def _slots(blocks: int) -> dict[str, Slots]:
+    return {FULL: np.zeros(blocks, np.int8)}  # the tree only counts these slots

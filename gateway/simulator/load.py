@@ -40,7 +40,6 @@ def simulate_load(
     agents: int | None,
     *,
     queue: bool = True,
-    host_tokens: int = 0,
     seconds: float = AGENT_SECONDS,
     max_turns: float = inf,
     slowness: Slowness = H100,
@@ -48,15 +47,15 @@ def simulate_load(
 ) -> LoadOutcome:
     """Runs this many of the trace's sessions at once, for `seconds` or until `max_turns`.
 
-    With `agents` None, requests are sent at their timestamps instead. `host_tokens` is each
-    engine's host tier. `on_progress` gets the share that is done, and may raise to stop.
+    With `agents` None, requests are sent at their timestamps instead.
+    `on_progress` gets the share that is done, and may raise to stop.
     Raises TraceError if no prompt fits an engine, and ValueError for a setup that cannot run.
     """
     if setup.policy == "belady":
         raise ValueError("belady needs the order of requests, which is not known in advance here")
     if agents is not None and not 1 <= agents <= MAX_AGENTS:
         raise ValueError(f"a run has 1 to {MAX_AGENTS:,} agents, not {agents:,}")
-    fleet = _Fleet(trace, setup, queue, host_tokens, slowness)
+    fleet = _Fleet(trace, setup, queue, slowness)
     if agents is None:
         first = trace.requests[0].at
         seconds = max(trace.requests[-1].at - first, 1.0)
@@ -91,16 +90,14 @@ class _Agent:
 class _Fleet:
     """A gateway and its engines, on a simulated clock."""
 
-    def __init__(
-        self, trace: Trace, setup: Setup, queue: bool, host_tokens: int, slowness: Slowness
-    ) -> None:
+    def __init__(self, trace: Trace, setup: Setup, queue: bool, slowness: Slowness) -> None:
         self.now = 0.0
         self._trace = trace
         self._events: list[tuple[float, int, Callable[[], None]]] = []  # a heap
         self._order = count()
         self._engines = [
             BatchingEngine(
-                setup.capacity_tokens, host_tokens, trace.block_tokens, setup.policy, slowness
+                setup.capacity_tokens, setup.host_tokens, trace.block_tokens, setup.policy, slowness
             )
             for _ in range(setup.engines)
         ]
@@ -109,7 +106,7 @@ class _Fleet:
         routing = ROUTERS[setup.routing] if setup.engines > 1 else RoundRobin
         self._router = routing(trace, self._engines)
         self._scheduler = Scheduler() if queue else None
-        room = usable_tokens({"device": setup.capacity_tokens, "host": host_tokens})
+        room = usable_tokens({"device": setup.capacity_tokens, "host": setup.host_tokens})
         self._endpoints = [EndpointState(str(number), room) for number in range(setup.engines)]
         if self._scheduler:
             self._scheduler.endpoints = {each.url: each for each in self._endpoints}

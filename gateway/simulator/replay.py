@@ -19,6 +19,7 @@ class Setup:
     engines: int = 1
     policy: str = "adaptive"  # as in an ACE engine
     routing: str = "locality"
+    host_tokens: int = 0  # of each engine
     ace_engines: bool = False  # they are AceEngines, and pull prefixes from each other
 
     def __post_init__(self) -> None:
@@ -63,7 +64,8 @@ def simulate(
     requests = trace.requests
     kind = AceEngine if setup.ace_engines else Engine
     engines = [
-        kind(setup.capacity_tokens, trace.block_tokens, setup.policy) for _ in range(setup.engines)
+        kind(setup.capacity_tokens, setup.host_tokens, trace.block_tokens, setup.policy)
+        for _ in range(setup.engines)
     ]
     has_choice = len(engines) > 1 and len(requests) > 0
     router = (ROUTERS[setup.routing] if has_choice else RoundRobin)(trace, engines)

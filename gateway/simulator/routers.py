@@ -10,7 +10,7 @@ from gateway.routing.index import Index
 from gateway.routing.index.base import EndpointIndex
 from gateway.simulator.batching_engine import BatchingEngine
 from gateway.simulator.engine import Engine
-from gateway.simulator.trace import Request, Trace
+from gateway.simulator.trace import Request, Trace, TraceError
 from radix_cache import Prefix
 
 # A prefix that this many different prompts extend is treated as a system prompt.
@@ -31,6 +31,21 @@ class RoundRobin:
     def record(self, request: Request, chosen: int) -> None:
         """Notes that a request was sent."""
         self._last = chosen
+
+
+class Recorded(RoundRobin):
+    """Sends each request to the engine that really served it, if that is among the choices."""
+
+    def __init__(self, trace: Trace, engines: Engines) -> None:
+        super().__init__(trace, engines)
+        recorded = dict.fromkeys(request.engine for request in trace.requests)
+        if None in recorded:
+            raise TraceError("recorded routing needs an `engine` on each line")
+        self._numbers = {engine: number for number, engine in enumerate(recorded)}
+
+    def choose(self, request: Request, among: Sequence[int], pullable: int = 0) -> int:
+        number = self._numbers[request.engine]
+        return number if number in among else super().choose(request, among)
 
 
 class Locality:
@@ -110,4 +125,5 @@ class StaticPrefixes:
 ROUTERS: dict[str, type[Locality | RoundRobin]] = {
     "locality": Locality,
     "round_robin": RoundRobin,
+    "recorded": Recorded,
 }

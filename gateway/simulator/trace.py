@@ -31,6 +31,7 @@ class Request(NamedTuple):
     reply_tokens: int
     blocks: NDArray[np.int64]  # an id for each block of the prompt; the last may be partial
     session: str | None = None
+    engine: int | None = None  # which one really served it
     seconds: float | None = None  # how long an engine really took over it
     reply_blocks: NDArray[np.int64] = _NO_BLOCKS  # follow `blocks` in a cache that keeps replies
     precached_tokens: int = 0  # were in the cache before the trace began
@@ -57,6 +58,7 @@ class _Line(Struct, gc=False):
     input_length: _Tokens | None = None
     output_length: _Tokens | None = None
     session: Any = None
+    engine: Any = None
     duration_ms: Annotated[float, Meta(ge=0, le=1e20)] | None = None
     output_ids: list[int | str] | None = None
     precached_length: _Tokens | None = None
@@ -112,6 +114,7 @@ def _request(line: _Line, at: float, block_tokens: int) -> Request:
         line.output_length or 0,
         _blocks(line.hash_ids),
         session=None if line.session is None else str(line.session),
+        engine=None if line.engine is None else _as_int64(str(line.engine)),
         seconds=None if line.duration_ms is None else line.duration_ms / 1000,
         reply_blocks=_blocks(line.output_ids) if line.output_ids else _NO_BLOCKS,
         precached_tokens=min(line.precached_length or 0, tokens),

@@ -131,6 +131,7 @@ def test_todays_hit_rate_is_that_of_todays_engines(api, two_destinations):
     assert (plan["requests"], plan["today"]["requests"]) == (8, 3)
 
 
+@pytest.mark.slow
 def test_more_cache_or_another_engine_carries_more_agents(console, api):
     sessions = [
         line(list(range(1000 * session, 1000 * session + 150 + turn)), at=20_000 * turn, reply=40)

@@ -27,10 +27,10 @@ def agents_trace(turns=40):
     return Trace(requests)
 
 
-def compare(agents, engines=1, **options):
-    setup = Setup(CAPACITY, engines, "lru")
+def compare(agents, engines=1, host_tokens=0):
+    setup = Setup(CAPACITY, engines, "lru", host_tokens=host_tokens)
     return [
-        simulate_load(agents_trace(), setup, agents, queue=queue, seconds=600, **options)
+        simulate_load(agents_trace(), setup, agents, queue=queue, seconds=600)
         for queue in (False, True)
     ]
 

@@ -97,3 +97,16 @@ def test_an_ace_engine_protects_a_static_prefix_that_recurs():
     asked = [line([1, 10 + at], at=at) | {"protected_length": 512} for at in (0, 1, 3)]
     lines = [*asked, line(list(range(20, 28)), at=2)]
     assert [cached_blocks(lines, 8, ace_engines=ace) for ace in (False, True)] == [1, 2]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_host_tier_hits_what_the_device_alone_would_lose(policy):
+    lines = list(conversations(seed=1, requests=150))
+    alone, tiered = (cached_blocks(lines, 60, policy=policy, host_tokens=n) for n in (0, 10**6))
+    assert alone < tiered == cached_blocks(lines, 10_000)
+
+
+def test_recorded_routing_follows_the_trace():
+    lines = [line([1], at=at) | {"engine": engine} for at, engine in enumerate("aab")]
+    outcome = simulate(trace_of(lines), Setup(512, engines=2, routing="recorded"))
+    assert [engine.requests for engine in outcome.engines] == [2, 1]
