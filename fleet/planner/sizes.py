@@ -14,6 +14,7 @@ from gateway.simulator.replay import MAX_ENGINES
 ENOUGH = 0.95  # of the best possible hit rate
 MIN_CACHE_TOKENS = 256
 
+_FOR_FEWER_ENGINES = 1.5  # times the least cache, since an engine costs more than its cache
 _MAX_SIZES = 10
 _MIN_STEP = 1.25  # from one size to the next
 _MAX_RANGE = 100  # from the smallest size to the largest
@@ -43,14 +44,20 @@ def default_engine_counts(today: Today | None) -> list[int]:
 
 
 def enough(plan: Plan) -> dict[str, Any] | None:
-    """The point with the fewest engines, and then the smallest cache, that is enough."""
-    near = [point for point in plan.points if _is_enough(point, plan)]
-    return min(near, key=lambda point: (point["engines"], point["capacity_tokens"]), default=None)
+    """The point that is enough with the least cache in all, or nearly so with fewer engines."""
+    points = [point for point in plan.points if _is_enough(point, plan)]
+    least = min(map(_total_tokens, points), default=0)
+    small = [point for point in points if _total_tokens(point) <= _FOR_FEWER_ENGINES * least]
+    return min(small, key=lambda point: (point["engines"], point["capacity_tokens"]), default=None)
 
 
 def today_is_enough(plan: Plan) -> bool:
     is_known = plan.today and plan.today["engines"] and plan.today["capacity_tokens"]
     return bool(is_known and plan.scenarios and _is_enough(plan.scenarios[0], plan))
+
+
+def _total_tokens(point: dict[str, Any]) -> int:
+    return int(point["engines"] * point["capacity_tokens"])
 
 
 def _is_enough(fleet: dict[str, Any], plan: Plan) -> bool:

@@ -20,6 +20,7 @@ from ace_fleet.commands.simulate import simulate
 from fleet.live.traffic import traffic
 from fleet.models import Plan
 from fleet.planner import runner
+from fleet.planner.sizes import enough
 from fleet.serializers.plans import Counts
 from fleet.tasks import run_plans
 from tests.fleet.control import OUTSIDE
@@ -91,6 +92,13 @@ def test_enough_holds_the_longest_request_though_a_smaller_cache_hits_as_often(c
     assert 790 < api.get(f"plans/{fitting}")["enough"]["capacity_tokens"] < 900
 
 
+@pytest.mark.parametrize(("alone", "engines"), [(5000, 1), (10_000, 4)])
+def test_enough_has_the_least_cache_unless_fewer_engines_need_little_more(alone, engines):
+    fleets = {1: alone, 4: 1000}
+    points = [{"engines": n, "capacity_tokens": size, "hit_rate": 1} for n, size in fleets.items()]
+    assert enough(Plan(points=points, ceiling=1))["engines"] == engines
+
+
 @pytest.fixture
 def two_destinations(api, monkeypatch):
     """`gpus` holds one of the two documents that it is asked about in turn."""
@@ -131,7 +139,6 @@ def test_todays_hit_rate_is_that_of_todays_engines(api, two_destinations):
     assert (plan["requests"], plan["today"]["requests"]) == (8, 3)
 
 
-@pytest.mark.slow
 def test_more_cache_or_another_engine_carries_more_agents(console, api):
     sessions = [
         line(list(range(1000 * session, 1000 * session + 150 + turn)), at=20_000 * turn, reply=40)
