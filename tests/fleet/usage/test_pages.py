@@ -99,7 +99,7 @@ def test_the_overview_refreshes_and_links_to_a_key(page, api):
     assert_accessible(page)
     page.get_by_role("link", name="Rotate bot").click()
     page.get_by_role("button", name="Rotate dev key").click()
-    expect(page.get_by_role("figure", name="Anthropic client")).to_contain_text("sk-ace-")
+    expect(page.get_by_role("figure", name="curl")).to_contain_text("sk-ace-")
     secret = page.locator("figure code").first.inner_text()
     assert catalog().keys[0].digest == credential_digest(secret) != credential_digest(key["key"])
 
