@@ -37,6 +37,7 @@ _TEXTS: dict[str, Callable[[], bytes]] = {
     "ASCII text": partial(_text, b"a word, or two. ", _ROOM),
     "text with an emoji": partial(_text, b"a word, or two. ", _TEXT_ROOM, b"\\n" + _EMOJI),
     "escapes": partial(_text, b"\\n", _TEXT_ROOM),
+    "half an emoji": partial(_text, b"a word, or two. ", _TEXT_ROOM, b"\\ud83d"),
     "too much text": partial(_text, b"a", _ROOM, _EMOJI),
 }
 _TREES: dict[str, Callable[[], bytes]] = {
@@ -44,6 +45,8 @@ _TREES: dict[str, Callable[[], bytes]] = {
     "too many objects": partial(_array, b"{}", _ROOM // 3),
     "deep nesting": partial(_array, _NESTED, _VALUES // MAX_DEPTH),
     "short keys": lambda: b"{%b}" % b",".join(b'"%x":"ab"' % n for n in range(_VALUES // 2)),
+    "all at once": lambda: b"[%b,%b]" % (_TREES["short keys"](), _text(b"a b. ", _ROOM - 2 * MB)),
+    "a file and an emoji": lambda: b'["data:%b,"%b"]' % (_text(b"a b. ", _ROOM)[1:], _EMOJI),
     "long numbers": partial(_array, b"7" * MAX_DIGITS, _TEXT_ROOM // (MAX_DIGITS + 1)),
 }
 _IDS: dict[str, Callable[[], bytes]] = {

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.errors import BadRequest
+from gateway.prompt.json_limits import MAX_TEXT_BYTES, joined, too_much_text
 from gateway.prompt.repairs import attachment_note, valid_arguments, without_billing
 
 MAX_PARTS = 50_000  # content blocks, in a whole history
@@ -147,7 +148,10 @@ def check_size(count: int, limit: int, what: str) -> None:
 
 def as_arguments(value: object) -> str:
     """Encodes a tool call's arguments, with the spacing that models generate."""
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    encoded = msgspec.json.encode(value)
+    if len(encoded) > MAX_TEXT_BYTES and not encoded.isascii():
+        raise too_much_text()
+    return msgspec.json.format(encoded, indent=0).decode()
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
@@ -161,7 +165,7 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
 def _message(turn: _Turn) -> Json:
     message: Json = {"role": turn.role, "content": _content([part for part in turn.parts if part])}
     if turn.reasoning:
-        message["reasoning_content"] = _SEPARATOR.join(turn.reasoning)
+        message["reasoning_content"] = joined(_SEPARATOR, turn.reasoning)
     if turn.calls:
         # TGI ignores the calls of a message that has content, even an empty one.
         message |= {"content": message["content"] or None, "tool_calls": turn.calls}
@@ -172,7 +176,7 @@ def _message(turn: _Turn) -> Json:
 
 def _content(parts: list[Part]) -> str | list[Json]:
     if not any(isinstance(part, Image) for part in parts):
-        return _SEPARATOR.join(map(_text, parts))
+        return joined(_SEPARATOR, [_text(part) for part in parts])
     return [
         {"type": "image_url", "image_url": {"url": part.url}}
         if isinstance(part, Image)

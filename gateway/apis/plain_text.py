@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gateway.apis.conversation import Json
+from gateway.prompt.json_limits import joined
 
 # These fields mean nothing to a model. Clients also move or drop them from turn to turn.
 _BOOKKEEPING = re.compile(
@@ -15,7 +16,7 @@ _BASE64 = re.compile(r"(data:[^,]{0,200},)?[A-Za-z0-9+/=_-]{256,}")
 
 def as_text(item: Json) -> str:
     """The item's type and its values, a line each. Empty if it holds nothing to read."""
-    lines = "\n".join(_lines("", item))
+    lines = joined("\n", [*_lines("", item)])
     kind = item.get("type") or item.get("role")
     return f"[{kind}]\n{lines}" if lines and isinstance(kind, str) else lines
 

@@ -29,10 +29,11 @@ Fields = dict[str, Raw]
 MAX_FIELDS = 1_000
 
 _FIELDS = msgspec.json.Decoder(Fields)
+# One backslash begins all three forms, which lets a search skip over plain text.
 _ESCAPES = re.compile(
-    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+    rb"\\(?:\\|(?i:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2})))"
 )
-_LONE_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def parse(body: bytes, checked_later: str = "", token_field: str = "") -> Fields:

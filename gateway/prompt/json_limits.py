@@ -4,7 +4,7 @@ Decoding holds Python's lock from start to end, and an object takes many times i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +92,13 @@ def weigh(body: bytes) -> Weight:
         for start, end in strings[strings[:, 1] - strings[:, 0] > _LONG_STRING].tolist():
             cheap += (end - start) * _is_cheap(body, start, end, only_files)
     return Weight(values + members, members, len(body) - cheap)
+
+
+def joined(separator: str, texts: Sequence[str]) -> str:
+    """Joins a client's texts. One of them may have passed `weigh` by looking like a file."""
+    if sum(map(len, texts)) > MAX_TEXT_BYTES and not all(map(str.isascii, texts)):
+        raise too_much_text()
+    return separator.join(texts)
 
 
 def too_deep() -> BadRequest:

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
-from gateway.prompt.json_limits import MAX_TEXT_BYTES, check_nesting
+from gateway.prompt.json_limits import MAX_TEXT_BYTES, check_nesting, joined
 
 MAX_MESSAGES = 20_000
 STATIC_ROLES = ("system", "developer")
@@ -109,7 +109,7 @@ def split_parts(parts: list[dict[str, Any] | str]) -> tuple[str, list[tuple[int,
             offset += len(text)
         else:
             attachments.append((offset, _unmarked(part)))
-    return "".join(texts), attachments
+    return joined("", texts), attachments
 
 
 def _joined(fields: Fields, names: tuple[str, ...]) -> bytes:

@@ -11,6 +11,7 @@ from gateway.apis.plain_text import as_text
 from gateway.apis.tool_set import ToolSet
 from gateway.errors import BadRequest
 from gateway.prompt.fields import Fields, read
+from gateway.prompt.json_limits import joined
 from gateway.prompt.messages import MAX_MESSAGES, STATIC_ROLES
 
 _CONTENT = str | list[dict[str, Any]]
@@ -87,7 +88,8 @@ class _Reader:
             case {"type": "text", "text": str(text)}:
                 return [text]
             case {"type": "image", "source": {"type": "base64", "data": str(data)} as source}:
-                return [Image(f"data:{source.get('media_type', 'image/png')};base64,{data}")]
+                media_type = source.get("media_type", "image/png")
+                return [Image(joined(",", [f"data:{media_type};base64", data]))]
             case {"type": "image", "source": {"url": str(url)}}:
                 return [Image(url)]
             case {"type": "document", "source": {"type": "text" | "content"} as source}:

@@ -10,7 +10,7 @@ import pytest
 from bus.catalog import Rule
 from bus.topics import GATEWAYS
 from gateway.limits.uploads import MAX_BODY_BYTES
-from gateway.prompt.json_limits import MAX_DEPTH
+from gateway.prompt.json_limits import MAX_DEPTH, MAX_TEXT_BYTES
 from gateway.prompt.messages import MAX_MESSAGES
 from tests.gateway.rig import dev_key
 from tests.messages import user
@@ -91,6 +91,20 @@ async def test_a_body_is_limited_before_and_after_decompression(rig):
     assert (await rig.post(b"plain", headers=gzipped)).status == 400
     assert (await rig.post(gzip.compress(b"{}")[:-6], headers=gzipped)).status == 400
     assert (await rig.post(b"{}", headers={"Content-Encoding": "br"})).status == 415
+
+
+async def test_a_text_that_looks_like_a_file_has_the_limit_of_text(rig):
+    await rig.start()
+    texts = ["data:" + "a " * (MAX_TEXT_BYTES // 2), "😀"]
+    parts = user([{"type": "text", "text": text} for text in texts])
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": texts}}
+    for path, body in [
+        ("chat/completions", {"messages": [parts]}),
+        ("messages", {"messages": [parts], "max_tokens": 9}),
+        ("messages", {"messages": [{"role": "assistant", "content": [call]}], "max_tokens": 9}),
+        ("responses", {"input": [{"type": "new", "a": texts}]}),
+    ]:
+        assert (await rig.post({"model": "chat", **body}, path)).status == 413
 
 
 async def test_steering_fields_are_refused_by_name_unless_allowed(rig):
