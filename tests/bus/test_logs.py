@@ -40,6 +40,12 @@ def test_a_users_text_cannot_pass_for_a_record_and_libraries_stay_quiet(monkeypa
     assert second == '    2030-01-01 ERROR forged request_id="r-2"'
 
 
+def test_a_stored_responses_id_is_hidden(capsys):
+    start_logging("control")
+    logging.getLogger("django.request").warning("Not Found: %s", f"/a/responses/resp_{'a1' * 20}")
+    assert capsys.readouterr().err.endswith("/a/responses/resp_(hidden)\n")
+
+
 def test_an_unknown_format_is_refused(monkeypatch):
     monkeypatch.setenv("ACE_LOG_FORMAT", "xml")
     with pytest.raises(LogSettingError, match="text, json"):

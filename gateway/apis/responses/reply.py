@@ -9,7 +9,7 @@ from msgspec import Raw
 from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, BlockStop, Kind
 from gateway.apis.conversation import Json, parse_arguments
 from gateway.apis.responses import stored
-from gateway.apis.responses.request import OWN_FIELDS, to_chat
+from gateway.apis.responses.request import OWN_FIELDS, to_chat, wants_summary
 from gateway.apis.responses.tools import unwrap_input
 from gateway.apis.translated import TranslatedApi
 from gateway.errors import ApiError, ContextLengthExceeded
@@ -48,6 +48,7 @@ class Responses(TranslatedApi):
             if name in _ECHOED and len(value) <= MAX_ECHOED_BYTES and value != _NULL
         }
         self._echoed["previous_response_id"] = read(fields, stored.RESOLVED_ID, str)
+        self._wants_summary = wants_summary(fields)
         wants_store = read(fields, "store", bool) is not False
         self._history = stored.input_items(fields) if wants_store else None
         self._request_bytes = sum(map(len, fields.values()))
@@ -132,6 +133,15 @@ class Responses(TranslatedApi):
                 whole = {name: part[name] for name in ("text", "logprobs") if name in part}
                 yield self._event(block, f"{part['type']}.done", **whole)
                 yield self._event(block, "content_part.done", part=part)
+        for part in item.get("summary", ()):
+            where = {"item_id": item["id"], "output_index": block.index, "summary_index": 0}
+            for what, value in (
+                ("part.added", {"part": part | {"text": ""}}),
+                ("text.delta", {"delta": part["text"]}),
+                ("text.done", {"text": part["text"]}),
+                ("part.done", {"part": part}),
+            ):
+                yield {"type": f"response.reasoning_summary_{what}", **where, **value}
         yield _item_event("done", block, item)
 
     def _event(self, block: Block, what: str, **more: object) -> Json:
@@ -150,7 +160,10 @@ class Responses(TranslatedApi):
     def _item(self, block: Block, text: str, status: str) -> Json:
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind is Kind.REASONING:
-            return {**item, "type": "reasoning", "summary": [], "content": [_part(block, text)]}
+            # Many clients show only a summary, so the reasoning itself stands in for one.
+            summary = {"type": "summary_text", "text": text}
+            item["summary"] = [summary] if text and self._wants_summary else []
+            return {**item, "type": "reasoning", "content": [_part(block, text)]}
         if block.kind is Kind.TEXT:
             return {**item, "type": "message", "role": "assistant", "content": [_part(block, text)]}
         origin = self.tool_set.origin(block.name)

@@ -33,6 +33,7 @@ OWN_FIELDS = frozenset(
 
 class _Reasoning(Struct):
     effort: str | None = None
+    summary: str | None = None
 
 
 class _Format(Struct):
@@ -78,6 +79,10 @@ def to_chat(fields: Fields) -> Translation:
         **reasoning_fields(False if effort == "none" else None, effort),
     }
     return Translation(chat, tool_set, conversation.asks_about_image)
+
+
+def wants_summary(fields: Fields) -> bool:
+    return (read(fields, "reasoning", _Reasoning) or _Reasoning()).summary not in (None, "none")
 
 
 def _check_supported(fields: Fields, items: list[Json]) -> None:

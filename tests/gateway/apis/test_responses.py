@@ -37,6 +37,15 @@ async def test_a_reply_has_its_reasoning_text_calls_and_usage(engine, ask):
     assert usage.output_tokens_details.reasoning_tokens == 3
 
 
+async def test_a_summary_that_is_asked_for_holds_the_reasoning(engine, gpt):
+    will_say(engine, "Noon.", "They want the time.")
+    fields = {"model": "chat", "input": "Hi", "reasoning": {"summary": "auto"}}
+    async with gpt.responses.stream(**fields) as stream:
+        deltas = [e.delta async for e in stream if e.type.endswith("summary_text.delta")]
+        reasoning = (await stream.get_final_response()).output[0]
+    assert deltas == [part.text for part in reasoning.summary] == ["They want the time."]
+
+
 async def test_custom_and_namespaced_tools_go_as_functions_and_come_back_as_they_were(engine, ask):
     patch = '*** Begin Patch\n+"é"'
     will_say(engine, calls=[("a", "apply_patch", {"input": patch}), ("b", "mcp__town__clock", {})])
