@@ -16,7 +16,7 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 _OUR_PACKAGES = ("ace_fleet", "bus", "fleet", "gateway", "ace_kernels", "workers", "__main__")
 # Attributes of a log record that are not `extra` fields: logging's, Django's, Celery's, uvicorn's.
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "request", "data", "color_message"}
-# A stored response's id is its key. Django logs the path of a request that it has no page for.
+# A stored response's id is its key. A client may send it in a path, which libraries log.
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{40}")
 
 

@@ -42,7 +42,7 @@ def test_a_users_text_cannot_pass_for_a_record_and_libraries_stay_quiet(monkeypa
 
 def test_a_stored_responses_id_is_hidden(capsys):
     start_logging("control")
-    logging.getLogger("django.request").warning("Not Found: %s", f"/a/responses/resp_{'a1' * 20}")
+    log.error("Failed: %s", f"/a/responses/resp_{'a1' * 20}")
     assert capsys.readouterr().err.endswith("/a/responses/resp_(hidden)\n")
 
 

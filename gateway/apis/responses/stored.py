@@ -19,6 +19,7 @@ MAX_REFERRED_RESPONSES = 2_000
 RESOLVED_ID = "resolved_response_id"  # `previous_response_id`, once its items are in `input`
 
 _ID = re.compile(r"(?P<prefix>[a-z]+)_(?P<token>[0-9a-f]{40})(?P<index>[0-9]{0,5})")
+_EMPTY_ARRAY = re.compile(rb"\[\s*+\]")
 # The output is also stored alone, so that a reference to an item need not fetch a whole history.
 _RESPONSE, _OUTPUT = "response", "output"
 
@@ -51,9 +52,7 @@ class RefersToStore(Exception):
                 items[position] = item
             _check_length(sum(map(len, items)))
             given = raw(items)
-        parts = [part for array in (*history, given) if (part := bytes(array)[1:-1].strip())]
-        _check_length(sum(map(len, parts)))
-        fields |= {"input": Raw(b"[%b]" % b",".join(parts)), RESOLVED_ID: raw(previous_id)}
+        fields |= {"input": _concatenated([*history, given]), RESOLVED_ID: raw(previous_id)}
         return msgspec.json.encode(fields)
 
 
@@ -141,6 +140,16 @@ async def _items(store: TenantStore, references: dict[int, str]) -> dict[int, Ra
             raise ApiError(404, "item_not_found", cause, param="input")
         items[position] = output[int(found["index"])]
     return items
+
+
+def _concatenated(arrays: list[Raw]) -> Raw:
+    """Joins JSON arrays without decoding them, and with one copy."""
+    _check_length(sum(map(len, arrays)))
+    pieces: list[bytes | memoryview] = []
+    for array in arrays:
+        if not _EMPTY_ARRAY.fullmatch(memoryview(array)):
+            pieces += (b",", memoryview(array)[1:-1])
+    return Raw(b"".join([b"[", *pieces[1:], b"]"]))
 
 
 def _check_length(length: int) -> None:
