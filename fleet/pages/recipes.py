@@ -27,10 +27,6 @@ class Connection(NamedTuple):
         return min(MAX_REPLY_TOKENS, self.window // 4)
 
 
-def list_models(root: str, secret: str) -> str:
-    return f'curl {shlex.quote(root + "/v1/models")} \\\n  -H "Authorization: Bearer {secret}"'
-
-
 def curl(to: Connection) -> str:
     body = json.dumps({"model": to.model, "messages": _MESSAGES})
     return dedent(f"""\

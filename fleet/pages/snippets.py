@@ -16,28 +16,30 @@ from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
 
 ASSUMED_WINDOW = 32_768  # for a model whose engines report none
+PLACEHOLDER_MODEL = "YOUR_MODEL"
 
 
 def curl_snippet(request: HttpRequest, alias: str | None = None) -> str:
     """A request for this alias, or else for the oldest that every key has."""
     shared = (rule for rule in catalog_rules() if not (rule.dev_key or rule.tenant))
-    alias = alias or next((rule.model_alias for rule in shared), "default")
+    alias = alias or next((rule.model_alias for rule in shared), PLACEHOLDER_MODEL)
     return recipes.curl(Connection(_root(request), "$ACE_KEY", _example(alias), ASSUMED_WINDOW))
 
 
 def key_snippets(request: HttpRequest, key: DevKey) -> dict[str, Any]:
-    """A template's `snippets` by caption, and their `connection` if the key has a model."""
+    """A template's `snippets` by caption, and the `connection` that they make."""
     root, secret, published = _root(request), key.secret or "", build_catalog()
     own = [each for each in published.keys if each.id == key.pk]
     aliases = _aliases(RoutingTable(published), own[0]) if own else {}
-    if not aliases:
-        return {"snippets": {"curl": recipes.list_models(root, secret)}}
-    alias = min(aliases, key=lambda name: ("*" in name, min(rule.id for rule in aliases[name])))
-    window = _window(aliases[alias])
-    connection = Connection(root, secret, _example(alias), window or ASSUMED_WINDOW)
+    model, window = PLACEHOLDER_MODEL, None
+    if aliases:
+        alias = min(aliases, key=lambda name: ("*" in name, min(rule.id for rule in aliases[name])))
+        model, window = _example(alias), _window(aliases[alias])
+    connection = Connection(root, secret, model, window or ASSUMED_WINDOW)
     return {
         "snippets": {caption: recipe(connection) for caption, recipe in RECIPES.items()},
         "connection": connection,
+        "has_model": bool(aliases),
         "window_is_known": window is not None,
     }
 

@@ -49,7 +49,7 @@ def test_snippets_carry_any_alias_intact_and_the_smallest_window(console):
 
 
 def test_a_snippet_never_names_a_model_that_the_key_lacks(console, api):
-    assert shlex.split(new_key(console)["curl"])[1].endswith("/v1/models")
+    assert model_in(new_key(console)) == "YOUR_MODEL"
     api.create("destinations", name="gpus", endpoints=[BACKEND["endpoint"]])
     api.create("routing_rules", model_alias="private", destination="gpus", tenant="default")
     for alias in ("claude-*", "llama", "qwen-large"):
