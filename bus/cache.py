@@ -43,6 +43,7 @@ class RequestEvent(Struct, frozen=True, kw_only=True):
     flow: Flow = Flow()
     static_segments: int = 0  # the head of the chain that unrelated conversations share
     replies: int = 1
+    stream: bool = False
 
 
 class Dispatched(RequestEvent, frozen=True, kw_only=True, tag=True):
@@ -76,7 +77,6 @@ class Answered(Struct, frozen=True, kw_only=True, tag=True):
     served: bool = True  # False: it was refused or never arrived, so nothing was cached
     counted_for: str = ""  # the tenant whose traffic it is; empty for the fleet's own requests
     output_tokens: int | None = None  # counted or estimated; None: the reply did not end
-    first_byte_seconds: float = 0.0  # after it was sent
 
 
 class Restarted(Struct, frozen=True, kw_only=True, tag=True):
@@ -96,6 +96,7 @@ class Load(Struct, frozen=True, kw_only=True, tag=True):
     spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by dev key
     at: float
     sequence: int = 0  # numbers the gateway's entries in the stream, to reveal gaps
+    first_tokens: tuple[str, ...] = ()  # the streams that have begun since its last Load, by id
 
 
 class EngineReport(Struct, frozen=True, kw_only=True):

@@ -48,6 +48,7 @@ class GatewayState:
         self.counters = Counters()
         self.miss_evidence = MissEvidenceBuffer(secret)
         self.unsent: deque[IndexEvent] = deque(maxlen=MAX_UNSENT_EVENTS)
+        self.unsent_first_tokens: deque[str] = deque(maxlen=MAX_UNSENT_EVENTS)
         self.needs_publish = asyncio.Event()  # there are unsent events, or the load changed
         self.token_digests: tuple[str, ...] = ()
         self._catalog_version = ""

@@ -122,14 +122,22 @@ class Sync:
         state.unsent.clear()
         if len(events) == state.unsent.maxlen:
             next(self._entries)  # the gap tells the other gateways that events were lost
+        starts = range(0, len(events) or 1, EVENTS_PER_ENTRY)
         entries = [
-            [self._next_load(), *events[start : start + EVENTS_PER_ENTRY]]
-            for start in range(0, len(events) or 1, EVENTS_PER_ENTRY)
+            [self._next_load(start == starts[-1]), *events[start : start + EVENTS_PER_ENTRY]]
+            for start in starts
         ]
         await self._link.publish_each(INDEX, entries)
 
-    def _next_load(self) -> Load:
-        return structs.replace(self._state.in_flight.to_load(), sequence=next(self._entries))
+    def _next_load(self, is_last: bool) -> Load:
+        """First tokens go in a batch's last entry, so that they never precede their requests."""
+        state = self._state
+        first_tokens: tuple[str, ...] = ()
+        if is_last:
+            first_tokens = tuple(state.unsent_first_tokens)
+            state.unsent_first_tokens.clear()
+        load = state.in_flight.to_load()
+        return structs.replace(load, sequence=next(self._entries), first_tokens=first_tokens)
 
     async def _update_queues(self) -> None:
         self._state.update_queues()

@@ -11,7 +11,7 @@ from gateway.endpoints.endpoint import Endpoint
 from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.recorder import AttemptResult, Recorder
-from gateway.proxy.router import Router
+from gateway.proxy.router import Route, Router
 from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest
 from gateway.upstream import Unreachable, UpstreamError
@@ -40,6 +40,7 @@ class Failover:
         self._request = request
         self._rules = rules
         self._attempts: list[Attempt] = []
+        self._first_route: Route | None = None
         self._prefill: Attempt | None = None
         self._most_cached: int | None = None
         self._deliveries: Counter[int] = Counter()  # by priority
@@ -48,8 +49,9 @@ class Failover:
         self._overflows: dict[str, int] = {}  # each destination that was too small, and its window
         self._hung_up = False
 
-    async def send(self) -> Attempt:
+    async def send(self, first_route: Route | None) -> Attempt:
         """The attempt whose reply has begun. Raises ApiError or ClientGone."""
+        self._first_route = first_route
         while attempt := await self._next(last_resort=True) or await self._wait_for_new_endpoint():
             self.attempt = attempt
             if attempt.endpoint.role == "decode" and self._prefill is None:
@@ -177,7 +179,9 @@ class Failover:
         def is_untried(endpoint: Endpoint) -> bool:
             return endpoint not in tried and self._may_fit(endpoint)
 
-        route = router.route(request, rules, lambda it: it.health.up and is_untried(it), tried)
+        route, self._first_route = self._first_route, None
+        if not route:
+            route = router.route(request, rules, lambda it: it.health.up and is_untried(it), tried)
         if not route and last_resort:
             # An endpoint's health may be out of date, and trying it costs less than refusing.
             again, self._retry_endpoint = self._retry_endpoint, None

@@ -17,7 +17,7 @@ from gateway.proxy.failover import Failover
 from gateway.proxy.media_urls import with_allowed_media
 from gateway.proxy.recorder import Recorder
 from gateway.proxy.relay import relay
-from gateway.proxy.router import Router
+from gateway.proxy.router import Route, Router
 from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest, RequestHead, is_quick, parse_request, translate
 from gateway.routing.rules import RoutingTable, in_order
@@ -82,12 +82,13 @@ class RequestHandler:
             request, rules = await with_allowed_media(request, rules, self._state.secret)
             self._request = request
         rules = in_order(rules, request.conversation)
-        await self._admit(request, rules)
+        route = self._router.route(request, rules, lambda endpoint: endpoint.health.up, ())
+        await self._admit(request, route)
         wait = self._wait = Wait(self._state, self._router, request)
         failover = self._failover = Failover(self._router, wait, self._recorder, request, rules)
         self._client.watch(failover.hang_up, self._keep_alive if request.stream else None)
         try:
-            attempt = await failover.send()  # routes and queues, and again after a failure
+            attempt = await failover.send(route)  # queues, and routes again after a failure
         finally:
             self._name_endpoint()
         return await relay(request.api, attempt, self._client)
@@ -141,9 +142,13 @@ class RequestHandler:
         api, self._model = translate(self._head, body)
         return parse_request(self._head, api, self._model, self._state.secret)
 
-    async def _admit(self, request: ParsedRequest, rules: list[Rule]) -> None:
+    async def _admit(self, request: ParsedRequest, route: Route | None) -> None:
+        """Reserves the uncached input and a typical reply, where the request would go now."""
         if self._head.key.tpm is not None:
-            await self._admission.reserve(self._router.expected_tokens(request, rules))
+            tokens = request.prompt.tokens
+            if route:
+                tokens = route.uncached_tokens + request.output_tokens(route.endpoint.reply_tokens)
+            await self._admission.reserve(max(1, tokens))
         self._admission.admit()
 
     def _record(self, outcome: Outcome) -> None:

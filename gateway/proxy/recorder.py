@@ -47,6 +47,7 @@ class Recorder:
         self._state.in_flight.change(route.endpoint.url, 0, -route.uncached_tokens)
         self._state.needs_publish.set()
         if request.stream:
+            self._state.unsent_first_tokens.append(request.head.request_id)
             self._state.queues.first_token(request.head.request_id)
         self.counters.pulls += bool(route.pull_from)
 
@@ -56,7 +57,7 @@ class Recorder:
         state.in_flight.change(
             url, -1, 0 if result.first_byte_at else -result.route.uncached_tokens
         )
-        counts, first_byte_at = result.counts, result.first_byte_at
+        counts = result.counts
         event = Answered(
             request_id=request.head.request_id,
             gateway=state.name,
@@ -64,10 +65,9 @@ class Recorder:
             prompt_tokens=counts.prompt if result.complete else None,
             cached_tokens=counts.cached if result.complete else None,
             at=result.ended_at,
-            served=first_byte_at is not None,
+            served=result.first_byte_at is not None,
             counted_for=request.head.key.tenant if counted else "",
             output_tokens=(counts.completion or result.events) if result.complete else None,
-            first_byte_seconds=first_byte_at - result.sent_at if first_byte_at else 0.0,
         )
         state.publish_event(event)
         if not result.route.endpoint.health.up:

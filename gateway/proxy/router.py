@@ -53,6 +53,7 @@ class Route(Struct, frozen=True):
             flow=request.flow,
             static_segments=request.prompt.static,
             replies=request.replies,
+            stream=request.stream,
         )
 
 
@@ -103,13 +104,6 @@ class Router:
                 standing = "weighed" if score.standing == "chosen" else score.standing
                 route.scores.append(structs.replace(score, standing=standing))
         return route
-
-    def expected_tokens(self, request: ParsedRequest, rules: list[Rule]) -> int:
-        """The uncached input and a typical reply, where the request would go now."""
-        route = self.route(request, rules, lambda endpoint: endpoint.health.up, ())
-        if route is None:
-            return request.prompt.tokens
-        return max(1, route.uncached_tokens + request.output_tokens(route.endpoint.reply_tokens))
 
     def route_prefill(self, request: ParsedRequest, decode: Route) -> Route | None:
         """The engine that is to prefill for `decode`. None if it should prefill for itself."""
@@ -162,7 +156,8 @@ class Router:
         fastest = min([endpoint.seconds_per_token or inf for endpoint in endpoints])
         candidates = []
         static_forks = []  # for each endpoint that holds just the static prefix
-        for endpoint, recent in zip(endpoints, index.recent(urls), strict=True):
+        recent, streak = index.recent(urls)
+        for number, endpoint in enumerate(endpoints):
             segments, is_tip, forks = index.match(endpoint.url, prefix)
             if 0 < segments == prompt.static:
                 static_forks.append(forks)
@@ -175,7 +170,8 @@ class Router:
                     is_home=is_tip and segments < request.reusable_segments,
                     in_flight=in_flight and in_flight * endpoint.health.slow_start_factor(),
                     queued_tokens=queued,
-                    recent=recent,
+                    recent=recent[number],
+                    has_streak=number == streak,
                     slowness=min(slowness, MAX_SLOWNESS) if slowness >= NOTICEABLY_SLOWER else 1.0,
                 )
             )

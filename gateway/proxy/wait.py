@@ -50,16 +50,20 @@ class Wait:
         That is `route`, or else leads to an `eligible` endpoint. Raises ApiError or ClientGone.
         """
         queues, request = self._state.queues, self._request
-        queue = queues.destinations[route.rule.destination]
+        endpoint, queue = route.endpoint, queues.destinations.get(route.rule.destination)
         if request.only_endpoint:
             return route
-        if route.endpoint.url not in queue.available:
-            self._state.update_queues()  # the endpoint may have just come up
-            if route.endpoint.url not in queue.available:
-                return route
+        if queue is None or endpoint.url not in queue.available:
+            if endpoint.draining or endpoint not in self._router.endpoints.of(
+                route.rule.destination
+            ):
+                return None  # it has left since the request was routed
+            self._state.update_queues()  # it may have just come up
+            if queue is None or endpoint.url not in queue.available:
+                return route  # a last resort, which the queue does not hand out
         event = route.event(Queued, request, self._state.name, time.time())
         now = time.monotonic()
-        self._ticket = Ticket.of(event, now - self.seconds, queue.counts_room, request.stream)
+        self._ticket = Ticket.of(event, now - self.seconds, queue.counts_room)
         if queues.start_at_once(self._ticket):
             return route
         if len(queue.oversized) < MAX_OVERSIZED and self._exceeds(route, queue.costs.token_scale):
@@ -106,11 +110,7 @@ class Wait:
         size, key = sum(map(len, request.fields.values())), request.head.key.id
         queues.queued_bytes.take(key, size, queue.retry_after(ticket))
         ticket.has_cache = 2 * route.held_tokens > request.prompt.tokens
-        ticket.excluded = tuple(
-            each.url
-            for each in self._router.endpoints.of(ticket.destination)
-            if each is not route.endpoint and not self._eligible(each)
-        )
+        ticket.excluded = self._excluded()
         event = structs.replace(
             event, has_cache=ticket.has_cache, excluded=ticket.excluded, waited_seconds=self.seconds
         )
@@ -129,6 +129,17 @@ class Wait:
             self._outcome = None
             del outcome, self._eligible  # both may refer back to this frame or object
             queues.queued_bytes.give_back(key, size)
+
+    def _excluded(self) -> tuple[str, ...]:
+        """The destination's endpoints that lack the model, or have already failed this request."""
+        endpoints, route = self._router.endpoints, self._route
+        model = route.rule.upstream_model or self._request.model
+        serving = endpoints.serving(route.rule.destination, model)
+        return tuple(
+            each.url
+            for each in endpoints.of(route.rule.destination)
+            if each is not route.endpoint and not (each in serving and self._eligible(each))
+        )
 
     def _overflow(self) -> bool:
         """Ends the wait if a rule of a later priority has an endpoint that is up."""

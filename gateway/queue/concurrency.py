@@ -8,7 +8,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from math import inf, sqrt
 
-LEVELS = sorted({base << shift for base in (1, 3) for shift in range(21)})  # 1, 2, 3, 4, 6, 8, 12…
+LEVELS = sorted({base << shift for base in (1, 3) for shift in range(31)})  # 1, 2, 3, 4, 6, 8, 12…
 INITIAL_LIMIT = 8
 SLOW_START_SECONDS = 0.1  # between two doublings, until a request of the burst has finished
 PATIENT_SECONDS = 2.0  # between two doublings after that, since a knee may soon show
@@ -17,6 +17,7 @@ NEAR_BEST = 0.92  # a level saturates the engine if it has this share of higher 
 PREFILL_PER_OUTPUT_TOKEN = 64  # roughly how many prompt tokens take as long as one output token
 MIN_SECONDS = 0.1  # faster replies all count as this slow, since no wait in them is worth saving
 MEMORY = 0.97  # the weight that running sums keep with each new sample
+DECODING_MEMORY = 0.9995  # the same, for the most streams that were decoding at once
 # Requests whose sizes vary by less than this are alike, so that one sample measures a level.
 ALIKE_SPREAD = 0.25
 MIN_SAMPLES = 4
@@ -38,14 +39,19 @@ class _Level:
 
 
 class ConcurrencyLimit:
-    """Finds the knee: the lowest concurrency at which doubling it adds no throughput."""
+    """Finds the knee: the lowest concurrency beyond which throughput does not rise.
+
+    It is never below the number of streams that the engine was seen to decode at once.
+    """
 
     def __init__(self) -> None:
         self.limit = INITIAL_LIMIT
         self.knee: int | None = None
         self.grows_at = inf
+        self.most_decoding = 0.0
         self._levels: dict[int, _Level] = {}
-        self._work = self._squared_work = self._samples = 0.0
+        self._work = self._squared_work = self._samples = self._streams = 0.0
+        self._had_knee = False
         self._rounds = 0.0
         self._held_at = self._grown_at = -inf
         self._finished = self._finished_at_growth = 0  # requests, since the burst began
@@ -67,6 +73,8 @@ class ConcurrencyLimit:
             self._double(now)
         elif decoding and 2 * silent > decoding:
             self.grows_at = inf  # the silent streams seem to be waiting for the others' places
+        elif self._had_knee:
+            self.grows_at = inf  # noise may have hidden the knee, so only requests' ends count
         elif self._finished:
             self.grows_at = self._grown_at + PATIENT_SECONDS
         else:
@@ -74,11 +82,15 @@ class ConcurrencyLimit:
         if now >= self.grows_at:
             self._double(now)
 
-    def add(self, concurrency: int, uncached: int, output: int, seconds: float) -> None:
+    def add(
+        self, concurrency: int, uncached: int, output: int, seconds: float, stream: bool
+    ) -> None:
         """Takes in a finished request, and the concurrency at which it started."""
         self._finished += 1
-        work = max(1.0, output + uncached / PREFILL_PER_OUTPUT_TOKEN)
+        self.most_decoding *= DECODING_MEMORY
+        work = 1 + output + uncached / PREFILL_PER_OUTPUT_TOKEN
         self._samples = self._samples * MEMORY + 1
+        self._streams = self._streams * MEMORY + stream
         self._work = self._work * MEMORY + work
         self._squared_work = self._squared_work * MEMORY + work * work
         places = LEVELS[bisect_left(LEVELS, concurrency)]
@@ -95,17 +107,19 @@ class ConcurrencyLimit:
 
     def _update(self) -> None:
         spread = sqrt(max(0.0, self._squared_work * self._samples / self._work**2 - 1))
-        knee = self.knee = next(
-            (places for places in sorted(self._levels) if self._saturates(places, spread)), None
-        )
+        least = round(self.most_decoding)
+        possible = sorted(places for places in self._levels if places >= least)
+        knee = self.knee = next((each for each in possible if self._saturates(each, spread)), None)
         if knee is None:
             self.limit = max(self.limit, INITIAL_LIMIT)
             return
+        self._had_knee = True
         self._rounds = (self._rounds + 1 / self.limit) % PROBE_ROUNDS
         lower = LEVELS[max(0, LEVELS.index(knee) - 1)]
+        tries_lower = self._rounds >= PROBE_ROUNDS - 2 or not self._is_measured(lower, spread)
         if self._rounds >= PROBE_ROUNDS - 1:
             self.limit = max(2 * knee, INITIAL_LIMIT // 2)
-        elif self._rounds >= PROBE_ROUNDS - 2 or not self._is_measured(lower, spread):
+        elif tries_lower and lower >= least:
             self.limit = lower
         else:
             self.limit = knee
@@ -115,7 +129,13 @@ class ConcurrencyLimit:
         return level is not None and (spread < ALIKE_SPREAD or level.samples >= MIN_SAMPLES)
 
     def _saturates(self, places: int, spread: float) -> bool:
-        higher = [level for above, level in self._levels.items() if above >= 2 * places]
+        """A large request slows the others and so raises concurrency, which mimics a knee.
+
+        So unless requests are alike, or streams bound the knee from below, it must hold up to four
+        times its concurrency.
+        """
+        far = places * (2 if spread < ALIKE_SPREAD or 2 * self._streams > self._samples else 4)
+        higher = [level for above, level in self._levels.items() if above >= far]
         is_loaded = max(self._levels) >= INITIAL_LIMIT  # below that, noise passes for a knee
         if not (is_loaded and self._is_measured(places, spread)):
             return False
@@ -124,7 +144,7 @@ class ConcurrencyLimit:
         level = self._levels[places]
         best = sum(each.work for each in higher) / sum(each.seconds for each in higher)
         for above, other in self._levels.items():
-            if places < above < 2 * places and self._is_measured(above, spread):
+            if places < above < far and self._is_measured(above, spread):
                 best = max(best, other.throughput)
         # The present knee gets the benefit of the doubt, so that noise does not unseat it.
         noise = min(1.0, spread) / sqrt(level.samples) if places == self.knee else 0.0

@@ -10,6 +10,7 @@ MAX_REMEMBERED = 10_000
 # A turn still continues a conversation if it rewrites this share of it, counted from the end.
 REWRITTEN_SHARE = 1 / 8
 HALF_LIFE_SECONDS = 300.0
+FEW_TURNS = 24  # fewer have not yet shown their longest pauses
 
 _PAUSES = [MAX_PAUSE_SECONDS / 2 ** (step / 2) for step in range(20, -1, -1)]  # from 62 ms
 
@@ -18,7 +19,8 @@ class Pauses:
     """A histogram of the pauses between turns, weighted by tokens."""
 
     def __init__(self) -> None:
-        self.finished = 0.0
+        self.turns = 0.0
+        self.finished = 0.0  # their tokens
         self.hold_seconds = 0.0
         self._returned = [0.0] * len(_PAUSES)
 
@@ -32,6 +34,7 @@ class Pauses:
         Holding the whole cache for a second costs at most a second of the engine's time. A
         conversation that returns in time saves its share of `miss_seconds`.
         """
+        self.turns *= decay
         still_idle = self.finished = self.finished * decay
         self._returned = [tokens * decay for tokens in self._returned]
         self.hold_seconds = best_gain = gain = before = 0.0
@@ -74,6 +77,7 @@ class Conversations:
     def finish(self, turn: Turn) -> float:
         """Counts a finished turn, and returns the seconds for which to hold its room."""
         pauses = self._first if turn.is_first else self._later
+        pauses.turns += 1
         pauses.finished += turn.tokens
         return 0.0 if turn.is_continued or turn.anchor < 0 else pauses.hold_seconds
 
@@ -84,6 +88,10 @@ class Conversations:
         both = self._first, self._later
         for pauses in both:
             pauses.learn(miss_seconds, decay)
+        longest = max(each.hold_seconds for each in both)
+        for pauses in both:
+            if pauses.turns < FEW_TURNS:
+                pauses.hold_seconds = min(2 * longest, MAX_PAUSE_SECONDS)
         held = sum(each.finished for each in both if each.hold_seconds)
         self.held_share = held and held / sum(each.finished for each in both)
 

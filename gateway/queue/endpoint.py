@@ -57,6 +57,11 @@ class EndpointState:
         static = sum(turn.sizes[: turn.static])
         return 2 * self.working_set.shared_tokens(turn) > turn.tokens + static
 
+    def pause_excess(self, token_scale: float) -> None:
+        """Pauses the idle conversations that the engine will evict for lack of room."""
+        if self.capacity_tokens:
+            self.working_set.shrink(self.capacity_tokens / token_scale)
+
     def shortfall(self, turn: Turn, token_scale: float) -> float:
         """The room that a cold turn lacks here. It fits if that is 0 or less."""
         used = self.working_set.tokens

@@ -99,7 +99,7 @@ class Scheduler:
             turn.is_warm = previous in working_set.idle
             turn.uncached -= working_set.shared_tokens(turn)
             working_set.start(turn)
-            working_set.shrink(endpoint.capacity_tokens / self.costs.token_scale)
+            endpoint.pause_excess(self.costs.token_scale)
             self._conversations.remember(turn)
         if previous:
             turn.previous, turn.resumes = None, previous.paused
@@ -118,6 +118,8 @@ class Scheduler:
             endpoint = self.endpoints[turn.endpoint]
             endpoint.silent -= 1
             endpoint.decoding += 1
+            limit = endpoint.concurrency
+            limit.most_decoding = max(limit.most_decoding, endpoint.decoding)
         turn.first_token_at = now
 
     def finish(self, turn: Turn, usage: Usage, now: float) -> None:
@@ -127,7 +129,7 @@ class Scheduler:
         uncached = turn.uncached if usage.cached is None else max(0, prompt - usage.cached)
         self.waiting.charge(turn.flow, uncached + usage.output - self._expected_charge(turn))
         self.endpoints[turn.endpoint].concurrency.add(
-            turn.concurrency, uncached, usage.output, now - turn.started_at
+            turn.concurrency, uncached, usage.output, now - turn.started_at, turn.stream
         )
         self.costs.samples.append(
             Sample(
@@ -259,6 +261,8 @@ class Scheduler:
         else:
             endpoint.decoding -= turn.stream
         endpoint.working_set.finish(turn, hold_until)
+        if hold_until:
+            endpoint.pause_excess(self.costs.token_scale)
 
     def _learn(self, now: float) -> None:
         if now < self._learn_at:

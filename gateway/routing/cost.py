@@ -14,6 +14,10 @@ PULL_COST_RATIO = 0.25
 MIGRATION_TOKENS = 4096
 # An endpoint is penalised once it has this many more recent requests than the least loaded one.
 IMBALANCE_THRESHOLD = 2
+# A part of that penalty is the same for every prompt, or short ones would gather on one endpoint.
+# It levels off at these tokens, so as not to outweigh a long queue, and is half at this excess.
+IMBALANCE_TOKENS = 32_000
+HALF_IMBALANCE = 24
 # A running request counts as this many, because its conversation will send more turns.
 EXPECTED_TURNS = 8
 
@@ -41,6 +45,7 @@ class Candidate(Struct, frozen=True, gc=False):
     in_flight: float = 0
     queued_tokens: int = 0  # still to prefill
     recent: int = 0  # how many of the latest requests went to this endpoint
+    has_streak: bool = False  # it got all of the last few, so the others are idle now
     slowness: float = 1.0  # time per token, relative to the fastest endpoint
 
 
@@ -90,14 +95,22 @@ def _migration_costs(demand: Demand, candidates: Sequence[Candidate], longest: i
 def _imbalance_costs(demand: Demand, candidates: Sequence[Candidate]) -> list[float]:
     """For a new conversation, penalises endpoints that have had more than their share of requests.
 
-    Once the excess is as large as the mean load, the penalty outweighs a cached system prompt.
+    A small excess decides between endpoints that hold the same. One as large as the mean load, or
+    a streak, also outweighs a cached system prompt.
     """
     past = demand.spreads and not demand.is_rare
     turns = EXPECTED_TURNS if demand.spreads else 1
     loads = [(past * each.recent + turns * each.in_flight) * each.slowness for each in candidates]
     threshold, mean = min(loads) + IMBALANCE_THRESHOLD, sum(loads) / len(loads)
-    prefill_cost = PREFILL_WEIGHT * demand.tokens
-    return [prefill_cost * (each - threshold) / mean if each > threshold else 0.0 for each in loads]
+    prefill_cost, penalties = PREFILL_WEIGHT * demand.static_tokens, []
+    for each, load in zip(candidates, loads, strict=True):
+        penalty = 2.0 * prefill_cost if past and each.has_streak else 0.0
+        if load > threshold:
+            excess = load - threshold
+            penalty += prefill_cost * excess / mean
+            penalty += past * IMBALANCE_TOKENS * excess / (excess + HALF_IMBALANCE)
+        penalties.append(penalty)
+    return penalties
 
 
 def _mix(value: int) -> int:

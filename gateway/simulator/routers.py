@@ -67,7 +67,7 @@ class Locality:
 
     def choose(self, request: Request, among: Sequence[int], pullable: int = 0) -> int:
         prefix, whole = Prefix(request.blocks), self._trace.whole_blocks(request).tolist()
-        recent = self._sent.recent(self._names)
+        recent, streak = self._sent.recent(self._names)
         candidates = []
         for number in among:
             engine = self._engines[number]
@@ -81,6 +81,7 @@ class Locality:
                     in_flight=engine.in_flight,
                     queued_tokens=engine.queued_tokens,
                     recent=recent[number],
+                    has_streak=number == streak,
                 )
             )
         return among[choose(self._demand(request, pullable), candidates)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from bus.catalog import Destination
 from bus.presence import EndpointLoad, QueueStatus
 from gateway.endpoints.endpoint import Endpoint
+from gateway.endpoints.health import State
 from gateway.queue import EndpointState, Scheduler
 from gateway.waiting.ticket import Ticket, Waiter
 
@@ -43,7 +44,8 @@ class DestinationQueue(Scheduler):
                 state.capacity_tokens = capacity(endpoint)
                 state.max_in_flight = settings.max_in_flight
         self.endpoints = states
-        healthy = [each for each in serving if each.health.up]
+        up = [each for each in serving if each.health.up]
+        healthy = [each for each in up if each.health.state is State.HEALTHY] or up
         self.healthy = frozenset(each.url for each in healthy)
         # An endpoint's health may be out of date, so with none up, all are tried within limits.
         self.available = {each.url: states[each.url] for each in healthy or serving}

@@ -115,17 +115,15 @@ class Queues:
 
     def apply_from_peer(self, events: Sequence[IndexEvent]) -> None:
         """Schedules only after all the events, since a place that one frees, the next may fill."""
+        load = events[0]
+        if not isinstance(load, Load):
+            return  # an engine's report
+        if self._peers.has_gap(load, time.monotonic()):
+            self._forget(load.gateway)
         for event in events:
-            if isinstance(event, Dispatched):
-                self.dispatched(event)
-            elif isinstance(event, Answered):
-                self._end(event)
-            elif isinstance(event, Queued):
-                self._peer_queued(event)
-            elif isinstance(event, Dequeued):
-                self._peer_dequeued(event)
-            elif isinstance(event, Load) and self._peers.has_gap(event, time.monotonic()):
-                self._forget(event.gateway)
+            self._apply(event)
+        for request_id in load.first_tokens:
+            self.first_token(request_id)
         for queue in self.destinations.values() if self._announcements else ():
             if queue.waiters:
                 self._schedule(queue)
@@ -165,12 +163,20 @@ class Queues:
         if event.output_tokens is None:
             return self._remove(ticket)
         queue, now = self.destinations[ticket.destination], time.monotonic()
-        if ticket.first_token_at is None:
-            queue.first_token(ticket, min(now, ticket.started_at + event.first_byte_seconds))
         del self._tickets[event.request_id]
         usage = Usage(event.prompt_tokens, event.cached_tokens, event.output_tokens)
         queue.finish(ticket, usage, now)
         return queue
+
+    def _apply(self, event: IndexEvent) -> None:
+        if isinstance(event, Dispatched):
+            self.dispatched(event)
+        elif isinstance(event, Answered):
+            self._end(event)
+        elif isinstance(event, Queued):
+            self._peer_queued(event)
+        elif isinstance(event, Dequeued):
+            self._peer_dequeued(event)
 
     def _peer_queued(self, event: Queued) -> None:
         queue = self.destinations.get(event.destination)

@@ -26,7 +26,7 @@ class Ticket(Turn, eq=False, gc=False, kw_only=True):
     destination: str
 
     @classmethod
-    def of(cls, event: RequestEvent, now: float, counts_room: bool, stream: bool = False) -> Self:
+    def of(cls, event: RequestEvent, now: float, counts_room: bool) -> Self:
         """Unless it `counts_room`, the prompt's segments are left out, which saves their cost."""
         chain = event.chain
         ticket = cls(
@@ -37,7 +37,7 @@ class Ticket(Turn, eq=False, gc=False, kw_only=True):
             now,
             event.static_segments,
             event.replies,
-            stream,
+            event.stream,
             endpoint=event.endpoint,
             request_id=event.request_id,
             gateway=event.gateway,

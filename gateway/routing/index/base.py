@@ -8,7 +8,7 @@ from radix_cache import Evict, Prefix, RadixTree, Segments
 from radix_cache.events import Listener
 
 MAX_TOKENS = 16_000_000
-RECENT_REQUESTS = 64
+RECENT_REQUESTS = 192
 
 
 class PrefixMatch(NamedTuple):

@@ -68,18 +68,19 @@ class Index:
             return self.match(endpoint, prefix)
         return match
 
-    def recent(self, endpoints: Sequence[str]) -> list[int]:
+    def recent(self, endpoints: Sequence[str]) -> tuple[list[int], int | None]:
         """Requests that each was sent while the busiest was sent its last RECENT_REQUESTS.
 
-        While one endpoint gets every request, only that streak counts: however even things
-        were before, the others are idle now.
+        It also gives the position of the endpoint that got the last STREAK requests, if one did.
         """
         times = [self.endpoints[url].recent if url in self.endpoints else [] for url in endpoints]
         since = max([sent[0] if len(sent) == RECENT_REQUESTS else 0.0 for sent in times])
-        *others, latest = sorted(times, key=lambda sent: sent[-1] if sent else 0.0)
-        if others and others[-1] and len(latest) >= STREAK and latest[-STREAK] > others[-1][-1]:
-            since = latest[-STREAK]
-        return [len(sent) - bisect_left(sent, since) for sent in times]
+        counts = [len(sent) - bisect_left(sent, since) for sent in times]
+        lasts = [sent[-1] if sent else 0.0 for sent in times]
+        latest = lasts.index(max(lasts))
+        lasts[latest] = 0.0
+        has_streak = len(times[latest]) >= STREAK and times[latest][-STREAK] > max(lasts) > 0
+        return counts, latest if has_streak else None
 
     def boot(self, endpoint: str, boot_id: str) -> ExactIndex:
         """The index of an ACE engine, which is empty if this boot is a new one."""

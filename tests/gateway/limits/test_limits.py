@@ -22,7 +22,7 @@ STREAM = {"model": "chat", "messages": [user("Hello")], "stream": True}
 async def heard_by_all(rig, requests):
     def heard(gateway):
         index, url = gateway.state.index, rig.engines[0].url
-        return index.recent([url]) == [requests] and gateway.state.in_flight.of(url) == (0, 0)
+        return index.recent([url])[0] == [requests] and gateway.state.in_flight.of(url) == (0, 0)
 
     await eventually(lambda: all(map(heard, rig.gateways)))
 

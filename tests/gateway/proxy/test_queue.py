@@ -205,3 +205,21 @@ async def test_the_places_of_a_gateway_that_falls_silent_come_free(rig, monkeypa
     await eventually(lambda: engine.active == 2)
     engine.resume.set()
     await asyncio.gather(running, waiting)
+
+
+async def test_conversations_take_turns_in_a_cache_that_holds_a_few(rig):
+    options = {"capacity_tokens": 7000, "prefill_seconds": 30e-6, "token_seconds": 0.002}
+    engine = await rig.start(gateways=2, destination={"kv_capacity_tokens": 7000}, **options)
+
+    async def agent(name):
+        messages, answers = [user(prose(name, 8000))], []
+        for turn in range(14):
+            answers.append(await rig.chat(*messages, via=turn % 2, stream=True))
+            messages += [{"role": "assistant", "content": engine.reply}, user(f"Step {turn}.")]
+            await asyncio.sleep(0.02)
+        return answers
+
+    answers = [each for run in await asyncio.gather(*map(agent, "abcdefghij")) for each in run]
+    cached = sum(each.cached_tokens for each in engine.requests)
+    assert cached > 0.5 * sum(each.prompt_tokens for each in engine.requests)
+    assert any([(await rig.served(each)).paused for each in answers])

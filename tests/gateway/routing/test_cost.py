@@ -52,3 +52,8 @@ def test_ties_are_shared_evenly_and_survive_the_loss_of_another_endpoint():
     four, three = choices([11, 222, 3333, 44444]), choices([11, 222, 3333])
     assert max(Counter(four).values()) < 1150
     assert all(old in (new, 44444) for old, new in zip(four, three, strict=True))
+
+
+def test_a_short_new_prompt_also_goes_where_fewer_requests_have():
+    busy, quiet = Candidate(0, recent=120), Candidate(1, recent=100, in_flight=1, queued_tokens=500)
+    assert choose(Demand(50, reply_tokens=64), [busy, quiet]) == 1

@@ -85,7 +85,7 @@ async def test_a_new_replica_learns_what_was_sent_before_it(rig):
     openings = [[POLICY, user(f"I am {n}.")] for n in range(16)]
     homes = [(await rig.chat(*opening)).endpoint for opening in openings]
     newcomer = (await rig.add_gateway()).state
-    await eventually(lambda: sum(newcomer.index.recent(list(set(homes)))) == 16)
+    await eventually(lambda: sum(newcomer.index.recent(list(set(homes)))[0]) == 16)
     for opening, home in zip(openings, homes, strict=True):
         assert (await rig.chat(*opening, assistant("Hi."), user("So?"), via=1)).endpoint == home
 
