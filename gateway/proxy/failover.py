@@ -111,7 +111,7 @@ class Failover:
             self._error = error
         elif not self._overflows:
             self._error = error
-            if error.status < 500 and error.status != 429:
+            if error.status < 500 and error.status not in (404, 429):  # another may have the model
                 self._rules = []
 
     async def _prefill_elsewhere(self, decode: Attempt) -> None:

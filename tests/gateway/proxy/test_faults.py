@@ -89,8 +89,9 @@ async def test_a_request_that_crashes_engines_reaches_two_at_most(rig):
     assert sorted(len(engine.requests) for engine in rig.engines) == [0, 0, 1, 1]
 
 
-async def test_the_last_try_goes_to_the_fallback(rig):
-    await rig.start(engines=3, refusal=(503, {"message": "overloaded"}))
+@pytest.mark.parametrize("status", [503, 404])
+async def test_the_last_try_goes_to_the_fallback(rig, status):
+    await rig.start(engines=3, refusal=(status, {"message": "Not here."}))
     spare = await rig.add_engine()
     await rig.publish(
         destinations=(*rig.catalog.destinations, Destination(name="b", endpoints=(spare.url,))),
