@@ -31,6 +31,7 @@ class SentRequest(Struct, frozen=True, gc=False, kw_only=True):
     completion_tokens: int | None
     protected_segments: int = 0
     lost_prefix: bool = False  # it may share more with earlier requests than `cached_tokens`
+    after_wipe: bool = False  # a flush or a restart came between it and its prefix
 
 
 class Traffic:
@@ -57,6 +58,7 @@ class Traffic:
             completion_tokens=served.completion_tokens,
             protected_segments=served.protected,
             lost_prefix=verdict.reason in _LOSSES or served.cached_tokens is None,
+            after_wipe=verdict.reason in ("flushed", "engine_restarted"),
         )
         with self._lock:
             self._sent.append(sent)

@@ -19,6 +19,13 @@ ERROR_CODES = {
         "Unknown model",
         "No rule gives this key a model of this name. Check the name, and the key's models.",
     ),
+    "previous_response_not_found": Wording(
+        "Unknown previous response",
+        "The response that it continues has expired, was deleted, or was never stored.",
+    ),
+    "item_not_found": Wording(
+        "Unknown item", "An item that it refers to has expired, was deleted, or was never stored."
+    ),
     "context_length_exceeded": Wording(
         "Prompt too long",
         "The prompt, with the reply that it asked for, does not fit the model's context window.",

@@ -5,6 +5,8 @@ nothing shares exactly its `cached_tokens`. For one that did, the count comes fr
 requests that the engines counted up to the same segment, or near it.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -82,12 +84,20 @@ def _estimate(sent: SentRequest) -> int:
 
 
 def _find_parents(prompts: Sequence[Prompt]) -> None:
-    """With no segment in common, the last prompt is the parent: a template's header is shared."""
+    """With no segment in common, the last prompt is the parent: a template's header is shared.
+
+    A prompt from before a flush or a restart is no parent, so that the replay begins cold too.
+    """
+    wiped_until: dict[str, float] = defaultdict(lambda: -math.inf)
     latest: dict[int, Prompt] = {}
     last: dict[str, Prompt] = {}
     for prompt in prompts:
         if hashes := prompt.hashes.tolist():
-            common = sum(map(latest.__contains__, hashes))
+            name = prompt.sent.destination
+            times = [latest[segment].sent.at for segment in hashes if segment in latest]
+            if prompt.sent.after_wipe and times:
+                wiped_until[name] = max(wiped_until[name], times[-1])
+            common = sum(at > wiped_until[name] for at in times)
             prompt.common_segments = common
             prompt.parent = latest[hashes[common - 1]] if common else last.get(prompt.sent.endpoint)
             latest.update(dict.fromkeys(hashes, prompt))

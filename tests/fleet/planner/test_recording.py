@@ -61,6 +61,17 @@ def test_a_prefix_that_was_cached_before_the_recording_is_a_hit():
     assert replayed(*traffic)[1] == (340, 330)
 
 
+def test_traffic_that_is_repeated_after_a_flush_reuses_only_its_own_turns():
+    first, second = (RULES, QUESTION), (RULES, QUESTION, ANSWER, (5, 10))
+    traffic = (
+        sent(0, *first, prompt=150),
+        sent(1, *second, prompt=200, cached=150),
+        sent(2, *first, prompt=150, after_wipe=True),
+        sent(3, *second, prompt=200, **LOST),
+    )
+    assert replayed(*traffic)[2:] == [(150, 0), (200, 150)]
+
+
 def test_a_key_without_skills_reuses_nothing_and_a_missing_count_is_estimated():
     traffic = (
         sent(0, RULES, prompt=400, hashes=b""),
