@@ -50,30 +50,25 @@ class Wait:
         That is `route`, or else leads to an `eligible` endpoint. Raises ApiError or ClientGone.
         """
         queues, request = self._state.queues, self._request
-        endpoint, queue = route.endpoint, queues.destinations.get(route.rule.destination)
+        endpoint, destination = route.endpoint, route.rule.destination
+        queue = queues.destinations.get(destination)
         if request.only_endpoint:
             return route
         if queue is None or endpoint.url not in queue.available:
-            if endpoint.draining or endpoint not in self._router.endpoints.of(
-                route.rule.destination
-            ):
+            if endpoint.draining or endpoint not in self._router.endpoints.of(destination):
                 return None  # it has left since the request was routed
             self._state.update_queues()  # it may have just come up
             if queue is None or endpoint.url not in queue.available:
                 return route  # a last resort, which the queue does not hand out
         event = route.event(Queued, request, self._state.name, time.time())
-        now = time.monotonic()
-        self._ticket = Ticket.of(event, now - self.seconds, queue.counts_room)
+        self._ticket = Ticket.of(event, time.monotonic() - self.seconds, queue.counts_room)
         if queues.start_at_once(self._ticket):
             return route
         if len(queue.oversized) < MAX_OVERSIZED and self._exceeds(route, queue.costs.token_scale):
             queue.oversized.add(request.head.request_id)
             return structs.replace(route, seems_too_long=True)
         self._route, self._rules, self._eligible = route, rules, eligible
-        try:
-            admitted = await self._wait(self._ticket, event)
-        finally:
-            self.seconds += time.monotonic() - now
+        admitted = await self._wait(self._ticket, event)
         if admitted and self._ticket.started_at is None:  # it overflowed
             return await self.until_admitted(admitted, rules, eligible)
         return admitted
@@ -115,8 +110,10 @@ class Wait:
             event, has_cache=ticket.has_cache, excluded=ticket.excluded, waited_seconds=self.seconds
         )
         outcome = self._outcome = asyncio.Future[Route | None]()
+        is_held = False
         try:
             queues.wait(ticket, self, event)
+            is_held = not outcome.done()  # a warm turn, for one, passes those that wait
             if route.rule.overflow_after_seconds is not None:
                 await asyncio.wait([outcome], timeout=route.rule.overflow_after_seconds)
                 while not outcome.done():
@@ -126,6 +123,8 @@ class Wait:
                         await asyncio.wait([outcome], timeout=1.0)  # a fallback may come up
             return await outcome
         finally:
+            if is_held:
+                self.seconds = time.monotonic() - ticket.arrived_at
             self._outcome = None
             del outcome, self._eligible  # both may refer back to this frame or object
             queues.queued_bytes.give_back(key, size)
