@@ -71,7 +71,7 @@ class ConcurrencyLimit:
             self.grows_at = inf
         elif is_starting_all or has_turned_over:
             self._double(now)
-        elif decoding and 2 * silent > decoding:
+        elif (decoding or self._finished) and 2 * silent > decoding:
             self.grows_at = inf  # the silent streams seem to be waiting for the others' places
         elif self._had_knee:
             self.grows_at = inf  # noise may have hidden the knee, so only requests' ends count
