@@ -130,7 +130,9 @@ class Attempt:
             self._has_read, self._last_read_at = False, now
         health, waited = self.endpoint.health, now - self._last_read_at
         silence = waited if self.first_byte_at else min(waited, health.silent_seconds)
-        if health.has_lost(waited) or (self._optional and health.state is not State.HEALTHY):
+        if self.aborted and self.first_byte_at:
+            self.finish()  # its relay is blocked by a client that has stopped reading
+        elif health.has_lost(waited) or (self._optional and health.state is not State.HEALTHY):
             self.is_lost = True
             self.abort(health.detail)
         elif self.is_stream and silence > SILENCE_SECONDS:

@@ -49,6 +49,7 @@ class Wait:
 
         That is `route`, or else leads to an `eligible` endpoint. Raises ApiError or ClientGone.
         """
+        self.close()  # what it had for an earlier try
         queues, request = self._state.queues, self._request
         endpoint, destination = route.endpoint, route.rule.destination
         queue = queues.destinations.get(destination)
@@ -64,7 +65,8 @@ class Wait:
         self._ticket = Ticket.of(event, time.monotonic() - self.seconds, queue.counts_room)
         if queues.start_at_once(self._ticket):
             return route
-        if len(queue.oversized) < MAX_OVERSIZED and self._exceeds(route, queue.costs.token_scale):
+        self._ticket.seems_too_long = self._exceeds(route, queue.costs.token_scale)
+        if self._ticket.seems_too_long and len(queue.oversized) < MAX_OVERSIZED:
             queue.oversized.add(request.head.request_id)
             return structs.replace(route, seems_too_long=True)
         self._route, self._rules, self._eligible = route, rules, eligible

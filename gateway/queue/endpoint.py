@@ -23,6 +23,7 @@ class EndpointState:
         self.url = url
         self.capacity_tokens = capacity_tokens  # None: unknown, so that only places are counted
         self.max_in_flight: int | None = None  # None: learned
+        self.is_degraded = False  # it gets only the turns that no other endpoint can serve
         self.working_set = WorkingSet()
         self.concurrency = ConcurrencyLimit()
         self.requests = 0

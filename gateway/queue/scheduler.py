@@ -78,7 +78,7 @@ class Scheduler:
         oldest = next(iter(self.waiting.turns))
         deadline = oldest.arrived_at + self.max_queue_seconds
         if now >= deadline:
-            allowed = [each for each in available if each.url not in oldest.excluded]
+            allowed = _allowed(oldest, available)
             placed = [it for it in allowed if not it.limit or it.has_place(oldest.places, now)]
             return Decision(oldest, [each.url for each in placed])
         self._learn(now)
@@ -166,16 +166,17 @@ class Scheduler:
         is_first_cold = True
         ahead = islice(self.waiting, LOOKAHEAD), [oldest], islice(self._continuing, LOOKAHEAD)
         for turn in dict.fromkeys(chain(*ahead)) if free else ():
-            allowed = [each for each in free if each.url not in turn.excluded]
-            placed = [each for each in allowed if each.has_place(turn.places, now)]
-            if allowed and not placed:
+            allowed = set(_allowed(turn, available))
+            with_place = [each for each in free if each in allowed]
+            placed = [each for each in with_place if each.has_place(turn.places, now)]
+            if with_place and not placed:
                 return None  # places are kept for it, or requests that need one would starve it
             warm = [each for each in placed if each.holds(turn)]
             unclaimed = [each for each in placed if each not in claimed and each not in warm]
             fitting = [each for each in unclaimed if self._fits(turn, each)]
             if warm:
                 return Decision(turn, [each.url for each in warm + fitting])
-            if not unclaimed or self._waits_for_cache(turn, available, placed, now):
+            if not unclaimed or self._waits_for_cache(turn, allowed, placed, now):
                 continue
             slice_seconds = self._slice_seconds(turn)
             if fitting:
@@ -202,13 +203,13 @@ class Scheduler:
     def _waits_for_cache(
         self,
         turn: Turn,
-        available: Collection[EndpointState],
+        allowed: Collection[EndpointState],
         placed: Sequence[EndpointState],
         now: float,
     ) -> bool:
         """Whether waiting for a place where its prompt is cached still beats a miss elsewhere."""
         home = self.endpoints.get(turn.endpoint)
-        if not turn.has_cache or home in placed or home not in available:
+        if not turn.has_cache or home in placed or home not in allowed:
             return False
         miss_seconds = MISS_WEIGHT * turn.tokens * self.costs.prefill_seconds
         return not self._has_come(turn.arrived_at + miss_seconds, now)
@@ -271,3 +272,8 @@ class Scheduler:
         self.costs.learn(now)
         capacity = max((each.capacity_tokens or 0 for each in self.endpoints.values()), default=0)
         self._conversations.learn(MISS_WEIGHT * capacity * self.costs.prefill_seconds, now)
+
+
+def _allowed(turn: Turn, available: Collection[EndpointState]) -> list[EndpointState]:
+    able = [each for each in available if each.url not in turn.excluded]
+    return [each for each in able if not each.is_degraded] or able

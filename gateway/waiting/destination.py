@@ -18,7 +18,7 @@ class DestinationQueue(Scheduler):
     def __init__(self) -> None:
         super().__init__()
         self.available: dict[str, EndpointState] = {}  # where waiting requests may be sent
-        self.healthy: frozenset[str] = frozenset()
+        self.up: frozenset[str] = frozenset()
         self.counts_room = False  # the size of at least one endpoint's cache is known
         self.waiters: dict[Ticket, Waiter] = {}  # the requests that wait in this gateway
         self.oversized: set[str] = set()  # requests that passed the queue, to be refused
@@ -32,7 +32,7 @@ class DestinationQueue(Scheduler):
     ) -> bool:
         """Returns whether the available endpoints, or their health, have changed."""
         self.max_queue_seconds = settings.max_queue_seconds
-        before = self.available, self.healthy
+        before = self.available, self.up
         # As in routing, a prefill engine gets whole requests only where no other engine is left.
         serving = [each for each in endpoints if not each.draining]
         serving = [each for each in serving if each.role != "prefill"] or serving
@@ -43,14 +43,14 @@ class DestinationQueue(Scheduler):
                 state = states[url] = self.endpoints.get(url) or EndpointState(url)
                 state.capacity_tokens = capacity(endpoint)
                 state.max_in_flight = settings.max_in_flight
+                state.is_degraded = endpoint.health.state is State.DEGRADED
         self.endpoints = states
         up = [each for each in serving if each.health.up]
-        healthy = [each for each in up if each.health.state is State.HEALTHY] or up
-        self.healthy = frozenset(each.url for each in healthy)
+        self.up = frozenset(each.url for each in up)
         # An endpoint's health may be out of date, so with none up, all are tried within limits.
-        self.available = {each.url: states[each.url] for each in healthy or serving}
+        self.available = {each.url: states[each.url] for each in up or serving}
         self.counts_room = any(each.capacity_tokens for each in states.values())
-        return before != (self.available, self.healthy)
+        return before != (self.available, self.up)
 
     def retry_after(self, ticket: Ticket) -> int:
         return min(MAX_RETRY_AFTER, 1 + int(self.expected_wait(ticket)))

@@ -88,8 +88,12 @@ class Queues:
         """Gives up a request's turn or place, if it still has one."""
         if self._tickets.get(ticket.request_id) is ticket:
             self._schedule(self._withdraw(ticket))
-        if ticket.destination in self.destinations:
-            self.destinations[ticket.destination].oversized.discard(ticket.request_id)
+        queue = self.destinations.get(ticket.destination)
+        if queue and ticket.request_id in queue.oversized:
+            queue.oversized.remove(ticket.request_id)
+            following = next((each for each in queue.waiters if each.seems_too_long), None)
+            if following:
+                self._reroute(following)
 
     def first_token(self, request_id: str) -> None:
         ticket = self._tickets.get(request_id)
@@ -226,10 +230,13 @@ class Queues:
             self._remove(ticket)
 
     def _reroute_stranded(self, queue: DestinationQueue) -> None:
-        for ticket, waiter in list(queue.waiters.items()):
-            if queue.healthy <= set(ticket.excluded):
-                waiter.route_again()
-                self._withdraw(ticket)
+        for ticket in list(queue.waiters):
+            if queue.up <= set(ticket.excluded):
+                self._reroute(ticket)
+
+    def _reroute(self, ticket: Ticket) -> None:
+        self.destinations[ticket.destination].waiters[ticket].route_again()
+        self._withdraw(ticket)
 
     def _repeat_announcements(self, now: float) -> None:
         for ticket, (event, repeat_at) in self._announcements.items():

@@ -17,13 +17,14 @@ class Waiter(Protocol):
     def refuse(self, error: ApiError) -> None: ...
 
     def route_again(self) -> None:
-        """No endpoint that it was waiting for is left."""
+        """No endpoint that it was waiting for is left, or it may now pass the queue."""
 
 
 class Ticket(Turn, eq=False, gc=False, kw_only=True):
     request_id: str
     gateway: str
     destination: str
+    seems_too_long: bool = False  # for its model's window
 
     @classmethod
     def of(cls, event: RequestEvent, now: float, counts_room: bool) -> Self:

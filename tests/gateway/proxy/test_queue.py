@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from bus.catalog import Destination, Rule
+from gateway.endpoints.health import State
+from gateway.proxy import attempt
 from gateway.waiting import queued_bytes, queues
 from tests.gateway.rig import dev_key, prose
 from tests.messages import user
@@ -145,6 +147,36 @@ async def with_fallback(rig, **rule):
         ),
     )
     return fallback
+
+
+async def test_any_number_of_prompts_over_the_window_reach_the_fallback_without_waiting(rig):
+    engine = await rig.start(destination={"max_in_flight": 1}, max_model_len=500, fault="stall")
+    fallback = await with_fallback(rig)
+    async with rig.open(HELLO | {"stream": True}), asyncio.timeout(10):
+        answers = await asyncio.gather(*(rig.chat(user(prose(n, 4000))) for n in range(12)))
+        assert {each.endpoint for each in answers} == {fallback.url}
+        engine.resume.set()
+
+
+async def test_a_degraded_endpoint_keeps_its_limit_for_a_model_that_it_alone_has(rig):
+    await rig.add_engine(model="chat", fault="hang")
+    engine = await rig.start(destination={"max_in_flight": 1}, model="base")
+    running = asyncio.create_task(rig.chat(user("first")))
+    await eventually(lambda: engine.active)
+    next(iter(rig.state.endpoints)).health.state = State.DEGRADED
+    rig.state.update_queues()
+    waiting = await queued(rig, "second")
+    assert texts(engine) == ["first"]
+    engine.resume.set()
+    assert [each.status for each in await asyncio.gather(running, waiting)] == [200, 200]
+
+
+async def test_a_client_that_stops_reading_loses_its_place(rig, monkeypatch):
+    monkeypatch.setattr(attempt, "SILENCE_SECONDS", 0.5)
+    engine = await rig.start(destination={"max_in_flight": 1}, reply=("x" * 99_999 + " ") * 300)
+    async with rig.open(HELLO | {"stream": True}), asyncio.timeout(10):
+        engine.reply = "Hello"
+        assert (await rig.chat()).status == 200
 
 
 @pytest.mark.parametrize("seconds", [0, 0.1, 60])

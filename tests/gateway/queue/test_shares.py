@@ -50,6 +50,15 @@ def test_beside_a_flood_another_key_gets_the_next_place(max_in_flight):
     assert len(engine.began) == 257  # the limit left no slot empty
 
 
+def test_the_gap_between_two_streams_of_a_one_slot_engine_does_not_raise_its_limit():
+    engine = SlotEngine(slots=1, seconds=2)
+    for _ in range(256):
+        engine.send()
+    for _ in range(20):
+        engine.run(1)
+        assert engine.endpoint.in_flight <= 16
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_engine_that_takes_everything_is_soon_sent_everything(stream):
     engine = SlotEngine(slots=1000, seconds=5)
