@@ -31,8 +31,8 @@ def test_each_turn_says_why_it_missed(fleet):
     assert through["results"][0]["id"] == chat.request_id
 
     fleet.admin("cache/flush", {"tenant": "misses"})
-    wait_for(lambda: "'misses'" not in str(fleet.admin("cache/tree")))
-    assert record_of(fleet, chat.say("Again.", 1))["miss_reason"] == "evicted"
+    wait_for(lambda: "'tenant': 'misses'" not in str(fleet.admin("cache/tree")))
+    assert record_of(fleet, chat.say("Again.", 1))["miss_reason"] == "flushed"
 
     dated = Conversation(fleet.url, key, f"It is 09:15.\n{rules}").say("Hello.", 1)
     limited = Conversation(fleet.url, static, "Be brief.").say("Hello.", 1).say("Go on.", 1)
