@@ -7,6 +7,7 @@ next replica. A turn that still waits at the end counts in the waits, with its w
 import argparse
 import asyncio
 import contextlib
+import logging
 import random
 import secrets
 import shlex
@@ -16,8 +17,10 @@ from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
+import aiohttp
 import numpy as np
 import uvloop
+from aiohttp import web
 
 from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.gateway import routers
@@ -25,7 +28,9 @@ from benchmarks.peers.flags import scratch
 from benchmarks.peers.servers import vllm
 from benchmarks.rig.canned_engine import MODEL
 from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
+from benchmarks.rig.process import free_port
 from benchmarks.rig.running_fleet import RunningFleet
+from bus.engine import DIRECTIVE_FIELD
 from bus.secret import Secret
 from replay.client import Client, Result, Target
 from replay.workload import Conversation, Turn
@@ -45,27 +50,28 @@ WORDS = "file test line code name type list read open call fix run error value p
 Contenders = dict[str, list[Target]]
 
 
-def turns_of_agent(rng: random.Random) -> Iterator[Turn]:
+def turns_of_agent(rng: random.Random, run: str) -> Iterator[Turn]:
     def message(role: str, words: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(rng.choices(WORDS, k=words))}
 
     while True:
         messages = [message("user", rng.randint(*OPENING_WORDS))]
+        messages[0]["content"] = f"{run} {messages[0]['content']}"
         for _ in range(rng.randint(*SESSION_TURNS)):
             messages += [message("assistant", REPLY_TOKENS), message("user", STEP_WORDS)]
         yield from Conversation(messages).turns()
 
 
 async def measure(targets: Sequence[Target], agents: int, seconds: float) -> str:
-    """Every contender gets the same conversations and pauses, under a new cache salt."""
+    """Every contender gets the same conversations and pauses, behind a first word of its own."""
     results: list[Result] = []
     unanswered: dict[int, float] = {}  # when each agent sent the turn that it is waiting for
-    extra = {"ignore_eos": True, "cache_salt": secrets.token_hex(8)}
+    run, extra = secrets.token_hex(4), {"ignore_eos": True}
 
     async def agent(number: int, clients: Iterator[Client]) -> None:
         pauses = random.Random(-number - 1)
         await asyncio.sleep(number * START_GAP_SECONDS)
-        for turn in turns_of_agent(random.Random(number)):
+        for turn in turns_of_agent(random.Random(number), run):
             unanswered[number] = time.perf_counter()
             result = await next(clients).send(turn)
             if result.error:
@@ -81,7 +87,8 @@ async def measure(targets: Sequence[Target], agents: int, seconds: float) -> str
             async with asyncio.timeout(seconds):
                 await asyncio.gather(*(agent(number, clients) for number in range(agents)))
         ended = time.perf_counter()
-        await next(clients).send(next(turns_of_agent(random.Random())))  # the engine is idle again
+        last = next(turns_of_agent(random.Random(), run))
+        await next(clients).send(last)  # once it is answered, the engine is idle again
     waits = [each.first_token or each.seconds for each in results]
     waits += [ended - sent_at for sent_at in unanswered.values()]
     cached = sum(each.cached_tokens or 0 for each in results)
@@ -91,13 +98,11 @@ async def measure(targets: Sequence[Target], agents: int, seconds: float) -> str
     return f"{len(results):5} turns, {hits:4.0%} hits, first token {first_token}"
 
 
-async def sglang_routers(
-    stack: contextlib.AsyncExitStack, venv: Path, engine: str, key: str
-) -> list[Target]:
+async def sglang_routers(stack: contextlib.AsyncExitStack, venv: Path, engine: str) -> list[Target]:
     started = [
         await stack.enter_async_context(routers.sglang_router(venv, [engine])) for _ in range(2)
     ]
-    return [Target(each.url, key, MODEL) for each in started]
+    return [Target(each.url, model=MODEL) for each in started]
 
 
 @contextlib.asynccontextmanager
@@ -112,9 +117,37 @@ async def on_vllm(options: argparse.Namespace) -> AsyncIterator[Contenders]:
         engine = stack.enter_context(vllm(options.vllm, model, folder, count_cores(), *flags))
         fleet = await stack.enter_async_context(routers.ace([engine.url], 2))
         yield {
-            "sglang-router": await sglang_routers(stack, options.sglang_router, engine.url, ""),
+            "sglang-router": await sglang_routers(stack, options.sglang_router, engine.url),
             "ACE Fleet": [Target(each.url, routers.KEY, MODEL) for each in fleet.routers],
         }
+
+
+@contextlib.asynccontextmanager
+async def with_directive(engine: str) -> AsyncIterator[str]:
+    """A relay to an ACE engine, which caches only under a directive. sglang-router drops that."""
+    headers = {"Authorization": f"Bearer {Secret(routers.SECRET_KEY).engine_token}"}
+    directive = {DIRECTIVE_FIELD: {"namespace": "peer", "tenant": "peer"}}
+
+    async def relay(request: web.Request) -> web.StreamResponse:
+        body = await request.json() | directive if request.can_read_body else None
+        async with session.request(request.method, engine + request.path, json=body) as reply:
+            response = web.StreamResponse(status=reply.status)
+            response.content_type = reply.content_type
+            await response.prepare(request)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+        return response
+
+    app, port = web.Application(), free_port()
+    app.router.add_route("*", "/{path:.*}", relay)
+    runner = web.AppRunner(app, handler_cancellation=True)
+    async with aiohttp.ClientSession(headers=headers) as session:
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            await runner.cleanup()
 
 
 @contextlib.asynccontextmanager
@@ -126,16 +159,16 @@ async def on_ace_engine(options: argparse.Namespace) -> AsyncIterator[Contenders
         flags = f"--model={SMALL_MODEL}", f"--kv-tokens={CACHE_TOKENS}"
         fleet = stack.enter_context(RunningFleet(folder, *flags, environment=environment))
         second = await stack.enter_async_context(routers.gateway(environment, page="/readyz"))
-        engine, token = fleet.admin("endpoints")["results"][0]["url"], Secret(routers.SECRET_KEY)
+        engine = fleet.admin("endpoints")["results"][0]["url"]
+        engine = await stack.enter_async_context(with_directive(engine))
         yield {
-            "sglang-router": await sglang_routers(
-                stack, options.sglang_router, engine, token.engine_token
-            ),
+            "sglang-router": await sglang_routers(stack, options.sglang_router, engine),
             "ACE Fleet": [Target(url, fleet.key) for url in (fleet.url, second.url)],
         }
 
 
 async def main(options: argparse.Namespace) -> None:
+    logging.getLogger("aiohttp.server").disabled = True  # sglang-router tries gRPC on each engine
     async with (on_vllm if options.vllm else on_ace_engine)(options) as contenders:
         for agents in options.agents:
             for name, targets in contenders.items():
