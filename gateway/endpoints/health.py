@@ -99,7 +99,7 @@ class Health:
         return is_known and min(waited_seconds, self.silent_seconds) > self._stall_seconds()
 
     def tick(self, work: Work) -> None:
-        """Call it several times a second."""
+        """Call it at least once a second."""
         self._work = work
         is_idle = not (work.requests or self._owes_reply or self.state in _SILENT)
         if self._has_progress or is_idle:

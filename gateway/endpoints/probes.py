@@ -20,6 +20,7 @@ CHECK_SECONDS = 3.0
 MISSES_TO_FAIL = 2
 LISTING_INTERVAL = 10.0
 METRICS_INTERVAL = 2.0
+IDLE_METRICS_INTERVAL = 5.0
 NO_METRICS_INTERVAL = 60.0
 PAGE_BYTES = 8 << 20
 
@@ -49,27 +50,24 @@ class Prober:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in (self._check_pages, self._follow_metrics, self._watch_requests):
-                tasks.create_task(loop())
-            await self._send_canaries()
+            tasks.create_task(self._check_pages())
+            tasks.create_task(self._follow_metrics())
+            await self._watch_requests(tasks)
 
-    async def _watch_requests(self) -> None:
-        endpoint = self._endpoint
+    async def _watch_requests(self, tasks: asyncio.TaskGroup) -> None:
+        endpoint, health = self._endpoint, self._health
+        canary: asyncio.Task[None] | None = None
         while True:
             running, in_fleet = list(endpoint.running), self._fleet_in_flight()
             streams = sum(request.is_stream for request in running)
             prefill_tokens = max((request.prefill_tokens for request in running), default=0)
-            self._health.tick(Work(len(running), streams >= in_fleet, prefill_tokens))
+            health.tick(Work(len(running), streams >= in_fleet, prefill_tokens))
             for request in running:
                 request.check_timeouts(time.monotonic())
+            if (canary is None or canary.done()) and health.wants_canary():
+                canary = tasks.create_task(send_canary(endpoint))
             endpoint.transport.close_idle()
-            await asyncio.sleep(TICK_SECONDS)
-
-    async def _send_canaries(self) -> None:
-        while True:
-            if self._health.wants_canary():
-                await send_canary(self._endpoint)
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS if running or not health.up else UP_INTERVAL)
 
     async def _check_pages(self) -> None:
         endpoint, health = self._endpoint, self._health
@@ -140,12 +138,14 @@ class Prober:
         """An idle engine is left alone, unless its metrics tell of restarts: it may be asleep."""
         endpoint = self._endpoint
         await endpoint.probed.wait()
-        attempts_seen = -1
+        attempts_seen, idle_read_at = -1, 0.0
         while True:
-            interval = METRICS_INTERVAL
             is_in_use = endpoint.running or endpoint.attempts != attempts_seen
-            if endpoint.dialect.progress_counters and (is_in_use or self._started):
+            is_due = self._started and time.monotonic() >= idle_read_at
+            interval = METRICS_INTERVAL
+            if endpoint.dialect.progress_counters and (is_in_use or is_due):
                 attempts_seen = endpoint.attempts
+                idle_read_at = time.monotonic() + IDLE_METRICS_INTERVAL
                 with contextlib.suppress(UpstreamError):
                     status, body = await self._fetch("/metrics")
                     self._apply_metrics(body)

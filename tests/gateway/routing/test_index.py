@@ -186,7 +186,8 @@ async def test_vllms_metrics_give_its_capacity_and_its_restarts(rig, monkeypatch
         return {"/metrics": (200, f"{config}\nprocess_start_time_seconds {started}\n")}
 
     monkeypatch.setattr(probes, "UP_INTERVAL", 0.02)
-    monkeypatch.setattr(probes, "METRICS_INTERVAL", 0.0)
+    monkeypatch.setattr(probes, "METRICS_INTERVAL", 0.02)
+    monkeypatch.setattr(probes, "IDLE_METRICS_INTERVAL", 0.0)
     engine = await rig.start(pages=metrics(1))
     await eventually(lambda: next(iter(rig.state.endpoints)).capacity_tokens)
     await rig.chat()
