@@ -36,7 +36,7 @@ def test_every_model_is_watched_or_known_not_to_be_configuration():
 def test_rest_pages_and_commands_are_logged_alike(api, console):
     key = api.create("dev_keys", name="bot", rpm=10)["id"]
     assert latest(api, "user", "token", "via", "action") == ("admin", "admin", "api", "created")
-    console.post(f"/keys/{key}/", {"name": "bot", "rpm": "20"})
+    console.post(f"/keys/{key}/", {"name": "bot", "tenant": "default", "rpm": "20"})
     assert latest(api, "user", "token", "via") == ("admin", "", "console")
     assert latest(api, "kind", "name", "before", "after") == (
         *("dev_key", "bot"),
