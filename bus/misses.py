@@ -18,7 +18,7 @@ Reason = Literal[
     "prompt_changed",
     "first_seen",
 ]
-CandidateStatus = Literal["chosen", "weighed", "failed", "down", "draining", "standby"]
+CandidateStatus = Literal["chosen", "weighed", "failed", "down", "draining", "standby", "skipped"]
 ChangeKind = Literal["time_or_id", "tools_reordered", "tools_changed", "history_trimmed", "edited"]
 SpanState = Literal["reused", "unreported", "lost", "changed", "repeated", "new"]
 

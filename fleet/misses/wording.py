@@ -60,6 +60,7 @@ _ABSENCES = {
     "down": ("was down", "If you did not stop it, look in its log."),
     "draining": ("was draining", ""),
     "standby": ("is only a fallback", ""),
+    "skipped": ("was too busy to take it, or lacked its model or window", ""),
     "unindexed": ("the gateway's index had no record of that", ""),
     "unlisted": ("was not among the endpoints considered", ""),
 }

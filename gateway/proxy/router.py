@@ -228,5 +228,7 @@ def _why_unscored(
         return "draining"
     if endpoint in failed:
         return "failed"
+    if not endpoint.health.up:
+        return "down"
     is_peer = endpoint.address.destination == chosen.destination and endpoint.role != "prefill"
-    return "down" if is_peer or not endpoint.health.up else "standby"
+    return "skipped" if is_peer else "standby"

@@ -108,6 +108,8 @@ async def test_only_the_endpoints_that_list_a_model_get_it(rig, listed):
     await rig.publish(rules=(Rule(id=1, model_alias="*", destination="pool"),))
     answers = [await rig.chat(user(f"{n}?"), model="adapter") for n in range(10)]
     assert {answer.endpoint for answer in answers} == {with_adapter.url}
+    scores = (await rig.served(answers[0])).considered
+    assert sorted(each.standing for each in scores) == ["chosen", "skipped"]
     await with_adapter.stop()
     assert (await rig.chat(model="adapter")).status == 503
 
