@@ -19,10 +19,9 @@ from bus.topics import CONTROL_QUEUE, USAGE
 log = logging.getLogger(__name__)
 
 
-def _send_every(app: Celery, task: str, seconds: float) -> None:
+def _send_every(app: Celery, task: str, seconds: float, stopped: threading.Event) -> None:
     """Celery's own scheduler goes by the wall clock, and sends nothing after that is set back."""
-    while True:
-        time.sleep(seconds)
+    while not stopped.wait(seconds):
         try:
             # Any run does all the work that waits, so runs that pile up in an outage are dropped.
             app.send_task(task, queue=CONTROL_QUEUE, expires=max(10, seconds))
@@ -37,9 +36,13 @@ def main() -> int:
 
     _keep_connections()
     app = start_celery()
+    stopped = threading.Event()
     for task, seconds in SCHEDULE.items():
-        threading.Thread(target=_send_every, args=(app, task, seconds), daemon=True).start()
+        threading.Thread(
+            target=_send_every, args=(app, task, seconds, stopped), daemon=True
+        ).start()
     status = run_worker(app, CONTROL_QUEUE)
+    stopped.set()
     with suppress(BusError):
         _store_last_usage()
     return status
