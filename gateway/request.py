@@ -14,12 +14,13 @@ from bus.engine import Hold
 from bus.grant import Grant
 from bus.secret import Secret
 from gateway.apis import APIS, ClientApi
+from gateway.dialects.dialect import CHAT
 from gateway.errors import BadRequest
 from gateway.limits.uploads import QUICK_BODY_BYTES
 from gateway.prompt import sessions
 from gateway.prompt.end_users import end_user_hash
 from gateway.prompt.fields import Fields, parse, raw, read
-from gateway.prompt.json_limits import is_light
+from gateway.prompt.json_limits import MAX_VALUES, is_light
 from gateway.prompt.repairs import repaired
 from gateway.prompt.segments import Prompt, segment
 from gateway.routing.rules import RoutingTable
@@ -119,9 +120,9 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
         return structs.replace(self, fields=fields, stream=False, session=None, is_prefill=True)
 
 
-def is_quick(body: bytes) -> bool:
-    """Whether the body may be parsed on the event loop."""
-    if len(body) <= _QUICK_VALUES:
+def is_quick(head: RequestHead, body: bytes) -> bool:
+    """Whether the body may be parsed on the event loop. Plain chat is read a message at a time."""
+    if len(body) <= (MAX_VALUES if head.path == CHAT else _QUICK_VALUES):
         return True
     return len(body) <= QUICK_BODY_BYTES and is_light(body, _QUICK_VALUES)
 

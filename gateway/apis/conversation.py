@@ -149,9 +149,11 @@ def check_size(count: int, limit: int, what: str) -> None:
 def as_arguments(value: object) -> str:
     """Encodes a tool call's arguments, with the spacing that models generate."""
     encoded = msgspec.json.encode(value)
-    if len(encoded) > MAX_TEXT_BYTES and not encoded.isascii():
+    if len(encoded) <= MAX_TEXT_BYTES:
+        return msgspec.json.format(encoded, indent=0).decode()
+    if not encoded.isascii():
         raise too_much_text()
-    return msgspec.json.format(encoded, indent=0).decode()
+    return encoded.decode()  # spacing it would pause the streams
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 Decoding holds Python's lock from start to end, and an object takes many times its JSON's size.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,8 +21,8 @@ MAX_DIGITS = 256  # the time to convert a number grows with the square of its le
 _SMALL = 4096  # below this, numpy's overhead is more than its gain
 _SLAB = 1 << 18
 _LONG_STRING = 256
-_STRIDE = 16
-_SAMPLED_DIGITS = re.compile(rb"\d{%d}" % (MAX_DIGITS // _STRIDE))
+_STRIDE = 32
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE, _COMMA, _COLON, _SPACE, _ZERO, _NINE = b'"\\{},: 09'
 _FOLD = 0x20  # setting this bit turns [ into {, and ] into }
 
@@ -64,7 +63,8 @@ def is_light(body: bytes, values: int) -> bool:
     """Whether a quick look, blind to strings, shows at most these values and no long number."""
     commas = sum(np.count_nonzero(piece == _COMMA) for piece in _pieces(body))
     most_values = 2 * (commas + _count_brackets(body))  # each may have a key
-    return bool(most_values <= values) and not _SAMPLED_DIGITS.search(body[::_STRIDE])
+    sample = body[::_STRIDE].translate(_DIGITS_AS_ZEROS)
+    return bool(most_values <= values) and b"0" * (MAX_DIGITS // _STRIDE) not in sample
 
 
 def weigh(body: bytes) -> Weight:

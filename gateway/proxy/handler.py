@@ -130,7 +130,7 @@ class RequestHandler:
         return plain or b""
 
     async def _parse(self, body: bytes) -> ParsedRequest:
-        if is_quick(body):
+        if is_quick(self._head, body):
             return self._parse_body(body)
         return await self._in_thread(self._parse_body, body)
 
