@@ -23,6 +23,8 @@ DETECTION_SECONDS = 1.0
 FIRST_BYTE_SECONDS = 3600.0
 SILENCE_SECONDS = 600.0  # in a stream, or at its endpoint before the stream's first byte
 PREFILL_PER_REPLY_TOKEN = 8  # with more prefill, a plain reply's time says little of decode speed
+MAX_HELD_BYTES = 64 << 10  # of a stream, until its first event shows whether it has failed
+_FIRST_EVENT = re.compile(rb"data:[^\r\n]*+[\r\n]")
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
 
 
@@ -167,7 +169,7 @@ class Attempt:
         endpoint = self.endpoint
         if self.stream and (error := self.stream.error):
             if is_engines_fault(refusal(*error, dialect=endpoint.dialect)):
-                endpoint.health.failed()
+                endpoint.health.broke_stream("the engine sent an error event")
             return
         endpoint.health.succeeded(streamed=self.stream is not None)
         endpoint.last_served = self._target
@@ -179,6 +181,15 @@ class Attempt:
         chunk = await self._call.read()
         self._has_read = True
         return chunk
+
+    async def _read_first_event(self, start: bytes) -> bytes:
+        """An engine's own keep-alives do not begin its reply, so another may yet be tried."""
+        while len(start) < MAX_HELD_BYTES and not _FIRST_EVENT.search(start):
+            chunk = await self._read() if start else b""
+            if not chunk:
+                raise UpstreamError("it ended the stream before its first event")
+            start += chunk
+        return start
 
     async def _call_engine(self, fixups: RequestFixups) -> bytes:
         request, endpoint, head = self._request, self.endpoint, self._request.head
@@ -204,15 +215,14 @@ class Attempt:
             body = await call.read_rest(body)
             if status == 200 and not _looks_whole(body):
                 raise UpstreamError("its reply is cut short, or is not JSON")
-        elif not body:
-            raise UpstreamError("it ended the stream before its first event")
-        elif failure := ERROR_EVENT.match(body):
-            call.abort("it failed")
-            status, body = status_of_event(failure[1]), failure[1]
         else:
-            self.stream = EventReader(
-                bool(request.stream_options.get("include_usage")), hides_reuse
-            )
+            body = await self._read_first_event(body)
+            if failure := ERROR_EVENT.match(body, body.find(b"data:")):
+                call.abort("it failed")
+                status, body = status_of_event(failure[1]), failure[1]
+            else:
+                shows_usage = bool(request.stream_options.get("include_usage"))
+                self.stream = EventReader(shows_usage, hides_reuse)
         if 200 <= status < 300:
             return without_reuse(body) if hides_reuse and not is_stream else body
         body = endpoint.redaction.of_error(body)

@@ -43,7 +43,9 @@ def is_engines_fault(error: ApiError) -> bool:
 def status_of_event(data: bytes) -> int:
     """The status that an error event stands for."""
     code = re.search(rb'"code":\s*([45]\d\d)\b', data)
-    return int(code[1]) if code else 500
+    if code:
+        return int(code[1])
+    return 400 if re.search(rb'"type":\s*"invalid_request_error"', data) else 500
 
 
 def _read(body: bytes) -> tuple[str, dict[str, object]]:

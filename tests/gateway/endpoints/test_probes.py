@@ -53,6 +53,17 @@ async def test_an_endpoint_that_breaks_every_stream_is_ejected_until_it_stops(ri
     await eventually(lambda: rig.status_of(broken).healthy)
 
 
+@pytest.mark.parametrize(
+    ("kind", "problem"), [(b"server_error", "ejected"), (b"invalid_request_error", "")]
+)
+async def test_a_stream_that_ends_with_the_engines_own_fault_is_broken(rig, kind, problem):
+    script = [b'data: {"choices": []}\n\n', b'data: {"error": {"type": "%b"}}\n\n' % kind]
+    engine = await rig.start(script=script)
+    for _ in range(3):
+        await rig.chat(stream=True)
+    assert rig.status_of(engine).problem == problem
+
+
 @pytest.mark.parametrize(("status", "problem"), [(500, "ejected"), (401, "unauthorized")])
 async def test_failures_that_a_canary_confirms_take_an_endpoint_out(rig, status, problem):
     engine = await rig.start(refusal=(status, {"error": {"message": "No."}}))

@@ -83,6 +83,15 @@ async def test_a_stream_that_breaks_ends_with_an_error_event_and_no_retry(rig, s
     assert (await rig.usage(1))[0].status == 502
 
 
+@pytest.mark.parametrize("ending", [[], [b'data: {"err', b'or": {"code": 500}}\n\n']])
+async def test_a_stream_that_fails_after_only_keep_alives_is_tried_elsewhere(rig, ending):
+    await rig.start(engines=2, token_seconds=0.01)
+    home, other, question = await home_and_other(rig)
+    home.script = [b": ping\n\n", *ending]
+    answer = await rig.chat(question, stream=True)
+    assert (answer.endpoint, answer.events[-1]) == (other.url, "[DONE]")
+
+
 async def test_a_request_that_crashes_engines_reaches_two_at_most(rig):
     await rig.start(engines=4, fault="drop")
     assert (await rig.chat()).status == 502
