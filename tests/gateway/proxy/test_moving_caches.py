@@ -80,6 +80,7 @@ def test_a_session_holds_its_path_until_its_own_tenant_closes_it(fleet):
     other = fleet.new_key("other")
     for key in (fleet.key, other):
         assert Turn(fleet, question(0), key=key, session_id="one name").cached == 0
+        Turn(fleet, question(0), key=key, session_id="one name")  # a first turn holds nothing
     wait_for(lambda: held() == {"default", "other"})
     call(fleet, "DELETE", "v1/sessions/one%20name", other)
     wait_for(lambda: held() == {"default"})
