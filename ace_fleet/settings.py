@@ -98,6 +98,7 @@ MIDDLEWARE = [
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "fleet.pages.editor.drafts.KeepDrafts",
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
     "fleet.access.roles.PageRoles",
     "fleet.audit.log.audit_middleware",

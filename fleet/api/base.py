@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from django.db.models import Q
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ModelViewSet
 
 from fleet.catalog.publish import NOT_IN_FORCE, config_transaction, publish
 from fleet.catalog.removal import remove
+from fleet.models.keys import EVERY_KEY
 from fleet.serializers.fields import validated
 
 
@@ -31,20 +33,23 @@ class ConfigurationViewSet(ModelViewSet[Any]):
     lookup_value_regex = r"\d{1,18}"
     in_catalog = True  # False: changes need no publish, and apply even without Redis
 
+    def keys_touched(self) -> Q:
+        return EVERY_KEY
+
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with config_transaction():
+        with config_transaction(self.keys_touched()):
             serializer = validated(self.get_serializer(data=request.data))
             serializer.save()
         return self._published(Response(with_warnings(serializer), status=201))
 
     def update(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with config_transaction():
+        with config_transaction(self.keys_touched()):
             serializer = self.get_serializer(self.get_object(), data=request.data, partial=True)
             validated(serializer).save()
         return self._published(Response(with_warnings(serializer)))
 
     def destroy(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        with config_transaction():
+        with config_transaction(self.keys_touched()):
             remove(self.get_object())
         return self._published(Response(status=204))
 

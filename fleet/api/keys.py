@@ -1,5 +1,6 @@
 """/dev_keys and /dev_key/skills: who may send requests, and what the cache does for them."""
 
+from django.db.models import Q
 from drf_spectacular.utils import extend_schema
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -17,11 +18,14 @@ class DevKeyViewSet(ConfigurationViewSet):
     queryset = DevKey.unrevoked()
     serializer_class = DevKeySerializer
 
+    def keys_touched(self) -> Q:
+        return DevKey.only(self.kwargs.get("pk"))
+
     @extend_schema(request=None)
     @action(["post"], detail=True)
     def rotate(self, request: Request, pk: str) -> Response:
         """Replaces the secret at once. Only this reply holds the new one, as `key`."""
-        with config_transaction():
+        with config_transaction(self.keys_touched()):
             key = self.get_object()
             key.rotate()
         return published(Response(DevKeySerializer(key).data))
@@ -36,9 +40,9 @@ class SkillsView(APIView):
         return _skills(choice.validated_data["dev_key"])
 
     def post(self, request: Request) -> Response:
-        change = SkillsChange(data=request.data)
-        with config_transaction():
-            change.is_valid(raise_exception=True)
+        chosen = validated(SkillsChange(data=request.data)).validated_data["dev_key"]
+        with config_transaction(DevKey.only(chosen.pk)):
+            change = validated(SkillsChange(data=request.data))  # again, now under the lock
             key = change.update(change.validated_data["dev_key"], change.validated_data["skills"])
         return published(_skills(key))
 

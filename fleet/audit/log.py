@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import timedelta
 
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
@@ -33,19 +34,19 @@ def audit_middleware(get_response: View) -> View:
 
 
 @contextmanager
-def audited() -> Iterator[list[Change]]:
+def audited(keys: Q) -> Iterator[list[Change]]:
     """Logs what the block changes. The list is filled at the end of the outermost such block."""
     changes: list[Change] = []
     if _auditing.get():
         yield changes
         return
-    before = snapshot()
+    before = snapshot(keys)
     earlier = _auditing.set(True)
     try:
         yield changes
     finally:
         _auditing.reset(earlier)
-    changes += differences(before, snapshot())
+    changes += differences(before, snapshot(keys))
     record(*changes)
 
 

@@ -1,11 +1,10 @@
 """Takes a snapshot of the audited models. A new model field is included automatically."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from fleet import models
 from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
@@ -50,10 +49,7 @@ class WatchedKeys(Watched):
     """A key's `models` are rows of another table."""
 
     def read(self) -> Iterator[tuple[int, Stored]]:
-        names = defaultdict(list)
-        rows = models.AllowedModel.objects.values_list("dev_key", "alias__name", "pattern")
-        for key, alias, pattern in rows:
-            names[key].append(alias or pattern)
+        names = models.AllowedModel.names_by_key(self.objects)
         for pk, stored in super().read():
             yield pk, Stored(stored.name, stored.fields | {"models": names[pk]})
 
@@ -76,5 +72,10 @@ WATCHED = (
 )
 
 
-def snapshot() -> Snapshot:
-    return {(each.kind, pk): stored for each in WATCHED for pk, stored in each.read()}
+def snapshot(keys: Q) -> Snapshot:
+    """Of the dev keys, which may be many, it reads only those that match `keys`."""
+    watched = (
+        replace(each, objects=each.objects.filter(keys)) if isinstance(each, WatchedKeys) else each
+        for each in WATCHED
+    )
+    return {(each.kind, pk): stored for each in watched for pk, stored in each.read()}

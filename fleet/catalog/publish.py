@@ -7,6 +7,7 @@ from typing import cast
 
 import msgspec
 from django.db import transaction
+from django.db.models import Q, QuerySet
 
 from bus import catalog as wire
 from bus.link import BusError
@@ -15,6 +16,7 @@ from fleet import models
 from fleet.audit.changes import Change
 from fleet.audit.log import audited
 from fleet.clients.bus import on_bus
+from fleet.models.keys import EVERY_KEY
 
 NOT_IN_FORCE = (
     "Saved, but not yet in force: Redis cannot be reached. "
@@ -23,11 +25,14 @@ NOT_IN_FORCE = (
 
 
 @contextmanager
-def config_transaction() -> Iterator[list[Change]]:
-    """Wraps every configuration change, to make it atomic, serialized and audited."""
+def config_transaction(keys: Q = EVERY_KEY) -> Iterator[list[Change]]:
+    """Wraps every configuration change, to make it atomic, serialized and audited.
+
+    A change to one dev key names it in `keys`, so that the audit need not read the others.
+    """
     with transaction.atomic():
         models.Installation.objects.update(catalog_version=secrets.token_hex(8))  # locks the row
-        with audited() as changes:
+        with audited(keys) as changes:
             yield changes
 
 
@@ -50,7 +55,7 @@ def build_catalog(version: str = "") -> wire.Catalog:
     deployments = models.Deployment.objects.select_related("destination")
     return wire.Catalog(
         version=version,
-        keys=tuple(map(catalog_key, models.DevKey.unrevoked().order_by("id"))),
+        keys=catalog_keys(),
         aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
         rules=catalog_rules(),
         destinations=tuple(map(_destination, destinations.order_by("id"))),
@@ -70,18 +75,27 @@ def catalog_rules() -> tuple[wire.Rule, ...]:
 
 
 def catalog_key(key: models.DevKey) -> wire.DevKey:
-    return wire.DevKey(
-        id=key.pk,
-        name=key.name,
-        digest=key.digest,
-        tenant=key.tenant.name,
-        skills=wire.Skills(key.prefix_kv_cache, key.radix_cache_attention),
-        models=tuple(key.models),
-        rpm=key.rpm,
-        tpm=key.tpm,
-        max_concurrent=key.max_concurrent,
-        priority=cast(wire.Priority, key.priority),
-        expires_at=key.expires_at.timestamp() if key.expires_at else None,
+    return _keys(models.DevKey.objects.filter(pk=key.pk))[0]
+
+
+def catalog_keys(keys: Q = EVERY_KEY) -> tuple[wire.DevKey, ...]:
+    return _keys(models.DevKey.unrevoked().filter(keys).order_by("id"))
+
+
+def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
+    """Reads plain rows, since building the model objects takes several times as long."""
+    allowed = models.AllowedModel.names_by_key(stored)
+    as_stored = ("id", "name", "digest", "rpm", "tpm", "max_concurrent", "priority")
+    skills = ("prefix_kv_cache", "radix_cache_attention")
+    return tuple(
+        wire.DevKey(
+            **{name: row[name] for name in as_stored},
+            tenant=row["tenant__name"],
+            skills=wire.Skills(**{name: row[name] for name in skills}),
+            models=tuple(allowed[row["id"]]),
+            expires_at=row["expires_at"] and row["expires_at"].timestamp(),
+        )
+        for row in stored.values(*as_stored, *skills, "tenant__name", "expires_at")
     )
 
 

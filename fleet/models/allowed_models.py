@@ -1,5 +1,6 @@
 """The models that a dev key is limited to."""
 
+from collections import defaultdict
 from typing import Any
 
 from django.db import models
@@ -22,6 +23,15 @@ class AllowedModel(models.Model):
 
     def __str__(self) -> str:
         return self.alias.name if self.alias else self.pattern
+
+    @staticmethod
+    def names_by_key(keys: models.QuerySet[DevKey]) -> defaultdict[int, list[str]]:
+        """The `models` of many keys, by id, in one query that builds no objects."""
+        names = defaultdict(list)
+        rows = AllowedModel.objects.filter(dev_key__in=keys)
+        for key, alias, pattern in rows.values_list("dev_key", "alias__name", "pattern"):
+            names[key].append(alias or pattern)
+        return names
 
     @staticmethod
     def replace(key: DevKey, names: list[str]) -> None:

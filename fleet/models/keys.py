@@ -9,6 +9,7 @@ from django.utils import timezone
 from bus.secret import credential_digest
 
 DEFAULT_TENANT = "default"
+EVERY_KEY = db.Q()
 
 
 class Tenant(db.Model):
@@ -57,6 +58,13 @@ class DevKey(db.Model):
     def unrevoked(cls) -> db.QuerySet["DevKey"]:
         keys = cls.objects.filter(revoked_at=None)
         return keys.select_related("tenant").prefetch_related("allowed__alias")
+
+    @classmethod
+    def only(cls, pk: int | str | None) -> db.Q:
+        """A filter for one key, or with None for the keys that are created from now on."""
+        if pk is None:
+            return db.Q(pk__gt=cls.objects.aggregate(last=db.Max("pk", default=0))["last"])
+        return db.Q(pk=pk)
 
     @property
     def models(self) -> list[str]:

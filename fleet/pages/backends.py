@@ -18,7 +18,7 @@ from fleet.pages.destination_status import statuses
 from fleet.pages.editor import FormPage, announce
 from fleet.pages.listing import names
 from fleet.serializers.backends import BackendSerializer
-from fleet.serializers.checks import different_models
+from fleet.serializers.checks import different_models, unlisted_model
 from fleet.serializers.endpoints import DrainSerializer
 from fleet.serializers.fields import Strict
 from fleet.serializers.warnings import likely_typo, listed
@@ -65,9 +65,11 @@ class AddEnginePage(FormPage):
         alias, url = change["model_alias"], change["endpoint"]
         found = likely_typo(ModelAlias, alias)
         known = Destination.objects.filter(name=change["destination"]).first()
+        api_key = change.get("encrypted_api_key", "")
         if known is None:
-            return found
-        api_key, others = change.get("encrypted_api_key", ""), known.endpoints
+            upstream_model = change.get("upstream_model")
+            return found + (unlisted_model(url, api_key, upstream_model) if upstream_model else [])
+        others = known.endpoints
         if url not in others and known.aliases and alias not in known.aliases:
             found.append(
                 f"“{known}” serves {listed(known.aliases)}. All its endpoints would then answer "

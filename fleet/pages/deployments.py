@@ -17,13 +17,13 @@ from fleet.catalog.publish import config_transaction
 from fleet.deployments import actions
 from fleet.endpoints.status import Endpoint, Presence, Replica, endpoints, overall_state, replicas
 from fleet.models import Deployment, ModelAlias
-from fleet.pages.editor import Editor, announce
+from fleet.pages.editor import Editor, Routes, Unaccepted, announce, require_accepted
 from fleet.pages.forms import Form, Input
 from fleet.pages.listing import names, page_of
 from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.fields import Name
 from fleet.serializers.options import DEFAULTS, chosen, options_of
-from fleet.serializers.warnings import likely_typo
+from fleet.serializers.warnings import likely_typo, listed
 
 _DEPLOYMENTS = Deployment.objects.select_related("destination")
 _WITH_ALIASES = _DEPLOYMENTS.prefetch_related("destination__rules__model_alias")
@@ -127,16 +127,20 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def scale(request: HttpRequest, pk: int) -> HttpResponse:
     """Scale, Stop and Start. Scale is a form of one input, and may meet a conflict like any."""
-    with config_transaction():
-        deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
-        form = Form([_REPLICAS], {"replicas": deployment.replicas}, request.POST)
-        change = form.payload(defaults=deployment)
-        if "start" in request.POST:
-            change = {"replicas": deployment.replicas or deployment.starting_replicas}
-        serializer = DeploymentSerializer(deployment, change, partial=True)
-        errors = form.errors() or ({} if serializer.is_valid() else serializer.errors)
-        if not errors:
-            serializer.save()
+    try:
+        with config_transaction():
+            deployment = get_object_or_404(_DEPLOYMENTS, pk=pk)
+            form = Form([_REPLICAS], {"replicas": deployment.replicas}, request.POST)
+            change = form.payload(defaults=deployment)
+            if "start" in request.POST:
+                change = {"replicas": deployment.replicas or deployment.starting_replicas}
+            serializer = DeploymentSerializer(deployment, change, partial=True)
+            errors = form.errors() or ({} if serializer.is_valid() else serializer.errors)
+            if not errors:
+                _save_count(request, deployment, serializer)
+    except Unaccepted as stop:
+        context = {"section": "deployments", "target": deployment, "warnings": stop.warnings}
+        return render(request, "deployments/stop.html", context)
     if errors:
         messages.error(request, f"Replicas: {errors['replicas'][0]}")
     elif not change:
@@ -146,6 +150,16 @@ def scale(request: HttpRequest, pk: int) -> HttpResponse:
     else:
         announce(request, f"Stopping {deployment}. Its running requests finish first.")
     return redirect("deployments-detail", pk)
+
+
+def _save_count(request: HttpRequest, deployment: Deployment, change: DeploymentSerializer) -> None:
+    """Raises Unaccepted for a stop that affects a model, until its page has said so."""
+    before, was_running = Routes(), deployment.replicas > 0
+    change.save()
+    aliases = deployment.destination.aliases
+    if was_running and deployment.replicas == 0 and aliases:
+        no_fallback = f"It will no longer be there as a fallback for {listed(aliases)}."
+        require_accepted(request, before.differences(Routes()) or [no_fallback])
 
 
 @require_POST

@@ -1,6 +1,7 @@
 """HTML forms over the REST serializers: these carry text both ways, and find what was edited."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Input:
         text = "\n".join(posted.getlist(self.name)).replace("\r\n", "\n")
         match self.kind:
             case "lines" | "several":
-                return self.format(self.parse(text))
+                return self.format(_entries(text.split("\n")))
             case "secret":
                 return decrypted(text)
             case "prose":
@@ -44,9 +45,14 @@ class Input:
         return text.strip()
 
     def parse(self, text: str) -> object:
-        if self.kind in ("lines", "several"):
-            return [line.strip() for line in text.split("\n") if line.strip()]
-        return text
+        """A list may also be typed on one line, with commas."""
+        if self.kind not in ("lines", "several"):
+            return text
+        return _entries(
+            part
+            for line in text.split("\n")
+            for part in ([line] if line in self.choices else re.split("[,;]", line))
+        )
 
     def format(self, value: Any) -> str:
         match self.kind:
@@ -169,6 +175,10 @@ def _encrypted(text: str) -> str:
 def _form_secret() -> Secret:
     """A key of its own, so that a form cannot be used to decrypt what the database holds."""
     return Secret(fleet_secret().derive("forms").hex())
+
+
+def _entries(texts: Iterable[str]) -> list[str]:
+    return [text.strip() for text in texts if text.strip()]
 
 
 def _opened_with(posted: QueryDict) -> dict[str, Any]:

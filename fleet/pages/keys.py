@@ -11,8 +11,15 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views import View
 from django.views.decorators.http import require_POST
 
-from bus.catalog import Skills
-from fleet.catalog.publish import NOT_IN_FORCE, build_catalog, config_transaction, publish
+from bus.catalog import Catalog, Skills
+from fleet.catalog.publish import (
+    NOT_IN_FORCE,
+    build_catalog,
+    catalog_keys,
+    catalog_rules,
+    config_transaction,
+    publish,
+)
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey, ModelAlias, Tenant
@@ -48,9 +55,8 @@ class Switches:
 
 def _switches(*keys: DevKey) -> list[Switches]:
     """Each key's skill switches, with the caveats of the engines that the key can reach."""
-    catalog = build_catalog()
-    routing_table = RoutingTable(catalog)
-    published = {key.id: key for key in catalog.keys}
+    routing_table = RoutingTable(Catalog(rules=catalog_rules()))
+    published = {key.id: key for key in catalog_keys(Q(pk__in=[key.pk for key in keys]))}
     engines_at = {
         each.destination.name: each.engines for each in statuses(Destination.objects.all())
     }
@@ -111,7 +117,7 @@ class Rotation(View):
         return render(request, "keys/rotate.html", {"section": "keys", "key": key})
 
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
-        with config_transaction():
+        with config_transaction(DevKey.only(pk)):
             key = get_object_or_404(DevKey.unrevoked(), pk=pk)
             if request.POST.get("replaces") != key.hint:  # the page was left open
                 messages.warning(request, f"{key} was already rotated, and is left as it is.")
@@ -130,7 +136,7 @@ def _show_secret(request: HttpRequest, key: DevKey) -> HttpResponse:
 def switch(request: HttpRequest, pk: int) -> HttpResponse:
     """Takes one skill at a time, so that a page left open cannot undo a change to the other."""
     change = {request.POST.get("skill", ""): "on" in request.POST}
-    with config_transaction():
+    with config_transaction(DevKey.only(pk)):
         key = get_object_or_404(DevKey.unrevoked(), pk=pk)
         serializer = SkillsSerializer(key, change)
         if not serializer.is_valid():
@@ -185,11 +191,15 @@ class KeyEditor(Editor):
     def context(self, target: DevKey | None) -> dict[str, Any]:
         return {"row": _switches(target)[0]} if target else {}
 
+    def keys_touched(self) -> Q:
+        return DevKey.only(self.kwargs.get("pk"))
+
     def warnings(self, target: DevKey | None, change: dict[str, Any]) -> list[str]:
         found = likely_typo(Tenant, change.get("tenant"))
         if DevKey.unrevoked().filter(name=change.get("name")).exists():
             found.append(f"Another dev key is already named “{change['name']}”.")
-        if target and "tenant" in change:
+        tenant = change.get("tenant") or DEFAULT_TENANT
+        if target and "tenant" in change and tenant != target.tenant.name:
             found.append(f"The key will no longer reuse the cache and pins of “{target.tenant}”.")
             following = target.rules.filter(tenant=target.tenant)
             found += [f"Its {rule} follows it to the new tenant." for rule in following]

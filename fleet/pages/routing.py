@@ -34,7 +34,9 @@ class AliasEditor(Editor):
         return [Input("name", "Name", meaning, placeholder="llama-3.1-8b", required=True)]
 
     def warnings(self, target: ModelAlias | None, change: dict[str, Any]) -> list[str]:
-        if target is None or "name" not in change:
+        if target is None:
+            return likely_typo(ModelAlias, change["name"])
+        if "name" not in change:
             return []
         following, losing = [], []
         for key in DevKey.unrevoked().order_by("id"):
@@ -96,7 +98,8 @@ class RuleEditor(Editor):
                 "overflow_after_seconds",
                 "Overflow after",
                 "In seconds. A request that would wait longer goes to the next priority.",
-                placeholder="Never",
+                "number",
+                "Never",
             ),
             Input(
                 "tenant",

@@ -36,11 +36,7 @@ class ConnectionTestSerializer(Strict):
 
 def different_models(urls: list[str], encrypted_api_key: str) -> list[str]:
     """Asks the endpoints of one destination what they serve, and warns if two share no model."""
-
-    async def ask() -> list[set[str]]:
-        return await asyncio.gather(*map(listed_models, _addresses(urls, encrypted_api_key)))
-
-    answers = [(url, names) for url, names in zip(urls, asyncio.run(ask()), strict=True) if names]
+    answers = _ask_for_models(urls, encrypted_api_key)
     for (first, its_models), (second, other_models) in combinations(answers, 2):
         if its_models.isdisjoint(other_models):
             return [
@@ -48,6 +44,24 @@ def different_models(urls: list[str], encrypted_api_key: str) -> list[str]:
                 f"{listed(sorted(other_models))}. A request could go to either."
             ]
     return []
+
+
+def unlisted_model(url: str, encrypted_api_key: str, model: str) -> list[str]:
+    """Asks the endpoint what it serves, and warns if that is not `model`."""
+    return [
+        f"{url} does not list the model “{model}”, only {listed(sorted(names))}."
+        for _, names in _ask_for_models([url], encrypted_api_key)
+        if names.isdisjoint({model, f"{model}:latest"})  # Ollama lists each name with its tag
+    ]
+
+
+def _ask_for_models(urls: list[str], encrypted_api_key: str) -> list[tuple[str, set[str]]]:
+    """Each endpoint that lists any models, with their names."""
+
+    async def ask() -> list[set[str]]:
+        return await asyncio.gather(*map(listed_models, _addresses(urls, encrypted_api_key)))
+
+    return [(url, names) for url, names in zip(urls, asyncio.run(ask()), strict=True) if names]
 
 
 def _addresses(urls: list[str], encrypted_api_key: str) -> list[Address]:

@@ -213,6 +213,69 @@ def test_a_stopped_deployment_stays_stopped_and_starts_as_it_was(page, other_tab
     assert one(fleet, "deployments", "idle")["replicas"] == 3
 
 
+def test_stopping_a_deployment_that_a_model_uses_says_what_will_happen(page, fleet, engine):
+    body = {"name": "busy", "model": "org/m", "worker": "absent"}
+    path = f"/deployments/{fleet.admin('deployments', body)['id']}/"
+    fleet.admin("routing_rules", {"model_alias": "busy", "destination": "busy"})
+    send(page, "Save", path, replicas="0")
+    says(page, "They will fail, as only a stopped deployment is left.")
+    spare = route(fleet, "busy", engine.url, destination="standby", priority=-1)
+    send(page, "Scale", f"{path}engines/", replicas="0")
+    says(page, "no longer be there as a fallback for “busy”")
+    fleet.admin(f"routing_rules/{spare['id']}", {"priority": 1}, "PATCH")
+    send(page, "Stop", f"{path}engines/")
+    says(page, "They will go to “standby”.")
+    assert_accessible(page)
+    assert one(fleet, "deployments", "busy")["replicas"] == 1
+    send(page, "Stop")
+    assert one(fleet, "deployments", "busy")["replicas"] == 0
+    page.goto(f"/rules/{spare['id']}/delete/")
+    says(page, "only a stopped deployment is left")
+
+
+def test_a_form_whose_object_was_deleted_keeps_what_was_typed(page, other_tab, fleet):
+    key = fleet.admin("dev_keys", {"name": "doomed", "tpm": 10})["id"]
+    page.goto(f"/keys/{key}/")
+    other_tab.goto(f"/keys/{key}/delete/")
+    fleet.admin(f"dev_keys/{key}", method="DELETE")
+    send(other_tab, "Revoke")
+    says(other_tab, "had already been revoked")
+    send(page, "Save", rpm="77")
+    says(page, "was revoked after you opened the page")
+    assert not named(fleet, "dev_keys", "doomed")
+    send(page, "Create")
+    saved = one(fleet, "dev_keys", "doomed")
+    assert (saved["rpm"], saved["tpm"]) == (77, 10)
+
+
+def test_a_form_outlives_its_login(page, fleet, engine):
+    context = page.context.browser.new_context(base_url=fleet.url)
+    tab, other = context.new_page(), context.new_page()
+    login = {"username": "admin", "password": fleet.printed("Admin password")}
+    send(tab, "Sign in", "/settings/fleet/", **login)
+    tab.get_by_label("API key").fill("typed-secret")
+    context.clear_cookies(name="ace_session")
+    says(tab, "Your login has ended")  # this page polls, and would otherwise reload
+    send(tab, "Add backend", destination="late", model_alias="late", endpoint=engine.url)
+    send(tab, "Sign in", **login)
+    says(tab, "Your login had ended when you sent this form.")
+    assert "typed-secret" not in tab.content()
+    assert not named(fleet, "destinations", "late")
+    send(tab, "Add backend")
+    destination = one(fleet, "destinations", "late")
+    assert destination["has_api_key"]
+
+    tab.goto(f"/destinations/{destination['id']}/")
+    send(other, "Sign out", "/keys/")
+    send(other, "Sign in", **login)
+    fleet.admin(f"destinations/{destination['id']}", {"max_in_flight": 3}, "PATCH")
+    send(tab, "Save", name="later")
+    says(tab, "Your login had ended")
+    send(tab, "Save")
+    assert one(fleet, "destinations", "later")["max_in_flight"] == 3
+    context.close()
+
+
 def test_a_second_submit_does_nothing_twice_and_shows_the_same_secret(page, fleet, folder):
     send(page, "Create", "/keys/new/", name="once")
     first = SECRET.search(page.content())[0]
@@ -301,6 +364,12 @@ def test_what_cannot_work_is_named_before_it_is_saved(page, fleet, engine):
     send(page, "Create", "/rules/new/", model_alias="caht", destination="chat", upstream_model="x")
     says(page, "Did you mean “chat”?")
     says(page, "It does not list the model “x”")
+
+    send(page, "Create", "/aliases/new/", name="Chat")
+    says(page, "Did you mean “chat”?")
+    backend = {"destination": "slip", "model_alias": "slip", "endpoint": engine.url}
+    send(page, "Add backend", "/models/new/", **backend, upstream_model="mock-modle")
+    says(page, "does not list the model “mock-modle”")
 
     send(page, "Create", "/deployments/new/", name="tiny", model="org/m", kv_tokens="4")
     says(page, "For 4,000, write 4k.")

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
+from django.db.models import Q
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 from django.views import View
 from rest_framework.exceptions import APIException, ValidationError
 
 from fleet.catalog.publish import NOT_IN_FORCE, config_transaction, publish
+from fleet.models.keys import EVERY_KEY
+from fleet.pages.editor.drafts import take_draft
 from fleet.pages.editor.rerouting import Routes
 from fleet.pages.forms import Form, Input
 from fleet.serializers.fields import Strict, validated
+
+_LOGIN_ENDED = "Your login had ended when you sent this form. Check it, and send it again."
 
 
 def announce(request: HttpRequest, done: str, in_catalog: bool = True) -> None:
@@ -42,6 +47,7 @@ class FormPage(View):
     section: ClassVar[str]
     serializer: ClassVar[type[Strict]]
     template: str
+    keeps_drafts = True  # see `KeepDrafts`
 
     def find(self) -> Any:
         return None
@@ -62,34 +68,43 @@ class FormPage(View):
     def saved(self, target: Any, serializer: Strict) -> HttpResponse:
         raise NotImplementedError
 
+    def keys_touched(self) -> Q:
+        """The dev keys that saving can change or reroute."""
+        return EVERY_KEY
+
     def get(self, request: HttpRequest, **route: Any) -> HttpResponse:
+        if draft := take_draft(request):
+            return self.show_again(draft, {"": [_LOGIN_ENDED]})
         target = self.find()
-        prefilled = None if target else request.GET
-        return self._render(target, Form(self.inputs(target), self._stored(target), prefilled), {})
+        return self.show(target, self._form(target, None if target else request.GET), {})
 
     def post(self, request: HttpRequest, **route: Any) -> HttpResponse:
         try:
             return self.saved(*self._save())
         except Unaccepted as stop:
-            return self._render_posted({}, stop.warnings)
+            return self.show_again(request.POST, {}, stop.warnings)
         except APIException as error:
             by_field = isinstance(error.detail, dict)
-            return self._render_posted(error.detail if by_field else {"": [error.detail]}, [])
+            errors: Any = error.detail if by_field else {"": [error.detail]}
+            return self.show_again(request.POST, errors)
+        except Http404:
+            return self.show_again(request.POST, {})
 
     def _save(self) -> tuple[Any, Strict]:
         target, serializer = self._validate()
         warnings = self.warnings(target, serializer.validated_data)
-        with config_transaction():
+        keys = self.keys_touched()
+        with config_transaction(keys):
             target, serializer = self._validate()  # again, now that nothing else can change
-            before = Routes.now()
+            before = Routes(keys)
             saved = serializer.save()
-            warnings += serializer.find_warnings(saved) + before.differences(Routes.now())
+            warnings += serializer.find_warnings(saved) + before.differences(Routes(keys))
             require_accepted(self.request, warnings)
         return target, serializer
 
     def _validate(self) -> tuple[Any, Strict]:
         target = self.find()
-        form = self._posted_form(target)
+        form = self._form(target, self.request.POST)
         if errors := form.errors():
             raise ValidationError(errors)
         context = {"request": self.request, "create_only": True}
@@ -98,19 +113,18 @@ class FormPage(View):
             self.serializer(target, body, partial=bool(target), context=context)
         )
 
-    def _stored(self, target: Any) -> dict[str, Any] | None:
-        return self.serializer(target).data if target else None
+    def _form(self, target: Any, typed: QueryDict | None) -> Form:
+        return Form(self.inputs(target), self.serializer(target).data if target else None, typed)
 
-    def _posted_form(self, target: Any) -> Form:
-        return Form(self.inputs(target), self._stored(target), self.request.POST)
-
-    def _render_posted(self, errors: Any, warnings: list[str]) -> HttpResponse:
+    def show_again(
+        self, typed: QueryDict, errors: dict[str, Any], warnings: Sequence[str] = ()
+    ) -> HttpResponse:
         """The page will now carry what is stored, so it must show any conflict with that."""
         target = self.find()
-        form = self._posted_form(target)
-        return self._render(target, form, errors | form.errors(), warnings)
+        form = self._form(target, typed)
+        return self.show(target, form, errors | form.errors(), warnings)
 
-    def _render(
+    def show(
         self, target: Any, form: Form, errors: dict[str, Any], warnings: Sequence[str] = ()
     ) -> HttpResponse:
         context = {

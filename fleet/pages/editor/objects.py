@@ -1,10 +1,12 @@
 """The create, edit and delete pages that every kind of object gets."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from django.contrib import messages
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
 from django.views import View
@@ -13,6 +15,7 @@ from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import InUse, remove
 from fleet.pages.editor.form_page import FormPage, Unaccepted, announce, require_accepted
 from fleet.pages.editor.rerouting import Routes
+from fleet.pages.forms import Form
 from fleet.serializers.fields import Strict
 
 
@@ -43,7 +46,23 @@ class Editor(FormPage):
     def find(self) -> Any:
         return get_object_or_404(self.objects, **self.kwargs) if self.kwargs else None
 
+    def show_again(
+        self, typed: QueryDict, errors: dict[str, Any], warnings: Sequence[str] = ()
+    ) -> HttpResponse:
+        """If the object has been deleted, what was typed goes into the form for a new one."""
+        try:
+            return super().show_again(typed, errors, warnings)
+        except Http404:
+            gone = (
+                f"This {self.noun} was {self.removal_verb.lower()}d after you opened the page. "
+                "The form still has what you typed, and now creates a new one."
+            )
+            return self.show(None, Form(self.inputs(None), posted=typed), {"": [gone]})
+
     def saved(self, target: Any, serializer: Strict) -> HttpResponse:
+        if target and not serializer.initial_data:
+            messages.info(self.request, f"Nothing was edited, so {target} is left as it is.")
+            return redirect(self.section)
         done = f"{'Saved' if target else 'Created'} {serializer.instance}."
         announce(self.request, done, self.in_catalog)
         return redirect(self.section) if target else self.created(serializer.instance)
@@ -81,6 +100,10 @@ class Removal(View):
                 require_accepted(request, self._remove(target))
         except (InUse, Unaccepted):
             return self.get(request, pk)
+        except Http404:
+            done = f"{self.editor.removal_verb.lower()}d"
+            messages.info(request, f"That {self.editor.noun} had already been {done}.")
+            return redirect(self.editor.section)
         announce(request, done, self.editor.in_catalog)
         return redirect(self.editor.section)
 
@@ -88,6 +111,6 @@ class Removal(View):
         return get_object_or_404(self.editor.objects, pk=pk)
 
     def _remove(self, target: Any) -> list[str]:
-        warnings, before = self.editor.removal_warnings(target), Routes.now()
+        warnings, before = self.editor.removal_warnings(target), Routes()
         remove(target)
-        return before.differences(Routes.now()) + warnings
+        return before.differences(Routes()) + warnings

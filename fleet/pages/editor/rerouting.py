@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from django.db.models import Q
+
 from bus.catalog import Catalog, DevKey
 from fleet import models
-from fleet.catalog.publish import build_catalog
+from fleet.catalog.publish import catalog_keys, catalog_rules
 from fleet.endpoints.route_preview import shares
+from fleet.models.keys import EVERY_KEY
 from fleet.serializers.warnings import listed
 from gateway.routing.rules import RoutingTable, matches
 
@@ -30,27 +33,37 @@ class Share:
         return f"“{self.destination}”{model}{part}"
 
 
-Route = tuple[Share, ...]  # where requests go while every destination is up; empty for 404
+@dataclass(frozen=True, order=True)
+class Route:
+    """Where requests go while every endpoint is up. With no shares, they are refused."""
+
+    shares: tuple[Share, ...]
+    has_rules: bool
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.shares))
+
+
 Move = tuple[str, Route, Route]  # a model's name, and its route before and after
 
 
 class Routes:
-    def __init__(self, catalog: Catalog, destination_ids: dict[str, int]) -> None:
-        self._rules = set(catalog.rules)
-        self._keys = {key.id: key for key in (_ANY_KEY, *catalog.keys)}
-        self._table = RoutingTable(catalog)
-        self._destination_ids = destination_ids
+    """The routes of the dev keys that match `keys`, as the database has them now."""
 
-    @classmethod
-    def now(cls) -> "Routes":
-        return cls(build_catalog(), dict(models.Destination.objects.values_list("name", "id")))
+    def __init__(self, keys: Q = EVERY_KEY) -> None:
+        rules = catalog_rules()
+        self._keys = {key.id: key for key in (_ANY_KEY, *catalog_keys(keys))}
+        self._table = RoutingTable(Catalog(rules=rules))
+        running = models.Destination.objects.exclude(deployment__replicas=0)
+        self._destination_ids = dict(running.values_list("name", "id"))
+        self._rules = {(rule, rule.destination in self._destination_ids) for rule in rules}
 
     def differences(self, after: "Routes") -> list[str]:
         """A sentence for each model that is served now, and would be served otherwise or not."""
         moves: dict[Move, list[DevKey]] = defaultdict(list)
         for key, name in self._candidates(after):
             old, new = self._route(key, name), after._route(after._keys[key.id], name)
-            if old and old != new:
+            if old.shares and old != new:
                 moves[name, old, new].append(key)
         sentences = [_sentence(move, keys) for move, keys in sorted(moves.items())]
         if len(sentences) > _MOST_SENTENCES:
@@ -59,9 +72,9 @@ class Routes:
 
     def _candidates(self, after: "Routes") -> Iterator[tuple[DevKey, str]]:
         """Each key with the names whose route may differ. What its `models` lose is left out."""
-        names = {rule.model_alias for rule in self._rules | after._rules}
+        names = {rule.model_alias for rule, _ in self._rules | after._rules}
         names.update(name for key in self._keys.values() for name in key.models if "*" not in name)
-        changed = {rule.model_alias for rule in self._rules ^ after._rules}
+        changed = {rule.model_alias for rule, _ in self._rules ^ after._rules}
         touched = [name for name in names if any(matches(alias, name) for alias in changed)]
         for key in self._keys.values():
             if later := after._keys.get(key.id):
@@ -71,18 +84,21 @@ class Routes:
 
     def _route(self, key: DevKey, name: str) -> Route:
         rules = sorted(self._table.find(key, name), key=lambda rule: (rule.priority, rule.id))
-        return tuple(
+        running = [rule for rule in rules if rule.destination in self._destination_ids]
+        found = (
             Share(self._destination_ids[r.destination], r.upstream_model, part, r.destination)
-            for r, part in shares(rules).items()
+            for r, part in shares(running).items()
             if part
         )
+        return Route(tuple(found), has_rules=bool(rules))
 
 
 def _sentence(move: Move, keys: list[DevKey]) -> str:
     name, old, new = move
-    now, then = (" and ".join(map(str, route)) for route in (old, new))
-    verb = "be split between" if len(new) > 1 else "go to"
-    outcome = f"{verb} {then}" if new else "get 404"
-    sentence = f"Requests for “{name}” go to {now} now. They will {outcome}."
+    if new.shares:
+        outcome = f"be split between {new}" if len(new.shares) > 1 else f"go to {new}"
+    else:
+        outcome = "fail, as only a stopped deployment is left" if new.has_rules else "get 404"
+    sentence = f"Requests for “{name}” go to {old} now. They will {outcome}."
     affected = listed(key.name for key in keys if key != _ANY_KEY)
     return f"{sentence} Keys affected: {affected}." if affected else sentence

@@ -1,6 +1,5 @@
 // What every page of the console does: copy buttons, forms, and htmx calls that fail.
 
-const LOGIN_PATH = "/login/";
 const RESEND_AFTER_MS = 2000;
 
 document.querySelector('[aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
@@ -32,12 +31,6 @@ document.addEventListener("submit", (event) => {
 // A form that comes back with an error holds its secrets encrypted, so typing must replace them.
 document.addEventListener("focusin", ({ target }) => {
   if (target.type === "password" && target.value && target.value === target.defaultValue) target.select();
-});
-
-document.addEventListener("htmx:beforeSwap", ({ detail }) => {
-  if (new URL(detail.xhr.responseURL).pathname !== LOGIN_PATH) return;
-  detail.shouldSwap = false;
-  location.reload();
 });
 
 // A switch shows what is stored, so one that could not be saved flips back.

@@ -1,6 +1,7 @@
 // Says when a page that updates itself no longer can, and withdraws the states that it shows.
 // It covers every page with a part that polls (`hx-trigger="every …"`) or is marked `data-live`.
 
+const LOGIN_PATH = "/login/";
 const POLLS = '[hx-trigger^="every"]';
 const CHECK_EVERY_MS = 2000;
 const CHECK_TIMEOUT_MS = 6000;
@@ -8,6 +9,7 @@ const POLL_TIMEOUT_MS = 20000;
 
 // The first of these that holds is the one shown.
 const NOTICES = {
+  login: "Your login has ended, so this page is out of date. Send the form to sign in again: what you typed is kept.",
   gone: "This no longer exists. It was deleted after the page was opened.",
   server: "Connection lost: the server does not answer, so this page is out of date. Retrying…",
   redis: "The server cannot reach Redis, so it does not know the state of the fleet. Retrying…",
@@ -17,6 +19,7 @@ const NOTICES = {
 const notice = document.getElementById("stale");
 const problems = new Map(); // by what found each: a polled part, a socket, or the check below
 const withdrawn = new WeakMap(); // each state's class and text from before it became Unknown
+let isEditing = false;
 
 /** Records what `source` last found: a key of NOTICES, or null if all is well. */
 export function report(source, problem) {
@@ -28,6 +31,12 @@ export function report(source, problem) {
   Object.assign(notice, { hidden: !worst, role: worst ? "alert" : null });
   if (worst) withdrawStates();
   else restoreStates();
+}
+
+/** Reloading leads to the login page, but would lose what has been typed into a form. */
+function signedOut() {
+  if (isEditing) report("check", "login");
+  else location.reload();
 }
 
 function withdrawStates() {
@@ -46,14 +55,24 @@ async function checkServer() {
   if (document.querySelector(`${POLLS}, [data-live]`)) {
     try {
       const reply = await fetch(notice.dataset.check, { signal: AbortSignal.timeout(CHECK_TIMEOUT_MS) });
-      if (reply.redirected) return location.reload(); // signed out
-      report("check", (await reply.json()).redis ? null : "redis");
+      if (reply.redirected) signedOut();
+      else report("check", (await reply.json()).redis ? null : "redis");
     } catch {
       report("check", "server");
     }
   }
   setTimeout(checkServer, CHECK_EVERY_MS);
 }
+
+document.addEventListener("input", ({ target }) => {
+  isEditing ||= target.matches("form:has(footer):has([name=opened_with]) *");
+});
+
+document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+  if (new URL(detail.xhr.responseURL).pathname !== LOGIN_PATH) return;
+  Object.assign(detail, { shouldSwap: false, isError: true });
+  signedOut();
+});
 
 document.addEventListener("htmx:configRequest", ({ detail }) => {
   if (detail.elt.matches(POLLS)) detail.timeout = POLL_TIMEOUT_MS;

@@ -2,7 +2,9 @@
 
 import html
 
-from fleet.models import Destination, ModelAlias, RoutingRule
+from django.db.models.signals import post_init
+
+from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
 from tests.fleet.control import BACKEND, OUTSIDE, catalog, gateway_sees
 
 SECTIONS = ("models", "destinations", "rules", "keys")
@@ -52,3 +54,47 @@ def test_pages_say_what_an_engine_cannot_honour(console):
     gateway_sees(engine="ollama")
     for path in ("/settings/fleet/", f"/destinations/{Destination.objects.get().pk}/", "/keys/"):
         assert console.get(path).text.count("Ollama has no protected tier") == 1, path
+
+
+def test_only_the_consoles_own_pages_leave_a_draft(console):
+    key = f"/keys/{DevKey.issue(name='k', tenant=Tenant.named('t')).pk}/"
+    console.handler.enforce_csrf_checks = True
+    for page, status in (("http://elsewhere.example/", 403), (f"http://localhost{key}", 302)):
+        sent = console.post(key, {"name": "unsent name"}, headers={"referer": page})
+        assert sent.status_code == status
+        assert ("unsent name" in console.get(key).text) == (status == 302)
+    assert "unsent name" not in console.get(key).text
+    assert DevKey.objects.get().name == "k"
+
+
+def test_a_button_pressed_after_the_login_ended_returns_to_its_page(console):
+    console.logout()
+    page = "http://localhost/deployments/1/engines/"
+    assert console.post("/deployments/1/restart/", headers={"referer": page}).url == page
+
+
+def test_saving_a_key_builds_no_other_key(console, api):
+    keys = [api.create("dev_keys", name=f"k{n}", models=["chat"])["id"] for n in range(3)]
+    built = set()
+
+    def note(instance, **signal):
+        built.add(instance.pk)
+
+    post_init.connect(note, DevKey)  # a weak reference, so it ends with the test
+    console.post(f"/keys/{keys[0]}/", {"name": "renamed", "models": "chat"})
+    console.post(f"/keys/{keys[0]}/skills/", {"skill": "prefix_kv_cache"})
+    api.patch(f"dev_keys/{keys[0]}", rpm=5)
+    assert built - {None} == {keys[0]}
+    assert [(key.name, key.models) for key in catalog().keys[:2]] == [
+        ("renamed", ("chat",)),
+        ("k1", ("chat",)),
+    ]
+    logged = [entry["after"] for entry in api.list("audit_log?kind=dev_key&name=renamed")]
+    assert logged == [{"rpm": 5}, {"prefix_kv_cache": False}, {"name": "renamed"}]
+
+
+def test_a_list_may_be_typed_with_commas(console, api):
+    for name in ("chat", "code", "big, slow"):
+        api.create("model_aliases", name=name)
+    console.post("/keys/new/", {"name": "k", "models": ["big, slow", "chat, code;"]})
+    assert DevKey.objects.get().models == ["big, slow", "chat", "code"]
