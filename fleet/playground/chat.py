@@ -53,6 +53,7 @@ class _Choice(Struct):
 
 class _Error(Struct):
     message: str = "The engine failed."
+    code: str | int | None = None
 
 
 class _Chunk(Struct):
@@ -91,9 +92,9 @@ class Caller:
 
     async def _refusal(self, reply: aiohttp.ClientResponse) -> Failed:
         error = _parse(await reply.content.read(_MAX_ERROR_BYTES)).error
-        return Failed(
-            error.message if error else f"{self.gateway_url} is no gateway. {GATEWAY_URL_HINT}"
-        )
+        if error is None or error.code == "unknown_route":
+            return Failed(f"{self.gateway_url} is no gateway. {GATEWAY_URL_HINT}")
+        return Failed(error.message)
 
 
 async def _events(reply: aiohttp.ClientResponse, sent_at: float) -> AsyncIterator[Event]:
