@@ -43,9 +43,10 @@ class Dialect:
         """What keeps tenants apart, under a destination's setting. None if a salt alone does."""
         if self.takes_directive or (self.salt_is_certain and COMPLETIONS in self.salted_routes):
             return None
-        if not self.salt_is_certain and tenant_mark != "always":
+        if not self.salt_is_certain and tenant_mark == "auto":
             return (
-                "Tenants are kept apart by cache_salt. If this server ignores it, set the "
+                "With several tenants, each chat prompt sent over http begins with its tenant's "
+                "mark. Over https there is only cache_salt: if this server ignores it, set the "
                 "tenant mark to Always."
             )
         if tenant_mark == "never":

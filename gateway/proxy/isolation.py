@@ -24,6 +24,9 @@ def isolation_of(
     dialect, table = route.endpoint.dialect, request.head.routing_table
     setting = table.destination(route.rule.destination).tenant_mark
     is_salted = request.api.route in dialect.salted_routes and "cache_salt" not in omitted_fields
+    # An unknown server may ignore the salt. One behind https is taken for a provider, whose
+    # prompts are changed only on request.
+    is_salted &= dialect.salt_is_certain or route.endpoint.url.startswith("https:")
     if dialect.takes_directive or setting == "never" or (is_salted and setting == "auto"):
         return _NOT_NEEDED
     if not table.shares_engines(route.rule.destination, request.head.key.tenant):

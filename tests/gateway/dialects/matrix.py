@@ -31,7 +31,7 @@ def _tenants(dialect):
         return "yes"
     if not dialect.salted_routes:
         return "by a mark"
-    return "by `cache_salt`" + ("" if dialect.salt_is_certain else ", if it acts on it")
+    return "by `cache_salt`" + ("" if dialect.salt_is_certain else " and, over http, a mark")
 
 
 def _tenants_in_completions(dialect):

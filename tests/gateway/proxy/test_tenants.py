@@ -95,7 +95,12 @@ async def test_prompts_are_unchanged_unless_another_tenant_reaches_the_engine(ri
 
 @pytest.mark.parametrize(
     ("name", "setting", "marked"),
-    [("llamacpp", "never", False), ("vllm", "auto", False), ("openai", "always", True)],
+    [
+        ("llamacpp", "never", False),
+        ("vllm", "auto", False),
+        ("vllm", "always", True),
+        ("openai", "auto", True),
+    ],
 )
 async def test_the_destination_decides(rig, name, setting, marked):
     engine = await start(rig, name, tenant_mark=setting)
