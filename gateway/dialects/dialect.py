@@ -36,7 +36,7 @@ class Dialect:
     omits_zero: bool = False  # once it reports reuse, a missing count is a count of 0
     has_slots: bool = False  # it caches one prompt in each slot, so any other may replace it
     health_path: str = "/health"
-    pool_path: str = ""  # the page that tells the size of its KV cache; see POOL_READERS
+    pool_path: str = ""  # the page that describes its KV cache; see POOL_READERS
     progress_counters: tuple[str, ...] = ()  # those in its /metrics that rise while it works
 
     def tenant_caveat(self, tenant_mark: str) -> str | None:

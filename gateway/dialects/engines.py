@@ -69,6 +69,7 @@ _ROWS = (
         reuse_off={"cache_prompt": False},
         reports_reuse_in="timings.cache_n",
         has_slots=True,
+        pool_path="/props",
         progress_counters=("llamacpp:n_decode_total",),
     ),
     Dialect(

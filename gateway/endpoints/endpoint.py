@@ -55,6 +55,7 @@ class Endpoint:
         self.models: dict[str, int | None] = {}  # each with its window
         self.capacity_tokens = address.capacity_tokens
         self.max_input_tokens: int | None = None  # set where its pool limits a prompt
+        self.slots: int | None = None  # set where it states how many requests it runs at once
         self.tier_tokens: dict[str, int] = {}  # a hosted ACE engine's capacity, by tier
         self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
         self.requires_own_model_name = False  # it answers 404 to any model name but its own

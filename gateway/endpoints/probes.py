@@ -123,8 +123,8 @@ class Prober:
             return
         pool = POOL_READERS[path]((await self._fetch(path))[1])
         endpoint.capacity_tokens = endpoint.address.capacity_tokens or pool.capacity_tokens
-        endpoint.max_input_tokens = pool.max_input_tokens
-        self._knows_pool = pool.capacity_tokens is not None
+        endpoint.max_input_tokens, endpoint.slots = pool.max_input_tokens, pool.slots
+        self._knows_pool = any(pool)
 
     async def _check_health(self) -> None:
         path = _MODELS if self._lacks_health_page else self._endpoint.dialect.health_path

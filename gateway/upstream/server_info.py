@@ -1,4 +1,4 @@
-"""Reads what an engine says of itself, in /v1/models, /metrics and /server_info."""
+"""Reads what an engine says of itself, in /v1/models, /metrics, /server_info and /props."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -32,12 +32,17 @@ class Pool(NamedTuple):
 
     capacity_tokens: int | None = None
     max_input_tokens: int | None = None  # less than the model's window if the pool is small
+    slots: int | None = None  # the most requests that it runs at once
 
 
 class _SglangInfo(msgspec.Struct):
     max_total_num_tokens: int  # of each data-parallel rank
     max_req_input_len: int
     dp_size: int = 1
+
+
+class _LlamaCppProps(msgspec.Struct):
+    total_slots: int
 
 
 def read_listing(body: bytes) -> Listing:
@@ -88,9 +93,17 @@ def _sglang_pool(server_info: bytes) -> Pool:
     return Pool(_count(info.max_total_num_tokens * info.dp_size), _count(info.max_req_input_len))
 
 
+def _llama_cpp_pool(props: bytes) -> Pool:
+    try:
+        return Pool(slots=_count(msgspec.json.decode(props, type=_LlamaCppProps).total_slots))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Pool()
+
+
 POOL_READERS: dict[str, Callable[[bytes], Pool]] = {
     "/metrics": _vllm_pool,
     "/server_info": _sglang_pool,
+    "/props": _llama_cpp_pool,
 }
 
 

@@ -42,7 +42,7 @@ class DestinationQueue(Scheduler):
                 url = endpoint.url
                 state = states[url] = self.endpoints.get(url) or EndpointState(url)
                 state.capacity_tokens = capacity(endpoint)
-                state.max_in_flight = settings.max_in_flight
+                state.max_in_flight = settings.max_in_flight or endpoint.slots
                 state.is_degraded = endpoint.health.state is State.DEGRADED
         self.endpoints = states
         up = [each for each in serving if each.health.up]

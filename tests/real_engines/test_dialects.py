@@ -46,7 +46,7 @@ async def test_it_is_detected_with_its_window_and_answers_sensibly(rig, server):
     answer = await rig.chat(user("What is the capital of France?"), max_tokens=10, temperature=0)
     assert "Paris" in answer.json["choices"][0]["message"]["content"]
     assert (await rig.get("/v1/models")).json["data"][0]["max_model_len"] == WINDOW
-    if DIALECTS[server.name].pool_path:
+    if server.name == "vllm":
         (endpoint,) = rig.state.endpoints
         assert await eventually(lambda: endpoint.capacity_tokens) > WINDOW
 

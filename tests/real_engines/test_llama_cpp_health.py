@@ -8,6 +8,7 @@ from benchmarks.peers import servers
 from bus.catalog import Destination
 from gateway.upstream.server_info import read_metrics
 from tests.messages import user
+from tests.parts import eventually
 from tests.real_engines.conftest import START_SECONDS, WINDOW
 
 pytestmark = pytest.mark.timeout(2 * START_SECONDS)
@@ -48,3 +49,7 @@ async def test_its_counter_rises_with_its_work(rig, endpoint):
     before = await progress()
     await rig.chat(max_tokens=2)
     assert await progress() > before
+
+
+async def test_it_states_its_slots(endpoint):
+    assert await eventually(lambda: endpoint.slots) == 4

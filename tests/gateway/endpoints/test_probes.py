@@ -193,3 +193,13 @@ async def test_an_engine_tells_the_size_of_its_pool(rig, owner, path, page, wind
     (endpoint,) = rig.state.endpoints
     assert await eventually(lambda: endpoint.capacity_tokens) == 8000
     assert rig.status_of(engine).max_model_len == window
+
+
+async def test_llama_cpp_is_sent_no_more_requests_than_it_has_slots(rig):
+    props = {"/props": (200, '{"total_slots": 2}')}
+    engine = await rig.start(owned_by="llamacpp", pages=props, fault="hang")
+    await eventually(lambda: rig.status_of(engine).load.max_in_flight == 2)
+    flood = asyncio.gather(*(rig.chat(user(f"{n}?")) for n in range(20)))
+    await eventually(lambda: rig.status_of(engine).queued == 18 and from_clients(rig) == 2)
+    engine.resume.set()
+    assert {answer.status for answer in await flood} == {200}
