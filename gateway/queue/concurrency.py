@@ -10,7 +10,9 @@ from math import inf, sqrt
 
 LEVELS = sorted({base << shift for base in (1, 3) for shift in range(31)})  # 1, 2, 3, 4, 6, 8, 12…
 INITIAL_LIMIT = 8
-SLOW_START_SECONDS = 0.1  # between two doublings, until a request of the burst has finished
+# Between two doublings, until a request of the burst has finished. Plain replies show nothing
+# until then, so for them it grows with the limit, or a flood would pass whole.
+SLOW_START_SECONDS = 0.1
 PATIENT_SECONDS = 2.0  # between two doublings after that, since a knee may soon show
 NEW_BURST_SECONDS = 1.0  # a burst ends once the limit has held nothing back for this long
 NEAR_BEST = 0.92  # a level saturates the engine if it has this share of higher levels' throughput
@@ -78,7 +80,9 @@ class ConcurrencyLimit:
         elif self._finished:
             self.grows_at = self._grown_at + PATIENT_SECONDS
         else:
-            self.grows_at = min(self.grows_at, now + SLOW_START_SECONDS)
+            scale = 1 if decoding or silent else self.limit / INITIAL_LIMIT
+            seconds = min(SLOW_START_SECONDS * scale, PATIENT_SECONDS)
+            self.grows_at = min(self.grows_at, now + seconds)
         if now >= self.grows_at:
             self._double(now)
 

@@ -59,11 +59,19 @@ def test_the_gap_between_two_streams_of_a_one_slot_engine_does_not_raise_its_lim
         assert engine.endpoint.in_flight <= 16
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_an_engine_that_takes_everything_is_soon_sent_everything(stream):
+def test_a_first_flood_of_plain_replies_does_not_pass_whole():
+    engine = SlotEngine(slots=4, seconds=1)
+    for _ in range(256):
+        engine.send(stream=False)
+    engine.run(2)
+    assert engine.endpoint.in_flight <= 64
+
+
+@pytest.mark.parametrize(("stream", "longest_wait"), [(True, 1), (False, 3.2)])
+def test_an_engine_that_takes_everything_is_soon_sent_everything(stream, longest_wait):
     engine = SlotEngine(slots=1000, seconds=5)
     first = [engine.send(stream=stream) for _ in range(200)]
     engine.run(6)
     second = [engine.send(stream=stream) for _ in range(200)]
-    assert max(map(engine.wait_of, first)) < 1
+    assert max(map(engine.wait_of, first)) < longest_wait
     assert max(map(engine.wait_of, second)) == 0
