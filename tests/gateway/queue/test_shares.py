@@ -71,7 +71,7 @@ def test_a_first_flood_of_plain_replies_does_not_pass_whole():
 def test_an_engine_that_takes_everything_is_soon_sent_everything(stream, longest_wait):
     engine = SlotEngine(slots=1000, seconds=5)
     first = [engine.send(stream=stream) for _ in range(200)]
-    engine.run(6)
+    engine.run(longest_wait + 5)
     second = [engine.send(stream=stream) for _ in range(200)]
     assert max(map(engine.wait_of, first)) < longest_wait
     assert max(map(engine.wait_of, second)) == 0
