@@ -7,6 +7,7 @@ from msgspec import Struct
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4"]
 Eviction = Literal["adaptive", "lru"]
+Task = Literal["generate", "embed", "rerank"]
 Role = Literal["both", "prefill", "decode"]
 MediaUrls = Literal["none", "public", "any"]
 TenantMark = Literal["auto", "always", "never"]
@@ -81,6 +82,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
 class ProgramOptions(Struct, frozen=True, kw_only=True):
     """For an engine other than ACE. None leaves the choice to the program."""
 
+    task: Task | None = None
     kv_tokens: int | None = None
     dtype: DType = "auto"
     max_model_len: int | None = None

@@ -18,13 +18,13 @@ class Runtime(NamedTuple):
     options: tuple[str, ...]  # fields of ProgramOptions, or for ACE of EngineOptions
 
 
-_SIZES = ("kv_tokens", "max_running")
+_EVERY = ("task", "kv_tokens", "max_running")
 _TORCH = ("dtype", "gpus", "max_model_len", "memory_fraction", "tool_parser", "reasoning_parser")
 
 # A runtime's name is also the name of its dialect.
 RUNTIMES = {
     ACE: Runtime("ACE", "", EngineOptions.__struct_fields__),
-    "vllm": Runtime("vLLM", "vllm", (*_SIZES, *_TORCH, "eager")),
-    "sglang": Runtime("SGLang", "sglang", (*_SIZES, *_TORCH)),
-    "llamacpp": Runtime("llama.cpp", "llama-server", _SIZES),
+    "vllm": Runtime("vLLM", "vllm", (*_EVERY, *_TORCH, "eager")),
+    "sglang": Runtime("SGLang", "sglang", (*_EVERY, *_TORCH)),
+    "llamacpp": Runtime("llama.cpp", "llama-server", _EVERY),
 }

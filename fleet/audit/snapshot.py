@@ -10,7 +10,9 @@ from fleet import models
 from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
 
 # Columns that are not audited.
-_BOOKKEEPING = {"id", "created_at", "made_by_up", "placed_on", "hint", "ref", "last_login"}
+_BOOKKEEPING = {
+    *("id", "created_at", "made_by_up", "placed_on", "resolved", "hint", "ref", "last_login")
+}
 _BOOKKEEPING |= {"last_replicas"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}

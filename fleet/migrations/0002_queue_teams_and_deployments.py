@@ -193,6 +193,9 @@ class Migration(migrations.Migration):
             field=models.PositiveIntegerField(default=1),
         ),
         migrations.RunPython(note_replica_counts),
+        migrations.AddField(
+            model_name="deployment", name="resolved", field=models.JSONField(default=dict)
+        ),
         migrations.CreateModel(
             name="Submission",
             fields=[

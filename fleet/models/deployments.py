@@ -5,6 +5,7 @@ from typing import Any
 from django.db import models
 
 from bus.catalog import Role
+from bus.presence import WorkerHeartbeat
 from fleet.models.destinations import Destination
 
 
@@ -18,6 +19,7 @@ class Deployment(models.Model):
     runtime = models.CharField(max_length=32, default="ace")
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
     options = models.JSONField(default=dict)  # see fleet.serializers.options
+    resolved = models.JSONField(default=dict)  # what control worked out from the model's files
     placed_on = models.JSONField(default=list)  # the worker of each replica that has one
     made_by_up = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
@@ -43,6 +45,30 @@ class Deployment(models.Model):
 
     def engine_name(self, replica: int) -> str:
         return f"{self.name}-{replica}"
+
+    @property
+    def resolved_runtime(self) -> str:
+        return self.resolved.get("runtime") or self.runtime
+
+    @property
+    def resolved_options(self) -> dict[str, Any]:
+        """The options that its replicas run with: those chosen for it, under those given."""
+        given = {name: value for name, value in self.options.items() if value is not None}
+        return {**self.resolved.get("options", {}), **given}
+
+    @property
+    def gpus(self) -> int:
+        """How many devices each replica spans."""
+        return self.resolved_options.get("gpus") or 1
+
+    @property
+    def needed_bytes(self) -> int:
+        """The free memory that a replica needs on each of its devices. 0 while it is not known."""
+        return self.resolved.get("needed_bytes") or 0
+
+    def is_allowed_on(self, worker: WorkerHeartbeat) -> bool:
+        """Whether the worker's own settings let it run a replica."""
+        return self.resolved_runtime in worker.runtimes
 
     @property
     def prefill_replicas(self) -> int:

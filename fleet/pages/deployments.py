@@ -10,7 +10,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 from kombu.exceptions import OperationalError as BrokerError
 
-from bus.catalog import DType, Eviction, Quantization
+from bus.catalog import DType, Eviction, Quantization, Task
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
 from fleet.catalog.publish import config_transaction
@@ -40,6 +40,7 @@ def _number(name: str, label: str, meaning: str, unset: str = "") -> Input:
 
 
 _OPTIONS = (
+    Input("task", "Task", kind="select", choices={"": "auto"} | {t: t for t in get_args(Task)}),
     _number("kv_tokens", "KV cache", "Tokens for each replica.", "From free memory"),
     _number("kv_fraction", "Part of free memory", "Sizes a KV cache left blank.", "By device"),
     _number("host_kv_tokens", "Host tier", "Tokens kept in host memory.", "Off"),

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec.structs import asdict
 from rest_framework import serializers
 
-from bus.catalog import DType, EngineOptions, Eviction, ProgramOptions, Quantization
+from bus.catalog import DType, EngineOptions, Eviction, ProgramOptions, Quantization, Task
 from bus.runtimes import ACE, PARSER_NAME, RUNTIMES
 from fleet.serializers.fields import MAX_COUNT, Choice, Limit, Strict
 
@@ -54,6 +54,7 @@ def _parser() -> serializers.RegexField:
 class OptionsSerializer(Strict):
     """An option that is left out, or null, has its default."""
 
+    task = Choice(get_args(Task))
     kv_tokens = Limit()
     kv_fraction = Fraction(0.01, 1)
     host_kv_tokens = _count()

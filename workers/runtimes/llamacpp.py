@@ -2,6 +2,8 @@
 
 from workers.runtimes.command import Command, ServerArgs, flags
 
+_LONGEST_POOLED_INPUT = 8192
+
 
 def command(server: ServerArgs) -> Command:
     values = {
@@ -17,4 +19,11 @@ def command(server: ServerArgs) -> Command:
         "--no-slots": True,  # that page describes other tenants' requests
         "--no-webui": True,
     }
+    if server.options.task in ("embed", "rerank"):
+        values |= {
+            "--embeddings" if server.options.task == "embed" else "--rerank": True,
+            # An encoder refuses an input that is longer than one physical batch, 512 by default.
+            "--batch-size": _LONGEST_POOLED_INPUT,
+            "--ubatch-size": _LONGEST_POOLED_INPUT,
+        }
     return Command(flags(values), {"LLAMA_API_KEY": server.api_key})

@@ -13,6 +13,7 @@ def command(server: ServerArgs) -> Command:
         "--host": server.host,
         "--port": server.port,
         "--enable-cache-report": True,
+        "--is-embedding": options.task in ("embed", "rerank"),
         "--log-level-http": "warning",
         "--device": "cpu" if server.on_cpu else None,
         "--dtype": options.dtype,

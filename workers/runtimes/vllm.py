@@ -13,7 +13,10 @@ def command(server: ServerArgs) -> Command:
     values = {
         "--host": server.host,
         "--port": server.port,
-        "--enable-prefix-caching": True,
+        "--runner": options.task and ("generate" if options.task == "generate" else "pooling"),
+        "--convert": "classify" if options.task == "rerank" else None,
+        # vLLM dies on an encoder that is given this flag. Without it, vLLM caches where it can.
+        "--enable-prefix-caching": options.task == "generate",
         "--enable-prompt-tokens-details": True,
         "--disable-uvicorn-access-log": True,
         "--dtype": options.dtype,

@@ -15,6 +15,7 @@ from workers.runtimes.command import ServerArgs
 from workers.runtimes.external import COMMANDS
 
 EVERY_OPTION = {
+    "task": "embed",
     "kv_tokens": 4096,
     "dtype": "bfloat16",
     "max_model_len": 2000,
