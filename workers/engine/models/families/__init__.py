@@ -1,25 +1,17 @@
-"""The table of model families: which definition serves each `architectures` name."""
+"""Finds the model family that serves a config's `architectures` name."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
-from workers.engine.models.families.gemma import Gemma3
-from workers.engine.models.families.granite import GraniteHybrid
 from workers.engine.models.families.llama import Llama
-from workers.engine.models.families.mistral import Mistral
-from workers.engine.models.families.qwen import Qwen2, Qwen3
 from workers.engine.models.settings import Settings
+from workers.models.ace_support import ARCHITECTURES
 
 FAMILIES: dict[str, type[Llama[Any]]] = {
-    "LlamaForCausalLM": Llama,
-    "MistralForCausalLM": Mistral,
-    "Qwen2ForCausalLM": Qwen2,
-    "Qwen3ForCausalLM": Qwen3,
-    "Gemma3ForCausalLM": Gemma3,
-    "Gemma3ForConditionalGeneration": Gemma3,
-    "GraniteMoeHybridForCausalLM": GraniteHybrid,
+    name: resolve_name(f"{__name__}.{family}") for name, family in ARCHITECTURES.items()
 }
 
 
