@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 from bus.catalog import Priority
 
+CPU = "cpu"  # the name of the one device of a worker that offers no GPU
+
 EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
 
 
@@ -56,10 +58,41 @@ class EngineLog(Struct, frozen=True):
     lines: tuple[str, ...] = ()
 
 
+class Device(Struct, frozen=True, kw_only=True):
+    """A GPU, a MIG slice of one, or the CPU, as its worker last read it."""
+
+    name: str  # `cpu`, or `cuda:N` in the order that the worker offers them
+    product: str = ""  # such as `NVIDIA H100 80GB HBM3`
+    uuid: str = ""
+    mig: bool = False  # no replica can span a MIG slice and another device
+    unified_memory: bool = False  # a GPU whose memory is the machine's
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
+    total_bytes: int = 0
+    free_bytes: int = 0
+    other_bytes: int = 0  # held by programs that are not the worker's engines
+    load: float | None = None  # 0 to 1
+    problem: str = ""  # why it cannot be read; no engine is then started on it
+
+    @property
+    def usable_bytes(self) -> int:
+        """What would be free if the worker ran no engine on it."""
+        return self.total_bytes - self.other_bytes
+
+
+class Driver(Struct, frozen=True):
+    """The NVIDIA driver."""
+
+    version: str
+    cuda: tuple[int, int]  # the newest CUDA that it runs
+
+
 class WorkerHeartbeat(Struct, frozen=True, kw_only=True):
     name: str
     host: str
     devices: tuple[str, ...] = ()
+    device_details: tuple[Device, ...] = ()  # one for each of `devices`
+    driver: Driver | None = None
+    gpu_problem: str = ""  # why its GPUs cannot be used, with the way out
     engines: tuple[HostedEngine, ...] = ()
     runtimes: tuple[str, ...] = ("ace",)  # those that its own settings allow
     cores: int = 0

@@ -16,7 +16,7 @@ from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import ACE
 from bus.secret import Secret
 from bus.topics import CATALOG, LOGS, WORKERS
-from workers.machine.devices import count_cores, find_devices, least_used
+from workers.machine.devices import Devices, count_cores, least_used
 from workers.machine.kv_folders import KvFolders, has_disk_tier
 from workers.machine.ports import authority
 from workers.machine.unique_name import report_duplicate_name
@@ -36,10 +36,10 @@ class WorkerAgent:
         self._name = settings.name
         self._kv_folders = KvFolders(settings.data_dir, settings.name, secret)
         self._link = link
-        self._devices = find_devices()
+        self._devices = Devices(settings.device)
         self._cores = count_cores()
         self._runtimes = (*([ACE] if find_spec("torch") else []), *settings.executables)
-        self._context = WorkerContext(Children(), link, secret, settings.executables)
+        self._context = WorkerContext(Children(), link, secret, settings.executables, self._devices)
         self._engines: dict[str, EngineSupervisor] = {}
         self._logs_sent: dict[EngineSupervisor, tuple[int, float]] = {}  # log version, time sent
         self._changed = asyncio.Event()
@@ -48,7 +48,8 @@ class WorkerAgent:
 
     async def run(self, until: asyncio.Event) -> None:
         async with self._context.children, asyncio.TaskGroup() as tasks:
-            jobs = [tasks.create_task(job()) for job in (self._follow_catalog, self._announce)]
+            loops = (self._follow_catalog, self._announce, self._read_devices)
+            jobs = [tasks.create_task(loop()) for loop in loops]
             jobs.append(tasks.create_task(report_duplicate_name(self._link, self.heartbeat)))
             await until.wait()
             await self._changing.acquire()  # never released, so that no engine starts after this
@@ -101,7 +102,7 @@ class WorkerAgent:
             self._logs_sent.pop(engine, None)
         for name in sorted(wanted.keys() - self._engines.keys()):
             gpus = wanted[name].program_options.gpus or 1
-            devices = least_used(self._devices, self._devices_in_use(), gpus)
+            devices = least_used(self._devices.names, self._devices_in_use(), gpus)
             self._engines[name] = engine = EngineSupervisor(
                 wanted[name], devices, self._context, self._make_launch, self._changed.set
             )
@@ -134,6 +135,12 @@ class WorkerAgent:
                 f"{error.strerror}. Start it with another --data-dir."
             ) from None
 
+    async def _read_devices(self) -> None:
+        """Reads in a thread, so that a driver that hangs does not stop the heartbeat."""
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            await asyncio.to_thread(self._devices.read, self._devices_in_use())
+
     async def _announce(self) -> None:
         while True:
             self._changed.clear()
@@ -148,7 +155,10 @@ class WorkerAgent:
         return WorkerHeartbeat(
             name=self._name,
             host=socket.gethostname(),
-            devices=self._devices,
+            devices=self._devices.names,
+            device_details=tuple(self._devices.latest.values()),
+            driver=self._devices.driver,
+            gpu_problem=self._devices.problem,
             engines=tuple(engine.describe() for engine in self._engines.values()),
             runtimes=self._runtimes,
             cores=self._cores,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workers.machine.devices import DeviceChoice
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
@@ -12,4 +14,5 @@ class WorkerSettings:
     host: str = "127.0.0.1"  # where the worker and its engines listen
     advertise: str = "127.0.0.1"  # where gateways reach them
     port: int = 0  # of the worker's /metrics
+    device: DeviceChoice = "auto"
     executables: Mapping[str, Path] = field(default_factory=dict)

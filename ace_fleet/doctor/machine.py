@@ -14,7 +14,7 @@ from click import ClickException
 from ace_fleet.doctor.findings import CheckOptions, Finding, fail, ok, refused, warn
 from ace_fleet.installation import DISTRIBUTION, install_engine_extra
 from ace_fleet.launch.listener import listen
-from workers.machine.devices import count_cores, find_devices
+from workers.machine.devices import Devices, count_cores
 from workers.machine.engine_extra import missing_engine_modules
 
 _GB = 10**9
@@ -51,7 +51,7 @@ def _compiler() -> Finding:
 
 
 def _gpu() -> Finding:
-    devices = find_devices()
+    devices = Devices().names
     if devices == ("cpu",):
         return ok("gpu", f"None is visible, so engines share {count_cores()} CPU cores.")
     import torch

@@ -23,7 +23,7 @@ from tests.deploy.tools import passes, run
 from tests.mock_engine import MockEngine
 from tests.parts import wait_for
 
-HEAVY = re.compile("torch$|triton|nvidia|cuda")
+HEAVY = re.compile("torch$|triton|nvidia(?!.ml.py)|cuda")
 
 
 @pytest.fixture(scope="module")

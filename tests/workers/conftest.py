@@ -1,10 +1,11 @@
 import pytest
 
 from tests.gateway.conftest import rig
+from tests.workers.fake_nvml import nvml, nvml_library
 from tests.workers.fake_program import install
 from tests.workers.hosting import hosting
 
-__all__ = ["rig"]
+__all__ = ["nvml", "nvml_library", "rig"]
 
 
 @pytest.fixture

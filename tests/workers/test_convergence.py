@@ -10,6 +10,7 @@ import pytest
 from bus.topics import CATALOG
 from tests.messages import user
 from tests.parts import eventually
+from tests.workers.fake_nvml import Card
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import hosting, placement
 
@@ -104,7 +105,6 @@ async def test_a_restart_stops_at_a_replica_that_does_not_come_back(worker, tmp_
 
 async def test_engines_that_start_together_divide_the_cores(rig, tmp_path, monkeypatch):
     monkeypatch.setattr("workers.agent.count_cores", lambda: 8)
-    monkeypatch.setattr("workers.agent.find_devices", lambda: ("cpu",))
     async with hosting(rig, {"llamacpp": install(tmp_path, "llama-server")}) as worker:
         await worker.want(placement(0, runtime="llamacpp"), placement(1, runtime="llamacpp"))
         await eventually(lambda: len(starts(tmp_path)) == 2)
@@ -113,7 +113,6 @@ async def test_engines_that_start_together_divide_the_cores(rig, tmp_path, monke
 
 async def test_an_engine_that_cannot_start_holds_no_cores(rig, tmp_path, monkeypatch):
     monkeypatch.setattr("workers.agent.count_cores", lambda: 8)
-    monkeypatch.setattr("workers.agent.find_devices", lambda: ("cpu",))
     async with hosting(rig, {"vllm": install(tmp_path, "vllm")}) as worker:
         await worker.want(placement(0, "broken"))
         await worker.reach("failed")
@@ -122,9 +121,9 @@ async def test_an_engine_that_cannot_start_holds_no_cores(rig, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("gpus", "seen"), [(None, {"3", "5"}), (2, {"3,5", "6,7"})])
-async def test_each_replica_sees_gpus_of_its_own(rig, tmp_path, monkeypatch, gpus, seen):
+async def test_each_replica_sees_gpus_of_its_own(rig, tmp_path, monkeypatch, nvml, gpus, seen):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5, 6, 7")
-    monkeypatch.setattr("workers.agent.find_devices", lambda: [f"cuda:{n}" for n in range(4)])
+    nvml.install(*[Card()] * 8)
     async with hosting(rig, {"vllm": install(tmp_path, "vllm")}) as worker:
         await worker.want(placement(0, gpus=gpus), placement(1, gpus=gpus))
         await eventually(lambda: len(starts(tmp_path)) == 2)

@@ -1,41 +1,123 @@
-"""What this machine offers to engines, found without torch, and each engine's share of it."""
+"""What this machine offers to engines, found without torch: its GPUs, or else its CPU."""
 
 import math
 import os
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 import psutil
+from msgspec import structs
+from pynvml import NVMLError
+
+from bus.presence import CPU, Device
+from workers.machine.memory import available_host_bytes
+from workers.machine.nvml import DriverError, Gpu, Inventory, read_inventory
+
+DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 
-def find_devices() -> tuple[str, ...]:
-    """NVIDIA GPUs, numbered as torch will number them; without any, the CPU."""
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=20, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ("cpu",)
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    named = _visible_gpus()
-    if named is not None:
-        count = min(count, len(named))
-    return tuple(f"cuda:{index}" for index in range(count)) or ("cpu",)
+class NoGpu(Exception):
+    """`--device cuda` found no GPU. The message says why."""
 
 
-def visible_as(devices: Sequence[str]) -> str:
-    """The CUDA_VISIBLE_DEVICES under which a child sees these devices and no other."""
-    indexes = [device.removeprefix("cuda:") for device in devices if device != "cpu"]
-    named = _visible_gpus()
-    return ",".join(named[int(index)] if named else index for index in indexes)
+class Devices:
+    """The devices of one worker. Which they are is fixed; their memory and load are read anew."""
+
+    def __init__(self, choice: DeviceChoice = "auto") -> None:
+        self.problem = ""  # why GPUs that the machine may have are not offered
+        self._inventory = Inventory()
+        try:
+            if choice != "cpu":
+                self._inventory = read_inventory()
+        except DriverError as error:
+            self.problem = str(error)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible_gpus(self._inventory.gpus, visible)
+        if self._inventory.gpus and not gpus and visible not in ("", "-1"):
+            self.problem = f"CUDA_VISIBLE_DEVICES={visible} names no GPU. See `nvidia-smi -L`."
+        if choice == "cuda" and not gpus:
+            cause = self.problem or "No NVIDIA GPU is visible to this process."
+            raise NoGpu(f"{cause} To run on the CPU, pass --device cpu.")
+        self.driver = self._inventory.driver
+        self._gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(gpus)}
+        self.names = tuple(self._gpus) or (CPU,)
+        self.latest: dict[str, Device] = {}
+        self.read()
+
+    def read(self, in_use: Collection[str] = ()) -> None:
+        """Updates `latest`. `in_use` names the devices on which the worker's engines hold memory.
+
+        In a container NVML gives the host's process ids, which tell nobody's memory apart. So
+        what other programs hold is measured while no engine is on the device.
+        """
+        devices = {}
+        for name in self.names:
+            device = self._read(name)
+            others = device.total_bytes - device.free_bytes
+            if name in in_use:
+                others = min(others, self.latest[name].other_bytes)
+            devices[name] = structs.replace(device, other_bytes=others)
+        self.latest = devices
+
+    def _read(self, name: str) -> Device:
+        if name == CPU:
+            total, free = _host_memory()
+            return Device(
+                name=CPU, total_bytes=total, free_bytes=free, load=psutil.cpu_percent() / 100
+            )
+        gpu = self._gpus[name]
+        device = Device(
+            name=name,
+            product=gpu.product,
+            uuid=gpu.uuid,
+            mig=gpu.is_slice,
+            capability=gpu.capability,
+        )
+        try:
+            memory, load = gpu.memory(), gpu.load()
+        except NVMLError as error:
+            return structs.replace(device, problem=f"{name} does not answer ({error}).")
+        total, free = memory or _host_memory()
+        return structs.replace(
+            device, total_bytes=total, free_bytes=free, load=load, unified_memory=not memory
+        )
+
+    def environment(self, names: Sequence[str]) -> dict[str, str]:
+        """The variables under which a child process sees these devices and no other.
+
+        Numbers are given where they are unambiguous, since older vLLM releases take no UUID.
+        """
+        gpus = [self._gpus[name] for name in names if name != CPU]
+        by_number = self._inventory.same_numbering
+        ids = [str(gpu.card_index) if by_number else gpu.uuid for gpu in gpus]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(ids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def _visible_gpus() -> list[str] | None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+def visible_gpus(gpus: Sequence[Gpu], visible: str | None) -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES names: by nvidia-smi's number, or the start of a UUID.
+
+    As in CUDA, the list ends at the first entry that names nothing.
+    """
     if visible is None:
-        return None
-    return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+        return list(gpus)
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, visible.split(",")):
+        named = [gpu for gpu in gpus if _is_named(gpu, entry)]
+        if len({gpu.card_index for gpu in named}) != 1:
+            break
+        chosen += [gpu for gpu in named if gpu not in chosen]
+    return chosen
+
+
+def _is_named(gpu: Gpu, entry: str) -> bool:
+    if entry.startswith(("GPU-", "MIG-")):
+        return gpu.uuid.startswith(entry) or gpu.card_uuid.startswith(entry)
+    return entry == str(gpu.card_index)
+
+
+def _host_memory() -> tuple[int, int]:
+    return psutil.virtual_memory().total, available_host_bytes()
 
 
 def count_cores() -> int:

@@ -9,6 +9,7 @@ from bus.engine import Launch
 from bus.link import Link
 from bus.presence import EngineStatus
 from bus.secret import Secret
+from workers.machine.devices import Devices
 from workers.machine.kv_folders import has_disk_tier
 from workers.process.children import Children
 from workers.process.log_tail import LogTail
@@ -30,6 +31,7 @@ class WorkerContext:
     link: Link
     secret: Secret
     executables: Mapping[str, Path]
+    devices: Devices
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from bus.link import BusError
 from bus.presence import EngineStatus
 from bus.runtimes import MODEL_SOURCE, PARSER_NAME, RUNTIMES
 from bus.topics import INDEX
-from workers.machine.devices import visible_as
 from workers.machine.ports import authority, bind_preferring, from_this_machine
 from workers.process.children import describe_exit
 from workers.process.context import CannotStart, RunContext
@@ -121,7 +120,7 @@ def _environment(run: RunContext, executable: Path, command: Command) -> dict[st
             name: text for name, text in os.environ.items() if not name.startswith(_FLEET_VARIABLES)
         },
         "PATH": os.pathsep.join([str(executable.parent), *os.get_exec_path()]),  # for its own tools
-        "CUDA_VISIBLE_DEVICES": visible_as(run.launch.device.split(",")),
+        **run.worker.devices.environment(run.launch.device.split(",")),
         "OMP_NUM_THREADS": str(run.launch.threads),
         **command.environment,
     }

@@ -4,8 +4,8 @@ import pytest
 
 from bus.catalog import EngineOptions
 from workers.engine.errors import StartupError
-from workers.engine.startup.memory import cgroup_rooms
 from workers.engine.startup.sizing import Footprint, check_host_tier, pool_tokens
+from workers.machine.memory import cgroup_rooms
 
 GB = 1 << 30
 MODEL = Footprint(weight_bytes=GB, slot_bytes={"full": 40_960})

@@ -21,7 +21,6 @@ from workers.engine.models import (
 from workers.engine.runner import ModelRunner
 from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.startup.identity import weights_digest
-from workers.engine.startup.memory import available_host_bytes
 from workers.engine.startup.sizing import (
     CPU_WORKING_BYTES,
     GPU_WORKING_BYTES,
@@ -32,6 +31,7 @@ from workers.engine.startup.sizing import (
 from workers.engine.startup.source import ModelSource
 from workers.engine.startup.status import StatusLine
 from workers.engine.text.vocabulary import Vocabulary, read_vocabulary
+from workers.machine.memory import available_host_bytes
 
 
 def load_engine(
