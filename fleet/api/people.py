@@ -1,5 +1,6 @@
 """/users, /api_tokens and /password: who may operate the fleet."""
 
+from django.db.models import Q
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -7,17 +8,25 @@ from rest_framework.views import APIView
 
 from fleet.access.roles import own_account
 from fleet.api.base import ConfigurationViewSet
-from fleet.models import ApiToken, User
+from fleet.models import ApiToken, DevKey, User
 from fleet.serializers.fields import validated
 from fleet.serializers.people import ApiTokenSerializer, PasswordChangeSerializer, UserSerializer
 
 
 class UserViewSet(ConfigurationViewSet):
-    """The people who sign in to the console. The last admin cannot be removed or demoted."""
+    """The people who sign in to the console. Removing one revokes their keys and tokens."""
 
-    queryset = User.objects.all()
+    queryset = User.objects.prefetch_related("tenants")
     serializer_class = UserSerializer
     in_catalog = False
+
+    def get_object(self) -> User:
+        user: User = super().get_object()
+        self.in_catalog = user.live_keys.exists()
+        return user
+
+    def keys_touched(self) -> Q:
+        return DevKey.owned_by(self.kwargs.get("pk"))
 
 
 class ApiTokenViewSet(ConfigurationViewSet):

@@ -66,6 +66,8 @@ def _shown(value: object, secret: str = "(hidden)") -> object:
             return secret if value.value else None
         case Reference():
             return value.name
+        case list():
+            return [_shown(each) for each in value]
         case datetime():
             return value.isoformat()
     return value

@@ -1,5 +1,6 @@
 """Takes a snapshot of the audited models. A new model field is included automatically."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,6 +57,18 @@ class WatchedKeys(Watched):
             yield pk, Stored(stored.name, stored.fields | {"models": names[pk]})
 
 
+class WatchedUsers(Watched):
+    """A user's `tenants` are rows of another table. Ids keep a renamed tenant from counting."""
+
+    def read(self) -> Iterator[tuple[int, Stored]]:
+        tenants = defaultdict(list)
+        rows = models.User.tenants.through.objects.order_by("tenant")
+        for user, tenant, name in rows.values_list("user", "tenant", "tenant__name"):
+            tenants[user].append(Reference(tenant, name))
+        for pk, stored in super().read():
+            yield pk, Stored(stored.name, stored.fields | {"tenants": tenants[pk]})
+
+
 WATCHED = (
     Watched("destination", models.Destination.objects.all()),
     Watched("deployment", models.Deployment.objects.all(), "{destination__name}"),
@@ -69,7 +82,7 @@ WATCHED = (
     ),
     Watched("pin", models.Pin.objects.all(), "{model_alias__name} for {tenant__name}"),
     Watched("settings", models.UsageSettings.objects.all(), "usage"),
-    Watched("user", models.User.objects.all(), "{username}"),
+    WatchedUsers("user", models.User.objects.all(), "{username}"),
     Watched("api_token", models.ApiToken.objects.all()),
 )
 

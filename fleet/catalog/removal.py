@@ -4,7 +4,7 @@ from django.db.models import Model, ProtectedError
 
 from fleet.models import Deployment, Destination, DevKey, Drain, Pin, User
 
-LAST_ADMIN = "“{}” is the only admin. Make another user an admin first."
+LAST_ADMIN = "“{}” is the only admin with a password. Make another local user an admin first."
 
 _USERS_NAMED = 10
 
@@ -34,6 +34,10 @@ def remove(target: Model) -> None:
                 target.delete()
             case User(is_last_admin=True):
                 raise InUse(LAST_ADMIN.format(target))
+            case User():
+                for key in target.live_keys:
+                    key.revoke()
+                target.delete()
             case _:
                 target.delete()
     except ProtectedError as error:

@@ -1,4 +1,4 @@
-"""/ws/cache: sends a signed-in browser, or a script with the admin token, the live trees."""
+"""/ws/cache: sends the live trees to a browser or script that may see the whole fleet."""
 
 import asyncio
 from collections.abc import Mapping
@@ -15,10 +15,11 @@ from django.db import Error as DatabaseError
 from django.http import HttpRequest, parse_cookie
 from django.http.request import split_domain_port, validate_host
 
+from fleet.access.visibility import EVERYTHING, visible_to
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.models import ApiToken
 
-RECHECK_SECONDS = 15.0
+RECHECK_SECONDS = 1.0
 SIGNED_OUT = 4401
 
 
@@ -46,7 +47,7 @@ class CacheConsumer(AsyncWebsocketConsumer):
                 await self.send(await queue.next_frame())
 
     async def _recheck(self) -> None:
-        """An open socket must not outlive the login or token that opened it."""
+        """An open socket must not outlive the login, token or role that opened it."""
         while True:
             await asyncio.sleep(RECHECK_SECONDS)
             with suppress(DatabaseError):
@@ -68,7 +69,7 @@ class UnknownSocket(AsyncWebsocketConsumer):
 def _admits(headers: Mapping[str, str]) -> bool:
     if ApiToken.from_authorization(headers.get("authorization", "")):
         return True
-    return _same_origin(headers) and _signed_in(headers.get("cookie", ""))
+    return _same_origin(headers) and _sees_everything(headers.get("cookie", ""))
 
 
 def _same_origin(headers: Mapping[str, str]) -> bool:
@@ -83,8 +84,10 @@ def _same_origin(headers: Mapping[str, str]) -> bool:
     return origin == host and validate_host(split_domain_port(host)[0], settings.ALLOWED_HOSTS)
 
 
-def _signed_in(cookies: str) -> bool:
+def _sees_everything(cookies: str) -> bool:
+    """A tree's nodes belong to tenants, not to keys, so no part of one is a member's own."""
     request = HttpRequest()
     session_key = parse_cookie(cookies).get(settings.SESSION_COOKIE_NAME)
     request.session = import_module(settings.SESSION_ENGINE).SessionStore(session_key)
-    return get_user(request).is_authenticated
+    user = get_user(request)
+    return user.is_authenticated and visible_to(user) == EVERYTHING

@@ -66,6 +66,56 @@ class Migration(migrations.Migration):
             field=models.CharField(default="normal", max_length=16),
         ),
         migrations.AddField(
+            model_name="devkey",
+            name="owner",
+            field=models.ForeignKey(
+                blank=True,
+                null=True,
+                on_delete=models.SET_NULL,
+                related_name="keys",
+                to="fleet.user",
+            ),
+        ),
+        migrations.AlterField(
+            model_name="user",
+            name="role",
+            field=models.CharField(
+                choices=[("admin", "Admin"), ("read_only", "Read-only"), ("member", "Member")],
+                default="read_only",
+                max_length=16,
+            ),
+        ),
+        migrations.AlterField(
+            model_name="apitoken",
+            name="role",
+            field=models.CharField(
+                choices=[("admin", "Admin"), ("read_only", "Read-only"), ("member", "Member")],
+                default="read_only",
+                max_length=16,
+            ),
+        ),
+        migrations.AddField(
+            model_name="user",
+            name="tenants",
+            field=models.ManyToManyField(related_name="members", to="fleet.tenant"),
+        ),
+        migrations.AddField(
+            model_name="user",
+            name="issuer",
+            field=models.CharField(blank=True, default="", max_length=500),
+        ),
+        migrations.AddField(
+            model_name="user",
+            name="subject",
+            field=models.CharField(blank=True, default="", max_length=255),
+        ),
+        migrations.AddConstraint(
+            model_name="user",
+            constraint=models.UniqueConstraint(
+                condition=~models.Q(issuer=""), fields=("issuer", "subject"), name="one_identity"
+            ),
+        ),
+        migrations.AddField(
             model_name="routingrule",
             name="overflow_after_seconds",
             field=models.FloatField(blank=True, null=True),

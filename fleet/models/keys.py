@@ -31,6 +31,7 @@ class DevKey(db.Model):
     name = db.CharField(max_length=200)
     ref = db.CharField(max_length=200, default=new_ref)  # tells keys of one name apart in an export
     tenant = db.ForeignKey(Tenant, db.PROTECT, related_name="keys")
+    owner = db.ForeignKey("fleet.User", db.SET_NULL, related_name="keys", null=True, blank=True)
     digest = db.CharField(max_length=64, unique=True)
     hint = db.CharField(max_length=16)  # enough of the secret to recognise it by
     prefix_kv_cache = db.BooleanField(default=True)
@@ -57,7 +58,7 @@ class DevKey(db.Model):
     @classmethod
     def unrevoked(cls) -> db.QuerySet["DevKey"]:
         keys = cls.objects.filter(revoked_at=None)
-        return keys.select_related("tenant").prefetch_related("allowed__alias")
+        return keys.select_related("tenant", "owner").prefetch_related("allowed__alias")
 
     @classmethod
     def only(cls, pk: int | str | None) -> db.Q:
@@ -65,6 +66,11 @@ class DevKey(db.Model):
         if pk is None:
             return db.Q(pk__gt=cls.objects.aggregate(last=db.Max("pk", default=0))["last"])
         return db.Q(pk=pk)
+
+    @classmethod
+    def owned_by(cls, user: int | str | None) -> db.Q:
+        """A filter for one user's keys. None is a user who is yet to be created, and has none."""
+        return db.Q(owner=user) if user else db.Q(pk__in=[])
 
     @property
     def models(self) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from rest_framework import serializers
 
 from bus.catalog import Priority
-from fleet.models import AllowedModel, DevKey, ModelAlias, Tenant
+from fleet.models import AllowedModel, DevKey, ModelAlias, Tenant, User
 from fleet.models.keys import DEFAULT_TENANT
 from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Name, Strict
 from fleet.serializers.warnings import did_you_mean
@@ -17,12 +17,27 @@ class SkillsSerializer(Strict):
     radix_cache_attention = serializers.BooleanField(required=False)
 
 
+class Owner(serializers.CharField):
+    """A user, by name. A blank name is nobody."""
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        return super().run_validation(None if isinstance(data, str) and not data.strip() else data)
+
+    def to_internal_value(self, data: Any) -> Any:
+        name = Name(max_length=150).run_validation(data)
+        if user := User.named(name):
+            return user
+        known = User.objects.values_list("username", flat=True)
+        raise serializers.ValidationError(f"No user is named “{name}”.{did_you_mean(name, known)}")
+
+
 class DevKeySerializer(Strict):
     id = serializers.IntegerField(read_only=True)
     name = Name()
     key = serializers.CharField(source="secret", read_only=True)
     hint = serializers.CharField(read_only=True)
     tenant = Name(default=DEFAULT_TENANT, allow_blank=True, allow_null=True)
+    owner = Owner(required=False, allow_null=True, help_text="A username. The key ends with them.")
     skills = SkillsSerializer(source="*", required=False)
     models = Distinct(child=Name(), max_length=256, required=False)
     rpm = Limit()

@@ -1,5 +1,6 @@
 """Users, API tokens and password changes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.contrib.auth import update_session_auth_hash
@@ -10,9 +11,12 @@ from rest_framework import serializers
 from fleet.access import throttle
 from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import LAST_ADMIN
-from fleet.models import ApiToken, Role, User
-from fleet.serializers.fields import Choice, Name, Strict, unique_name
+from fleet.models import ApiToken, DevKey, Role, Tenant, User
+from fleet.serializers.fields import Choice, Distinct, Name, Strict, unique_name
 from fleet.serializers.warnings import listed
+
+MAX_TENANTS = 1000
+NO_PASSWORD = "“{}” signs in through the identity provider, and has no password here."
 
 
 class Password(serializers.CharField):
@@ -24,9 +28,20 @@ class UserSerializer(Strict):
     id = serializers.IntegerField(read_only=True)
     username = Name(max_length=150, validators=[UnicodeUsernameValidator()])
     role = Choice(Role.values)
+    tenants = Distinct(
+        source="tenant_names",
+        child=Name(),
+        max_length=MAX_TENANTS,
+        required=False,
+        help_text="In which a member may make keys. Leaving one revokes their keys in it.",
+    )
     password = Password(validators=[validate_password])
+    issuer = serializers.CharField(read_only=True, help_text="Empty for a local account.")
+    subject = serializers.CharField(read_only=True, help_text="Their id at the issuer.")
     last_login = serializers.DateTimeField(read_only=True, allow_null=True)
     created_at = serializers.DateTimeField(source="date_joined", read_only=True)
+
+    _keys_before: Sequence[DevKey] = ()
 
     def validate_username(self, typed: str) -> str:
         username = User.normalize_username(typed)  # as the login page does
@@ -41,11 +56,25 @@ class UserSerializer(Strict):
             raise serializers.ValidationError(LAST_ADMIN.format(self.instance))
         return role
 
+    def validate_password(self, password: str) -> str:
+        if self.instance and self.instance.issuer:
+            raise serializers.ValidationError(NO_PASSWORD.format(self.instance))
+        return password
+
     def find_warnings(self, saved: User) -> list[str]:
-        tokens = saved.tokens.filter(role=Role.ADMIN)
-        if "role" in self.validated_data and not saved.can_edit and tokens:
-            return [f"Their API tokens become read-only as well: {listed(tokens)}."]
-        return []
+        found, changed = [], self.validated_data.keys() & {"role", "tenant_names"}
+        tokens = saved.tokens.all() if saved.is_member else saved.tokens.filter(role=Role.ADMIN)
+        if "role" in changed and not saved.can_edit and tokens:
+            effect = "stop working" if saved.is_member else "become read-only as well"
+            found.append(f"Their API tokens {effect}: {listed(tokens)}.")
+        kept = set(saved.live_keys)
+        if revoked := [key for key in self._keys_before if key not in kept]:
+            found.append(f"This revokes their keys in the tenants they leave: {listed(revoked)}.")
+        if changed and saved.is_member and not saved.tenant_names:
+            found.append("A member who is in no tenant cannot make a key.")
+        if changed and saved.issuer:
+            found.append("Their next sign-in sets the role and tenants from their groups again.")
+        return found
 
     def create(self, validated_data: dict[str, Any]) -> Any:
         return self.update(User(), validated_data)
@@ -53,13 +82,18 @@ class UserSerializer(Strict):
     def update(self, instance: User, validated_data: dict[str, Any]) -> Any:
         if password := validated_data.pop("password", None):
             instance.set_password(password)
-        return super().update(instance, validated_data)
+        tenants = validated_data.pop("tenant_names", None)
+        super().update(instance, validated_data)
+        if tenants is not None:
+            self._keys_before = list(instance.live_keys)
+            instance.set_tenants([Tenant.named(name) for name in tenants])
+        return instance
 
 
 class ApiTokenSerializer(Strict):
     id = serializers.IntegerField(read_only=True)
     name = unique_name(ApiToken)
-    role = Choice(Role.values)
+    role = Choice([Role.ADMIN.value, Role.READ_ONLY.value])
     token = serializers.CharField(
         source="secret", read_only=True, allow_null=True, help_text="Only in the reply to POST."
     )
@@ -84,6 +118,8 @@ class PasswordChangeSerializer(Strict):
 
     def validate_current_password(self, password: str) -> str:
         request = self.context["request"]
+        if request.user.issuer:
+            raise serializers.ValidationError(NO_PASSWORD.format(request.user))
         throttle.count_attempt(request, request.user.username)
         if not request.user.check_password(password):
             raise serializers.ValidationError("That is not your password.")

@@ -37,8 +37,9 @@ class KeepDrafts(MiddlewareMixin):
         is_form = request.method == "POST" and "HX-Request" not in request.headers
         if not (is_form and view and getattr(view, "login_required", True)):
             return response
-        # A new login in another tab replaces the CSRF token, so an admin's older forms get 403.
-        has_old_token = response.status_code == 403 and can_edit(request)
+        # A new login in another tab replaces the CSRF token, so the older forms get 403.
+        was_checked = getattr(request, "csrf_processing_done", False)  # then the role was refused
+        has_old_token = response.status_code == 403 and can_edit(request) and not was_checked
         signed_out = not request.user.is_authenticated and request.path != reverse("logout")
         page = _page_that_sent(request)
         if not page or not (signed_out or has_old_token):
