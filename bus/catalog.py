@@ -12,6 +12,7 @@ Role = Literal["both", "prefill", "decode"]
 MediaUrls = Literal["none", "public", "any"]
 TenantMark = Literal["auto", "always", "never"]
 Priority = Literal["interactive", "normal", "batch"]
+Period = Literal["day", "week", "month"]  # in UTC; a week begins on Monday
 
 # While two priorities both wait, they are served in this ratio, so that none is starved.
 PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 25, "normal": 5, "batch": 1}
@@ -34,8 +35,31 @@ class DevKey(Struct, frozen=True, kw_only=True):
     rpm: int | None = None
     tpm: int | None = None
     max_concurrent: int | None = None
+    budget: int | None = None  # in the units of `bus.money`, as all money here is
+    budget_period: Period = "month"
     priority: Priority = "normal"
     expires_at: float | None = None
+
+
+class Tenant(Struct, frozen=True, kw_only=True):
+    """The limits that bind all the keys of a tenant together."""
+
+    id: int
+    name: str
+    namespace: str  # the source of its salt, which a rename leaves as it is
+    models: tuple[str, ...] = ()  # empty: every alias
+    rpm: int | None = None
+    tpm: int | None = None
+    budget: int | None = None
+    budget_period: Period = "month"
+
+
+class Prices(Struct, frozen=True):
+    """What an alias charges for a million tokens."""
+
+    input: int = 0
+    cached: int = 0
+    output: int = 0
 
 
 class Destination(Struct, frozen=True, kw_only=True):
@@ -122,7 +146,9 @@ class Catalog(Struct, frozen=True, kw_only=True):
 
     version: str = ""
     keys: tuple[DevKey, ...] = ()
+    tenants: tuple[Tenant, ...] = ()
     aliases: tuple[str, ...] = ()
+    prices: dict[str, Prices] = {}  # by alias; one that has none is absent
     rules: tuple[Rule, ...] = ()
     destinations: tuple[Destination, ...] = ()
     draining: tuple[str, ...] = ()  # endpoint URLs

@@ -83,6 +83,7 @@ def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
             "endpoint": own_url,
             "tenant": "example",
         },
+        "tenants": {"name": name, "rpm": 600},
         "users": {"username": name, "role": "read_only", "password": secrets.token_urlsafe()},
     }
 

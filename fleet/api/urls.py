@@ -23,6 +23,7 @@ from fleet.api import (
     playground,
     requests,
     routing,
+    tenants,
     usage,
     workers,
 )
@@ -43,6 +44,7 @@ router.register("destinations", routing.DestinationViewSet)
 router.register("endpoints", endpoints.EndpointViewSet, basename="endpoint")
 router.register("model_aliases", routing.AliasViewSet)
 router.register("routing_rules", routing.RuleViewSet)
+router.register("tenants", tenants.TenantViewSet)
 router.register("dev_keys", keys.DevKeyViewSet)
 router.register("deployments", deployments.DeploymentViewSet)
 router.register("cache/pins", pins.PinViewSet)

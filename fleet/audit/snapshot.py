@@ -14,7 +14,7 @@ from fleet.audit.changes import Fields, Hidden, Reference, Snapshot, Stored
 _BOOKKEEPING = {
     *("id", "created_at", "made_by_up", "placed_on", "resolved", "hint", "ref", "last_login")
 }
-_BOOKKEEPING |= {"last_replicas"}
+_BOOKKEEPING |= {"last_replicas", "namespace"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
@@ -48,11 +48,11 @@ class Watched:
             yield row["id"], Stored(self.name.format_map(row), fields)
 
 
-class WatchedKeys(Watched):
-    """A key's `models` are rows of another table."""
+class WatchedWithModels(Watched):
+    """A key's or a tenant's `models` are rows of another table."""
 
     def read(self) -> Iterator[tuple[int, Stored]]:
-        names = models.AllowedModel.names_by_key(self.objects)
+        names = models.AllowedModel.names_by_holder(self.objects)
         for pk, stored in super().read():
             yield pk, Stored(stored.name, stored.fields | {"models": names[pk]})
 
@@ -74,7 +74,8 @@ WATCHED = (
     Watched("deployment", models.Deployment.objects.all(), "{destination__name}"),
     Watched("drain", models.Drain.objects.all(), "{url}"),
     Watched("model_alias", models.ModelAlias.objects.all()),
-    WatchedKeys("dev_key", models.DevKey.unrevoked()),
+    WatchedWithModels("tenant", models.Tenant.objects.all()),
+    WatchedWithModels("dev_key", models.DevKey.unrevoked()),
     Watched(
         "routing_rule",
         models.RoutingRule.objects.all(),
@@ -90,7 +91,7 @@ WATCHED = (
 def snapshot(keys: Q) -> Snapshot:
     """Of the dev keys, which may be many, it reads only those that match `keys`."""
     watched = (
-        replace(each, objects=each.objects.filter(keys)) if isinstance(each, WatchedKeys) else each
+        replace(each, objects=each.objects.filter(keys)) if each.kind == "dev_key" else each
         for each in WATCHED
     )
     return {(each.kind, pk): stored for each in watched for pk, stored in each.read()}

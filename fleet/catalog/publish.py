@@ -11,6 +11,7 @@ from django.db.models import Q, QuerySet
 
 from bus import catalog as wire
 from bus.link import BusError
+from bus.money import to_nanos
 from bus.topics import CATALOG
 from fleet import models
 from fleet.audit.changes import Change
@@ -56,7 +57,9 @@ def build_catalog(version: str = "") -> wire.Catalog:
     return wire.Catalog(
         version=version,
         keys=catalog_keys(),
+        tenants=catalog_tenants(),
         aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
+        prices={alias.name: _prices(alias) for alias in models.ModelAlias.priced()},
         rules=catalog_rules(),
         destinations=tuple(map(_destination, destinations.order_by("id"))),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
@@ -84,8 +87,9 @@ def catalog_keys(keys: Q = EVERY_KEY) -> tuple[wire.DevKey, ...]:
 
 def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
     """Reads plain rows, since building the model objects takes several times as long."""
-    allowed = models.AllowedModel.names_by_key(stored)
-    as_stored = ("id", "name", "digest", "rpm", "tpm", "max_concurrent", "priority")
+    allowed = models.AllowedModel.names_by_holder(stored)
+    limits = ("rpm", "tpm", "max_concurrent", "budget_period")
+    as_stored = ("id", "name", "digest", "priority", *limits)
     skills = ("prefix_kv_cache", "radix_cache_attention")
     return tuple(
         wire.DevKey(
@@ -93,10 +97,35 @@ def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
             tenant=row["tenant__name"],
             skills=wire.Skills(**{name: row[name] for name in skills}),
             models=tuple(allowed[row["id"]]),
+            budget=_budget(row["budget"]),
             expires_at=row["expires_at"] and row["expires_at"].timestamp(),
         )
-        for row in stored.values(*as_stored, *skills, "tenant__name", "expires_at")
+        for row in stored.values(*as_stored, *skills, "tenant__name", "budget", "expires_at")
     )
+
+
+def catalog_tenants() -> tuple[wire.Tenant, ...]:
+    stored = models.Tenant.objects.order_by("id")
+    allowed = models.AllowedModel.names_by_holder(stored)
+    as_stored = ("id", "name", "namespace", "rpm", "tpm", "budget_period")
+    return tuple(
+        wire.Tenant(
+            **{name: row[name] for name in as_stored},
+            models=tuple(allowed[row["id"]]),
+            budget=_budget(row["budget"]),
+        )
+        for row in stored.values(*as_stored, "budget")
+    )
+
+
+def _budget(amount: float | None) -> int | None:
+    return None if amount is None else to_nanos(amount)
+
+
+def _prices(alias: models.ModelAlias) -> wire.Prices:
+    cached = alias.input_price if alias.cached_price is None else alias.cached_price
+    given = (alias.input_price, cached, alias.output_price)
+    return wire.Prices(*(to_nanos(price or 0) for price in given))
 
 
 def _rule(rule: models.RoutingRule) -> wire.Rule:

@@ -13,7 +13,8 @@ from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import InUse, remove
 from fleet.configuration.section import Entry, Section, same_value
 from fleet.configuration.sections import LISTS, Rules, Usage
-from fleet.models import Deployment, DevKey, Installation, UsageSettings
+from fleet.models import Deployment, DevKey, Installation, Tenant, UsageSettings
+from fleet.models.tenants import DEFAULT_TENANT
 
 VERSION = 1
 MAX_ENTRIES = 10_000
@@ -87,7 +88,7 @@ class _Apply:
         self._document = document
         self._errors = DocumentErrors()
         self._unlisted: list[tuple[str, Any]] = []  # each with the title of its section
-        self._implied: set[Any] = set()  # objects that a rule creates by naming them
+        self._implied: set[Any] = set()  # objects that a rule or a key creates by naming them
         self._needed: dict[Any, str] = {}  # objects that a rule refers to, with its path
         self._check_outline()
 
@@ -107,6 +108,7 @@ class _Apply:
         self.outcome.warnings = [warning for each in sections for warning in each.warnings()]
 
     def handle_unlisted(self, prune: bool) -> None:
+        self._implied.update(Tenant.objects.filter(name=DEFAULT_TENANT))
         for title, target in reversed(self._unlisted):  # rules go before what they refer to
             if target in self._implied:
                 continue
@@ -162,12 +164,14 @@ class _Apply:
                 kept[identity] = target
                 if isinstance(section, Rules):
                     self._note_references(place, target, entry)
+                elif isinstance(target, DevKey):
+                    self._implied.add(target.tenant)
         staying = set(kept.values())
         self._unlisted += [(section.title, t) for t in section.stored if t not in staying]
         self.outcome.new_keys += section.new_keys
 
     def _note_references(self, place: str, rule: Any, entry: Entry) -> None:
-        self._implied.add(rule.model_alias)
+        self._implied.update((rule.model_alias, rule.tenant))
         if "endpoint" in entry:
             self._implied.add(rule.destination)
         self._needed[rule.destination] = f"{place}.destination"

@@ -8,12 +8,21 @@ from rest_framework.exceptions import ValidationError
 
 from fleet.clients.bus import fleet_secret
 from fleet.configuration.section import Entry, Section, clean_name
-from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, UsageSettings
+from fleet.models import (
+    Deployment,
+    Destination,
+    DevKey,
+    ModelAlias,
+    RoutingRule,
+    Tenant,
+    UsageSettings,
+)
 from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.destinations import HOSTED_FIELDS, DestinationSerializer
 from fleet.serializers.fields import Name
 from fleet.serializers.keys import DevKeySerializer
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
+from fleet.serializers.tenants import TenantSerializer
 from fleet.serializers.usage import UsageSettingsSerializer
 
 
@@ -72,6 +81,15 @@ class Aliases(Section):
     title = "model_aliases"
     objects = ModelAlias.objects.all()
     serializer = AliasSerializer
+
+    def complete(self, given: object) -> Entry:
+        return super().complete({"name": given} if isinstance(given, str) else given)
+
+
+class Tenants(Section):
+    title = "tenants"
+    objects = Tenant.objects.prefetch_related("allowed__alias")
+    serializer = TenantSerializer
 
     def complete(self, given: object) -> Entry:
         return super().complete({"name": given} if isinstance(given, str) else given)
@@ -185,4 +203,4 @@ class Usage(Section):
 
 
 # An object comes after those that it may refer to.
-LISTS: tuple[type[Section], ...] = (Destinations, Deployments, Aliases, Keys, Rules)
+LISTS: tuple[type[Section], ...] = (Destinations, Deployments, Aliases, Tenants, Keys, Rules)

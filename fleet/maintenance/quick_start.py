@@ -9,7 +9,7 @@ from bus.runtimes import ACE
 from fleet.catalog.publish import config_transaction
 from fleet.deployments.placement import place
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, Tenant
-from fleet.models.keys import DEFAULT_TENANT
+from fleet.models.tenants import DEFAULT_TENANT
 from fleet.serializers.options import chosen
 
 

@@ -2,6 +2,8 @@ from typing import Any
 
 from django.db import migrations, models
 
+import fleet.models.tenants
+
 
 def relate_keys_to_aliases(apps: Any, schema_editor: Any) -> None:
     """Turns each entry of a key's `models` into a row. A name that no alias has stays as text."""
@@ -25,6 +27,13 @@ def note_replica_counts(apps: Any, schema_editor: Any) -> None:
         schema_editor.connection.alias
     )
     deployments.filter(replicas__gt=0).update(last_replicas=models.F("replicas"))
+    schema_editor.connection.check_constraints()
+
+
+def keep_tenant_salts(apps: Any, schema_editor: Any) -> None:
+    """A tenant's salt came from its name. Its caches and stored responses depend on that salt."""
+    tenants = apps.get_model("fleet", "Tenant").objects.using(schema_editor.connection.alias)
+    tenants.update(namespace=models.F("name"))
     schema_editor.connection.check_constraints()
 
 
@@ -191,6 +200,89 @@ class Migration(migrations.Migration):
             name="error_detail",
             field=models.CharField(max_length=300, null=True),
         ),
+        migrations.AddField(
+            model_name="devkey",
+            name="budget",
+            field=models.FloatField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="devkey",
+            name="budget_period",
+            field=models.CharField(default="month", max_length=8),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="budget",
+            field=models.FloatField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="budget_period",
+            field=models.CharField(default="month", max_length=8),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="rpm",
+            field=models.PositiveBigIntegerField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="tpm",
+            field=models.PositiveBigIntegerField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="groups",
+            field=models.JSONField(blank=True, default=list),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="max_priority",
+            field=models.CharField(default="normal", max_length=16),
+        ),
+        migrations.AddField(
+            model_name="tenant",
+            name="namespace",
+            field=models.CharField(default=fleet.models.tenants.new_namespace, max_length=200),
+        ),
+        migrations.RunPython(keep_tenant_salts),
+        migrations.AddField(
+            model_name="modelalias",
+            name="input_price",
+            field=models.FloatField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="modelalias",
+            name="cached_price",
+            field=models.FloatField(blank=True, null=True),
+        ),
+        migrations.AddField(
+            model_name="modelalias",
+            name="output_price",
+            field=models.FloatField(blank=True, null=True),
+        ),
+        migrations.CreateModel(
+            name="Spending",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("account", models.CharField(max_length=32)),
+                ("day", models.IntegerField(db_index=True)),
+                ("gateway", models.CharField(max_length=300)),
+                ("amount", models.BigIntegerField()),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("account", "day", "gateway"), name="one_spending"
+                    )
+                ]
+            },
+        ),
         migrations.CreateModel(
             name="SavedState",
             fields=[
@@ -216,7 +308,19 @@ class Migration(migrations.Migration):
                 (
                     "dev_key",
                     models.ForeignKey(
-                        on_delete=models.CASCADE, related_name="allowed", to="fleet.devkey"
+                        null=True,
+                        on_delete=models.CASCADE,
+                        related_name="allowed",
+                        to="fleet.devkey",
+                    ),
+                ),
+                (
+                    "tenant",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=models.CASCADE,
+                        related_name="allowed",
+                        to="fleet.tenant",
                     ),
                 ),
                 (

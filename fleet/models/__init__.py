@@ -5,14 +5,15 @@ from fleet.models.audit import AuditEntry
 from fleet.models.deployments import Deployment
 from fleet.models.destinations import Destination, Drain
 from fleet.models.installation import Installation
-from fleet.models.keys import DevKey, Tenant
+from fleet.models.keys import DevKey
 from fleet.models.people import ApiToken, PasswordAttempt, Role, User
 from fleet.models.pins import CopyState, Pin, PinCopy
 from fleet.models.plans import Plan
 from fleet.models.requests import MissTally, RequestRecord, SavedState
 from fleet.models.routing import ModelAlias, RoutingRule
 from fleet.models.submissions import Submission
-from fleet.models.usage import PrefillFit, Rollup, UsageSettings
+from fleet.models.tenants import Tenant
+from fleet.models.usage import PrefillFit, Rollup, Spending, UsageSettings
 
 __all__ = [
     "AllowedModel",
@@ -36,6 +37,7 @@ __all__ = [
     "Rollup",
     "RoutingRule",
     "SavedState",
+    "Spending",
     "Submission",
     "Tenant",
     "UsageSettings",

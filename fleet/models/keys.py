@@ -1,4 +1,4 @@
-"""Who may send requests: dev keys, and the tenants whose caches they share."""
+"""Dev keys: who may send requests."""
 
 import secrets
 from typing import Any
@@ -7,27 +7,16 @@ from django.db import models as db
 from django.utils import timezone
 
 from bus.secret import credential_digest
+from fleet.models.tenants import Limited, Tenant
 
-DEFAULT_TENANT = "default"
 EVERY_KEY = db.Q()
-
-
-class Tenant(db.Model):
-    name = db.CharField(max_length=200, unique=True)
-
-    def __str__(self) -> str:
-        return self.name
-
-    @classmethod
-    def named(cls, name: str) -> "Tenant":
-        return cls.objects.get_or_create(name=name)[0]
 
 
 def new_ref() -> str:
     return f"key-{secrets.token_hex(5)}"
 
 
-class DevKey(db.Model):
+class DevKey(Limited):
     name = db.CharField(max_length=200)
     ref = db.CharField(max_length=200, default=new_ref)  # tells keys of one name apart in an export
     tenant = db.ForeignKey(Tenant, db.PROTECT, related_name="keys")
@@ -36,8 +25,6 @@ class DevKey(db.Model):
     hint = db.CharField(max_length=16)  # enough of the secret to recognise it by
     prefix_kv_cache = db.BooleanField(default=True)
     radix_cache_attention = db.BooleanField(default=True)
-    rpm = db.PositiveBigIntegerField(null=True, blank=True)
-    tpm = db.PositiveBigIntegerField(null=True, blank=True)
     max_concurrent = db.PositiveBigIntegerField(null=True, blank=True)
     priority = db.CharField(max_length=16, default="normal")  # a bus.catalog.Priority
     expires_at = db.DateTimeField(null=True, blank=True)
@@ -71,11 +58,6 @@ class DevKey(db.Model):
     def owned_by(cls, user: int | str | None) -> db.Q:
         """A filter for one user's keys. None is a user who is yet to be created, and has none."""
         return db.Q(owner=user) if user else db.Q(pk__in=[])
-
-    @property
-    def models(self) -> list[str]:
-        """The names and wildcards that it may ask for. With none, it may ask for any."""
-        return list(dict.fromkeys(map(str, self.allowed.all()))) if self.pk else []
 
     @property
     def expired(self) -> bool:

@@ -4,8 +4,8 @@ import secrets
 
 from django.db import models
 
-from fleet.models.keys import Tenant
 from fleet.models.routing import ModelAlias
+from fleet.models.tenants import Tenant
 
 
 class Pin(models.Model):

@@ -3,16 +3,24 @@
 from django.db import models
 
 from fleet.models.destinations import Destination
-from fleet.models.keys import DevKey, Tenant
+from fleet.models.keys import DevKey
+from fleet.models.tenants import Tenant
 
 
 class ModelAlias(models.Model):
     name = models.CharField(max_length=200, unique=True)
+    input_price = models.FloatField(null=True, blank=True)  # each is for a million tokens
+    cached_price = models.FloatField(null=True, blank=True)  # null: the input price
+    output_price = models.FloatField(null=True, blank=True)
     made_by_up = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:
         return self.name
+
+    @classmethod
+    def priced(cls) -> models.QuerySet["ModelAlias"]:
+        return cls.objects.exclude(input_price=None, cached_price=None, output_price=None)
 
 
 class RoutingRule(models.Model):

@@ -35,6 +35,26 @@ class Rollup(models.Model):
         return f"{self.dimension} {self.member} at {self.start}"
 
 
+class Spending(models.Model):
+    """What one gateway process charged a key or a tenant on one day. Budgets are held against it.
+
+    It is apart from the request log, so that a short retention does not renew a budget.
+    """
+
+    account = models.CharField(max_length=32)  # see `bus.spending.key_account`
+    day = models.IntegerField(db_index=True)
+    gateway = models.CharField(max_length=300)
+    amount = models.BigIntegerField()  # in the units of `bus.money`
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(fields=["account", "day", "gateway"], name="one_spending"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.account} on day {self.day}"
+
+
 class PrefillFit(models.Model):
     """The stored state of an endpoint's `PrefillCostModel`."""
 

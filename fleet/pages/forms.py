@@ -31,6 +31,7 @@ class Input:
     required: bool = False
     choices: Mapping[str, str] = field(default_factory=dict)
     suggestions: Iterable[str] = ()
+    splits: bool = True  # False: a comma is part of a list's entry
 
     def read(self, posted: QueryDict) -> str:
         """The posted text, spelt as `format` would spell the same value."""
@@ -51,7 +52,9 @@ class Input:
         return _entries(
             part
             for line in text.split("\n")
-            for part in ([line] if line in self.choices else re.split("[,;]", line))
+            for part in (
+                [line] if line in self.choices or not self.splits else re.split("[,;]", line)
+            )
         )
 
     def format(self, value: Any) -> str:

@@ -22,12 +22,13 @@ from fleet.catalog.publish import (
 )
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
-from fleet.models import Destination, DevKey, ModelAlias, Tenant
-from fleet.models.keys import DEFAULT_TENANT
+from fleet.models import Destination, DevKey, Tenant
+from fleet.models.tenants import DEFAULT_TENANT
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import Editor, SecretPage, announce
 from fleet.pages.forms import Input
-from fleet.pages.listing import choices, page_of, tenant_names
+from fleet.pages.limits import PRIORITIES, budget_inputs, limit_input, models_input, rate_inputs
+from fleet.pages.listing import page_of, tenant_names
 from fleet.pages.model_status import keys_that_reach
 from fleet.pages.snippets import key_snippets
 from fleet.pages.usage import usage_context, usage_query
@@ -167,23 +168,16 @@ class KeyEditor(Editor):
                 placeholder=DEFAULT_TENANT,
                 suggestions=tenant_names(),
             ),
-            Input(
-                "models",
-                "Models",
-                "With none ticked or typed, it may use every alias.",
-                "several",
-                "Other names or wildcards, one a line",
-                choices=choices(ModelAlias),
-            ),
-            _limit("rpm", "Requests per minute"),
-            _limit("tpm", "Tokens per minute", "Uncached input plus output."),
-            _limit("max_concurrent", "Concurrent requests"),
+            models_input("With none ticked or typed, it may use every alias that its tenant may."),
+            *rate_inputs(),
+            limit_input("max_concurrent", "Concurrent requests"),
+            *budget_inputs(),
             Input(
                 "priority",
                 "Priority",
                 "Under overload, interactive requests go first and batch requests last.",
                 "select",
-                choices={name: name.capitalize() for name in ("normal", "interactive", "batch")},
+                choices=PRIORITIES,
             ),
             Input("expires_at", "Expires", "In UTC. Blank is never.", "moment"),
         ]
@@ -211,7 +205,3 @@ class KeyEditor(Editor):
 
     def created(self, target: DevKey) -> HttpResponse:
         return _show_secret(self.request, target)
-
-
-def _limit(name: str, label: str, meaning: str = "") -> Input:
-    return Input(name, label, meaning, "number", "No limit")

@@ -11,7 +11,7 @@ from django.shortcuts import redirect, render
 
 from fleet.endpoints.status import Presence
 from fleet.models import CopyState, ModelAlias, Pin, Tenant
-from fleet.models.keys import DEFAULT_TENANT
+from fleet.models.tenants import DEFAULT_TENANT
 from fleet.pages.editor import Editor, announce
 from fleet.pages.forms import Form, Input
 from fleet.pages.listing import choices, page_of

@@ -22,6 +22,7 @@ from fleet.pages import (
     reference,
     requests,
     routing,
+    tenants,
     workers,
 )
 
@@ -70,6 +71,9 @@ urlpatterns = [
     path("keys/<int:pk>/usage/", keys.usage, name="keys-usage"),
     path("keys/<int:pk>/rotate/", keys.Rotation.as_view(), name="keys-rotate"),
     *keys.KeyEditor.urls(),
+    path("tenants/", tenants.index, name="tenants"),
+    path("tenants/<int:pk>/usage/", tenants.usage, name="tenants-usage"),
+    *tenants.TenantEditor.urls(),
     path("people/", people.people, name="people"),
     *people.UserEditor.urls(),
     path("tokens/", people.tokens, name="tokens"),

@@ -10,6 +10,7 @@ from django.db.models import Model
 from rest_framework import serializers
 from rest_framework.validators import UniqueValidator
 
+from bus.money import DECIMALS
 from fleet.models import DevKey
 from fleet.numbers import NumberError, parse_float, parse_int
 from gateway.upstream.url import normalize
@@ -17,11 +18,14 @@ from gateway.upstream.url import normalize
 S = TypeVar("S", bound=serializers.BaseSerializer[Any])
 
 MAX_COUNT = 10**12
+MAX_BUDGET = 10**9
+MAX_PRICE = 10**6
 MAX_SECONDS = 86_400
 MAX_PAGE_SIZE = 1000
 INVALID_CURSOR = "This cursor is damaged. Follow `next` from the first page."
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CURRENCY = re.compile(r"^([A-Z]{0,2}[$€£¥₹₩]|[A-Z]{3}) ?(?=[\d.,])| ?([$€£¥₹₩]|[A-Z]{3})$")
 
 
 def validated(serializer: S) -> S:
@@ -80,6 +84,8 @@ def _as_number(field: serializers.Field[Any, Any, Any, Any], text: str) -> objec
         return parse_int(text)
     if not isinstance(field, serializers.FloatField):
         return text
+    if isinstance(field, Money):
+        text = _CURRENCY.sub("", text.strip())
     is_yaml_float = field.context.get("from_file") and re.fullmatch(r"\d+\.\d+", text)
     return text if is_yaml_float else parse_float(text)
 
@@ -161,6 +167,31 @@ class Seconds(serializers.FloatField):
         if isinstance(data, bool) or math.isnan(seconds):  # NaN passes the range validators
             self.fail("invalid")
         return seconds
+
+    def to_representation(self, value: float) -> Any:
+        return int(value) if value == int(value) else value
+
+
+class Money(serializers.FloatField):
+    """An amount in the fleet's currency, or null for none. It may be typed as $50 or 50 EUR."""
+
+    def __init__(self, most: int = MAX_BUDGET) -> None:
+        problem = f"Give an amount from 0 to {most:,}, such as 50 or 0.25."
+        super().__init__(
+            min_value=0,
+            max_value=most,
+            allow_null=True,
+            required=False,
+            error_messages=dict.fromkeys(("invalid", "min_value", "max_value"), problem),
+        )
+
+    def to_internal_value(self, data: Any) -> float:
+        amount = super().to_internal_value(data)
+        if isinstance(data, bool) or math.isnan(amount):
+            self.fail("invalid")
+        if amount and not round(amount, DECIMALS):
+            raise serializers.ValidationError(f"An amount has at most {DECIMALS} decimals.")
+        return round(amount, DECIMALS)
 
     def to_representation(self, value: float) -> Any:
         return int(value) if value == int(value) else value

@@ -4,12 +4,11 @@ from typing import Any, get_args
 
 from rest_framework import serializers
 
-from bus.catalog import Priority
-from fleet.models import AllowedModel, DevKey, ModelAlias, Tenant, User
-from fleet.models.keys import DEFAULT_TENANT
-from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Name, Strict
-from fleet.serializers.warnings import did_you_mean
-from gateway.routing.rules import matches
+from bus.catalog import Period, Priority
+from fleet.models import AllowedModel, DevKey, Tenant, User
+from fleet.models.tenants import DEFAULT_TENANT
+from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Money, Name, Strict
+from fleet.serializers.warnings import budget_without_prices, did_you_mean, unknown_models
 
 
 class SkillsSerializer(Strict):
@@ -43,6 +42,8 @@ class DevKeySerializer(Strict):
     rpm = Limit()
     tpm = Limit()
     max_concurrent = Limit()
+    budget = Money()
+    budget_period = Choice(get_args(Period))
     priority = Choice(get_args(Priority))
     expires_at = serializers.DateTimeField(required=False, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)
@@ -69,22 +70,14 @@ class DevKeySerializer(Strict):
         return instance
 
     def find_warnings(self, saved: DevKey) -> list[str]:
-        found = _unknown_models(self.validated_data.get("models", []))
+        found = unknown_models(self.validated_data.get("models", []))
+        found += budget_without_prices(self.validated_data.get("budget"))
         if "expires_at" in self.validated_data and saved.expired:
             found.append(
                 f"The expiry, {saved.expires_at:%Y-%m-%d %H:%M} UTC, is in the past, "
                 "so the key's requests will get 401."
             )
         return found
-
-
-def _unknown_models(names: list[str]) -> list[str]:
-    aliases = ModelAlias.objects.values_list("name", flat=True)
-    return [
-        f"No alias matches “{name}”, so requests for it will get 404.{did_you_mean(name, aliases)}"
-        for name in names
-        if not any(matches(name, alias) or matches(alias, name) for alias in aliases)
-    ]
 
 
 class KeyChoice(Strict):

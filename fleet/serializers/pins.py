@@ -15,7 +15,7 @@ from fleet.catalog.removal import remove
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.status import Presence
 from fleet.models import CopyState, ModelAlias, Pin, Tenant
-from fleet.models.keys import DEFAULT_TENANT
+from fleet.models.tenants import DEFAULT_TENANT
 from fleet.pins import prefix
 from fleet.pins.copies import PINS
 from fleet.pins.status import STATUSES, PinStatus, wait_until_warm

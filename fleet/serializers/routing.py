@@ -6,7 +6,16 @@ from rest_framework import serializers
 
 from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
 from fleet.serializers.destinations import MAX_ENDPOINTS
-from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Seconds, Strict, unique_name
+from fleet.serializers.fields import (
+    MAX_PRICE,
+    DevKeyId,
+    EndpointURL,
+    Money,
+    Name,
+    Seconds,
+    Strict,
+    unique_name,
+)
 from fleet.serializers.warnings import tenant_without_keys
 from gateway.routing.rules import matches
 
@@ -16,14 +25,17 @@ _IDENTITY = ("model_alias", "destination", "upstream_model", "tenant", "dev_key"
 class AliasSerializer(Strict):
     id = serializers.IntegerField(read_only=True)
     name = unique_name(ModelAlias)
+    input_price = Money(MAX_PRICE)
+    cached_price = Money(MAX_PRICE)
+    output_price = Money(MAX_PRICE)
     created_at = serializers.DateTimeField(read_only=True)
 
     def create(self, validated_data: dict[str, Any]) -> ModelAlias:
         return ModelAlias.objects.create(**validated_data)
 
     def update(self, instance: ModelAlias, validated_data: dict[str, Any]) -> Any:
-        """A renamed alias and its rules become the user's, so that `up` no longer removes them."""
-        if validated_data.get("name", instance.name) != instance.name:
+        """An edited alias and its rules become the user's, so that `up` no longer removes them."""
+        if any(getattr(instance, name) != value for name, value in validated_data.items()):
             instance.made_by_up = False
             instance.rules.update(made_by_up=False)
         return super().update(instance, validated_data)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 from fleet.models import DevKey, ModelAlias, Tenant
+from gateway.routing.rules import matches
 
 _NAMES_SHOWN = 5
 
@@ -45,3 +46,18 @@ def tenant_without_keys(tenant: Tenant, consequence: str) -> list[str]:
     with_keys = set(DevKey.unrevoked().values_list("tenant__name", flat=True))
     suggestion = did_you_mean(tenant.name, with_keys)
     return [f"The tenant “{tenant}” has no dev key, so {consequence}.{suggestion}"]
+
+
+def unknown_models(names: list[str]) -> list[str]:
+    aliases = ModelAlias.objects.values_list("name", flat=True)
+    return [
+        f"No alias matches “{name}”, so requests for it will get 404.{did_you_mean(name, aliases)}"
+        for name in names
+        if not any(matches(name, alias) or matches(alias, name) for alias in aliases)
+    ]
+
+
+def budget_without_prices(budget: float | None) -> list[str]:
+    if not budget or ModelAlias.priced().exists():
+        return []
+    return ["No alias has a price yet, so nothing counts against this budget."]

@@ -18,8 +18,8 @@ NOT_CONFIGURATION = {
     "AllowedModel",
     "SavedState",
     "Submission",
-    *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy", "Tenant"),
-    *("MissTally", "Plan", "PrefillFit", "RequestRecord", "Rollup"),
+    *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy"),
+    *("MissTally", "Plan", "PrefillFit", "RequestRecord", "Rollup", "Spending"),
 }
 
 

@@ -116,7 +116,8 @@ def test_a_released_versions_export_is_applied_whole(cli, version):
     text = (FROZEN / version / "fleet.yaml").read_text()
     cli("apply", "-", text=text)
     without_secrets = text.replace("    has_api_key: true\n", "")
-    assert yaml.safe_load(cli("export")) == yaml.safe_load(without_secrets)
+    given, exported = yaml.safe_load(without_secrets), yaml.safe_load(cli("export"))
+    assert {title: exported[title] for title in given} == given
 
 
 def test_a_file_that_lacks_media_urls_leaves_them_as_they_are(cli):
