@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["none", "int8", "mxfp4"]
+Quantization = Literal["none", "int8", "mxfp4", "fp8"]
+KVDType = Literal["auto", "fp8"]
 Eviction = Literal["adaptive", "lru"]
 Task = Literal["generate", "embed", "rerank"]
 Role = Literal["both", "prefill", "decode"]
@@ -100,6 +101,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     eviction: Eviction = "adaptive"
     dtype: DType = "auto"
     quantization: Quantization = "none"
+    kv_dtype: KVDType = "auto"
     speculation: bool = True
 
 

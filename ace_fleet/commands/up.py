@@ -11,7 +11,7 @@ import click
 from ace_fleet.commands import options
 from ace_fleet.commands.options import Count, Fraction
 from ace_fleet.installation import install_engine_extra
-from bus.catalog import DType, EngineOptions, Eviction, Quantization
+from bus.catalog import DType, EngineOptions, Eviction, KVDType, Quantization
 from workers.machine.engine_extra import missing_engine_modules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -65,6 +65,12 @@ def _share(name: str, help: str) -> Callable[[options.Command], options.Command]
 @_share("protected", "The part that recurring static prefixes may take.")
 @click.option("--dtype", default="auto", type=click.Choice(get_args(DType)))
 @click.option("--quantization", default="none", type=click.Choice(get_args(Quantization)))
+@click.option(
+    "--kv-dtype",
+    default="auto",
+    type=click.Choice(get_args(KVDType)),
+    help="With fp8, the KV cache holds twice the tokens.",
+)
 @click.option(
     "--speculation/--no-speculation",
     default=_DEFAULTS.speculation,

@@ -56,7 +56,9 @@ def _error_and_seconds(
     pool.storage.normal_()
     checked = min(len(tokens), CHECKED_ROWS)
     batch = Batch.of([Chunk(tokens, start, pages, checked) for pages in tables])
-    ops = TritonOperations(upload(build_metadata(batch, {FULL: pool}), rig.device), {FULL: pool})
+    ops = TritonOperations(
+        upload(build_metadata(batch, {FULL: pool}), rig.device), {FULL: pool}, rig.triton().tuning
+    )
     queries = pool.storage.new_empty(len(batch.tokens), shape.heads * shape.head_dim).normal_()
 
     exact_pool = KVPool(shape, pool.storage[:, :1].float())

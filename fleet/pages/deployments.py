@@ -10,7 +10,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 from kombu.exceptions import OperationalError as BrokerError
 
-from bus.catalog import DType, Eviction, Quantization, Task
+from bus.catalog import DType, Eviction, KVDType, Quantization, Task
 from bus.link import BusError
 from bus.runtimes import RUNTIMES
 from fleet.catalog.publish import config_transaction
@@ -55,6 +55,7 @@ _OPTIONS = (
     Input("eviction", "Eviction", kind="select", choices=_choices(Eviction)),
     Input("dtype", "Precision", kind="select", choices=_choices(DType)),
     Input("quantization", "Quantization", kind="select", choices=_choices(Quantization)),
+    Input("kv_dtype", "KV precision", kind="select", choices=_choices(KVDType)),
     Input("speculation", "Speculative decoding", kind="select", choices={"": "on", "False": "off"}),
     Input("tool_parser", "Tool call parser", "Needed for tool calls.", placeholder="hermes"),
     Input("reasoning_parser", "Reasoning parser", placeholder="qwen3"),

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec.structs import asdict
 from rest_framework import serializers
 
-from bus.catalog import DType, EngineOptions, Eviction, ProgramOptions, Quantization, Task
+from bus.catalog import DType, EngineOptions, Eviction, KVDType, ProgramOptions, Quantization, Task
 from bus.runtimes import ACE, PARSER_NAME, RUNTIMES
 from fleet.serializers.fields import MAX_COUNT, Choice, Limit, Strict
 
@@ -64,6 +64,7 @@ class OptionsSerializer(Strict):
     eviction = Choice(get_args(Eviction))
     dtype = Choice(get_args(DType))
     quantization = Choice(get_args(Quantization))
+    kv_dtype = Choice(get_args(KVDType))
     speculation = serializers.BooleanField(required=False)
     prefill_replicas = _count()
     max_model_len = Limit()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ace_kernels.batch import Batch
 from ace_kernels.pools import KVPool, Pools, StatePool
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import Quantization, Weight
 from ace_kernels.shapes import AttentionShape, StateShape
 
 Rows = TypeVar("Rows")  # Activations, one row per token, in a layout that the back end chooses.
@@ -107,13 +107,16 @@ class Backend(Protocol[Rows, Matrix]):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
         quantization: Quantization = "none",
     ) -> Matrix:
-        """Copy in an [outputs, inputs] weight. A gated one is the gate stacked on the up matrix."""
+        """Copy in an [outputs, inputs] weight. A gated one is the gate stacked on the up matrix.
+
+        A weight that is quantized already keeps its format, whatever `quantization` says.
+        """
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         """Reserve a pool. Host memory is committed only as pages are written."""

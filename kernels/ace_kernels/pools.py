@@ -92,6 +92,11 @@ class KVPool(Pool):
     storage: Tensor
 
     @property
+    def is_fp8(self) -> bool:
+        """In that layout, FP8 is held as bytes, which every device can index and copy."""
+        return self.storage.dtype == torch.uint8
+
+    @property
     def pages(self) -> int:
         return len(self.storage)
 

@@ -11,7 +11,15 @@ from torch.nn import functional
 from ace_kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
 from ace_kernels.interface import Attention, CompiledModel, Mamba, Norm, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
-from ace_kernels.quantization import Quantization, dequantize, quantize
+from ace_kernels.quantization import (
+    KVDType,
+    Quantization,
+    Weight,
+    dequantize,
+    from_e4m3,
+    quantize,
+    to_e4m3,
+)
 from ace_kernels.shapes import STATE, AttentionShape, StateShape
 
 ATTENTION_BLOCK = 256  # Rows that share a mask, which is as wide as their context.
@@ -67,6 +75,8 @@ class ReferenceOperations:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         slots = self._tensor(self.batch.slots(attention.component))
         stored = torch.stack([keys, values], dim=2)
+        if pool.is_fp8:
+            stored = to_e4m3(stored)
         pool.storage[:, attention.layer][slots // PAGE_TOKENS, :, slots % PAGE_TOKENS] = stored
         return queries.flatten(1)
 
@@ -87,6 +97,8 @@ class ReferenceOperations:
         table = self.batch.tables(attention.component)[self.batch.sequences[rows.start]]
         pages = self._tensor(table)[seen // PAGE_TOKENS]
         stored = pool.storage[:, attention.layer][pages, :, seen % PAGE_TOKENS]
+        if pool.is_fp8:
+            stored = from_e4m3(stored, queries.dtype)
         keys, values = stored.transpose(0, 1)[None].unbind(3)
         # Heads that share KV become extra rows: with `enable_gqa`, a GPU would store every score.
         q_per_kv = shape.heads // shape.kv_heads
@@ -164,16 +176,20 @@ class TorchPools:
 
     name: str
 
-    def __init__(self, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
+    def __init__(
+        self, dtype: torch.dtype = torch.float32, device: str = "cpu", kv_dtype: KVDType = "auto"
+    ) -> None:
         self.dtype = dtype
         self.device = device
-        numbers = str(dtype).removeprefix("torch.")
+        self.kv_dtype = kv_dtype
+        numbers = str(dtype).removeprefix("torch.") + (", fp8 KV" if kv_dtype == "fp8" else "")
         self.description = f"{self.name} on {device}, {numbers}"
         self.format = f"torch-1, {numbers}"
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         size = (pages, shape.layers, shape.kv_heads, PAGE_TOKENS, 2, shape.head_dim)
-        return KVPool(shape, torch.empty(size, dtype=self.dtype, device=self.device))
+        dtype = torch.uint8 if self.kv_dtype == "fp8" else self.dtype
+        return KVPool(shape, torch.empty(size, dtype=dtype, device=self.device))
 
     def new_state_pool(self, shape: StateShape, slots: int) -> StatePool:
         size = (slots, shape.layers, shape.layer_floats)
@@ -188,15 +204,15 @@ class ReferenceBackend(TorchPools):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
         quantization: Quantization = "none",
     ) -> Dense:
         if quantization != "none":
-            weight = dequantize(quantize(weight.to(self.device), quantization))
-        return Dense(self._copy(weight), None if bias is None else self._copy(bias))
+            weight = quantize(weight.to(self.device), quantization)
+        return Dense(self._copy(dequantize(weight)), None if bias is None else self._copy(bias))
 
     def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> CompiledModel:
         return lambda batch, pools: forward(ReferenceOperations(batch, pools, self.device)).float()

@@ -14,7 +14,7 @@ from ace_kernels.cpu.pools import page_bytes
 from ace_kernels.cpu.prepacked import torch_backend
 from ace_kernels.cpu.weights import packed_bytes
 from ace_kernels.interface import Backend
-from ace_kernels.quantization import Quantization, quantized_bytes
+from ace_kernels.quantization import KVDType, Quantization, quantized_bytes
 from ace_kernels.reference import ReferenceBackend
 from ace_kernels.shapes import Shape, StateShape
 
@@ -32,7 +32,11 @@ log = logging.getLogger(__name__)
 
 
 def select_backend(
-    dtype: DType, threads: int, device: str | None = None, self_check: SelfCheck | None = None
+    dtype: DType,
+    threads: int,
+    device: str | None = None,
+    self_check: SelfCheck | None = None,
+    kv_dtype: KVDType = "auto",
 ) -> Backend[Any, Any]:
     """The first back end that builds and passes `self_check`. Its description lists any failures.
 
@@ -49,17 +53,21 @@ def select_backend(
         fixed_point = dtype != "float32"
         tolerance = TOLERANCES["fixed point" if fixed_point else "float32"]
         backend = _first_working(
-            _native(fixed_point, threads, problems), self_check, tolerance, problems
+            _native(fixed_point, threads, kv_dtype, problems), self_check, tolerance, problems
         )
         if backend is None:
             torch.set_num_threads(threads)
             # Torch's 16-bit multiplies are slower than float32 on most CPUs.
-            backend = torch_backend(getattr(torch, "float32" if dtype == "auto" else dtype))
+            backend = torch_backend(
+                getattr(torch, "float32" if dtype == "auto" else dtype), kv_dtype
+            )
     else:
         device = device or "cuda"
         name = _gpu_dtype(dtype, device)
-        backend = _first_working(_triton(name, device), self_check, TOLERANCES[name], problems)
-        backend = backend or ReferenceBackend(getattr(torch, name), device)
+        backend = _first_working(
+            _triton(name, device, kv_dtype), self_check, TOLERANCES[name], problems
+        )
+        backend = backend or ReferenceBackend(getattr(torch, name), device, kv_dtype)
     if problems:
         backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
         log.warning("The model runs on %s", backend.description)
@@ -73,22 +81,29 @@ def auto_is_float16(device: str | None) -> bool:
 
 
 def matrix_bytes(
-    rows: int, inputs: int, dtype: DType, quantization: Quantization, device: str | None = None
+    rows: int,
+    inputs: int,
+    dtype: DType,
+    quantization: Quantization,
+    device: str | None = None,
+    kv_dtype: KVDType = "auto",
 ) -> int:
-    size = _element_bytes(dtype, device)
+    size = _element_bytes(dtype, device, kv_dtype)
     if _kind(device) != "cpu" and quantization != "none":
         return quantized_bytes(rows, inputs, quantization)
-    if _kind(device) == "cpu" and _has_compiler():
+    if _is_native(device, kv_dtype):
         return packed_bytes(rows, inputs, size, quantization)
     return rows * inputs * size  # Plain torch holds even a quantized matrix at full size.
 
 
-def slot_bytes(shape: Shape, dtype: DType, device: str | None = None) -> int:
+def slot_bytes(
+    shape: Shape, dtype: DType, device: str | None = None, kv_dtype: KVDType = "auto"
+) -> int:
     """The size of one token's KV, or of one state checkpoint."""
     if isinstance(shape, StateShape):
         return shape.layers * shape.layer_floats * torch.float32.itemsize
-    size = _element_bytes(dtype, device)
-    native = _kind(device) == "cpu" and _has_compiler()
+    size = 1 if kv_dtype == "fp8" else _element_bytes(dtype, device, kv_dtype)
+    native = _is_native(device, kv_dtype)
     head = page_bytes(shape.head_dim, size) // PAGE_TOKENS if native else 2 * shape.head_dim * size
     return shape.layers * shape.kv_heads * head
 
@@ -110,7 +125,10 @@ def _first_working(
     return None
 
 
-def _native(fixed_point: bool, threads: int, problems: list[str]) -> _Candidates:
+def _native(fixed_point: bool, threads: int, kv_dtype: KVDType, problems: list[str]) -> _Candidates:
+    if kv_dtype == "fp8":
+        problems.append("the native CPU kernels have no fp8 KV; set kv_dtype to auto")
+        return
     try:
         compiler = find_compiler()
     except BuildError as error:
@@ -121,13 +139,13 @@ def _native(fixed_point: bool, threads: int, problems: list[str]) -> _Candidates
         yield f"{isa.name} kernels", make
 
 
-def _triton(dtype: str, device: str) -> _Candidates:
+def _triton(dtype: str, device: str, kv_dtype: KVDType) -> _Candidates:
     def make(graphs: bool) -> Backend[Any, Any]:
         from ace_kernels.gpu.backend import (
             TritonBackend,  # Triton may be absent, or fail to import.
         )
 
-        return TritonBackend(getattr(torch, dtype), device, graphs=graphs)
+        return TritonBackend(getattr(torch, dtype), device, kv_dtype, graphs=graphs)
 
     yield "CUDA graphs", partial(make, graphs=True)
     yield "Triton kernels", partial(make, graphs=False)
@@ -141,8 +159,8 @@ def _gpu_dtype(dtype: DType, device: str) -> str:
     return "float16" if auto_is_float16(device) else "bfloat16"
 
 
-def _element_bytes(dtype: DType, device: str | None) -> int:
-    if dtype == "auto" and _kind(device) == "cpu" and not _has_compiler():
+def _element_bytes(dtype: DType, device: str | None, kv_dtype: KVDType) -> int:
+    if dtype == "auto" and _kind(device) == "cpu" and not _is_native(device, kv_dtype):
         return 4
     return 4 if dtype == "float32" else 2
 
@@ -151,7 +169,9 @@ def _kind(device: str | None) -> str:
     return torch.device(device).type if device else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _has_compiler() -> bool:
+def _is_native(device: str | None, kv_dtype: KVDType) -> bool:
+    if _kind(device) != "cpu" or kv_dtype == "fp8":
+        return False
     try:
         find_compiler()
     except BuildError:

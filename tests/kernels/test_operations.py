@@ -104,7 +104,7 @@ def test_multiplies(backend, operation, rows, inputs, outputs):
     assert_agrees(backend, multiply(operation, rows, inputs, outputs), [[chunk(0, rows)]])
 
 
-@pytest.mark.parametrize("quantization", ["int8", "mxfp4"])
+@pytest.mark.parametrize("quantization", ["int8", "mxfp4", "fp8"])
 @pytest.mark.parametrize(
     ("operation", "rows", "inputs", "outputs"),
     [("norm_linear", 1, 576, 64), ("norm_swiglu", 5, 33, 31), ("add_linear", 19, 100, 70)],
@@ -114,7 +114,7 @@ def test_quantized_multiplies(backend, quantization, operation, rows, inputs, ou
     assert_agrees(backend, define, [[chunk(0, rows)]])
 
 
-@pytest.mark.parametrize("quantization", ["int8", "mxfp4"])
+@pytest.mark.parametrize("quantization", ["int8", "mxfp4", "fp8"])
 def test_quantized_embed(backend, quantization):
     def define(pack):
         table = pack(random(9, 70), quantization=quantization)
@@ -123,7 +123,7 @@ def test_quantized_embed(backend, quantization):
     assert_agrees(backend, define, [[chunk(0, 9)]])
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "mxfp4"])
+@pytest.mark.parametrize("quantization", ["none", "int8", "mxfp4", "fp8"])
 @pytest.mark.parametrize("rows", [19, 23, 49])
 def test_the_largest_input_meets_the_largest_weight_at_every_offset(backend, quantization, rows):
     def define(pack):

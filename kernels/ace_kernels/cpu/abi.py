@@ -9,7 +9,7 @@ from ace_kernels.shapes import FULL, WINDOW
 
 NONE = -1
 NO_WINDOW = 2**31 - 1
-FORMATS = ("none", "int8", "mxfp4")
+FORMATS = ("none", "int8", "mxfp4", "fp8")
 KV_POOLS = (FULL, WINDOW)
 
 

@@ -18,7 +18,7 @@ from ace_kernels.cpu.program import Node, Program, Recorder
 from ace_kernels.cpu.weights import Packed, Packer
 from ace_kernels.interface import CompiledModel, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import Quantization, Weight
 from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
 
 
@@ -46,7 +46,7 @@ class NativeBackend:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,

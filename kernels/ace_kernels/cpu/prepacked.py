@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import KVDType, Quantization, Weight
 from ace_kernels.reference import ReferenceBackend
 
 TYPICAL_ROWS = 64  # oneDNN picks a layout for this many, which then serves any number.
@@ -44,7 +44,7 @@ class PrepackedBackend(ReferenceBackend):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -54,10 +54,10 @@ class PrepackedBackend(ReferenceBackend):
         return Prepacked(dense.weight, dense.bias)
 
 
-def torch_backend(dtype: torch.dtype) -> ReferenceBackend:
+def torch_backend(dtype: torch.dtype, kv_dtype: KVDType) -> ReferenceBackend:
     """Prepacked, if this build of torch can multiply `dtype` that way on this CPU."""
     try:
         Prepacked(torch.ones(2, 2, dtype=dtype), None)(torch.ones(1, 2, dtype=dtype))
     except (AttributeError, RuntimeError):
-        return ReferenceBackend(dtype)
-    return PrepackedBackend(dtype)
+        return ReferenceBackend(dtype, "cpu", kv_dtype)
+    return PrepackedBackend(dtype, "cpu", kv_dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ace_kernels.cpu import abi
 from ace_kernels.cpu.memory import CACHE_LINE, Arena, round_up
-from ace_kernels.quantization import GROUP, Quantization, quantize
+from ace_kernels.quantization import GROUP, Quantization, Weight, format_of, quantize
 
 STRIP = 16
 PANEL = 32
@@ -25,7 +25,8 @@ class Packed:
 
 def packed_bytes(columns: int, inputs: int, element_bytes: int, quantization: Quantization) -> int:
     """The size of a matrix's weights. A quantized group has one element as its multiplier."""
-    codes = {"none": (GROUP - 1) * element_bytes, "int8": GROUP, "mxfp4": GROUP // 2}[quantization]
+    sizes = {"none": (GROUP - 1) * element_bytes, "int8": GROUP, "mxfp4": GROUP // 2, "fp8": GROUP}
+    codes = sizes[quantization]
     return columns * round_up(inputs, INPUT_MULTIPLE) // GROUP * (codes + element_bytes)
 
 
@@ -36,9 +37,10 @@ class Packer:
     arena: Arena
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, *, gated: bool, quantization: Quantization
+        self, weight: Weight, bias: Tensor | None, *, gated: bool, quantization: Quantization
     ) -> Packed:
         rows, inputs = weight.shape
+        quantization = format_of(weight, quantization)
         packed = self._allocate(rows, inputs, gated=gated, quantization=quantization)
         biases = torch.zeros(rows) if bias is None else bias.float().contiguous()
         batch = max(BATCH_WEIGHTS // inputs, PANEL)
@@ -71,8 +73,8 @@ class Packer:
         return Packed(matrix, memory)
 
 
-def _source_rows(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
-    if quantization == "none":
+def _source_rows(weight: Weight, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
+    if isinstance(weight, Tensor) and quantization == "none":
         return weight.float().contiguous(), None
     quantized = quantize(weight, quantization)
     return quantized.values.contiguous(), quantized.float_scales()

@@ -8,6 +8,8 @@ single decoded row reads each page once for all of its heads.
 import triton
 import triton.language as tl
 
+from ace_kernels.gpu.e4m3 import _widen
+
 MIN_SPLIT = tl.constexpr(256)  # Tokens
 
 
@@ -60,6 +62,8 @@ def _online_softmax(
         else:
             keys = tl.load(stored)
             values = tl.load(stored + DIM)
+        if keys.dtype.primitive_bitwidth == 8:
+            keys, values = _widen(keys), _widen(values)
 
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         if MASKED:
@@ -109,6 +113,8 @@ def attend(
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     offsets = _head(query, KV_HEADS, Q_PER_KV)[:, None] * DIM + dims
     q = tl.load(queries + offsets, mask=dims < DIM, other=0.0)
+    if layer_kv.dtype.element_ty.primitive_bitwidth == 8:
+        q = q.to(tl.float16)  # FP8 widens to this in one instruction.
     query_state = q, earliest + query // Q_PER_KV - first // Q_PER_KV, scale, window, oldest, latest
     table = page_tables + tl.load(tiles + 4 * tile + 3) * TABLES + (1 if WINDOWED else 0)
     pages = layer_kv + kv_head * PAGE * 2 * DIM, table, page_stride

@@ -45,7 +45,7 @@ class GraphSize:
 
 
 def tiling(pool: KVPool, *, short: bool) -> Tiling:
-    head_bytes = max(16, next_power_of_2(pool.shape.head_dim)) * pool.storage.element_size()
+    head_bytes = max(16, next_power_of_2(pool.shape.head_dim)) * max(pool.storage.element_size(), 2)
     tokens = min(max((16 << 10) // head_bytes, 16), 64)
     if short and head_bytes <= 128:
         return Tiling(16, tokens, 4, 168)  # Left to choose, ptxas spills to fit in more programs.

@@ -10,8 +10,9 @@ from triton import cdiv, next_power_of_2
 from ace_kernels.batch import PAGE_TOKENS
 from ace_kernels.gpu import attention as paged
 from ace_kernels.gpu import rowwise, state_space
-from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows
+from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows, whole_row
 from ace_kernels.gpu.metadata import TABLES, tiles_key, tiling
+from ace_kernels.gpu.tuning import Tuning
 from ace_kernels.interface import Attention, Mamba, Norm
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.shapes import STATE, WINDOW
@@ -24,7 +25,8 @@ SCANNED_DIMS, SCANNED_ROWS = 32, 32
 
 
 class TritonOperations:
-    def __init__(self, metadata: Mapping[Hashable, Tensor], pools: Pools) -> None:
+    def __init__(self, metadata: Mapping[Hashable, Tensor], pools: Pools, tuning: Tuning) -> None:
+        self._tuning = tuning
         self._metadata = metadata
         self._pools = pools
         self.sampled_only = False
@@ -86,6 +88,8 @@ class TritonOperations:
             return
         shape, cut = pool.shape, tiling(pool, short=short)
         layer_kv, grid = pool.storage[:, attention.layer], (len(tiles), shape.kv_heads)
+        if pool.is_fp8 and self._tuning.fp8_conversions:
+            layer_kv = layer_kv.view(torch.float8_e4m3fn)
         # Few tiles over a long context would leave most of the GPU idle.
         useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.MIN_SPLIT.value)
         splits = min(cdiv(TARGET_PROGRAMS, math.prod(grid)), useful, MAX_SPLITS)
@@ -154,7 +158,7 @@ class TritonOperations:
             *(scanned, projected, mamba.norm.weight, output, mamba.norm.epsilon),
             **widths,
             SIZE=size,
-            **_whole_row(size),
+            **whole_row(size),
         )
         return output
 
@@ -163,14 +167,9 @@ class TritonOperations:
         return [gather_rows(x, self._metadata["sampled"]) for x in activations]
 
 
-def _whole_row(width: int) -> dict[str, int]:
-    block = next_power_of_2(width)
-    return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
-
-
 def _norm(x: Tensor, norm: Norm, output: Tensor, *, add: bool) -> Tensor:
     rows, width = x.shape
-    rowwise.rms_norm[rows,](x, norm.weight, output, norm.epsilon, add, width, **_whole_row(width))
+    rowwise.rms_norm[rows,](x, norm.weight, output, norm.epsilon, add, width, **whole_row(width))
     return output
 
 

@@ -1,9 +1,10 @@
-"""Multiply by, and look rows up in, the formats of `ace_kernels.quantization`, in Triton."""
+"""Multiply by, look rows up in, and widen the formats of `ace_kernels.quantization`, in Triton."""
 
 import triton
 import triton.language as tl
 
 from ace_kernels import quantization
+from ace_kernels.gpu.e4m3 import _widen
 
 GROUP = tl.constexpr(quantization.GROUP)
 
@@ -14,19 +15,23 @@ def _weights(
     scales,
     row,
     first_group,
-    MXFP4: tl.constexpr,
+    FORMAT: tl.constexpr,
     GROUPS: tl.constexpr,
+    SPAN_GROUPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ):
     """float32 [BLOCK_ROWS, BLOCK_GROUPS * GROUP], with zeros past a row's last group."""
-    BYTES: tl.constexpr = GROUP // 2 if MXFP4 else GROUP
-    start = row.to(tl.int64)[:, None] * GROUPS
+    BYTES: tl.constexpr = GROUP // 2 if FORMAT == "mxfp4" else GROUP
+    SPANS: tl.constexpr = (GROUPS + SPAN_GROUPS - 1) // SPAN_GROUPS
+    row = row.to(tl.int64)[:, None]
     group = first_group + tl.arange(0, BLOCK_GROUPS)[None, :]
     byte = first_group * BYTES + tl.arange(0, BLOCK_GROUPS * BYTES)[None, :]
-    scale = tl.load(scales + start + group, mask=group < GROUPS, other=0)
-    stored = tl.load(values + start * BYTES + byte, mask=byte < GROUPS * BYTES, other=0)
-    if MXFP4:
+    scale = tl.load(scales + row * SPANS + group // SPAN_GROUPS, mask=group < GROUPS, other=0)
+    stored = tl.load(values + row * GROUPS * BYTES + byte, mask=byte < GROUPS * BYTES, other=0.0)
+    if FORMAT == "fp8":
+        stored = _widen(stored)
+    if FORMAT == "mxfp4":
         code = tl.interleave(stored & 15, stored >> 4).to(tl.uint16)
         # With its bits in a float16's places, an E2M1 number is 2 ** 14 times too small.
         bits = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16)
@@ -46,7 +51,8 @@ def multiply(
     output,  # [rows, OUTPUTS]
     rows,
     ADD: tl.constexpr,  # Whether to add the product to `output`.
-    MXFP4: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN_GROUPS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -64,7 +70,7 @@ def multiply(
         at = group * GROUP + tl.arange(0, BLOCK_GROUPS * GROUP)[:, None]
         inputs = tl.load(x + row * INPUTS + at, mask=(row < rows) & (at < INPUTS), other=0.0)
         weights = _weights(
-            values, scales, inside, group, MXFP4, GROUPS, BLOCK_OUTPUTS, BLOCK_GROUPS
+            values, scales, inside, group, FORMAT, GROUPS, SPAN_GROUPS, BLOCK_OUTPUTS, BLOCK_GROUPS
         )
         sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
     if bias is not None:
@@ -80,16 +86,21 @@ def multiply(
 def look_up(
     values,
     scales,
-    indices,
+    indices,  # Or None, for every row in turn.
     output,
     factor,
-    MXFP4: tl.constexpr,
-    WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN_GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    picked = tl.load(indices + row + tl.arange(0, 1))
-    weights = _weights(values, scales, picked, first // GROUP, MXFP4, GROUPS, 1, BLOCK // GROUP)
+    picked = row + tl.arange(0, 1)
+    if indices is not None:
+        picked = tl.load(indices + picked)
+    weights = _weights(
+        values, scales, picked, first // GROUP, FORMAT, GROUPS, SPAN_GROUPS, 1, BLOCK // GROUP
+    )
     column = first + tl.arange(0, BLOCK)[None, :]
-    tl.store(output + row * WIDTH + column, weights * factor, mask=column < WIDTH)
+    tl.store(output + row * INPUTS + column, weights * factor, mask=column < INPUTS)

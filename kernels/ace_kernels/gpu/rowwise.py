@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ace_kernels.gpu.e4m3 import _narrow
+
 
 @triton.jit
 def gather_rows(source, indices, output, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -98,9 +100,12 @@ def rotate_and_store(
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     place = (kv_head * PAGE + slot % PAGE) * 2 + is_value.to(tl.int32)
     stored = layer_kv + slot // PAGE * page_stride + place * 2 * HALF + pair
+    low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
+    if layer_kv.dtype.element_ty == tl.uint8:
+        low, high = _narrow(low), _narrow(high)
     if slot >= 0:
-        tl.store(stored, tl.where(is_value, raw_low, low), mask=present & (head >= HEADS))
-        tl.store(stored + HALF, tl.where(is_value, raw_high, high), mask=present & (head >= HEADS))
+        tl.store(stored, low, mask=present & (head >= HEADS))
+        tl.store(stored + HALF, high, mask=present & (head >= HEADS))
 
 
 @triton.jit

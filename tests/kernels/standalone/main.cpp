@@ -123,10 +123,12 @@ class Model {
       const char* weights = reinterpret_cast<char*>(floats(rows * inputs, 0, size));
       pack_rows(context_, &packed, weights, inputs * sizeof(float), nullptr, biases, 0, rows);
     } else {
-      const bool bytes = format_ == Format::kInt8;
+      const bool bytes = format_ != Format::kMxfp4;
       std::vector<char> codes(rows * groups * (bytes ? 32 : 16));
       std::minstd_rand random(rows);
-      for (char& code : codes) code = random() % 255 - 127;
+      for (char& code : codes) code = random() % 253 - 126;
+      // In E4M3 this byte is NaN, as is 127.
+      std::replace(codes.begin(), codes.end(), char(-1), char(0));
       const float scale = size / (bytes ? 127 : 6),
                   *scales = floats(rows * groups, scale, scale / 2);
       pack_rows(context_, &packed, exact(codes), codes.size() / rows, scales, biases, 0, rows);
@@ -221,5 +223,6 @@ int main(int, char** arguments) {
   check(context, {7, 5, 2, 2, 6, 1, 5}, Format::kPlain, true);
   check(context, {100, 31, 1, 1, 80, 270, 0}, Format::kInt8, false);
   check(context, {65, 130, 4, 2, 18, 16, 70}, Format::kMxfp4, true);
+  check(context, {40, 33, 2, 1, 16, 30, 0}, Format::kFp8, false);
   destroy_context(context);
 }

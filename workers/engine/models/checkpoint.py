@@ -6,15 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ace_kernels.quantization import Weight, dequantize
 from workers.engine.models.errors import ModelError
+from workers.engine.models.fp8 import SCALE_SUFFIXES, read_scaling
+from workers.engine.models.settings import Settings
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._fp8 = read_scaling(Settings.read(folder))
         self._files: dict[str, Path] = {}
         for path in _weight_files(folder):
             with _opened(path) as file:
@@ -24,6 +29,23 @@ class Checkpoint:
         return name in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
+        return dequantize(self.matrix(name, *shape)).reshape(shape)
+
+    def matrix(self, name: str, *shape: int) -> Weight:
+        """An FP8 matrix stays FP8. A stack of matrices comes as the rows of one."""
+        tensor = self._stored(name)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"The tensor {name} has shape {list(tensor.shape)} where config.json implies "
+                f"{list(shape)}; check that both come from the same model."
+            )
+        if self._fp8 and tensor.dtype == torch.float8_e4m3fn and len(shape) > 1:
+            names = [name + suffix for suffix in SCALE_SUFFIXES]
+            scales = self._stored(next((each for each in names if each in self), names[0]))
+            return self._fp8.weight(name, tensor, _floats(f"of {name}'s scales", scales, 1))
+        return _floats(name, tensor, 2).reshape(-1, shape[-1])
+
+    def _stored(self, name: str) -> Tensor:
         if name not in self._files:
             raise ModelError(
                 f"The weights in {self._folder} lack the tensor {name}; download the model again."
@@ -31,14 +53,13 @@ class Checkpoint:
         # One mapping per tensor: it goes when the tensor does, so the file is never all resident.
         with _opened(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelError(
-                f"The tensor {name} has shape {list(tensor.shape)} where config.json implies "
-                f"{list(shape)}; check that both come from the same model."
-            )
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(f"The tensor {name} is {tensor.dtype}; use 16-bit or 32-bit floats.")
         return tensor
+
+
+def _floats(name: str, tensor: Tensor, least_bytes: int) -> Tensor:
+    if not tensor.is_floating_point() or tensor.element_size() < least_bytes:
+        raise ModelError(f"The tensor {name} is {tensor.dtype}; use 16-bit or 32-bit floats.")
+    return tensor
 
 
 def _weight_files(folder: Path) -> list[Path]:

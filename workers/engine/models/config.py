@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 import ace_kernels
 from ace_kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import KVDType, Quantization
 from ace_kernels.selection import auto_is_float16
+from workers.engine.models.errors import ModelError
+from workers.engine.models.fp8 import Fp8Scaling
 from workers.engine.models.rope import Rope
 
 
@@ -28,6 +30,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     norm_offset: float = 0.0  # A norm's gain is its stored weight plus this.
     overflows_float16: bool = False
+    fp8: Fp8Scaling | None = None  # Set for a checkpoint that was published in FP8.
 
     @property
     def window(self) -> int | None:
@@ -55,14 +58,30 @@ class ModelConfig:
         overflows = dtype == "auto" and self.overflows_float16 and auto_is_float16(device)
         return "float32" if overflows else dtype
 
-    def slot_bytes(self, dtype: DType, device: str | None = None) -> dict[str, int]:
+    def matrix_format(self, quantization: Quantization) -> Quantization:
+        """The format of the layers' matrices, when `quantization` is asked for."""
+        if self.fp8 and quantization not in ("none", "fp8"):
+            raise ModelError(
+                f"This checkpoint is already FP8, and {quantization} would round it twice; "
+                "set --quantization to none, or use its 16-bit original."
+            )
+        return "fp8" if self.fp8 else quantization
+
+    def slot_bytes(
+        self, dtype: DType, device: str | None = None, kv_dtype: KVDType = "auto"
+    ) -> dict[str, int]:
         """By component: the size of one token's KV, or of one state checkpoint."""
         return {
-            name: ace_kernels.slot_bytes(each, dtype, device) for name, each in self.shapes.items()
+            name: ace_kernels.slot_bytes(each, dtype, device, kv_dtype)
+            for name, each in self.shapes.items()
         }
 
     def weight_bytes(
-        self, dtype: DType, quantization: Quantization = "none", device: str | None = None
+        self,
+        dtype: DType,
+        quantization: Quantization = "none",
+        device: str | None = None,
+        kv_dtype: KVDType = "auto",
     ) -> int:
         """The size of the loaded matrices. Norms and biases add well under 1%."""
         hidden = self.hidden_size
@@ -73,11 +92,15 @@ class ModelConfig:
             else:
                 columns += shape.layers * 2 * (shape.heads + shape.kv_heads) * shape.head_dim
         table = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return ace_kernels.matrix_bytes(columns, hidden, dtype, quantization, device) + (
-            ace_kernels.matrix_bytes(table, hidden, dtype, for_vocabulary(quantization), device)
+        parts = (columns, self.matrix_format(quantization)), (table, for_vocabulary(quantization))
+        return sum(
+            ace_kernels.matrix_bytes(rows, hidden, dtype, kind, device, kv_dtype)
+            for rows, kind in parts
         )
 
 
 def for_vocabulary(quantization: Quantization) -> Quantization:
-    """Four bits cost the embedding and the head more quality than any other matrix."""
+    """Coarse values cost the embedding and the head more quality than any other matrix."""
+    if quantization == "fp8":
+        return "none"  # As in published checkpoints.
     return "int8" if quantization == "mxfp4" else quantization

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from ace_kernels import DType, select_backend
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import KVDType, Quantization
 from workers.engine.models.checkpoint import Checkpoint
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES, read_config
@@ -28,6 +28,7 @@ def load_model(
     *,
     dtype: DType = "auto",
     quantization: Quantization = "none",
+    kv_dtype: KVDType = "auto",
     threads: int,
     device: str | None = None,
 ) -> Model:
@@ -36,10 +37,16 @@ def load_model(
         raise ValueError(
             f"The quantization must be one of {', '.join(known)}, not {quantization!r}."
         )
+    if kv_dtype not in get_args(KVDType):
+        raise ValueError(f"The KV dtype must be auto or fp8, not {kv_dtype!r}.")
     config = read_checkpoint_config(folder)
+    config.matrix_format(quantization)  # Refuses here what would fail each back end's self-check.
     dtype = config.safe_dtype(dtype, device)
     checkpoint = Checkpoint(Path(folder))
     self_check = partial(error_against_reference, config, quantization)
     return Model(
-        config, checkpoint, select_backend(dtype, threads, device, self_check), quantization
+        config,
+        checkpoint,
+        select_backend(dtype, threads, device, self_check, kv_dtype),
+        quantization,
     )

@@ -27,12 +27,15 @@ class Model:
         backend: Backend[Any, Any],
         quantization: Quantization = "none",
     ) -> None:
-        weights = "" if quantization == "none" else f", {quantization} weights"
+        matrices = config.matrix_format(quantization)
+        weights = "" if matrices == "none" else f", {matrices} weights"
         self.config = config
         self.backend = backend.description + weights
         self.kv_format = backend.format + weights  # Slots move only between equal formats.
         self._backend = backend
-        family = FAMILIES[config.architecture](config, Weights(tensors, backend, quantization))
+        # What an FP8 checkpoint left in 16 bits stays so.
+        packer = Weights(tensors, backend, "none" if config.fp8 else quantization)
+        family = FAMILIES[config.architecture](config, packer)
         self._step = backend.compile(family.decoder().forward)
 
     def new_pools(self, slots: Mapping[str, int]) -> Pools:

@@ -5,19 +5,38 @@ import zlib
 import torch
 from torch import Tensor
 
+from ace_kernels.quantization import Weight, fp8_weight, to_e4m3
+from workers.engine.models.fp8 import Fp8Scaling
+
 
 class RandomTensors:
     """A name always gives the same tensor on the same kind of device."""
 
     def __init__(
-        self, *, biases: bool = False, norm_offset: float = 0.0, device: str = "cpu"
+        self,
+        *,
+        biases: bool = False,
+        norm_offset: float = 0.0,
+        device: str = "cpu",
+        fp8: Fp8Scaling | None = None,
     ) -> None:
         self._biases = biases
         self._norm_offset = norm_offset  # Gains of 2 would sharpen attention, and its rounding.
         self._device = device
+        self._fp8 = fp8
 
     def __contains__(self, name: str) -> bool:
         return self._biases or not name.endswith(".bias")
+
+    def matrix(self, name: str, *shape: int) -> Weight:
+        weight = self.read(name, *shape).flatten(0, -2)
+        if self._fp8 is None or ".layers." not in name:
+            return weight
+        rows, inputs = weight.shape
+        span = self._fp8.blocks[0][1] if self._fp8.blocks else inputs
+        # Scales differ, so that a kernel which takes the wrong one is caught.
+        scales = self.read(f"{name}_scale", rows * -(-inputs // span)).view(rows, -1) ** 4
+        return fp8_weight(to_e4m3(weight * 256), scales / 256, span)
 
     def read(self, name: str, *shape: int) -> Tensor:
         random = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))

@@ -30,7 +30,10 @@ PAGES = 18  # For each sequence.
 def error_against_reference(
     config: ModelConfig, quantization: Quantization, backend: Backend[Any, Any]
 ) -> float:
-    small, tensors = miniature(config), RandomTensors(biases=True, norm_offset=config.norm_offset)
+    small, tensors = (
+        miniature(config),
+        RandomTensors(biases=True, norm_offset=config.norm_offset, fp8=config.fp8),
+    )
     actual = _logits(Model(small, tensors, backend, quantization))
     return relative_error(actual, _logits(Model(small, tensors, ReferenceBackend(), quantization)))
 

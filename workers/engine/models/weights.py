@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ace_kernels.interface import Backend, Matrix
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import Quantization, Weight, scaled, stack
 from workers.engine.models.config import for_vocabulary
 
 
@@ -14,6 +14,8 @@ class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def matrix(self, name: str, *shape: int) -> Weight: ...
 
 
 class Weights(Generic[Matrix]):
@@ -32,20 +34,18 @@ class Weights(Generic[Matrix]):
         return self.place(self.tensors.read(name, size))
 
     def table(self, name: str, vocabulary: int, hidden: int) -> Matrix:
-        weight = self.tensors.read(f"{name}.weight", vocabulary, hidden)
+        weight = self.tensors.matrix(f"{name}.weight", vocabulary, hidden)
         return self._backend.pack(weight, quantization=for_vocabulary(self._quantization))
 
     def matrix(
         self, inputs: int, outputs: dict[str, int], *, gated: bool = False, scale: float = 1.0
     ) -> Matrix:
         """Stack the named projections, which share an input, so that one multiply serves all."""
-        read = self.tensors.read
-        weights = [read(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        read, matrix = self.tensors.read, self.tensors.matrix
+        parts = [matrix(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        weight = scaled(stack(parts), scale)
         bias = None
         if any(f"{name}.bias" in self.tensors for name in outputs):
             bias = torch.cat([read(f"{name}.bias", rows) for name, rows in outputs.items()])
             bias = bias.float() * scale
-        if scale != 1:
-            weight = weight.float() * scale
         return self._backend.pack(weight, bias, gated=gated, quantization=self._quantization)

@@ -55,6 +55,7 @@ def load_engine(
                 folder,
                 dtype=options.dtype,
                 quantization=options.quantization,
+                kv_dtype=options.kv_dtype,
                 threads=launch.threads,
                 device=launch.device,
             )
@@ -80,8 +81,8 @@ def _cache_config(
     available, on_cpu = _available_bytes(device), device == "cpu"
     dtype = config.safe_dtype(options.dtype, device)
     model = Footprint(
-        config.weight_bytes(dtype, options.quantization, device),
-        config.slot_bytes(dtype, device),
+        config.weight_bytes(dtype, options.quantization, device, options.kv_dtype),
+        config.slot_bytes(dtype, device, options.kv_dtype),
         config.window,
         scheduler_config.max_prefill_tokens,
         CPU_WORKING_BYTES if on_cpu else GPU_WORKING_BYTES,

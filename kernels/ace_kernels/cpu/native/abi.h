@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-enum class Format : int32_t { kPlain, kInt8, kMxfp4 };
+enum class Format : int32_t { kPlain, kInt8, kMxfp4, kFp8 };
 
 struct Matrix {
   char* streams;  // See weights.h.

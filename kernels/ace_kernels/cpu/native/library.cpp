@@ -117,8 +117,8 @@ EXPORT void destroy_context(Context* context) { delete context; }
 EXPORT void pack_rows(Context* context, const Matrix* matrix, const char* rows, size_t row_bytes,
                       const float* group_scales, const float* biases, int32_t first,
                       int32_t count) {
-  const int groups = group_scales ? ceil_div(matrix->inputs, QuantizedReader<8>::kTerms) : 0;
   with_reader(*matrix, [&](auto reader) {
+    const int groups = group_scales ? ceil_div(matrix->inputs, reader.kTerms) : 0;
     context->threads.for_each(count, [&](size_t i) {
       const int column = column_of(*matrix, first + i);
       matrix->biases[column] = biases[i];

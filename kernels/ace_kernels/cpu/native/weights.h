@@ -14,8 +14,9 @@ inline int padded_inputs(const Matrix& matrix) { return round_up(matrix.inputs, 
 // Calls body(reader), with an empty reader of the type that suits the matrix.
 template <class Body>
 void with_reader(const Matrix& matrix, const Body& body) {
-  if (matrix.format == Format::kInt8) return body(QuantizedReader<8>{});
-  if (matrix.format == Format::kMxfp4) return body(QuantizedReader<4>{});
+  if (matrix.format == Format::kInt8) return body(QuantizedReader<Format::kInt8>{});
+  if (matrix.format == Format::kMxfp4) return body(QuantizedReader<Format::kMxfp4>{});
+  if (matrix.format == Format::kFp8) return body(QuantizedReader<Format::kFp8>{});
   body(PlainReader{});
 }
 
@@ -54,20 +55,20 @@ inline float pack_column(PlainReader, const Matrix& matrix, int column, const vo
   return scale;
 }
 
-template <int CodeBits>
-float pack_column(QuantizedReader<CodeBits>, const Matrix& matrix, int column, const void* weights,
+template <Format Codes>
+float pack_column(QuantizedReader<Codes>, const Matrix& matrix, int column, const void* weights,
                   const float* group_scales) {
-  using Reader = QuantizedReader<CodeBits>;
-  constexpr int kCodeBytes = Reader::kTerms * CodeBits / 8;
+  using Reader = QuantizedReader<Codes>;
+  constexpr int kCodeBytes = Reader::kTerms * Reader::kCodeBits / 8;
   const uint8_t* codes = static_cast<const uint8_t*>(weights);
   const int groups = ceil_div(matrix.inputs, Reader::kTerms);
 
   // The row's L2 norm must fit, as in any fixed-point row, and so must each multiplier.
   float squares = 0, largest = 0;
   for (int group = 0; group < groups; group++) {
-    int sum = 0;
+    float sum = 0;
     for (int k = 0; k < Reader::kTerms; k++) {
-      const int value = Reader::value_of(Reader::code_at(codes + group * kCodeBytes, k));
+      const float value = Reader::value_of(Reader::code_at(codes + group * kCodeBytes, k));
       sum += value * value;
     }
     const float unit = group_scales[group] * Reader::kUnit;

@@ -68,9 +68,9 @@ def test_a_window_as_long_as_the_context_is_full_attention(tmp_path):
 
 
 def test_quantized_slots_have_a_format_of_their_own(folder):
-    kinds = ("none", "int8", "mxfp4")
+    kinds = ("none", "int8", "mxfp4", "fp8")
     models = [load_model(folder, quantization=kind, threads=1, device="cpu") for kind in kinds]
-    assert len({model.kv_format for model in models}) == 3
+    assert len({model.kv_format for model in models}) == 4
     assert not any("fallback" in model.backend for model in models)
 
 

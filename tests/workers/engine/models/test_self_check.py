@@ -92,7 +92,7 @@ def test_the_self_check_tells_a_fault_from_rounding(tmp_path, family, fault):
 def test_graphs_give_way_to_kernels_and_kernels_to_plain_torch(
     tmp_path, monkeypatch, caplog, with_graphs, without, description
 ):
-    def backend(dtype, device, graphs):
+    def backend(dtype, device, kv_dtype, graphs):
         return StandIn(with_graphs, "graphs") if graphs else StandIn(without, "kernels")
 
     pytest.importorskip("triton")

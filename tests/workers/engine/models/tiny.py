@@ -64,6 +64,9 @@ class _Recorded(RandomTensors):
     def __contains__(self, name):
         return super().__contains__(name) or name.endswith(self.biased)
 
+    def matrix(self, name, *shape):
+        return self.read(name, *shape).flatten(0, -2)
+
     def read(self, name, *shape):
         return self.tensors.setdefault(name, super().read(name, *shape))
 

@@ -1,5 +1,6 @@
 """Finds the model family that serves a config's `architectures` name."""
 
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama
+from workers.engine.models.fp8 import read_scaling
 from workers.engine.models.settings import Settings
 from workers.models.ace_support import ARCHITECTURES
 
@@ -21,14 +23,11 @@ def read_config(folder: Path | str) -> ModelConfig:
 
 def describe(settings: Settings) -> ModelConfig:
     architecture = _architecture(settings)
-    if settings.values.get("quantization_config"):
-        raise unsupported(
-            "A checkpoint that is already quantized", "its 16-bit original with --quantization"
-        )
+    fp8 = read_scaling(settings)
     family = FAMILIES[architecture]
     # A model that also reads images keeps its language model's settings apart.
     text = settings.section("text_config") if "text_config" in settings else settings
-    return family.describe(architecture, text.over(family.defaults))
+    return replace(family.describe(architecture, text.over(family.defaults)), fp8=fp8)
 
 
 def _architecture(settings: Settings) -> str:
