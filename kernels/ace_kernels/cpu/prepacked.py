@@ -54,7 +54,7 @@ class PrepackedBackend(ReferenceBackend):
         return Prepacked(dense.weight, dense.bias)
 
 
-def torch_backend(dtype: torch.dtype, kv_dtype: KVDType) -> ReferenceBackend:
+def torch_backend(dtype: torch.dtype, kv_dtype: KVDType = "auto") -> ReferenceBackend:
     """Prepacked, if this build of torch can multiply `dtype` that way on this CPU."""
     try:
         Prepacked(torch.ones(2, 2, dtype=dtype), None)(torch.ones(1, 2, dtype=dtype))
