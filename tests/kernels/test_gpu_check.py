@@ -10,15 +10,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-from benchmarks.gpu_check import __main__ as check
-from benchmarks.gpu_check import shapes
-from benchmarks.gpu_check.rig import Rig
+from workers.engine.gpu_check import __main__ as check
+from workers.engine.gpu_check import shapes
+from workers.engine.gpu_check.rig import Rig
 
 WITHOUT_THE_REST = """
 import runpy, sys
 absent = "django msgspec redis platformdirs psutil huggingface_hub transformers tokenizers bus"
 sys.modules.update(dict.fromkeys(absent.split()))
-runpy.run_module("benchmarks.gpu_check", run_name="__main__")
+runpy.run_module("workers.engine.gpu_check", run_name="__main__")
 """
 
 

@@ -18,7 +18,7 @@ from triton.compiler import ASTSource  # noqa: E402
 
 from ace_kernels.gpu import attention, quantized, rowwise, state_space  # noqa: E402
 from ace_kernels.gpu.backend import TritonBackend  # noqa: E402
-from benchmarks.gpu_check.shapes import REAL  # noqa: E402
+from workers.engine.gpu_check.shapes import REAL  # noqa: E402
 from workers.engine.models import Model  # noqa: E402
 from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
 from workers.engine.models.self_check import miniature  # noqa: E402

@@ -8,7 +8,7 @@ import torch
 
 from ace_kernels import FULL
 from ace_kernels.quantization import Quantization
-from benchmarks.gpu_check.rig import Rig, Rows, milliseconds, page_tables, pools_for, slots_of
+from workers.engine.gpu_check.rig import Rig, Rows, milliseconds, page_tables, pools_for, slots_of
 
 COLUMNS = ("Model", "Weights", "Tokens", "Cold, ms", "Cached, ms", "From host, ms", "Decode, tok/s")
 

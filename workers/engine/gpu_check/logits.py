@@ -7,7 +7,7 @@ from ace_kernels import STATE
 from ace_kernels.pools import synchronize
 from ace_kernels.quantization import Quantization
 from ace_kernels.reference import ReferenceBackend
-from benchmarks.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
+from workers.engine.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
 from workers.engine.models import Model
 from workers.engine.models.self_check import error_against_reference, relative_error
 

@@ -12,7 +12,7 @@ from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
 from ace_kernels.gpu.metadata import build_metadata, upload
 from ace_kernels.gpu.operations import TritonOperations
 from ace_kernels.reference import ReferenceOperations
-from benchmarks.gpu_check.rig import Rig, Rows, milliseconds, page_tables
+from workers.engine.gpu_check.rig import Rig, Rows, milliseconds, page_tables
 from workers.engine.models.self_check import relative_error
 
 PREFILL_COLUMNS = ("Model", "Tokens", "Error", "Ours, ms", "Flash, ms", "Share of its speed")

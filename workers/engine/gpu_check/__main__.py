@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import triton
 
-from benchmarks.gpu_check import attention, first_token, logits, shapes
-from benchmarks.gpu_check.rig import Rig, Rows
+from workers.engine.gpu_check import attention, first_token, logits, shapes
+from workers.engine.gpu_check.rig import Rig, Rows
 
 LAST_START_S = 400  # No part starts later, so that the whole ends within eight minutes.
 
@@ -21,7 +21,7 @@ Part = Callable[[], Rows]
 
 
 def choose_rig() -> Rig:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m workers.engine.gpu_check", description=__doc__)
     parser.parse_args()
     if triton.knobs.runtime.interpret:
         print("A tiny model in Triton's interpreter: these times say nothing about a GPU.")
