@@ -1,7 +1,7 @@
 """Describe one step's work: which tokens run, at which positions, over which pages and states."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ ZERO_STATE = -1  # In place of the slot to read, for a sequence's first chunk.
 Indices = NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence: a piece of a prompt, or one decoded token."""
 
@@ -25,10 +25,19 @@ class Chunk:
     logits: int = 0  # How many of the last tokens need logits.
     window_pages: Indices | None = None  # Pages wholly before the window of `start` are not read.
     state: tuple[int, int] | None = None  # The slot read, unless `start` is 0; the slot written.
+    # Names the sequence, so that a device can keep its tables. They must then never be edited:
+    # the same array means the same pages.
+    owner: int | None = None
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def table(self, component: str) -> Indices:
+        table = self.window_pages if component == WINDOW else self.pages
+        if table is None:
+            raise ValueError("This model has a sliding window, so its chunks need window pages.")
+        return table
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,38 +47,47 @@ class Batch:
     tokens: Indices  # [rows]
     positions: Indices  # [rows]
     sequences: Indices  # [rows] Which chunk a row is from. A chunk's rows are adjacent.
-    page_tables: Indices  # [chunks, most pages], padded with zeros
     sampled: Indices  # The rows whose logits are wanted, ascending
-    window_tables: Indices | None = None  # Shaped as page_tables
+    chunks: Sequence[Chunk]
     states: Indices | None = None  # [chunks, 2] The slot read or ZERO_STATE, and the slot written
+    _tables: dict[str, Indices] = field(default_factory=dict)
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        if not lengths or min(lengths) == 0 or min(chunk.start for chunk in chunks) < 0:
-            raise ValueError("A batch needs chunks, each with tokens and a start of 0 or more.")
+        if not chunks:
+            raise ValueError("A batch needs chunks.")
+        lengths: list[int] = []
+        shifts: list[int] = []  # Position less row
         sampled: list[int] = []
-        end = 0
-        for chunk, length in zip(chunks, lengths, strict=True):
+        rows = windows = 0
+        for chunk in chunks:
+            length, pages = len(chunk.tokens), len(chunk.pages)
+            if not length or chunk.start < 0:
+                raise ValueError("A batch needs chunks with tokens, and starts of 0 or more.")
             if not 0 <= chunk.logits <= length:
                 raise ValueError(f"{length} tokens cannot give logits for {chunk.logits}.")
-            end += length
-            sampled += range(end - chunk.logits, end)
-        windows = [chunk.window_pages for chunk in chunks if chunk.window_pages is not None]
+            if chunk.window_pages is not None:
+                windows, pages = windows + 1, min(pages, len(chunk.window_pages))
+            if chunk.start + length > pages * PAGE_TOKENS:
+                raise ValueError(f"{chunk.end} tokens need {_pages(chunk)} pages, not {pages}.")
+            lengths.append(length)
+            shifts.append(chunk.start - rows)
+            rows += length
+            sampled += range(rows - chunk.logits, rows)
         states = [
             (chunk.state[0] if chunk.start else ZERO_STATE, chunk.state[1])
             for chunk in chunks
             if chunk.state is not None
         ]
-        if {len(windows), len(states)} - {0, len(chunks)}:
+        if {windows, len(states)} - {0, len(chunks)}:
             raise ValueError("Window pages and state slots go with every chunk, or with none.")
+        sequences = np.arange(len(chunks), dtype=np.int32).repeat(lengths)
         return cls(
             tokens=np.concatenate([chunk.tokens for chunk in chunks], dtype=np.int32),
-            positions=np.concatenate([np.arange(c.start, c.end) for c in chunks], dtype=np.int32),
-            sequences=np.repeat(np.arange(len(chunks), dtype=np.int32), lengths),
-            page_tables=_stack(chunks, [chunk.pages for chunk in chunks]),
+            positions=np.arange(rows, dtype=np.int32) + np.array(shifts, np.int32)[sequences],
+            sequences=sequences,
             sampled=np.array(sampled, np.int32),
-            window_tables=_stack(chunks, windows) if windows else None,
+            chunks=chunks,
             states=np.array(states, np.int32) if states else None,
         )
 
@@ -85,10 +103,10 @@ class Batch:
         )
 
     def tables(self, component: str) -> Indices:
-        tables = self.window_tables if component == WINDOW else self.page_tables
-        if tables is None:
-            raise ValueError("This model has a sliding window, so its chunks need window pages.")
-        return tables
+        """[chunks, most pages], padded with zeros. A GPU keeps its own tables instead."""
+        if component not in self._tables:
+            self._tables[component] = _stack(self.chunks, component)
+        return self._tables[component]
 
     def state_slots(self) -> Indices:
         if self.states is None:
@@ -106,11 +124,13 @@ class Batch:
         return np.flatnonzero(np.diff(self.sequences, prepend=-1, append=-1)).astype(np.int32)
 
 
-def _stack(chunks: Sequence[Chunk], tables: Sequence[Indices]) -> Indices:
-    counts = [-(-chunk.end // PAGE_TOKENS) for chunk in chunks]
+def _pages(chunk: Chunk) -> int:
+    return -(-chunk.end // PAGE_TOKENS)
+
+
+def _stack(chunks: Sequence[Chunk], component: str) -> Indices:
+    counts = [*map(_pages, chunks)]
     stacked = np.zeros((len(chunks), max(counts)), np.int32)
-    for row, chunk, table, count in zip(stacked, chunks, tables, counts, strict=True):
-        if len(table) < count:
-            raise ValueError(f"{chunk.end} tokens need {count} pages, not {len(table)}.")
-        row[:count] = table[:count]
+    for row, chunk, count in zip(stacked, chunks, counts, strict=True):
+        row[:count] = chunk.table(component)[:count]
     return stacked

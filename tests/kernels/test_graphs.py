@@ -8,7 +8,9 @@ pytest.importorskip("triton")
 
 from ace_kernels import AttentionShape, Batch, Chunk, StateShape
 from ace_kernels.gpu.graphs import Graphs
-from ace_kernels.gpu.metadata import TilesKey, build_metadata
+from ace_kernels.gpu.metadata import CHANGES, TilesKey, build_metadata
+from ace_kernels.gpu.resident import ResidentArrays
+from ace_kernels.gpu.stream import Stream
 from ace_kernels.reference import ReferenceBackend
 
 PAGES = np.arange(64, dtype=np.int32)
@@ -17,18 +19,20 @@ PAGES = np.arange(64, dtype=np.int32)
 def arrays_of(lengths, q_per_kv):
     backend = ReferenceBackend(torch.bfloat16)
     pools = {
-        "full": backend.new_pool(AttentionShape(1, q_per_kv, 1, 128), 1),
+        "full": backend.new_pool(AttentionShape(1, q_per_kv, 1, 128), len(PAGES)),
         "state": backend.new_state_pool(StateShape(1, 1, 1, 1, 1, 2), 1),
     }
     chunks = [Chunk(np.ones(n, int), 100, PAGES, 1, state=(0, 0)) for n in lengths]
-    return build_metadata(Batch.of(chunks), pools)
+    batch, resident = Batch.of(chunks), ResidentArrays("cpu", 1 << 16)
+    arrays = build_metadata(batch, pools, resident.put_tables(batch, pools))
+    return arrays | {CHANGES: resident.take_changes()}
 
 
 def replayed(lengths, q_per_kv=4):
     """The padded arrays that the graph's kernels would read."""
-    return Graphs(lambda metadata: metadata, arrays_of([1], q_per_kv), "cpu").replay(
-        arrays_of(lengths, q_per_kv)
-    )
+    graphs = Graphs(lambda _: None, arrays_of([1], q_per_kv), Stream("cpu"))
+    graph = graphs.load(arrays_of(lengths, q_per_kv))
+    return graph and graph.metadata
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from ace_kernels.gpu import attention, quantized, rowwise, state_space  # noqa: E402
+from ace_kernels.gpu import attention, inputs, quantized, rowwise, sampling, state_space  # noqa: E402
 from ace_kernels.gpu.backend import TritonBackend  # noqa: E402
+from ace_kernels.gpu.draws import launch_sampling  # noqa: E402
 from workers.engine.gpu_check.shapes import REAL  # noqa: E402
 from workers.engine.models import Model  # noqa: E402
 from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
@@ -38,6 +39,7 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 def test_operations_and_models_in_the_interpreter():
     tests = ["tests/kernels/test_operations.py", "tests/workers/engine/models/test_on_triton.py"]
+    tests += ["tests/kernels/test_device_steps.py"]
     # The interpreter takes milliseconds a row, so it leaves out long cases that add little.
     too_slow = (
         "even_attention or 1050 or (float16 and (window or blocks or 80 or 256 or 576 or 31))"
@@ -51,6 +53,7 @@ def test_operations_and_models_in_the_interpreter():
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "test_attention_across_blocks[triton-float32-150] PASSED" in run.stdout
+    assert "test_a_step_takes_its_tokens_from_the_step_before[graphs] PASSED" in run.stdout
     assert "test_a_model_runs_through_the_triton_kernels[granite] PASSED" in run.stdout
 
 
@@ -67,6 +70,9 @@ def launches():
         patch.setattr(triton.JITFunction, "run", record)
         for name in ("Llama 8B", "Gemma 1B", "Granite 350M"):
             launch_a_step(replace(miniature(REAL[name]), hidden_size=REAL[name].hidden_size))
+        for name in ("Llama 8B", "Gemma 1B"):
+            logits, words = torch.ones(1, REAL[name].vocab_size), torch.ones(1, dtype=torch.int32)
+            launch_sampling(logits.bfloat16(), words, words, words, words, words)
         for quantization in ("int8", "mxfp4"):
             backend = TritonBackend(torch.bfloat16, "cpu")
             matrix = backend.pack(torch.ones(128, 4096), quantization=quantization)
@@ -102,7 +108,14 @@ def source_of(kernel, arguments):
 
 
 def test_real_models_launch_every_kernel(launches):
-    defined = vars(attention) | vars(quantized) | vars(rowwise) | vars(state_space)
+    defined = (
+        vars(attention)
+        | vars(inputs)
+        | vars(sampling)
+        | vars(quantized)
+        | vars(rowwise)
+        | vars(state_space)
+    )
     public = {n for n, k in defined.items() if isinstance(k, triton.JITFunction) and n[0] != "_"}
     assert {source.name for source, _ in launches} == public
 

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
+from ace_kernels.sampling.top_k_top_p import Logits
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.errors import RequestError
 from workers.engine.gc_control import GcController
 from workers.engine.runner import ModelRunner
 from workers.engine.sampling.sampler import SampledToken
-from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.scheduler import Scheduler
 from workers.engine.scheduling.sequence import FinishReason, Sequence

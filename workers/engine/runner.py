@@ -6,9 +6,9 @@ from functools import cached_property
 from torch import Tensor
 
 from ace_kernels import Chunk, Pools
+from ace_kernels.sampling.top_k_top_p import Logits
 from workers.engine.models import Model
 from workers.engine.sampling.sampler import SampledToken, Sampler
-from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.step import SequenceResult, Step, StepOutput
 

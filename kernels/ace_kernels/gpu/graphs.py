@@ -1,88 +1,79 @@
-"""Capture steps of a few sizes as CUDA graphs, and replay the smallest that holds a batch."""
+"""Capture steps of a few sizes as CUDA graphs, and find the smallest that holds a batch."""
 
-import contextlib
-import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ace_kernels.batch import Indices
-from ace_kernels.gpu.metadata import TABLES, GraphSize, Layout, capacity
+from ace_kernels.gpu.metadata import CHANGES, GraphSize, Layout, Metadata, capacity
+from ace_kernels.gpu.stream import Recorder, Stream
 
 # Sizes for decodes and short prefills. In a larger step, launch overhead no longer matters.
 GRAPH_SIZES = (
     *(GraphSize(rows, rows) for rows in (1, 2, 4, 8, 16)),
     *(GraphSize(rows, chunks) for rows in (32, 64, 128, 256) for chunks in (8, rows)),
 )
-TABLE_ENTRIES = 1 << 22  # For 256 chunks of 131,072 tokens, in both paged pools.
+MAX_CHANGES = 1 << 20  # To resident memory, in a step that replays a graph.
 
 # A step's output, and the name of the metadata array whose length is its number of rows.
 Result = tuple[Tensor, str]
-Launch = Callable[[Mapping[Hashable, Tensor]], Result]
+Launch = Callable[[Metadata], Result]
+
+
+class Graph:
+    """One shape of step. Sampling is recorded apart, since it may have to wait for masks."""
+
+    def __init__(self, metadata: Metadata, launch: Launch, record: Recorder | None = None) -> None:
+        """With no `record`, `forward` launches kernel by kernel."""
+        results: list[Result] = []
+
+        def forward() -> None:
+            results[:] = [launch(metadata)]
+
+        self.metadata = metadata
+        self.results = results  # One, from the last launch. A replay writes to the same tensor.
+        self.forward = record(forward) if record else forward
+        self.sample: Callable[[], None] | None = None
+
+    @property
+    def result(self) -> Result:
+        """Valid until the next forward pass of any graph, since they share their memory."""
+        return self.results[0]
 
 
 class Graphs:
-    def __init__(self, launch: Launch, example: Mapping[Hashable, Indices], device: str) -> None:
+    def __init__(self, launch: Launch, example: Mapping[Hashable, Indices], stream: Stream) -> None:
         self._layouts = [
             Layout(
-                example, {name: capacity(name, graph) for name in example} | {TABLES: TABLE_ENTRIES}
+                example, {name: capacity(name, size) for name in example} | {CHANGES: MAX_CHANGES}
             )
-            for graph in GRAPH_SIZES
+            for size in GRAPH_SIZES
         ]
         size = max(layout.size for layout in self._layouts)
-        self._buffer = torch.empty(size, dtype=torch.int32, device=device)
-        record = _GraphCapture() if self._buffer.is_cuda else None
-        self._replays: dict[Layout, Callable[[], Result]] = {}
-        for layout in reversed(self._layouts):  # Smaller graphs reuse the largest one's memory.
-            layout.upload({}, self._buffer)  # All padding, so the pools stay as they are.
-            step = partial(launch, layout.views(self._buffer))
-            # Triton's interpreter has nothing to record, but runs the same padded step.
-            self._replays[layout] = record(step) if record else step
+        self._stream, self._record = stream, stream.recorder()
+        self._buffer = torch.empty(size, dtype=torch.int32, device=stream.device)
+        self._graphs = {
+            layout: Graph(layout.views(self._buffer), launch, self._record)
+            for layout in self._padded()
+        }
 
-    def replay(self, arrays: Mapping[Hashable, Indices]) -> Result | None:
-        """Run the smallest graph that fits, if any does. The next replay overwrites its result."""
+    def record_sampling(self, sampling: Callable[[Graph], Callable[[], None]]) -> None:
+        """`sampling` gives the launch that samples from a graph's result."""
+        for layout in self._padded():
+            graph = self._graphs[layout]
+            graph.sample = self._record(sampling(graph))
+
+    def load(self, arrays: Mapping[Hashable, Indices]) -> Graph | None:
+        """Uploads the arrays for the smallest graph that fits, if any does."""
         for layout in self._layouts:
             if layout.fits(arrays):
-                layout.upload(arrays, self._buffer)
-                return self._replays[layout]()
+                layout.upload(arrays, self._buffer, self._stream)
+                return self._graphs[layout]
         return None
 
-
-class _GraphCapture:
-    """Turns steps into replays of CUDA graphs, which share their memory."""
-
-    def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-
-    def __call__(self, step: Callable[[], Result]) -> Callable[[], Result]:
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        # Unlike torch.cuda.graph, this restores the thread's stream after a recording that fails.
-        with torch.cuda.stream(self._stream), _gc_disabled():
-            step()  # Triton compiles, and cuBLAS sets up its stream. Neither can be recorded.
-            # Entering waits for the device. Other threads may go on copying slots.
-            with torch.cuda.graph(
-                graph, self._memory, self._stream, capture_error_mode="thread_local"
-            ):
-                result = step()
-
-        def replay() -> Result:
-            graph.replay()
-            return result
-
-        return replay
-
-
-@contextlib.contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Pause garbage collection: freeing an older graph or kernel would invalidate a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    def _padded(self) -> Iterator[Layout]:
+        """Fills the buffer with each layout's padding in turn, so that a launch changes nothing."""
+        for layout in reversed(self._layouts):  # Smaller graphs reuse the largest one's memory.
+            layout.upload({}, self._buffer, self._stream)
+            yield layout

@@ -9,13 +9,25 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ace_kernels.batch import Batch, Indices
+from ace_kernels.batch import PAGE_TOKENS, Batch, Indices
+from ace_kernels.gpu.stream import Stream
 from ace_kernels.pools import KVPool, Pools
 from ace_kernels.shapes import FULL, STATE, WINDOW
 
 SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
-TABLES = "tables"
+TABLES = "tables"  # Page tables, [entries, paged pools]. They stay on the device between steps.
+CHANGES = "changes"  # To what stays on the device. They come last, so their size moves no other.
+DRAWS = "draws"
 ALIGNMENT = 4  # In int32s. Triton recompiles a kernel for a pointer that is less aligned.
+
+Metadata = Mapping[Hashable, Tensor]
+
+
+class PageTables(NamedTuple):
+    """The host's copy of a step's page tables, as they lie on the device."""
+
+    entries: Indices  # [entries, paged pools]
+    starts: Indices  # [chunks] The entry at which each chunk's table starts.
 
 
 class Tiling(NamedTuple):
@@ -59,17 +71,22 @@ def tiles_key(pool: KVPool, *, sampled_only: bool, short: bool) -> TilesKey:
     return TilesKey(sampled_only, short, q_per_kv, tiling(pool, short=short).queries)
 
 
-def build_metadata(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
-    """A batch's index arrays, by name. Page tables come last, so their size moves no other."""
+def paged_components(pools: Pools) -> list[str]:
+    return [component for component in (FULL, WINDOW) if component in pools]
+
+
+def build_metadata(batch: Batch, pools: Pools, tables: PageTables) -> dict[Hashable, Indices]:
+    """A batch's index arrays, by name."""
     arrays: dict[Hashable, Indices] = {
         "tokens": batch.tokens,
         "positions": batch.positions,
         "sampled": batch.sampled,
     }
-    paged = [component for component in (FULL, WINDOW) if component in pools]
-    runs = {False: _runs(batch), True: _runs(batch.only_sampled())}
-    for component in paged:
-        arrays[component] = batch.slots(component)
+    runs = {False: _runs(batch, tables), True: _runs(batch.only_sampled(), tables)}
+    index, offset = np.divmod(batch.positions, PAGE_TOKENS)
+    pages = tables.entries[tables.starts[batch.sequences] + index]
+    for column, component in enumerate(paged_components(pools)):
+        arrays[component] = pages[:, column] * PAGE_TOKENS + offset
         for kept in (False, True):
             for short in (False, True):
                 name = tiles_key(pools[component], sampled_only=kept, short=short)
@@ -80,16 +97,15 @@ def build_metadata(batch: Batch, pools: Pools) -> dict[Hashable, Indices]:
         is_short = spans[:, 1] - spans[:, 0] <= SHORT_ROWS
         arrays["sequences"], arrays["spans"] = batch.sequences, spans
         arrays["short spans"], arrays["long spans"] = spans[is_short], spans[~is_short]
-    arrays[TABLES] = np.stack([batch.tables(component) for component in paged], axis=-1).ravel()
     return arrays
 
 
-def _runs(batch: Batch) -> Indices:
+def _runs(batch: Batch, tables: PageTables) -> Indices:
     """For each chunk: first row, end row, position less row, and where its page table starts."""
     bounds = batch.sequence_bounds()
     first = bounds[:-1]
-    tables = batch.sequences[first] * batch.page_tables.shape[1]
-    return np.stack([first, bounds[1:], batch.positions[first] - first, tables], axis=1)
+    starts = tables.starts[batch.sequences[first]]
+    return np.stack([first, bounds[1:], batch.positions[first] - first, starts], axis=1)
 
 
 def _cut(runs: Indices, name: TilesKey) -> Indices:
@@ -104,7 +120,7 @@ def _cut(runs: Indices, name: TilesKey) -> Indices:
 
 
 def capacity(name: Hashable, size: GraphSize) -> int:
-    """The length of an array, other than the page tables, in the largest batch that fits."""
+    """The length of an array, other than the changes, in the largest batch that fits."""
     if isinstance(name, TilesKey):
         rows = size.chunks if name.sampled_only else size.rows
         chunks = min(size.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
@@ -112,7 +128,9 @@ def capacity(name: Hashable, size: GraphSize) -> int:
         return min(most, rows * -(-name.q_per_kv // name.queries))
     if name == "long spans":
         return min(size.chunks, size.rows // (SHORT_ROWS + 1))
-    return size.chunks if name in ("sampled", "spans", "short spans") else size.rows
+    if name == "num changes":
+        return 1
+    return size.chunks if name in ("sampled", DRAWS, "spans", "short spans") else size.rows
 
 
 class Layout:
@@ -130,8 +148,8 @@ class Layout:
             self._places[name] = slice(start, start + size), shape
             start += size + -size % ALIGNMENT
         self.size = start
-        self._padding = np.zeros(self._places[TABLES][0].start, np.int32)
-        for name in self._places.keys() & {FULL, WINDOW, "sequences"}:
+        self._padding = np.zeros(self._places[CHANGES][0].start, np.int32)
+        for name in self._places.keys() & {FULL, WINDOW, DRAWS, "sequences"}:
             self._padding[self._places[name][0]] = -1
 
     def fits(self, arrays: Mapping[Hashable, Indices]) -> bool:
@@ -140,22 +158,27 @@ class Layout:
     def views(self, buffer: Tensor) -> dict[Hashable, Tensor]:
         return {name: buffer[place].view(shape) for name, (place, shape) in self._places.items()}
 
-    def upload(self, arrays: Mapping[Hashable, Indices], buffer: Tensor) -> None:
-        size = len(self._padding) + len(arrays.get(TABLES, ()))
-        # Torch does not reuse pinned memory until the copy out of it has run.
-        staged = torch.empty(size, dtype=torch.int32, pin_memory=buffer.is_cuda)
-        host = staged.numpy()
-        host[: len(self._padding)] = self._padding
+    def upload(self, arrays: Mapping[Hashable, Indices], buffer: Tensor, stream: Stream) -> None:
+        host = np.concatenate([self._padding, arrays.get(CHANGES, self._padding[:0]).ravel()])
         for name, array in arrays.items():
             start = self._places[name][0].start
             host[start : start + array.size] = array.ravel()
-        buffer[:size].copy_(staged, non_blocking=True)
+        stream.upload(host, buffer[: len(host)])
 
 
-def upload(arrays: Mapping[Hashable, Indices], device: str) -> dict[Hashable, Tensor]:
-    """Upload the arrays of a step that runs without a graph. Only an empty `sampled` is padded."""
+def upload(arrays: Mapping[Hashable, Indices], stream: Stream) -> dict[Hashable, Tensor]:
+    """Upload the arrays of a step that runs without a graph. It samples one row at least."""
     lengths = {name: len(array) for name, array in arrays.items()}
-    layout = Layout(arrays, lengths | {"sampled": max(lengths["sampled"], 1)})
-    buffer = torch.empty(layout.size, dtype=torch.int32, device=device)
-    layout.upload(arrays, buffer)
+    layout = Layout(arrays, lengths | dict.fromkeys(("sampled", DRAWS), max(lengths["sampled"], 1)))
+    buffer = torch.empty(layout.size, dtype=torch.int32, device=stream.device)
+    layout.upload(arrays, buffer, stream)
     return layout.views(buffer)
+
+
+def metadata_on(device: str, batch: Batch, pools: Pools) -> dict[Hashable, Tensor]:
+    """All that the operations read, with page tables of its own, to run one outside a model."""
+    stacked = np.stack([batch.tables(each) for each in paged_components(pools)], axis=-1)
+    chunks, width, columns = stacked.shape
+    tables = PageTables(stacked.reshape(-1, columns), np.arange(chunks, dtype=np.int32) * width)
+    arrays = build_metadata(batch, pools, tables)
+    return upload(arrays | {TABLES: stacked.ravel(), CHANGES: tables.starts[:0]}, Stream(device))

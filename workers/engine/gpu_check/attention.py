@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
-from ace_kernels.gpu.metadata import build_metadata, upload
+from ace_kernels.gpu.metadata import metadata_on
 from ace_kernels.gpu.operations import TritonOperations
 from ace_kernels.reference import ReferenceOperations
 from workers.engine.gpu_check.rig import Rig, Rows, milliseconds, page_tables
@@ -57,7 +57,7 @@ def _error_and_seconds(
     checked = min(len(tokens), CHECKED_ROWS)
     batch = Batch.of([Chunk(tokens, start, pages, checked) for pages in tables])
     ops = TritonOperations(
-        upload(build_metadata(batch, {FULL: pool}), rig.device), {FULL: pool}, rig.triton().tuning
+        metadata_on(rig.device, batch, {FULL: pool}), {FULL: pool}, rig.triton().tuning
     )
     queries = pool.storage.new_empty(len(batch.tokens), shape.heads * shape.head_dim).normal_()
 

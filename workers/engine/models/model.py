@@ -1,6 +1,7 @@
 """A loaded model: chunks of tokens in, logits out, with KV and states kept in pools."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ace_kernels.batch import Indices
 from ace_kernels.pools import synchronize
 from ace_kernels.quantization import Quantization
 from ace_kernels.shapes import FULL, Shape, StateShape
+from ace_kernels.steps import HostSteps, SamplesOnDevice, Steps
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES
 from workers.engine.models.weights import Tensors, Weights
@@ -61,21 +63,33 @@ class Model:
         A layer stores every chunk's KV before any chunk attends, so a chunk may read pages
         that another chunk of the same step writes. It may not use a state that another writes.
         """
-        batch = Batch.of(chunks)
-        # Kernels index memory with all of these unchecked.
-        if {name: pool.shape for name, pool in pools.items()} != self.config.shapes:
-            raise ValueError("These pools belong to another model.")
+        batch = self._batch(pools, chunks)
         _check_range("Token ids", batch.tokens, self.config.vocab_size)
-        _check_range("Page numbers", batch.page_tables, pools[FULL].pages)
+        _check_range("Page numbers", batch.tables(FULL), pools[FULL].pages)
         if window := self.config.window:
             for table, chunk in zip(batch.tables(WINDOW), chunks, strict=True):
                 table[: max(chunk.start - window + 1, 0) // PAGE_TOKENS] = 0  # Never read.
             _check_range("Window page numbers", batch.tables(WINDOW), pools[WINDOW].pages)
+        logits = self._step(batch, pools)
+        return synchronize(logits)  # The step's slots may now be copied on another stream.
+
+    def steps(self, pools: Pools) -> Steps:
+        """Forward passes with their sampling, on the device where the back end can do that."""
+        if isinstance(self._step, SamplesOnDevice):
+            return self._step.steps(pools, self.config.vocab_size, partial(self._batch, pools))
+        return self.host_steps(pools)
+
+    def host_steps(self, pools: Pools) -> Steps:
+        return HostSteps(partial(self.forward, pools=pools), self._backend.device)
+
+    def _batch(self, pools: Pools, chunks: Sequence[Chunk]) -> Batch:
+        """Kernels index memory unchecked, so callers also check the tokens and pages."""
+        batch = Batch.of(chunks)
+        if {name: pool.shape for name, pool in pools.items()} != self.config.shapes:
+            raise ValueError("These pools belong to another model.")
         if STATE in pools:
             _check_states(batch, pools[STATE].slots)
-        return synchronize(
-            self._step(batch, pools)
-        )  # Its slots may now be copied on another stream.
+        return batch
 
     def _new_pool(self, shape: Shape, slots: int) -> Pool:
         if isinstance(shape, StateShape):

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.sampling.top_k_top_p import Logits, logsumexp, sample_token, top_tokens
+from ace_kernels.sampling.top_k_top_p import Logits, logsumexp, sample_token, top_tokens
 
 log = logging.getLogger(__name__)
 

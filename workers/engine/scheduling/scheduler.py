@@ -5,10 +5,10 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from ace_kernels import Chunk
+from ace_kernels.sampling.top_k_top_p import Logits
 from workers.engine.cache.prefix_cache import KVAllocation, PrefixCache, Tokens
 from workers.engine.errors import RequestError
 from workers.engine.sampling.sampler import SampledToken
-from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.admission import Admission
 from workers.engine.scheduling.config import SchedulerConfig, chunk_sizes
 from workers.engine.scheduling.logits_cache import LogitsCache

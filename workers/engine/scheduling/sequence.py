@@ -4,11 +4,11 @@ from typing import Literal, Self
 
 import numpy as np
 
+from ace_kernels.sampling.top_k_top_p import Logits
 from bus.cache import Flow
 from workers.engine.cache.prefix_cache import Tokens
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.sampling.sampler import SampledToken, Sampler
-from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.proposer import DraftProposer
 
 FinishReason = Literal["stop", "length"]

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from ace_kernels import Chunk
+from ace_kernels.sampling.top_k_top_p import Logits
 from workers.engine.sampling.sampler import SampledToken
-from workers.engine.sampling.top_k_top_p import Logits
 from workers.engine.scheduling.sequence import Sequence
 
 

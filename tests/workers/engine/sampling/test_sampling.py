@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import generation
 
+from ace_kernels.sampling.top_k_top_p import sample_token
 from workers.engine.sampling.sampler import Sampler, SamplingParams
-from workers.engine.sampling.top_k_top_p import sample_token
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 
