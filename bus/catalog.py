@@ -71,6 +71,8 @@ class Destination(Struct, frozen=True, kw_only=True):
     hosted: bool = False  # its endpoints are the engines of the deployment of the same name
     engine: str = "auto"
     encrypted_api_key: str = ""
+    encrypted_headers: str = ""  # JSON: values by name
+    encrypted_queries: str = ""  # JSON: the query string of each endpoint that hides a secret
     kv_capacity_tokens: int | None = None
     allowed_fields: tuple[str, ...] = ()  # engine-steering fields that clients may send
     max_in_flight: int | None = None  # requests at once on each endpoint; None: learned

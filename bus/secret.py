@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import hmac
+import json
 import os
+from collections.abc import Mapping
 
 from cryptography.fernet import Fernet, InvalidToken
 
@@ -60,6 +62,13 @@ class Secret:
             return self._fernet.decrypt(token).decode()
         except InvalidToken:
             raise SecretError("This value was encrypted with another ACE_SECRET_KEY.") from None
+
+    def encrypt_mapping(self, values: Mapping[str, str]) -> str:
+        """An empty mapping is an empty string."""
+        return self.encrypt(json.dumps(values)) if values else ""
+
+    def decrypt_mapping(self, token: str) -> dict[str, str]:
+        return dict(json.loads(self.decrypt(token))) if token else {}
 
 
 def credential_digest(credential: str) -> str:

@@ -43,6 +43,10 @@ class BadRequest(ApiError):
         super().__init__(400, "invalid_request", message, param=param)
 
 
+class Unsupported(BadRequest):
+    """This endpoint cannot honour the request, and was not sent it. Another endpoint may."""
+
+
 class ContextLengthExceeded(ApiError):
     """The prompt, or the prompt and the reply asked for, is longer than the model's window."""
 

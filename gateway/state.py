@@ -111,10 +111,10 @@ class GatewayState:
     def _cache_room(self, endpoint: Endpoint) -> int | None:
         """As stated, or else as the index has learned it.
 
-        An unknown server may be a provider's API, whose misses say nothing of a cache's size.
+        The misses of a cloud, which an unknown server may be, say nothing of a cache's size.
         """
         stated = usable_tokens(endpoint.tier_tokens) or endpoint.capacity_tokens
-        if stated or endpoint.dialect is GENERIC:
+        if stated or endpoint.is_cloud or endpoint.dialect is GENERIC:
             return stated
         index = self.index.endpoints.get(endpoint.url)
         return index.capacity if index else None

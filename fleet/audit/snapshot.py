@@ -19,7 +19,7 @@ _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
 _NAMED_BY: dict[object, str] = {models.User: "username", models.Deployment: "destination__name"}
-_LABELS = {"digest": "secret", "encrypted_api_key": "api_key"}
+_LABELS = {"digest": "secret", "encrypted_queries": "endpoint_secrets"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Watched:
             for name, lookup in names_of_related.items():
                 fields[name] = row[name] and Reference(row[name], row[lookup])
             for name in secret:
-                fields[_LABELS.get(name, name)] = Hidden(fields.pop(name))
+                fields[_LABELS.get(name, name.removeprefix("encrypted_"))] = Hidden(
+                    fields.pop(name)
+                )
             yield row["id"], Stored(self.name.format_map(row), fields)
 
 

@@ -149,6 +149,8 @@ def _destination(destination: models.Destination) -> wire.Destination:
         hosted=destination.hosted,
         engine=destination.engine,
         encrypted_api_key=destination.encrypted_api_key,
+        encrypted_headers=destination.encrypted_headers,
+        encrypted_queries=destination.encrypted_queries,
         kv_capacity_tokens=destination.kv_capacity_tokens,
         allowed_fields=tuple(destination.allowed_fields),
         max_in_flight=destination.max_in_flight,

@@ -30,7 +30,7 @@ class Destinations(Section):
     title = "destinations"
     objects = Destination.objects.filter(deployment=None).select_related("deployment")
     serializer = DestinationSerializer
-    extras: ClassVar[Entry] = {"has_api_key": False}
+    extras: ClassVar[Entry] = {"has_api_key": False, "has_headers": False}
     kept_if_omitted = ("media_urls",)
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Destinations(Section):
         return self._missing_keys + super().warnings()
 
     def describe(self, target: Destination) -> Entry:
-        return super().describe(target) | {"has_api_key": target.has_api_key}
+        return super().describe(target) | {name: getattr(target, name) for name in self.extras}
 
     def save(self, target: Destination | None, entry: Entry) -> Any:
         """A blank `api_key`, as an unset variable leaves it, keeps the stored one."""
@@ -49,11 +49,12 @@ class Destinations(Section):
         if str(entry.get("api_key", "")).strip() in ("", stored and fleet_secret().decrypt(stored)):
             entry = {name: entry[name] for name in entry if name != "api_key"}
         saved = super().save(target, entry)
-        if str(entry["has_api_key"]).lower() == "true" and not saved.has_api_key:
-            self._missing_keys.append(
-                f"Destination “{saved}” needs its API key, which an export never holds. "
-                "Enter it in the console, or give it as `api_key`."
-            )
+        for name, title in (("api_key", "API key"), ("headers", "headers")):
+            if str(entry[f"has_{name}"]).lower() == "true" and not getattr(saved, f"has_{name}"):
+                self._missing_keys.append(
+                    f"Destination “{saved}” needs its {title}, which an export never holds. "
+                    f"Use the console, or add `{name}` to the file."
+                )
         return saved
 
 

@@ -3,13 +3,16 @@
 import re
 import secrets
 from dataclasses import dataclass, field
+from functools import partial
 
-from gateway.dialects import DIALECTS, Dialect, detect
+from gateway.dialects import Cloud, Dialect
 from gateway.dialects.dialect import CHAT
 from gateway.endpoints.discovery import Address
-from gateway.upstream import Transport, UpstreamError, transport_for
-from gateway.upstream.server_info import POOL_READERS, read_listing
+from gateway.endpoints.identify import NO_SUCH_PAGE, Identity, identify
+from gateway.upstream import Transport, UpstreamError
+from gateway.upstream.server_info import POOL_READERS
 from gateway.upstream.token_counts import TokenCounts, reported_in
+from gateway.upstream.url import api_paths
 
 PAGE_SECONDS = 5.0
 PROMPT_SECONDS = 10.0
@@ -17,6 +20,10 @@ MAX_BYTES = 4 << 20
 
 _PROMPT_WORDS = 300  # a token each, and more than two of vLLM's usual largest blocks
 _CACHING_OFF = re.compile(rb'^vllm:cache_config_info\{.*\benable_prefix_caching="False"', re.M)
+_CLOUD_UNTRIED = (
+    "No prompt was sent, since that costs money. The first request will show whether the key "
+    "may use the model."
+)
 _REFUSALS = {
     range(300, 400): "It redirects, and the gateway follows no redirect. Give the final URL.",
     (401, 403): "It wants an API key, or refuses the one given.",
@@ -40,14 +47,17 @@ class Finding:
 
 async def examine(address: Address) -> Finding:
     """Tests an endpoint through the gateway's transport. Returns no reply text, only figures."""
-    finding = Finding(address.url)
-    transport = transport_for(address.url, address.url, address.credential)
+    finding, transport = Finding(address.url), address.transport()
     try:
-        dialect = await _identify(transport, address, finding)
+        found = await identify(address, api_paths(address.url), partial(_fetch, transport))
+        dialect = _describe(found, finding)
+        if isinstance(dialect, Cloud):
+            finding.advice.append(_CLOUD_UNTRIED)
+            return finding
         if dialect.pool_path:
             await _read_settings(transport, dialect.pool_path, finding)
         if dialect.reports_reuse_in and not finding.missing_flags:
-            await _try_reuse(transport, dialect, finding)
+            await _try_reuse(transport, f"{found.api_paths[0]}/{CHAT}", dialect, finding)
     except UpstreamError as error:
         if finding.connected:
             finding.advice.append(f"Reuse could not be checked: {error}.")
@@ -59,25 +69,24 @@ async def examine(address: Address) -> Finding:
 
 
 async def listed_models(address: Address) -> set[str]:
-    """The models that an endpoint lists. Empty if it does not answer."""
-    transport = transport_for(address.url, address.url, address.credential)
+    """The models that an engine lists. Empty if it does not answer, or is a cloud."""
+    transport = address.transport()
     try:
-        status, body = await _fetch(transport, "/v1/models")
+        found = await identify(address, api_paths(address.url), partial(_fetch, transport))
     except UpstreamError:
         return set()
     finally:
         await transport.close()
-    return set(read_listing(body)[1]) if status == 200 else set()
+    return set() if isinstance(found.dialect, Cloud) else set(found.models)
 
 
-async def _identify(transport: Transport, address: Address, finding: Finding) -> Dialect:
-    status, body = await _fetch(transport, "/v1/models")
-    owners, models = read_listing(body)
-    if status != 200 or not models:
+def _describe(found: Identity, finding: Finding) -> Dialect:
+    status, dialect, models = found.status, found.dialect, found.models
+    needs_no_list = isinstance(dialect, Cloud) and status in (200, *NO_SUCH_PAGE)
+    if dialect is None or not (models or needs_no_list):
         unknown = f"It answered /v1/models with status {status}, and listed no model."
         finding.detail = next((why for codes, why in _REFUSALS.items() if status in codes), unknown)
         raise UpstreamError(finding.detail)
-    dialect = DIALECTS.get(address.engine) or detect(owners)
     finding.connected, finding.engine, finding.models = True, dialect.name, list(models)
     finding.max_model_len = min(filter(None, models.values()), default=None)
     return dialect
@@ -95,14 +104,14 @@ async def _read_settings(transport: Transport, path: str, finding: Finding) -> N
         finding.advice.append("Its prefix cache is off. Start it with --enable-prefix-caching.")
 
 
-async def _try_reuse(transport: Transport, dialect: Dialect, finding: Finding) -> None:
+async def _try_reuse(transport: Transport, path: str, dialect: Dialect, finding: Finding) -> None:
     """Sends one new prompt twice: some engines leave out a count of zero."""
     words = min(_PROMPT_WORDS, (finding.max_model_len or 2 * _PROMPT_WORDS) // 2)
     message = {"role": "user", "content": secrets.token_hex(4) + " ping" * words}
     request = {"model": finding.models[0], "messages": [message], "max_tokens": 1}
     counts = TokenCounts()
     for _ in range(2):
-        status, body = await _fetch(transport, f"/v1/{CHAT}", request)
+        status, body = await _fetch(transport, path, request)
         if status in (401, 403):  # llama.cpp lists its models to anyone
             finding.connected, finding.detail = False, _REFUSALS[401, 403]
         if status != 200:

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from bus.catalog import Skills
-from gateway.dialects import DIALECTS, GENERIC
+from gateway.dialects import DIALECTS, GENERIC, Cloud
 
 ENGINES = {"auto": "Detect automatically"} | {
     name: "OpenAI-compatible" if dialect is GENERIC else dialect.title
     for name, dialect in DIALECTS.items()
 }
 
+_NO_SCHEMAS = "It ignores a tool's strict flag, and is sent no request with a response_format."
 _SKILL_ROWS = {
     "Both skills on": Skills(True, True),
     "Prefix KV Cache alone": Skills(True, False),
@@ -23,6 +24,11 @@ def caveats(engines: Iterable[str], tenant_mark: str) -> list[tuple[str, str]]:
     found: list[tuple[str, str | None]] = []
     for dialect in (DIALECTS[name] for name in sorted(DIALECTS.keys() & engines)):
         found.append(("Tenants", dialect.tenant_caveat(tenant_mark)))
+        if isinstance(dialect, Cloud):
+            found.append(("Skills", dialect.skills_caveat(Skills())))
+            if dialect.ignores_response_format:
+                found.append(("JSON", _NO_SCHEMAS))
+            continue
         if dialect.cache_flag:
             found.append(("Prefix cache", f"It is off unless you pass {dialect.cache_flag}."))
         found += [(row, dialect.skills_caveat(skills)) for row, skills in _SKILL_ROWS.items()]

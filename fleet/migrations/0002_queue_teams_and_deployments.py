@@ -348,6 +348,16 @@ class Migration(migrations.Migration):
         ),
         migrations.RunPython(note_replica_counts),
         migrations.AddField(
+            model_name="destination",
+            name="encrypted_headers",
+            field=models.TextField(blank=True, default=""),
+        ),
+        migrations.AddField(
+            model_name="destination",
+            name="encrypted_queries",
+            field=models.TextField(blank=True, default=""),
+        ),
+        migrations.AddField(
             model_name="deployment", name="resolved", field=models.JSONField(default=dict)
         ),
         migrations.CreateModel(

@@ -8,6 +8,8 @@ class Destination(models.Model):
     endpoints = models.JSONField(default=list)  # normalized URLs; none when hosted
     engine = models.CharField(max_length=32, default="auto")
     encrypted_api_key = models.TextField(blank=True, default="")
+    encrypted_headers = models.TextField(blank=True, default="")
+    encrypted_queries = models.TextField(blank=True, default="")  # see `endpoints.url_secrets`
     kv_capacity_tokens = models.PositiveBigIntegerField(null=True, blank=True)
     allowed_fields = models.JSONField(default=list)
     max_in_flight = models.PositiveBigIntegerField(null=True, blank=True)  # null: learned
@@ -32,6 +34,10 @@ class Destination(models.Model):
     @property
     def has_api_key(self) -> bool:
         return bool(self.encrypted_api_key)
+
+    @property
+    def has_headers(self) -> bool:
+        return bool(self.encrypted_headers)
 
 
 class Drain(models.Model):

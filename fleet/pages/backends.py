@@ -22,6 +22,7 @@ from fleet.serializers.checks import different_models, unlisted_model
 from fleet.serializers.endpoints import DrainSerializer
 from fleet.serializers.fields import Strict
 from fleet.serializers.warnings import likely_typo, listed
+from gateway.dialects.clouds import CLOUDS
 
 _INPUTS = (
     forms.Input(
@@ -56,6 +57,7 @@ class AddEnginePage(FormPage):
     section = "models"
     serializer = BackendSerializer
     template = "models/add.html"
+    clouds = CLOUDS
 
     def inputs(self, target: None) -> list[forms.Input]:
         offered = {"model_alias": names(ModelAlias)}
@@ -68,7 +70,7 @@ class AddEnginePage(FormPage):
         api_key = change.get("encrypted_api_key", "")
         if known is None:
             upstream_model = change.get("upstream_model")
-            return found + (unlisted_model(url, api_key, upstream_model) if upstream_model else [])
+            return found + (unlisted_model(url, change, upstream_model) if upstream_model else [])
         others = known.endpoints
         if url not in others and known.aliases and alias not in known.aliases:
             found.append(
@@ -76,7 +78,10 @@ class AddEnginePage(FormPage):
                 f"“{alias}” as well. If this is another model, choose another name."
             )
         elif url not in others:
-            found += different_models([*others, url], known.encrypted_api_key or api_key)
+            found += different_models(
+                [*others, url],
+                vars(known) | {"encrypted_api_key": known.encrypted_api_key or api_key},
+            )
         if api_key and not known.has_api_key and others != [url]:
             found.append(f"The API key will be sent to every endpoint of “{known}”.")
         rules = known.rules.filter(model_alias__name=alias)

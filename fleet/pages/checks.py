@@ -9,13 +9,21 @@ from fleet.models import DevKey, ModelAlias
 from fleet.pages.forms import decrypted
 from fleet.serializers.checks import ConnectionTestSerializer, PreviewQuerySerializer
 
-_LABELS = {"endpoint": "Endpoint", "api_key": "API key", "dev_key": "Key", "model": "Model"}
+_LABELS = {
+    "endpoint": "Endpoint",
+    "api_key": "API key",
+    "headers": "Headers",
+    "dev_key": "Key",
+    "model": "Model",
+}
 
 
 @require_POST
 def connection(request: HttpRequest) -> HttpResponse:
-    typed = {name: decrypted(request.POST.get(name, "")) for name in ("endpoint", "api_key")}
-    test = ConnectionTestSerializer(data=typed)
+    typed = {
+        name: decrypted(request.POST.get(name, "")) for name in ("endpoint", "api_key", "headers")
+    }
+    test = ConnectionTestSerializer(data=typed | {"engine": request.POST.get("engine") or "auto"})
     if not test.is_valid():
         return _errors(request, test.errors)
     finding = test.run()

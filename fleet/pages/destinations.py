@@ -24,7 +24,13 @@ _OUTSIDE = (
         placeholder="http://gpu-1:8000",
         required=True,
     ),
-    Input("engine", "Engine", "Decides how caching is asked for.", "select", choices=ENGINES),
+    Input(
+        "engine",
+        "Engine",
+        "Or the cloud. Decides what a request may hold.",
+        "select",
+        choices=ENGINES,
+    ),
     Input(
         "kv_capacity_tokens",
         "KV capacity",
@@ -33,7 +39,17 @@ _OUTSIDE = (
     ),
     Input("api_key", "API key", "Sent to the endpoints. Stored encrypted, never shown.", "secret"),
 )
+HEADERS = Input(
+    "headers",
+    "Headers",
+    "One a line, sent with every request. Stored encrypted, never shown.",
+    "secrets",
+    placeholder="OpenAI-Project: proj_abc",
+)
 _FORGET_KEY = Input("forget_key", "Remove the stored key", "A blank field keeps it.", "checkbox")
+_FORGET_HEADERS = Input(
+    "forget_headers", "Remove the stored headers", "A blank field keeps them.", "checkbox"
+)
 _ANY_DESTINATION = (
     Input(
         "max_in_flight",
@@ -104,6 +120,8 @@ class DestinationEditor(Editor):
         return [
             *_OUTSIDE,
             *([_FORGET_KEY] if target and target.has_api_key else []),
+            HEADERS,
+            *([_FORGET_HEADERS] if target and target.has_headers else []),
             *_ANY_DESTINATION,
         ]
 
@@ -111,13 +129,15 @@ class DestinationEditor(Editor):
         body = super().payload(target, form)
         if body.pop(_FORGET_KEY.name, None):
             body.setdefault("api_key", None)
+        if body.pop(_FORGET_HEADERS.name, None):
+            body.setdefault("headers", None)
         return body
 
     def warnings(self, target: Destination | None, change: dict[str, Any]) -> list[str]:
         stored, urls = target or Destination(), change.get("endpoints", [])
         if len(urls) < 2 or set(urls) <= set(stored.endpoints):
             return []
-        return different_models(urls, change.get("encrypted_api_key", stored.encrypted_api_key))
+        return different_models(urls, vars(stored) | change)
 
     def context(self, target: Destination | None) -> dict[str, Any]:
         return {"status": statuses(self.objects.filter(pk=target.pk))[0]} if target else {}

@@ -13,10 +13,21 @@ from bus.secret import Secret, SecretError
 from fleet.clients.bus import fleet_secret
 
 Kind = Literal[
-    "text", "number", "lines", "several", "prose", "select", "secret", "moment", "checkbox", "file"
+    "text",
+    "number",
+    "lines",
+    "several",
+    "prose",
+    "select",
+    "secret",
+    "secrets",
+    "moment",
+    "checkbox",
+    "file",
 ]
 
 _ENCRYPTED = "encrypted:"
+_SECRET_KINDS = ("secret", "secrets")  # one line, or several
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,8 @@ class Input:
                 return self.format(_entries(text.split("\n")))
             case "secret":
                 return decrypted(text)
+            case "secrets":
+                return decrypted(text.strip())
             case "prose":
                 return text if text.strip() else ""
         return text.strip()
@@ -140,7 +153,7 @@ class Form:
         bound = []
         for name, text in (self._stored | self._edits).items():
             each, found = self._inputs[name], _sentences((errors or {}).get(name, []))
-            if each.kind == "secret":
+            if each.kind in _SECRET_KINDS:
                 text = _encrypted(text) if text and not found else ""
             bound.append(BoundInput(each, text, found))
         return bound
@@ -158,7 +171,7 @@ class Form:
             )
         if each.kind == "select" and text and text not in each.choices and text != stored:
             return f"“{text}” is not in the list, or is no longer. Choose another."
-        if each.kind == "secret" and text.startswith(_ENCRYPTED):
+        if each.kind in _SECRET_KINDS and text.startswith(_ENCRYPTED):
             return "Only a part of this was changed. Type all of it again."
         return ""
 

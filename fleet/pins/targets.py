@@ -9,7 +9,7 @@ from bus.catalog import Catalog, DevKey
 from fleet import models
 from fleet.catalog.publish import catalog_rules
 from fleet.endpoints.status import Endpoint, Presence, endpoints
-from gateway.dialects import GENERIC
+from gateway.dialects import DIALECTS, GENERIC, Cloud
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
 
@@ -56,10 +56,11 @@ class PinTargets:
         except ApiError:
             return []
         first = min(rule.priority for rule in rules)
-        # An unknown server may charge for each warm-up, and a fallback seldom needs one.
+        # A cloud charges for each warm-up. So may an unknown server, so its fallbacks get none.
         return [
             endpoint
             for rule in rules
             for endpoint in self._endpoints[rule.destination]
-            if rule.priority == first or endpoint.engine != GENERIC.name
+            if not isinstance(DIALECTS.get(endpoint.engine), Cloud)
+            and (rule.priority == first or endpoint.engine != GENERIC.name)
         ]

@@ -1,7 +1,9 @@
 """The input and result of a connection test, and of a route preview."""
 
 import asyncio
+from collections.abc import Mapping
 from itertools import combinations
+from typing import Any
 
 from drf_spectacular.utils import extend_schema_serializer
 from rest_framework import serializers
@@ -10,13 +12,16 @@ from bus.catalog import Catalog, Destination
 from fleet.catalog.publish import build_catalog, catalog_key
 from fleet.clients.bus import fleet_secret
 from fleet.endpoints.connection_test import Finding, examine, listed_models
+from fleet.endpoints.engine_kinds import ENGINES
 from fleet.endpoints.route_preview import Preview, preview
 from fleet.endpoints.status import Presence, endpoints
-from fleet.serializers.destinations import ApiKey
-from fleet.serializers.fields import DevKeyId, EndpointURL, Name, Strict
+from fleet.serializers.destinations import ApiKey, Headers
+from fleet.serializers.fields import Choice, DevKeyId, EndpointURL, Name, Strict
 from fleet.serializers.warnings import listed
 from gateway.endpoints.discovery import Address, addresses
 from gateway.request import MAX_MODEL_LENGTH
+
+_CONNECTION_FIELDS = ("engine", "encrypted_api_key", "encrypted_headers", "encrypted_queries")
 
 
 def _texts() -> serializers.ListField:
@@ -26,17 +31,18 @@ def _texts() -> serializers.ListField:
 class ConnectionTestSerializer(Strict):
     endpoint = EndpointURL()
     api_key = ApiKey()
+    headers = Headers()
+    engine = Choice(ENGINES)
 
     def run(self) -> Finding:
-        """Tests the endpoint with the credential that a gateway would send to it."""
-        api_key = self.validated_data.get("encrypted_api_key", "")
-        [address] = _addresses([self.validated_data["endpoint"]], api_key)
+        """Tests the endpoint with the credentials that a gateway would send to it."""
+        [address] = _addresses([self.validated_data["endpoint"]], self.validated_data)
         return asyncio.run(examine(address))
 
 
-def different_models(urls: list[str], encrypted_api_key: str) -> list[str]:
+def different_models(urls: list[str], settings: Mapping[str, Any]) -> list[str]:
     """Asks the endpoints of one destination what they serve, and warns if two share no model."""
-    answers = _ask_for_models(urls, encrypted_api_key)
+    answers = _ask_for_models(urls, settings)
     for (first, its_models), (second, other_models) in combinations(answers, 2):
         if its_models.isdisjoint(other_models):
             return [
@@ -46,26 +52,30 @@ def different_models(urls: list[str], encrypted_api_key: str) -> list[str]:
     return []
 
 
-def unlisted_model(url: str, encrypted_api_key: str, model: str) -> list[str]:
+def unlisted_model(url: str, settings: Mapping[str, Any], model: str) -> list[str]:
     """Asks the endpoint what it serves, and warns if that is not `model`."""
     return [
-        f"{url} does not list the model “{model}”, only {listed(sorted(names))}."
-        for _, names in _ask_for_models([url], encrypted_api_key)
+        f"{shown} does not list the model “{model}”, only {listed(sorted(names))}."
+        for shown, names in _ask_for_models([url], settings)
         if names.isdisjoint({model, f"{model}:latest"})  # Ollama lists each name with its tag
     ]
 
 
-def _ask_for_models(urls: list[str], encrypted_api_key: str) -> list[tuple[str, set[str]]]:
+def _ask_for_models(urls: list[str], settings: Mapping[str, Any]) -> list[tuple[str, set[str]]]:
     """Each endpoint that lists any models, with their names."""
+    asked = _addresses(urls, settings)
 
     async def ask() -> list[set[str]]:
-        return await asyncio.gather(*map(listed_models, _addresses(urls, encrypted_api_key)))
+        return await asyncio.gather(*map(listed_models, asked))
 
-    return [(url, names) for url, names in zip(urls, asyncio.run(ask()), strict=True) if names]
+    answers = zip(asked, asyncio.run(ask()), strict=True)
+    return [(address.url, names) for address, names in answers if names]
 
 
-def _addresses(urls: list[str], encrypted_api_key: str) -> list[Address]:
-    destination = Destination(name="", endpoints=tuple(urls), encrypted_api_key=encrypted_api_key)
+def _addresses(urls: list[str], settings: Mapping[str, Any]) -> list[Address]:
+    """`settings` are fields of a destination's model."""
+    given = {name: settings[name] for name in _CONNECTION_FIELDS if name in settings}
+    destination = Destination(name="", endpoints=tuple(urls), **given)
     return list(addresses(Catalog(destinations=(destination,)), (), {}, fleet_secret()))
 
 

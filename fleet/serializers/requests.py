@@ -10,6 +10,7 @@ from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
 from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL, Name
 from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log, url_of
+from gateway.upstream.url import without_secrets
 
 NO_MISS = "none"
 
@@ -75,7 +76,7 @@ class RequestDetailSerializer(RequestSerializer):
 class EndpointOrReplica(EndpointURL):
     def to_internal_value(self, data: Any) -> str:
         name: str = Name(max_length=500).run_validation(data)
-        return name if url_of(name) else super().to_internal_value(data)
+        return name if url_of(name) else without_secrets(super().to_internal_value(data))
 
 
 class LogQuery(serializers.Serializer[Any]):

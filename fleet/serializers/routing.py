@@ -4,6 +4,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from fleet.endpoints.url_secrets import set_endpoints
 from fleet.models import Destination, ModelAlias, RoutingRule, Tenant
 from fleet.serializers.destinations import MAX_ENDPOINTS
 from fleet.serializers.fields import (
@@ -126,7 +127,7 @@ def _resolve(names: dict[str, Any]) -> dict[str, Any]:
     destination = Destination.objects.get_or_create(name=names["destination"])[0]
     endpoint = fields.pop("endpoint", None)
     if endpoint and endpoint not in destination.endpoints:
-        destination.endpoints.append(endpoint)
+        set_endpoints(destination, [*destination.endpoints, names["endpoint"]])
         destination.save()
     fields["destination"] = destination
     if "model_alias" in names:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from gateway.dialects import GENERIC
+from gateway.dialects import GENERIC, Cloud
 from gateway.dialects.dialect import CHAT, Dialect
 from gateway.errors import ApiError, BadRequest
 from gateway.prompt.end_users import end_user_of
@@ -45,7 +45,8 @@ class ClientApi:
 
     def adapt(self, body: dict[str, object], dialect: Dialect) -> None:
         """Edits a copy of `fields` for the engine that is about to get it. Raises BadRequest."""
-        if dialect is not GENERIC and read(self.fields, "web_search_options", Any) is not None:
+        may_search = dialect is GENERIC or isinstance(dialect, Cloud)
+        if not may_search and read(self.fields, "web_search_options", Any) is not None:
             cause = "This model's engine cannot search the web. Remove `web_search_options`."
             raise BadRequest(cause, "web_search_options")
 

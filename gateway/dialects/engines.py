@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gateway.dialects import ollama, tgi
+from gateway.dialects.clouds import CLOUDS
 from gateway.dialects.dialect import CACHED_TOKENS, CHAT, COMPLETIONS, EMBEDDINGS, RERANK, Dialect
 
 ACE = Dialect(
@@ -90,7 +91,7 @@ _ROWS = (
     GENERIC,
 )
 
-DIALECTS = {dialect.name: dialect for dialect in _ROWS}
+DIALECTS = {dialect.name: dialect for dialect in (*_ROWS, *CLOUDS)}
 _BY_OWNER = {owner: dialect for dialect in _ROWS for owner in dialect.owners}
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from itertools import chain
 
+from gateway.dialects.clouds import CLOUDS
 from gateway.dialects.dialect import Dialect
 from gateway.errors import ApiError, ContextLengthExceeded, MaxTokensTooLarge
 
@@ -58,6 +59,16 @@ _PATTERNS = {
     ),
 }
 _PATTERNS["openai"] = tuple(chain.from_iterable(_PATTERNS.values()))  # it may be any of them
+# A cloud may pass on the error of another, so all of these are tried for each.
+_CLOUDS = (
+    rf"max_\w*tokens is too large: {_REPLY}\b",  # OpenAI
+    rf"Input tokens exceed the configured limit of {_WINDOW} tokens.*? resulted in {_PROMPT}",
+    rf"prompt is too long: {_PROMPT} tokens > {_WINDOW}",  # Anthropic
+    rf"max_tokens: {_REPLY} > \d+",
+    rf"The input token count (\({_PROMPT}\) )?exceeds the maximum number \D*{_WINDOW}",  # Gemini
+    rf"This endpoint's maximum context length is {_WINDOW} tokens",  # OpenRouter
+)
+_PATTERNS |= {cloud.name: _CLOUDS for cloud in CLOUDS}
 
 # llama.cpp fails every running request with this when their shared pool is full.
 _FULL_POOL = "Context size has been exceeded"
@@ -74,7 +85,7 @@ def overflow_in(dialect: Dialect, message: str, error: Mapping[str, object]) -> 
             return ContextLengthExceeded(message, n, window)
     for pattern in (*_PATTERNS.get(dialect.name, ()), *_OPENAI):
         if found := re.match(pattern, message):
-            return _from_numbers(message, {k: int(v) for k, v in found.groupdict().items()})
+            return _from_numbers(message, {k: int(v) for k, v in found.groupdict().items() if v})
     if error.get("code") == "context_length_exceeded":
         return ContextLengthExceeded(message)
     return None

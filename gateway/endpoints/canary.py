@@ -55,8 +55,9 @@ async def _serves_another(endpoint: Endpoint, failed: Target) -> bool:
 async def _ask(endpoint: Endpoint, target: Target) -> tuple[int, bytes]:
     """The status and the body. An error event in a stream gives its own."""
     request = {"model": target.model, **_BODIES[target.route]}
+    path = f"{endpoint.api_paths[0]}/{target.route}"
     status, body = await endpoint.transport.fetch(
-        f"/v1/{target.route}", request, seconds=CANARY_SECONDS, limit=MAX_REPLY_BYTES
+        path, request, seconds=CANARY_SECONDS, limit=MAX_REPLY_BYTES
     )
     if status != 200 or body.lstrip().startswith((b"{", b"[")):
         return status, body

@@ -10,10 +10,16 @@ from msgspec import Struct, structs
 from bus.catalog import Catalog, Destination
 from bus.presence import HostedEngine, WorkerHeartbeat
 from bus.secret import Secret, SecretError
+from gateway.dialects import DIALECTS, GENERIC, Cloud
+from gateway.dialects.clouds import cloud_at
+from gateway.upstream import Transport, transport_for
+from gateway.upstream.headers import checked_headers
+from gateway.upstream.redaction import Redaction, names_a_secret
 from gateway.upstream.ssrf import ForbiddenHost, permitted_addresses
-from gateway.upstream.url import normalize
+from gateway.upstream.url import normalize, secrets_in, without_secrets
 
 MAX_ADDRESSES = 256
+MIN_PRIVATE_LENGTH = 8  # hiding a shorter header value, such as "1", would garble an error
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +32,25 @@ class Address(Struct, frozen=True, kw_only=True):
     destination: str
     engine: str
     credential: str = ""
+    headers: tuple[tuple[str, str], ...] = ()
+    query: str = ""  # with the secrets that `url` hides
     capacity_tokens: int | None = None
     boot_id: str = ""  # of a hosted ACE engine
     replica: str = ""  # the name of a hosted engine
+
+    def transport(self) -> Transport:
+        credential, headers, cloud = self.credential, {}, DIALECTS.get(self.engine)
+        if isinstance(cloud, Cloud):
+            headers = dict(cloud.headers)
+            if cloud.key_header and credential:
+                headers[cloud.key_header], credential = credential, ""
+        headers.update(self.headers)
+        return transport_for(self.url, self.configured_url, credential, headers.items(), self.query)
+
+    def redaction(self) -> Redaction:
+        values = {name: value for name, value in self.headers if len(value) >= MIN_PRIVATE_LENGTH}
+        tokens = [max(values[name].split(), key=len) for name in values if names_a_secret(name)]
+        return Redaction(self.credential, *tokens, *secrets_in(self.query), private=values.values())
 
 
 def addresses(
@@ -65,7 +87,7 @@ def with_addresses(url: str, hosts: Iterable[str]) -> tuple[str, ...]:
     found = set(map(ipaddress.ip_address, hosts))
     names = [str(host) for host in found if host.version == 4] or [f"[{host}]" for host in found]
     port = f":{parts.port}" if parts.port else ""
-    urls = sorted(f"{parts.scheme}://{name}{port}{parts.path}" for name in names)
+    urls = sorted(parts._replace(netloc=f"{name}{port}").geturl() for name in names)
     return tuple(urls[:MAX_ADDRESSES])
 
 
@@ -90,22 +112,39 @@ def _hosted(engine: HostedEngine, secret: Secret) -> Address:
 
 def _configured(destination: Destination, secret: Secret) -> Iterator[Address]:
     api_key = _api_key(destination, secret)
+    headers, queries = _headers_and_queries(destination, secret)
     for text in destination.endpoints:
         try:
-            url = normalize(text)
+            whole = normalize(text)
         except ValueError as error:
             log.warning("Skipped an endpoint of %r: %s", destination.name, error)
             continue
+        url, engine = without_secrets(whole), destination.engine
+        if DIALECTS.get(engine, GENERIC) is GENERIC and (cloud := cloud_at(url)):
+            engine = cloud.name
         # Only a configured ACE engine gets the fleet's token: any server can claim to be one.
         is_ace = destination.engine == "ace" or url.startswith("grpc://")
         yield Address(
             url=url,
             configured_url=url,
             destination=destination.name,
-            engine="ace" if is_ace else destination.engine,
+            engine="ace" if is_ace else engine,
             credential=api_key or (secret.engine_token if is_ace else ""),
+            headers=tuple(headers.items()),
+            query=queries.get(url, urlsplit(whole).query),
             capacity_tokens=destination.kv_capacity_tokens,
         )
+
+
+def _headers_and_queries(
+    destination: Destination, secret: Secret
+) -> tuple[dict[str, str], dict[str, str]]:
+    try:
+        headers = checked_headers(secret.decrypt_mapping(destination.encrypted_headers))
+        return headers, secret.decrypt_mapping(destination.encrypted_queries)
+    except ValueError as error:
+        log.warning("The headers and URL secrets of %r are not sent. %s", destination.name, error)
+        return {}, {}
 
 
 def _api_key(destination: Destination, secret: Secret) -> str:

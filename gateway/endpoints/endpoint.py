@@ -2,23 +2,25 @@
 
 import asyncio
 import math
+import time
 import zlib
 from typing import NamedTuple, Protocol
 
 from bus.catalog import Role
 from bus.presence import EndpointStatus
-from gateway.dialects import DIALECTS, GENERIC
+from gateway.dialects import DIALECTS, GENERIC, Cloud, Dialect
 from gateway.dialects.dialect import CHAT
 from gateway.endpoints.discovery import Address
 from gateway.endpoints.health import Health, State
-from gateway.upstream import transport_for
-from gateway.upstream.redaction import Redaction
 from gateway.upstream.token_counts import TokenCounts
+from gateway.upstream.url import api_paths
 
 SPEED_SAMPLES = 16  # the span of the running means, and the replies timed before one is used
 SPEED_FLOOR_SECONDS = 0.002  # differences below this are noise
 MIN_REPLY_TOKENS = 64  # even the shortest reply holds a place in the batch
 UNREPORTED_REPLIES = 3  # replies without cached tokens before the status advises a flag
+CLOUD_PLACES = 4096  # requests at once. A cloud has no knee to learn, and says 429 when it is full
+MAX_RATE_LIMIT_SECONDS = 60.0
 
 
 class RunningRequest(Protocol):
@@ -42,21 +44,23 @@ class Endpoint:
         self.address = address
         self.url = address.url
         self.seed = zlib.crc32(address.url.encode())
-        self.transport = transport_for(address.url, address.configured_url, address.credential)
+        self.transport = address.transport()
+        self.api_paths = api_paths(address.url)  # several, until one has answered
         self.health = Health()
-        self.redaction = Redaction(address.credential)
+        self.redaction = address.redaction()
         self.draining = False
         self.role: Role = "both"
         # A pull carries the fleet's token, so an engine's own claim to be ACE is not enough.
         self.can_pull = address.engine == "ace"
 
-        self.dialect = DIALECTS.get(address.engine, GENERIC)
+        self.dialect = GENERIC
         self.probed = asyncio.Event()  # set after the first try at detecting its dialect
         self.models: dict[str, int | None] = {}  # each with its window
         self.capacity_tokens = address.capacity_tokens
         self.max_input_tokens: int | None = None  # set where its pool limits a prompt
         self.slots: int | None = None  # set where it states how many requests it runs at once
         self.tier_tokens: dict[str, int] = {}  # a hosted ACE engine's capacity, by tier
+        self.locked_pages: set[str] = set()  # those that refuse our key
         self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
         self.requires_own_model_name = False  # it answers 404 to any model name but its own
         # The conversations whose `max_tokens` did not fit, each with that limit plus its prompt.
@@ -75,6 +79,27 @@ class Endpoint:
         self._unreported = 0
         self._log_seconds = 0.0
         self._timed = 0
+        self._rate_limited_until = 0.0
+        self.set_dialect(DIALECTS.get(address.engine, GENERIC))
+
+    def set_dialect(self, dialect: Dialect) -> None:
+        if isinstance(dialect, Cloud) != self.is_cloud:
+            self.slots = None if self.is_cloud else CLOUD_PLACES
+        self.dialect = dialect
+        self.health.is_passive = self.is_cloud
+
+    @property
+    def is_cloud(self) -> bool:
+        return isinstance(self.dialect, Cloud)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it should be sent a request that has anywhere else to go or to wait."""
+        until = self._rate_limited_until
+        return self.health.up and (not until or time.monotonic() >= until)
+
+    def rate_limited(self, seconds: float) -> None:
+        self._rate_limited_until = time.monotonic() + min(seconds, MAX_RATE_LIMIT_SECONDS)
 
     @property
     def window(self) -> int | None:
@@ -141,6 +166,8 @@ class Endpoint:
         dialect = self.dialect
         if self.health.state is State.UNAUTHORIZED:
             return "It refuses the gateway. Check the destination's api_key."
+        if self.is_cloud and self.locked_pages:
+            return "It refuses to list its models for this key. Check the destination's api_key."
         if "cache_salt" in self.rejected_fields:
             return "It refuses cache_salt, so tenants share its cache and reuse cannot be off."
         if (

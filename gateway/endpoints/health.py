@@ -2,7 +2,8 @@
 
 Only a finished reply is a success. Progress, which is a token of any request or a rise in the
 engine's own counter, tells a busy engine from a hung one. A doubt is settled by a canary: a
-request of ours for one token.
+request of ours for one token. A cloud would charge for that, so its health is passive: clients'
+requests alone decide, and an ejection ends by itself.
 """
 
 import time
@@ -14,6 +15,7 @@ from typing import NamedTuple
 CONSECUTIVE_FAILURES = 3
 BASE_EJECTION_SECONDS = 1.0
 MAX_EJECTION_SECONDS = 60.0
+PASSIVE_EJECTION_SECONDS = 10.0
 SLOW_START_SECONDS = 10.0
 SLOW_START_FACTOR = 4.0
 
@@ -51,6 +53,7 @@ class Health:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.state = State.HEALTHY  # until shown otherwise, so that a new endpoint serves at once
         self.detail = ""
+        self.is_passive = False
         self.refused_at: float | None = None  # wall time when nothing listened, until reported
         self._clock = clock
         self._work = Work()
@@ -81,7 +84,9 @@ class Health:
 
     def wants_canary(self) -> bool:
         now = self._clock()
-        if self.state is State.UNREACHABLE or now - self._canary_at < CANARY_INTERVAL:
+        if self.is_passive or self.state is State.UNREACHABLE:
+            return False
+        if now - self._canary_at < CANARY_INTERVAL:
             return False
         if self.state in _FAILING:
             return now >= self._ejected_until
@@ -101,6 +106,8 @@ class Health:
     def tick(self, work: Work) -> None:
         """Call it at least once a second."""
         self._work = work
+        if self.is_passive and self.state is State.EJECTED and self._clock() >= self._ejected_until:
+            self._recover()
         is_idle = not (work.requests or self._owes_reply or self.state in _SILENT)
         if self._has_progress or is_idle:
             self._progress_at, self._has_progress = self._clock(), False
@@ -119,13 +126,24 @@ class Health:
         self._failures, self._has_progress = 0, True
         if streamed:
             self._broken_streams = 0
-        if self.state in _FAILING:
+        if self.state in _FAILING or (self.is_passive and not self.up):
             self._recover()
 
     def failed(self) -> None:
         """A 5xx, or no reply. One client's bad input can cause that, so a canary decides."""
         self._failures += 1
-        if self._failures >= CONSECUTIVE_FAILURES:
+        if self._failures < CONSECUTIVE_FAILURES:
+            return
+        if not self.is_passive:
+            self.suspect()
+        elif self.up:
+            self._ejected_until = self._clock() + PASSIVE_EJECTION_SECONDS
+            self._enter(State.EJECTED, f"{self._failures} requests in a row failed")
+
+    def key_refused(self) -> None:
+        if self.is_passive:
+            self._enter(State.UNAUTHORIZED, "it refuses the destination's api_key")
+        else:
             self.suspect()
 
     def broke_stream(self, cause: str) -> None:
@@ -173,6 +191,11 @@ class Health:
 
     def check_passed(self) -> None:
         if self.state is State.UNREACHABLE:
+            self._recover()
+
+    def key_accepted(self) -> None:
+        """A cloud has listed its models, or has no list. Its next request settles the doubt."""
+        if self.state is State.UNAUTHORIZED:
             self._recover()
 
     def check_failed(self, cause: str) -> None:

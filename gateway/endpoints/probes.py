@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable
 
 from bus.cache import Restarted
-from gateway.dialects import DIALECTS, detect
 from gateway.endpoints.canary import send_canary
 from gateway.endpoints.endpoint import Endpoint
 from gateway.endpoints.health import Work
+from gateway.endpoints.identify import NO_SUCH_PAGE, Identity, identify
 from gateway.upstream import Unreachable, UpstreamError, UpstreamTimeout
-from gateway.upstream.server_info import POOL_READERS, read_listing, read_metrics
+from gateway.upstream.server_info import POOL_READERS, read_metrics
 
 TICK_SECONDS = 0.25
 UP_INTERVAL = 1.0
 DOWN_INTERVAL = 0.25
+CLOUD_UP_INTERVAL = 300.0
+CLOUD_DOWN_INTERVAL = 15.0
 CHECK_SECONDS = 3.0
 MISSES_TO_FAIL = 2
 LISTING_INTERVAL = 10.0
@@ -25,7 +27,6 @@ NO_METRICS_INTERVAL = 60.0
 PAGE_BYTES = 8 << 20
 
 _MODELS = "/v1/models"
-_NO_SUCH_PAGE = (404, 405, 501)
 
 
 class Prober:
@@ -41,7 +42,6 @@ class Prober:
         self._fleet_in_flight = fleet_in_flight
         self._on_restart = on_restart
         self._lacks_health_page = False
-        self._locked_pages: set[str] = set()  # those that refuse our key
         self._misses = 0
         self._next_listing = 0.0
         self._knows_pool = False
@@ -84,7 +84,17 @@ class Prober:
                     self._on_restart(Restarted(endpoint=endpoint.url, at=health.refused_at))
                     health.refused_at = None
             endpoint.probed.set()
+            await self._until_next_check()
+
+    async def _until_next_check(self) -> None:
+        health = self._health
+        if not self._endpoint.is_cloud:
             await asyncio.sleep(UP_INTERVAL if health.up else DOWN_INTERVAL)
+            return
+        for _ in range(round(CLOUD_UP_INTERVAL / CLOUD_DOWN_INTERVAL)):
+            await asyncio.sleep(CLOUD_DOWN_INTERVAL)
+            if self._misses or not health.up:
+                return
 
     def _missed(self, error: UpstreamError) -> None:
         endpoint, health = self._endpoint, self._health
@@ -103,15 +113,20 @@ class Prober:
             return
         endpoint = self._endpoint
         try:
-            status, body = await self._fetch(_MODELS)
+            found = await identify(endpoint.address, endpoint.api_paths, self._fetch)
         except Unreachable:
             raise
         except UpstreamError:
-            status, body = 0, b""  # the health check has the last word
-        if status == 200:
-            owners, endpoint.models = read_listing(body)
-            endpoint.dialect = DIALECTS.get(endpoint.address.engine) or detect(owners)
-        if status < 500 or status in _NO_SUCH_PAGE:
+            found = Identity(0, None, {}, ())  # the health check has the last word
+        endpoint.set_dialect(found.dialect or endpoint.dialect)
+        if found.status == 200:
+            # A cloud serves names that it does not list, such as Azure's deployments.
+            endpoint.models = {} if endpoint.is_cloud else found.models
+        if found.models:
+            endpoint.api_paths = found.api_paths
+        if endpoint.is_cloud and not endpoint.locked_pages:
+            self._health.key_accepted()
+        if found.status < 500 or found.status in NO_SUCH_PAGE:
             self._next_listing = time.monotonic() + LISTING_INTERVAL
         endpoint.probed.set()
         with contextlib.suppress(UpstreamError):
@@ -127,9 +142,13 @@ class Prober:
         self._knows_pool = any(pool)
 
     async def _check_health(self) -> None:
-        path = _MODELS if self._lacks_health_page else self._endpoint.dialect.health_path
+        endpoint, path = self._endpoint, self._endpoint.dialect.health_path
+        if endpoint.is_cloud:
+            return  # it has answered for its list of models
+        if self._lacks_health_page or path == _MODELS:
+            path = f"{endpoint.api_paths[0]}/models"
         status, _ = await self._fetch(path)
-        if status in _NO_SUCH_PAGE:
+        if status in NO_SUCH_PAGE:
             self._lacks_health_page = True
         elif status >= 500:
             raise UpstreamError(f"{path} answered {status}")
@@ -149,7 +168,7 @@ class Prober:
                 with contextlib.suppress(UpstreamError):
                     status, body = await self._fetch("/metrics")
                     self._apply_metrics(body)
-                    if status in _NO_SUCH_PAGE:
+                    if status in NO_SUCH_PAGE:
                         interval = NO_METRICS_INTERVAL
             await asyncio.sleep(interval)
 
@@ -168,9 +187,10 @@ class Prober:
         status, body = await self._endpoint.transport.fetch(
             path, None, seconds=CHECK_SECONDS, limit=PAGE_BYTES
         )
+        locked_pages = self._endpoint.locked_pages
         if status not in (401, 403):
-            self._locked_pages.discard(path)
-        elif path not in self._locked_pages:
-            self._locked_pages.add(path)
+            locked_pages.discard(path)
+        elif path not in locked_pages:
+            locked_pages.add(path)
             self._health.suspect()  # a key may allow requests and not this page
         return status, body

@@ -5,6 +5,7 @@ import contextlib
 import re
 import time
 
+from gateway.dialects import Cloud
 from gateway.endpoints.endpoint import Target
 from gateway.endpoints.health import State
 from gateway.errors import ApiError
@@ -15,8 +16,14 @@ from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import upstream_body
 from gateway.request import ParsedRequest
 from gateway.upstream import Call, Unreachable, UpstreamError
-from gateway.upstream.errors import REFUSED_KEY, is_engines_fault, refusal, status_of_event
-from gateway.upstream.sse import ERROR_EVENT, EventReader
+from gateway.upstream.errors import (
+    REFUSED_KEY,
+    error_in,
+    is_engines_fault,
+    refusal,
+    status_of_event,
+)
+from gateway.upstream.sse import EventReader
 from gateway.upstream.token_counts import TokenCounts, reported_in, without_reuse
 
 DETECTION_SECONDS = 1.0
@@ -24,7 +31,7 @@ FIRST_BYTE_SECONDS = 3600.0
 SILENCE_SECONDS = 600.0  # in a stream, or at its endpoint before the stream's first byte
 PREFILL_PER_REPLY_TOKEN = 8  # with more prefill, a plain reply's time says little of decode speed
 MAX_HELD_BYTES = 64 << 10  # of a stream, until its first event shows whether it has failed
-_FIRST_EVENT = re.compile(rb"data:[^\r\n]*+[\r\n]")
+_FIRST_EVENT = re.compile(rb"data:([^\r\n]*+)[\r\n]")
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[\[{]")
 
 
@@ -78,7 +85,9 @@ class Attempt:
                 if fixups.apply(error) or await attachments.apply(error):
                     continue
                 if error.code == REFUSED_KEY:
-                    endpoint.health.suspect()
+                    endpoint.health.key_refused()
+                elif error.status == 429 and endpoint.is_cloud:
+                    endpoint.rate_limited(error.retry_after or 0)
                 elif is_engines_fault(error):
                     endpoint.health.failed()
                 raise
@@ -150,6 +159,8 @@ class Attempt:
         counts, events = (
             (self.stream.counts, self.stream.events) if self.stream else (self._counts, 0)
         )
+        if isinstance(endpoint.dialect, Cloud) and endpoint.dialect.counts_thinking_apart:
+            counts.add_thinking()
         endpoint.running.remove(self)
         if self._call and self.complete:
             self._call.release()
@@ -201,8 +212,9 @@ class Attempt:
         if self.aborted:
             raise UpstreamError(self.aborted)
         self._target = endpoint.last_sent = Target(fixups.model, request.api.route)
+        request_id, trace = ("", ()) if endpoint.is_cloud else (head.request_id, head.trace)
         call = self._call = endpoint.transport.call(
-            f"/v1/{request.api.route}", sent, head.request_id, head.trace
+            f"{fixups.api_path}/{request.api.route}", sent, request_id, trace
         )
         del sent  # the call frees it once it is written
         await call.start()
@@ -215,11 +227,14 @@ class Attempt:
             body = await call.read_rest(body)
             if status == 200 and not _looks_whole(body):
                 raise UpstreamError("its reply is cut short, or is not JSON")
+            if status == 200 and endpoint.is_cloud and error_in(body):
+                status = status_of_event(body)  # OpenRouter sends its status before it knows
         else:
             body = await self._read_first_event(body)
-            if failure := ERROR_EVENT.match(body, body.find(b"data:")):
+            first = _FIRST_EVENT.search(body)
+            if first and error_in(first[1]):
                 call.abort("it failed")
-                status, body = status_of_event(failure[1]), failure[1]
+                status, body = status_of_event(first[1]), first[1].strip()
             else:
                 shows_usage = bool(request.stream_options.get("include_usage"))
                 self.stream = EventReader(shows_usage, hides_reuse)

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from bus.catalog import Rule
 from gateway.endpoints.endpoint import Endpoint
-from gateway.errors import ApiError, ClientGone, ContextLengthExceeded
+from gateway.errors import ApiError, ClientGone, ContextLengthExceeded, Unsupported
 from gateway.proxy.attempt import Attempt
 from gateway.proxy.recorder import AttemptResult, Recorder
 from gateway.proxy.router import Route, Router
@@ -109,6 +109,9 @@ class Failover:
             self._overflows[attempt.route.rule.destination] = window
             self._deliveries[attempt.route.rule.priority] -= 1
             self._error = error
+        elif isinstance(error, Unsupported):
+            self._deliveries[attempt.route.rule.priority] -= 1
+            self._error = self._error or error
         elif not self._overflows:
             self._error = error
             if error.status < 500 and error.status not in (404, 429):  # another may have the model
@@ -181,7 +184,7 @@ class Failover:
 
         route, self._first_route = self._first_route, None
         if not route:
-            route = router.route(request, rules, lambda it: it.health.up and is_untried(it), tried)
+            route = router.route(request, rules, lambda it: it.is_ready and is_untried(it), tried)
         if not route and last_resort:
             # An endpoint's health may be out of date, and trying it costs less than refusing.
             again, self._retry_endpoint = self._retry_endpoint, None

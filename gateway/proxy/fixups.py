@@ -1,20 +1,28 @@
 """Edits a request that an engine rejected, so that it can be sent there again."""
 
 import contextlib
+import re
 from collections.abc import Set
 
-from gateway.dialects import GENERIC
+from gateway.dialects import GENERIC, Cloud
 from gateway.dialects.dialect import CHAT
 from gateway.errors import ApiError, BadRequest, MaxTokensTooLarge
 from gateway.prompt.fields import read
+from gateway.proxy.cloud_body import LIMITS
 from gateway.proxy.router import Route
 from gateway.proxy.upstream_body import ADDED_FIELDS, HINTS
 from gateway.request import ParsedRequest
 
 MAX_REMEMBERED_CONVERSATIONS = 1000  # for each endpoint
 
-_LIMITS = ("max_completion_tokens", "max_tokens")  # an engine obeys the first that is set
 _UNKNOWN_FIELD = ("extra", "unknown", "unrecognized", "unexpected", "not permitted", "not allowed")
+_NOT_FOR_THIS_MODEL = (*_UNKNOWN_FIELD, "unsupported", "not support", "cannot both", "deprecated")
+# A cloud's models differ in which of these they take. A reply without one is still what was asked.
+_PREFERENCES = frozenset(
+    {"temperature", "top_p", "frequency_penalty", "presence_penalty", "seed", "reasoning_effort"}
+    | {"verbosity", "service_tier", "store", "metadata", "user", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_retention", "stream_options"}
+)
 
 
 class RequestFixups:
@@ -26,6 +34,8 @@ class RequestFixups:
         self._endpoint = route.endpoint
         self.model = route.rule.upstream_model or route.endpoint.model_name(request.model)
         self.omitted_fields = route.endpoint.rejected_fields
+        self.api_path, *self._other_api_paths = route.endpoint.api_paths
+        self._not_found: ApiError | None = None  # at the first of those paths
         if self._limit_cannot_fit():
             self._omit_limits()
 
@@ -37,6 +47,10 @@ class RequestFixups:
             return self._omit_limits()
         if error.status == 404 and "model" in words and not self._rule.upstream_model:
             return self._use_engines_model_name()
+        if error.status == 404 and "model" not in words:
+            return self._try_other_api_path(error)
+        if error.status in (400, 422) and isinstance(self._endpoint.dialect, Cloud):
+            return self._omit_for_cloud(self._endpoint.dialect, words)
         if error.status == 400 and "does not support thinking" in words:
             return self._omit({"reasoning_effort", "reasoning"})  # other engines ignore an effort
         if error.status not in (400, 422) or not any(each in words for each in _UNKNOWN_FIELD):
@@ -48,6 +62,7 @@ class RequestFixups:
 
     def remember(self) -> None:
         """Call it once the edits have worked: a client's own mistake can name our fields too."""
+        self._endpoint.api_paths = (self.api_path,)
         if self.omitted_fields and self._request.stream_options.keys() <= {"include_usage"}:
             self._endpoint.rejected_fields = self.omitted_fields.intersection(ADDED_FIELDS)
 
@@ -72,7 +87,26 @@ class RequestFixups:
     def _omit_limits(self) -> bool:
         """Without a limit, a chat reply may take whatever room the prompt leaves."""
         request = self._request
-        return request.api.route == CHAT and self._omit(request.fields.keys() & _LIMITS)
+        has_limit = not request.fields.keys().isdisjoint(LIMITS)
+        return request.api.route == CHAT and has_limit and self._omit(set(LIMITS))
+
+    def _try_other_api_path(self, error: ApiError) -> bool:
+        """Raises the first path's error if the second does not exist either."""
+        if self._not_found:
+            raise self._not_found
+        if self._other_api_paths:
+            self.api_path, self._not_found = self._other_api_paths.pop(), error
+        return self._not_found is not None
+
+    def _omit_for_cloud(self, cloud: Cloud, words: str) -> bool:
+        if not any(each in words for each in _NOT_FOR_THIS_MODEL):
+            return False
+        request, named = self._request, set(re.findall(r"\w+", words))
+        sent = request.fields.keys() | ({"stream_options"} if request.stream else set())
+        refused = named & sent & (_PREFERENCES | request.api.optional_fields)
+        if request.api.route == CHAT and not sent.isdisjoint(LIMITS):
+            refused |= named & {cloud.limit_fields[0]}  # the limit then goes by its other name
+        return self._omit(refused)
 
     def _omit(self, names: Set[str]) -> bool:
         before = self.omitted_fields
@@ -94,7 +128,7 @@ class RequestFixups:
 
 def _limit(request: ParsedRequest) -> int:
     """The longest reply asked for, or 0. A limit of another type is left to the engine."""
-    for name in _LIMITS:
+    for name in LIMITS:
         with contextlib.suppress(BadRequest):
             if limit := read(request.fields, name, int):
                 return limit

@@ -82,7 +82,7 @@ class RequestHandler:
             request, rules = await with_allowed_media(request, rules, self._state.secret)
             self._request = request
         rules = in_order(rules, request.conversation)
-        route = self._router.route(request, rules, lambda endpoint: endpoint.health.up, ())
+        route = self._router.route(request, rules, lambda endpoint: endpoint.is_ready, ())
         await self._admit(request, route)
         wait = self._wait = Wait(self._state, self._router, request)
         failover = self._failover = Failover(self._router, wait, self._recorder, request, rules)

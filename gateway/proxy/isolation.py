@@ -27,7 +27,8 @@ def isolation_of(
     # An unknown server may ignore the salt. One behind https is taken for a provider, whose
     # prompts are changed only on request.
     is_salted &= dialect.salt_is_certain or route.endpoint.url.startswith("https:")
-    if dialect.takes_directive or setting == "never" or (is_salted and setting == "auto"):
+    goes_unmarked = is_salted or route.endpoint.is_cloud
+    if dialect.takes_directive or setting == "never" or (goes_unmarked and setting == "auto"):
         return _NOT_NEEDED
     if not table.shares_engines(route.rule.destination, request.head.key.tenant):
         return _NOT_NEEDED

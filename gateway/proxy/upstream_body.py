@@ -7,9 +7,11 @@ import msgspec
 from msgspec import Raw
 
 from bus.engine import DIRECTIVE_FIELD, CacheDirective, Mark
+from gateway.dialects import Cloud
 from gateway.dialects.dialect import CHAT
 from gateway.prompt.fields import Fields, raw
 from gateway.prompt.tenant_mark import mark_of, marked
+from gateway.proxy.cloud_body import cloud_body
 from gateway.proxy.isolation import isolation_of
 from gateway.proxy.router import Route
 from gateway.request import ParsedRequest
@@ -33,6 +35,9 @@ def upstream_body(
         fields = _encoded(body)
         dialect.adapt_chat(fields)
         body = {**fields}
+    if isinstance(dialect, Cloud):
+        allowed = request.head.routing_table.destination(route.rule.destination).allowed_fields
+        body = {**cloud_body(_encoded(body), api.route, dialect, allowed, omitted_fields)}
     isolation = isolation_of(request, route, omitted_fields)
     if isolation.marked:
         for name, value in marked(_encoded(body), mark_of(request.salt)).items():

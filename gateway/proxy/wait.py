@@ -146,7 +146,7 @@ class Wait:
         """Ends the wait if a rule of a later priority has an endpoint that is up."""
         later = [rule for rule in self._rules if rule.priority > self._route.rule.priority]
         route = self._router.route(
-            self._request, later, lambda each: each.health.up and self._eligible(each), ()
+            self._request, later, lambda each: each.is_ready and self._eligible(each), ()
         )
         if route:
             self._state.counters.overflows += 1

@@ -4,35 +4,62 @@ import re
 
 import msgspec
 
-from gateway.dialects import GENERIC, Dialect
+from gateway.dialects import GENERIC, Cloud, Dialect
 from gateway.dialects.overflows import ENGINE_BUSY, overflow_in
 from gateway.errors import ApiError
 
 REFUSED_KEY = "engine_refused_key"
 _MAX_MESSAGE = 2000
+_BAD_GEMINI_KEY = re.compile("API key (not valid|expired)|Please pass a valid API key")  # a 400
+_RETRY_DELAY = re.compile(rb'"retryDelay":\s*"(\d{1,6})')  # Gemini's, in place of a header
 
 
 def refusal(
     status: int, body: bytes, retry_after: bytes = b"", dialect: Dialect = GENERIC
 ) -> ApiError:
     """The error for the client, if no other endpoint serves the request."""
-    if status in (401, 403):
+    message, error = _read(body)
+    is_cloud = isinstance(dialect, Cloud)
+    if status == 401 or (_BAD_GEMINI_KEY.match(message) if is_cloud else status == 403):
         message = f"The engine refused the gateway with {status}. Check the destination's api_key."
         return ApiError(502, REFUSED_KEY, message)
     if not 400 <= status < 600:
         message = f"The engine answered {status}. Redirects are not followed: give its own URL."
         return ApiError(502, "bad_engine_reply", message)
-    message, error = _read(body)
+    if isinstance(dialect, Cloud) and _is_accounts_fault(status, dialect):
+        return ApiError(502, "engine_error", f"{dialect.title} answered {status}: {message}")
     if status != 429 and (overflow := overflow_in(dialect, message, error)):
         return overflow
-    wait = int(retry_after[:6]) if retry_after.isdigit() else None
+    if error and body.lstrip().startswith(b"["):
+        body = msgspec.json.encode({"error": error})
     return ApiError(
         status,
         "engine_error",
         message or f"The engine answered {status}.",
-        retry_after=wait or (1 if status == 429 else None),
+        retry_after=_seconds_to_wait(retry_after, body) or (1 if status == 429 else None),
         engine_body=body if error else None,
     )
+
+
+def _is_accounts_fault(status: int, cloud: Cloud) -> bool:
+    """No credit, no permission, or a timeout of the cloud's own: another may serve the request."""
+    return status in (402, 408) or (status == 403 and not cloud.flags_input_with_403)
+
+
+def _seconds_to_wait(retry_after: bytes, body: bytes) -> int | None:
+    seconds = re.fullmatch(rb"(\d{1,6})\d*(\.\d+)?", retry_after) or _RETRY_DELAY.search(body)
+    return int(seconds[1]) if seconds else None
+
+
+def error_in(data: bytes) -> bool:
+    """Whether an event's data, or a reply that came with status 200, reports an error."""
+    if b'"error"' not in data:
+        return False
+    try:
+        error = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).get("error", b"")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return bytes(error).startswith((b"{", b'"'))
 
 
 def is_engines_fault(error: ApiError) -> bool:
@@ -55,7 +82,10 @@ def _read(body: bytes) -> tuple[str, dict[str, object]]:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         reply = None
     match reply:
-        case {"error": {"message": str(message)} as error}:
+        case {"error": {"message": str(message)} as error} | [
+            {"error": {"message": str(message)} as error},  # Gemini's comes in an array
+            *_,
+        ]:
             return message[:_MAX_MESSAGE], dict(error)
         case {"error": str(message)} | {"message": str(message)} | {"detail": str(message)}:
             return message[:_MAX_MESSAGE], {}

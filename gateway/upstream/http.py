@@ -9,6 +9,7 @@ import contextlib
 import socket
 import ssl
 import time
+from collections.abc import Iterable
 from functools import cache
 from typing import cast
 from urllib.parse import urlsplit
@@ -25,7 +26,7 @@ from gateway.upstream.call import (
     UpstreamError,
     look_up,
 )
-from gateway.upstream.url import DEFAULT_PORTS
+from gateway.upstream.url import DEFAULT_PORTS, root_path
 
 IDLE_SECONDS = 3.0  # engines close idle connections after 5, and a request must not race that
 # Some servers close a connection right after a reply, without saying that they will. For a while
@@ -38,16 +39,26 @@ _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 class HttpTransport(Transport):
-    def __init__(self, url: str, configured_url: str, credential: str) -> None:
+    def __init__(
+        self,
+        url: str,
+        configured_url: str,
+        credential: str,
+        headers: Iterable[tuple[str, str]] = (),
+        query: str = "",
+    ) -> None:
         parts = urlsplit(url)
         self._host = parts.hostname or ""
         self._port = parts.port or DEFAULT_PORTS[parts.scheme] or 0
         self._tls = _tls_context() if parts.scheme == "https" else None
-        self._prefix = parts.path
-        self._headers = f"host: {urlsplit(configured_url).netloc}\r\nuser-agent: ace-fleet\r\n"
-        self._headers += "accept-encoding: identity\r\n"
+        self._prefix = root_path(url)
+        self._query = f"?{query}" if query else ""
+        sent = {"host": urlsplit(configured_url).netloc, "user-agent": "ace-fleet"}
+        sent["accept-encoding"] = "identity"
         if credential:
-            self._headers += f"authorization: Bearer {credential}\r\n"
+            sent["authorization"] = f"Bearer {credential}"
+        sent.update(headers)
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
         self.idle: dict[Connection, float] = {}  # since when, oldest first
         self.finishing: dict[Connection, float] = {}  # released, with their last bytes to come
         self.delay_reuse_until = 0.0
@@ -55,13 +66,14 @@ class HttpTransport(Transport):
     def call(
         self, path: str, body: bytes | None = None, request_id: str = "", trace: Trace = ()
     ) -> Call:
+        start = f"{self._prefix}{path}{self._query} HTTP/1.1\r\n{self._headers}"
         if body is None:
-            head = f"GET {self._prefix}{path} HTTP/1.1\r\n{self._headers}\r\n"
+            head = f"GET {start}\r\n"
         else:
             traced = "".join([f"{name}: {value}\r\n" for name, value in trace]) if trace else ""
+            named = f"x-request-id: {request_id}\r\n" if request_id else ""
             head = (
-                f"POST {self._prefix}{path} HTTP/1.1\r\n{self._headers}{traced}"
-                f"x-request-id: {request_id}\r\ncontent-type: application/json\r\n"
+                f"POST {start}{traced}{named}content-type: application/json\r\n"
                 f"content-length: {len(body)}\r\n\r\n"
             )
         return HttpCall(self, [head.encode(), body or b""])

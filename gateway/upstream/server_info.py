@@ -9,6 +9,7 @@ import msgspec
 from gateway.upstream.token_counts import MAX_COUNT
 
 MAX_MODELS = 200
+_LITELLM_CREATED = 1677610602  # the date that LiteLLM gives every model, with the owner "openai"
 
 _SAMPLE = rb"(?:\{.*\})? (\d+(?:\.\d+)?(?:e\+?\d+)?)"  # what follows a metric's name
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{.*", re.MULTILINE)
@@ -53,7 +54,7 @@ def read_listing(body: bytes) -> Listing:
         return listing
     for card in cards[:MAX_MODELS] if isinstance(cards, list) else ():
         if isinstance(card, dict) and isinstance(card.get("id"), str):
-            listing.owners.append(_owner(card["id"], str(card.get("owned_by"))))
+            listing.owners.append(_owner(card))
             listing.models[card["id"][:256]] = _window(card)
     return listing
 
@@ -64,8 +65,16 @@ def read_metrics(body: bytes, progress_counters: Iterable[str]) -> Metrics:
     return Metrics(started[0] if started else None, sum(counts) if counts else None)
 
 
-def _owner(model: str, owned_by: str) -> str:
+def _owner(card: dict[str, Any]) -> str:
     """TGI gives its model's name as the owner, and Ollama the namespace of `namespace/name:tag`."""
+    model, owned_by = card["id"], str(card.get("owned_by"))
+    match card:
+        case {"type": "model", "display_name": _}:
+            return "anthropic"
+        case {"canonical_slug": _, "pricing": _}:
+            return "openrouter"
+    if card.get("created") == _LITELLM_CREATED and not model.startswith("gpt-3.5"):
+        return "litellm"
     if owned_by == model and "/" in model:
         return "tgi"
     *namespace, name = model.split("/")

@@ -5,12 +5,11 @@ from collections import deque
 
 from bus.sse import DONE, EventBuffer, data_of
 from gateway.upstream import UpstreamError
-from gateway.upstream.errors import status_of_event
+from gateway.upstream.errors import error_in, status_of_event
 from gateway.upstream.token_counts import NAMES_A_COUNT, TokenCounts, reported_in, without_reuse
 
 _ENDINGS = (b"data: [DONE]\n\n", b"data:[DONE]\n\n")
 _FINISHED = re.compile(rb'"finish_reason":\s*"|^data: ?\[DONE\]', re.MULTILINE)
-ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error":\s*[{"].*)', re.MULTILINE)
 
 
 class EventReader:
@@ -29,8 +28,9 @@ class EventReader:
     def error(self) -> tuple[int, bytes] | None:
         """The status and data of the error event with which the engine ended the stream."""
         for events in self._latest:
-            if b'"error"' in events and (event := ERROR_EVENT.search(events)):
-                return status_of_event(event[1]), event[1]
+            for data in data_of(events) if b'"error"' in events else ():
+                if error_in(data):
+                    return status_of_event(data), data
         return None
 
     @property

@@ -34,6 +34,12 @@ class TokenCounts(Struct, gc=False):
     prompt: int | None = None
     cached: int | None = None
     completion: int | None = None
+    total: int | None = None
+
+    def add_thinking(self) -> None:
+        """Counts as output whatever the total holds beyond the prompt."""
+        if self.total and self.prompt and self.completion is not None:
+            self.completion = max(self.completion, self.total - self.prompt)
 
 
 class Reported(NamedTuple):
@@ -50,7 +56,8 @@ class Reported(NamedTuple):
         prompt = _count(self.usage, ["prompt_tokens"])
         if prompt is None and not self.has_choices:
             prompt = _count(self.usage, ["total_tokens"])  # all that rerankers give
-        return TokenCounts(prompt, self._cached(), _count(self.usage, ["completion_tokens"]))
+        completion = _count(self.usage, ["completion_tokens"])
+        return TokenCounts(prompt, self._cached(), completion, _count(self.usage, ["total_tokens"]))
 
     def with_cached(self, body: bytes, cached: int | None) -> bytes:
         """`body`, with its reuse where OpenAI's clients look for it."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gateway.dialects import DIALECTS
+from gateway.dialects import DIALECTS, Cloud
 from gateway.dialects.dialect import COMPLETIONS
 from tests.gateway.dialects.schemas import SCHEMAS
 
@@ -22,7 +22,8 @@ def current_page():
 
 def _table(columns):
     rows = [["Engine", *columns], ["---"] * (len(columns) + 1)]
-    rows += [[each.title, *(cell(each) for cell in columns.values())] for each in DIALECTS.values()]
+    engines = [each for each in DIALECTS.values() if not isinstance(each, Cloud)]
+    rows += [[each.title, *(cell(each) for cell in columns.values())] for each in engines]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

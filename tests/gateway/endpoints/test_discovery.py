@@ -29,7 +29,7 @@ def test_an_endpoint_has_one_spelling(text):
 
 
 def test_a_path_before_v1_is_kept_and_a_default_port_is_not():
-    assert normalize("https://host:443/openai/v1/") == "https://host/openai"
+    assert normalize("https://host:443/llama/v1/") == "https://host/llama"
     assert normalize("grpc://[0:0::1]:50051") == "grpc://[::1]:50051"
 
 
@@ -43,7 +43,8 @@ def test_a_path_before_v1_is_kept_and_a_default_port_is_not():
         ("http://host:99999", "port"),
         ("grpc://host", "needs a port"),
         ("http://me:pw@host", "api_key"),
-        ("http://host/?a=b", "no \\?"),
+        ("http://host/#a", "no #"),
+        ("grpc://host:1?a=b", "no \\?"),
         ("http://a http://b", "one URL"),
         ("http://host/\r\nx: y", "one URL"),
         ("http://[::1", "not a URL"),

@@ -7,7 +7,7 @@ import pytest
 
 from bus.catalog import Skills
 from bus.engine import DIRECTIVE_FIELD, CacheDirective
-from gateway.dialects import DIALECTS
+from gateway.dialects import DIALECTS, Cloud
 from tests.gateway.rig import dev_key, prose
 from tests.messages import assistant, system, user
 
@@ -114,5 +114,5 @@ async def test_a_client_cannot_set_what_the_gateway_does(rig):
 def test_what_an_engine_cannot_honour_is_said(name):
     dialect = DIALECTS[name]
     assert (dialect.tenant_caveat("auto") is None) == (name in ("ace", "vllm", "sglang"))
-    assert dialect.skills_caveat(Skills(False, True)) is None
+    assert (dialect.skills_caveat(Skills(False, True)) is None) != isinstance(dialect, Cloud)
     assert (dialect.skills_caveat(Skills(True, False)) is None) == (name == "ace")
