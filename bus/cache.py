@@ -79,6 +79,27 @@ class Answered(Struct, frozen=True, kw_only=True, tag=True):
     output_tokens: int | None = None  # counted or estimated; None: the reply did not end
 
 
+class FinishedRequest(Struct, frozen=True, kw_only=True):
+    """Tells a worker that follows an engine's KV events which segments a request had."""
+
+    request_id: str
+    chain: Chain
+    estimated_tokens: int  # of the whole prompt, in the chain's measure
+    prompt_tokens: int | None
+    cached_tokens: int | None
+
+
+def request_tag(request_id: str, tenant: str) -> str:
+    """The `session_id` by which an engine's KV events name a request."""
+    return f"{request_id}/{tenant}"
+
+
+def read_tag(tag: str) -> tuple[str, str]:
+    """The request id and the tenant. Both are empty if this is no tag."""
+    request_id, _, tenant = tag.partition("/")
+    return (request_id, tenant) if tenant else ("", "")
+
+
 class Restarted(Struct, frozen=True, kw_only=True, tag=True):
     """An outside engine came back with an empty cache."""
 
@@ -110,11 +131,12 @@ class EngineReport(Struct, frozen=True, kw_only=True):
 
 
 class MarksReport(EngineReport, frozen=True, kw_only=True, tag=True):
-    """Which marks an ACE engine holds. Apply `dropped`, then `held`."""
+    """Which marks an engine holds. Apply `dropped`, then `held`."""
 
     dropped: tuple[Chain, ...] = ()  # each one's last mark is gone, with all that follow it
     held: tuple[Chain, ...] = ()
     flushed: bool = False  # a flush dropped them
+    block_tokens: int = 0  # set for an outside engine, whose marks' sizes are then estimates
 
 
 IndexEvent = Dispatched | Answered | Queued | Dequeued | Restarted | MarksReport | Load
@@ -145,9 +167,9 @@ class NodeEvent(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class TreeReport(EngineReport, frozen=True, kw_only=True):
-    """An ACE engine's tree. `nodes` and `removed` keep a mirror exact; `events` say why."""
+    """An engine's tree. `nodes` and `removed` keep a mirror exact; `events` say why."""
 
-    capacity_tokens: int
+    capacity_tokens: int  # 0: unknown to the sender
     nodes: tuple[Node, ...] = ()  # new or changed, as they are now
     removed: tuple[int, ...] = ()
     events: tuple[NodeEvent, ...] = ()
@@ -156,7 +178,7 @@ class TreeReport(EngineReport, frozen=True, kw_only=True):
 
 
 class SendSnapshot(Struct, frozen=True, kw_only=True, tag=True):
-    """Asks an ACE engine for whole reports, after a gap or on first sight."""
+    """Asks for an engine's whole reports, after a gap or on first sight."""
 
     endpoint: str
 

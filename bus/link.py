@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from redis.exceptions import RedisError
@@ -52,9 +52,15 @@ class Link:
 
     async def publish_each(self, stream: Stream[T], batches: Sequence[Sequence[T]]) -> None:
         """Appends one entry for each batch, in one round trip."""
+        await self.publish_to((stream, messages) for messages in batches)
+
+    async def publish_to(self, batches: Iterable[tuple[Stream[T], Sequence[T]]]) -> None:
+        """Appends each batch to its own stream, in one round trip."""
         async with self.redis.pipeline(transaction=False) as pipeline:
-            for messages in batches:
+            for stream, messages in batches:
                 pipeline.xadd(stream.key, self.entry(stream, messages), maxlen=stream.max_entries)
+                if stream.lifetime_seconds:
+                    pipeline.expire(stream.key, stream.lifetime_seconds)
             await pipeline.execute()
 
     async def length(self, stream: Stream[T]) -> int:

@@ -35,7 +35,8 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     progress: float | None = None  # 0 to 1, while downloading or loading
     url: str = ""  # names the endpoint everywhere
     grpc_url: str = ""
-    boot_id: str = ""
+    boot_id: str = ""  # of an ACE engine
+    kv_events_id: str = ""  # the `boot_id` of an outside engine's reports, while it has any
     capacity_tokens: int = 0
     max_model_len: int = 0
     figures: EngineFigures | None = None

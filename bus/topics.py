@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from bus.cache import EngineCommand, Flush, IndexEvent, TreeReport
+from bus.cache import EngineCommand, FinishedRequest, Flush, IndexEvent, TreeReport
 from bus.catalog import Catalog
 from bus.misses import MissEvidence, Verdict
 from bus.presence import EngineLog, GatewayHeartbeat, WorkerHeartbeat
@@ -19,6 +19,7 @@ class Stream(Generic[T]):
     key: str
     schema: Any
     max_entries: int
+    lifetime_seconds: int | None = None  # after its last entry; None: it is never deleted
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ TASKS_IGNORED = "tasks_ignored"
 
 CONTROL_QUEUE = "ace.control"
 RESTART_ENGINES_TASK = "workers.restart_engines"  # takes a deployment, and the workers after
+
+
+def finished_requests(kv_events_id: str) -> Stream[FinishedRequest]:
+    """One stream for each engine, so that a worker does not read the whole fleet's requests."""
+    return Stream(f"ace:requests:{kv_events_id}", FinishedRequest, 200, lifetime_seconds=300)
 
 
 def worker_queue(worker: str) -> str:

@@ -23,6 +23,7 @@ from gateway.queue import usable_tokens
 from gateway.routing.index import ExactIndex, Index
 from gateway.routing.rules import RoutingTable
 from gateway.telemetry.counters import Counters
+from gateway.telemetry.finished_requests import FinishedRequests
 from gateway.telemetry.miss_buffer import MissEvidenceBuffer
 from gateway.telemetry.refusals import RefusalSampler
 from gateway.telemetry.usage import UsageBuffer
@@ -47,6 +48,7 @@ class GatewayState:
         self.refusals = RefusalSampler(self.usage.add)
         self.counters = Counters()
         self.miss_evidence = MissEvidenceBuffer(secret)
+        self.finished_requests = FinishedRequests()
         self.unsent: deque[IndexEvent] = deque(maxlen=MAX_UNSENT_EVENTS)
         self.unsent_first_tokens: deque[str] = deque(maxlen=MAX_UNSENT_EVENTS)
         self.needs_publish = asyncio.Event()  # there are unsent events, or the load changed
@@ -97,10 +99,9 @@ class GatewayState:
         )
 
     def endpoints_needing_snapshot(self) -> list[str]:
-        """The ACE engines from which a report may have been missed."""
+        """The engines from which a report may have been missed."""
         for endpoint in self.endpoints:
-            if endpoint.address.boot_id:  # a replay may have ended on an earlier boot
-                self.index.boot(endpoint.url, endpoint.address.boot_id)
+            self._choose_index(endpoint)  # a replay may have ended on an earlier boot
         indexes = {each.url: self.index.endpoints.get(each.url) for each in self.endpoints}
         return [
             url
@@ -119,7 +120,14 @@ class GatewayState:
         index = self.index.endpoints.get(endpoint.url)
         return index.capacity if index else None
 
+    def _choose_index(self, endpoint: Endpoint) -> None:
+        """A hosted engine's index is exact for as long as its cache is reported."""
+        url = endpoint.url
+        if boot_id := endpoint.address.boot_id or endpoint.kv_events_id:
+            self.index.boot(url, boot_id)
+        elif endpoint.address.replica and isinstance(self.index.endpoints.get(url), ExactIndex):
+            self.index.forget(url)
+
     async def _watch(self, endpoint: Endpoint) -> None:
-        if endpoint.address.boot_id:
-            self.index.boot(endpoint.url, endpoint.address.boot_id)
+        self._choose_index(endpoint)
         await Prober(endpoint, lambda: self.in_flight.of(endpoint.url)[0], self.publish_event).run()

@@ -21,6 +21,7 @@ HEARTBEAT_SECONDS = 0.4
 QUEUE_UPDATE_SECONDS = 0.25
 USAGE_SECONDS = 0.5
 USAGE_PAUSE = 0.05  # between deliveries; a gateway that is killed takes this much usage with it
+FINISHED_PAUSE = 0.1
 EVENTS_PER_ENTRY = 32  # with the stream's cap, this bounds what a new gateway must replay
 # Token bucket for publishes: BURST deep, refilled by one every BUSY_PAUSE.
 BURST = 2000
@@ -57,6 +58,7 @@ class Sync:
             (self._deliver_usage, USAGE_PAUSE),
             (state.refusals.flush, refusals.FLUSH_SECONDS),
             (lambda: state.miss_evidence.deliver(self._link), USAGE_SECONDS),
+            (lambda: state.finished_requests.deliver(self._link), FINISHED_PAUSE),
             (self._update_queues, QUEUE_UPDATE_SECONDS),
             (self._expire, 1.0),
             (self._forget_unknown_endpoints, FORGET_SECONDS),

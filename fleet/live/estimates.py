@@ -1,4 +1,4 @@
-"""Builds tree reports for outside engines, which send none, from the gateways' index events."""
+"""Builds tree reports for the engines that have none, from the gateways' index events."""
 
 import time
 from collections import defaultdict

@@ -55,7 +55,8 @@ class TreeMirror:
         self.nodes: dict[int, Node] = {}
         self.tenants: dict[str, Tokens] = {}
         self.requests = RequestsByNode()
-        self.pins: frozenset[str] = frozenset()  # the names of the engine's holds
+        self.pins: frozenset[str] | None = None  # the names of an ACE engine's holds
+        self._reported_capacity = 0
         self._boot_id = ""
         self._expected: tuple[str, int] | None = None  # boot id and sequence; None after a gap
 
@@ -79,7 +80,7 @@ class TreeMirror:
             self._boot_id, self.requests = report.boot_id, RequestsByNode()  # node ids begin anew
         self.requests.apply(report)
         if whole or report.pins is not None:
-            self.pins = frozenset(report.pins or ())
+            self.pins = None if report.pins is None else frozenset(report.pins)
         summary = self.summary
         for node_id in removed:
             _add_to_totals(summary, self.nodes.pop(node_id, None), -1)
@@ -87,9 +88,16 @@ class TreeMirror:
             _add_to_totals(summary, self.nodes.get(node.node_id), -1)
             _add_to_totals(summary, node, +1)
             self.nodes[node.node_id] = node
-        summary.capacity_tokens = report.capacity_tokens
+        self._reported_capacity = report.capacity_tokens
+        self.update_capacity()
         self._expected = (report.boot_id, report.sequence + 1)
         return Change(**msgspec.structs.asdict(summary), removed=removed, nodes=nodes)
+
+    def update_capacity(self) -> None:
+        """KV events do not give a cache's size, but gateways read it from the engine."""
+        load = self.summary.load
+        stated = load.capacity_tokens if load and self.summary.exact else None
+        self.summary.capacity_tokens = self._reported_capacity or stated or 0
 
     def tree(self) -> Tree:
         nodes = list(self.nodes.values())

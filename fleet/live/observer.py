@@ -135,7 +135,8 @@ class Observer:
 
     async def _update_endpoints(self, presence: Presence) -> None:
         engines = [engine for engine in presence.engines() if engine.status.state == "ready"]
-        hosted = {e.status.url: e.deployment for e in engines if e.runtime == ACE}
+        reported = [e for e in engines if e.runtime == ACE or e.status.kv_events_id]
+        hosted = {engine.status.url: engine.deployment for engine in reported}
         checks = [check for check in presence.checks() if check.engine != ACE]
         outside = {check.url: check.destination for check in checks if check.url not in hosted}
         now = time.monotonic()
@@ -163,6 +164,8 @@ class Observer:
         for engine in presence.engines():
             if engine.status.state in ("ready", "stopping"):
                 running[engine.status.url] = engine.name
+                if engine.runtime != ACE and not engine.status.kv_events_id:
+                    caches.at(engine.status.url).boot_id = ""  # its evictions are inferred
             elif cache := caches.of_replica(engine.name):
                 cache.restarted(time.time())
         caches.running_replicas = running

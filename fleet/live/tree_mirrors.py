@@ -97,6 +97,7 @@ class TreeMirrors:
             summary, view = mirror.summary, views.get(url, QueueView())
             if (summary.load, summary.queue) != view:
                 summary.load, summary.queue = view
+                mirror.update_capacity()
                 self._send_summary(mirror)
 
     def forget(self, url: str) -> None:
@@ -110,8 +111,8 @@ class TreeMirrors:
     def pins(self) -> dict[str, frozenset[str]]:
         """The names of the pins that each ACE engine reports, by URL."""
         with self._lock:
-            known = (each for each in self.mirrors.values() if each.summary.exact and each.synced)
-            return {each.summary.url: each.pins for each in known}
+            synced = (each for each in self.mirrors.values() if each.synced)
+            return {each.summary.url: each.pins for each in synced if each.pins is not None}
 
     def requests_through(self, url: str, node_id: int, limit: int) -> list[str]:
         with self._lock:

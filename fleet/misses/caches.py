@@ -47,7 +47,8 @@ class CacheHistory(Struct):
     url_seed: int  # XOR makes a mark this URL's own key in a shared map
     name_seed: int  # the same for a segment, but a replica keeps it when its URL changes
     replica: str = ""
-    boot_id: str = ""  # only ACE engines report one
+    boot_id: str = ""  # set while its evictions are reported
+    reported_block: int = 0  # in tokens; set if the reports come from an outside engine's events
     booted_warm: bool = False  # it started with prefixes from its disk tier
     restarted_at: float = 0.0
     last_sent_at: float = 0.0
@@ -60,10 +61,14 @@ class CacheHistory(Struct):
     def exact(self) -> bool:
         return bool(self.boot_id)
 
+    @property
+    def is_ace(self) -> bool:
+        return self.exact and not self.reported_block
+
     def rounding_tolerance(self, cached_tokens: int) -> int:
-        """The shortfall that block rounding explains. Block size is inferred from hits."""
-        if self.exact:
-            return HEADER_TOKENS  # a recurrent model resumes at the checkpoint before it
+        """The shortfall that block rounding explains. An unreported size is inferred from hits."""
+        if self.exact:  # a recurrent model on ACE resumes at the checkpoint before the header
+            return self.reported_block + HEADER_TOKENS
         block = gcd(self.block, cached_tokens)
         return (gcd(block, LARGEST_BLOCK) if block else ASSUMED_BLOCK) + HEADER_TOKENS
 
@@ -121,13 +126,13 @@ class Caches(Struct):
         cache = self.at(report.endpoint)
         if cache.boot_id not in ("", report.boot_id):
             cache.restarted(report.at)
-        cache.boot_id = report.boot_id
+        cache.boot_id, cache.reported_block = report.boot_id, report.block_tokens
         if report.sequence == 0:
             cache.booted_warm = bool(report.held)
         lasts = (memoryview(chain.hashes).cast("q")[-1] for chain in report.dropped)
         dropped_at = self.flushed_at if report.flushed else self.evicted_at
         dropped_at.update((mark ^ cache.url_seed, report.at) for mark in lasts)
-        for chain in report.held:
+        for chain in report.held if cache.is_ace else ():
             marks, sizes = (memoryview(each).cast("q") for each in (chain.hashes, chain.tokens))
             self.depths.update(zip(marks, accumulate(sizes), strict=True))
 
@@ -164,8 +169,11 @@ class Caches(Struct):
             return loss
         if prefix.use.ended_at > served.at:
             return "concurrent"
-        if cache.exact:
-            return "held" if indexed else self._later_loss(cache, served, prefix)
+        if cache.exact and not indexed:
+            return self._later_loss(cache, served, prefix)
+        if cache.is_ace:
+            return "held"
+        # Where a segment ends among an outside engine's blocks is an estimate.
         return "evicted" if cache.could_have_evicted(served, prefix.use, tokens) else "held"
 
     def state_elsewhere(
@@ -204,7 +212,7 @@ class Caches(Struct):
     def _drop(
         self, cache: CacheHistory, served: MissEvidence, prefix: SentPrefix, until: float
     ) -> Loss | None:
-        """How an ACE engine said that it dropped any of the prefix, since its last use."""
+        """How an engine said that it dropped any of the prefix, since its last use."""
         keys = [each ^ served.mark_mask ^ cache.url_seed for each in prefix.hashes]
 
         def happened(dropped_at: LruMap[float]) -> bool:

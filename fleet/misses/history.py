@@ -103,7 +103,7 @@ class History(Struct):
             cut_short=served.cut_short,
             reuse_hidden=served.reuse_hidden,
             proven_shared=_reused_own_text(scale, cached or 0),
-            obeys_skills=cache.exact,
+            obeys_skills=cache.is_ace,
             covered=served.covered,
             segments=len(hashes),
             sent_before=known,
@@ -157,8 +157,8 @@ class History(Struct):
 
     def _counted(self, served: MissEvidence, segment: int) -> int | None:
         """An ACE engine gives no depth for a mark that it evicts before its next report."""
-        exact, end = self.caches.at(served.endpoint).exact, self.prompt_ends.get(segment)
-        depth = self.caches.depths.get(segment ^ served.mark_mask) if exact else None
+        is_ace, end = self.caches.at(served.endpoint).is_ace, self.prompt_ends.get(segment)
+        depth = self.caches.depths.get(segment ^ served.mark_mask) if is_ace else None
         return depth or (end.tokens if end else None)
 
     def _diagnosis(

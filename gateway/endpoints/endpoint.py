@@ -61,6 +61,7 @@ class Endpoint:
         self.slots: int | None = None  # set where it states how many requests it runs at once
         self.tier_tokens: dict[str, int] = {}  # a hosted ACE engine's capacity, by tier
         self.locked_pages: set[str] = set()  # those that refuse our key
+        self.kv_events_id = ""  # set while a worker reports its cache from its KV events
         self.rejected_fields: frozenset[str] = frozenset()  # fields of ours that it has refused
         self.requires_own_model_name = False  # it answers 404 to any model name but its own
         # The conversations whose `max_tokens` did not fit, each with that limit plus its prompt.

@@ -110,11 +110,12 @@ class Endpoints:
         self._by_destination = {}
         draining = set(self._catalog.draining)
         placed = {(each.worker, each.name): each.role for each in self._catalog.placements}
-        roles, tiers = {}, {}
+        roles, tiers, followed = {}, {}, {}
         for worker, engine in self._hosted():
             roles[engine.status.url] = placed.get((worker, engine.name), "both")
             figures = engine.status.figures
             tiers[engine.status.url] = figures.kv_capacity_tokens if figures else {}
+            followed[engine.status.url] = engine.status.kv_events_id
             if engine.status.state == "stopping":
                 draining.add(engine.status.url)
         replaced = [each for each in self._watchers if self._current.get(each.address) is not each]
@@ -123,6 +124,7 @@ class Endpoints:
             endpoint.draining = address.url in draining or address.configured_url in draining
             endpoint.role = roles.get(address.url, "both")
             endpoint.tier_tokens = tiers.get(address.url, {})
+            endpoint.kv_events_id = followed.get(address.url, "") if address.replica else ""
             self._by_destination.setdefault(address.destination, []).append(endpoint)
         self._reconciled.set()
         self._reconciled.clear()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from bus.cache import Answered, Dispatched
+from bus.cache import Answered, Dispatched, FinishedRequest
 from bus.catalog import Rule
 from bus.grant import is_internal
 from bus.misses import MissEvidence
@@ -70,6 +70,15 @@ class Recorder:
             output_tokens=(counts.completion or result.events) if result.complete else None,
         )
         state.publish_event(event)
+        if result.route.endpoint.kv_events_id and request.prompt.hashes:
+            finished = FinishedRequest(
+                request_id=event.request_id,
+                chain=result.route.chain,
+                estimated_tokens=request.prompt.tokens,
+                prompt_tokens=event.prompt_tokens,
+                cached_tokens=event.cached_tokens,
+            )
+            state.finished_requests.add(result.route.endpoint.kv_events_id, finished)
         if not result.route.endpoint.health.up:
             state.update_queues()  # before its place is given to the next request
         state.queues.answered(event)

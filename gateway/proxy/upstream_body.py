@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import msgspec
 from msgspec import Raw
 
+from bus.cache import request_tag
 from bus.engine import DIRECTIVE_FIELD, CacheDirective, Mark
 from gateway.dialects import Cloud
 from gateway.dialects.dialect import CHAT
@@ -72,7 +73,9 @@ def _cache_controls(
         yield DIRECTIVE_FIELD, _directive(request, route)
     if request.api.route in dialect.salted_routes:
         yield "cache_salt", _salt(request, reuses=reusable > 0)
-    if dialect.takes_session_id and request.session and "session_id" in request.fields:
+    if route.endpoint.kv_events_id and "session_params" not in request.fields:  # SGLang takes one
+        yield "session_id", request_tag(request.head.request_id, request.head.key.tenant)
+    elif dialect.takes_session_id and request.session and "session_id" in request.fields:
         yield "session_id", request.session.name  # an engine's sessions have no tenant of their own
     if no_reuse or not reusable:
         yield from dialect.reuse_off.items()

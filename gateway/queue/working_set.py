@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import count
 from math import inf
 
@@ -64,6 +65,17 @@ class WorkingSet:
         if turn in self.idle:
             del self.idle[turn]
             self._remove(turn)
+
+    def evicted(self, prefix: Sequence[int]) -> None:
+        """The engine has lost this prefix's last segment, so conversations that need it are cold.
+
+        One that has lost only the end that its next turn may rewrite keeps its room.
+        """
+        last = len(prefix) - 1
+        if prefix[last] in self._references:
+            for turn in list(self.idle):
+                if last <= turn.anchor and turn.hashes[last] == prefix[last]:
+                    self.release(turn)
 
     def expire(self, now: float) -> None:
         """Frees the room of the conversations that did not come back in time."""

@@ -11,7 +11,16 @@ from math import inf
 
 from msgspec import structs
 
-from bus.cache import Answered, Dequeued, Dispatched, IndexEvent, Load, Queued, RequestEvent
+from bus.cache import (
+    Answered,
+    Dequeued,
+    Dispatched,
+    IndexEvent,
+    Load,
+    MarksReport,
+    Queued,
+    RequestEvent,
+)
 from bus.catalog import Destination
 from gateway.endpoints.endpoint import Endpoint
 from gateway.endpoints.registry import Endpoints
@@ -120,8 +129,10 @@ class Queues:
     def apply_from_peer(self, events: Sequence[IndexEvent]) -> None:
         """Schedules only after all the events, since a place that one frees, the next may fill."""
         load = events[0]
+        if isinstance(load, MarksReport):
+            self._free_evicted_room(load)
         if not isinstance(load, Load):
-            return  # an engine's report
+            return
         if self._peers.has_gap(load, time.monotonic()):
             self._forget(load.gateway)
         for event in events:
@@ -181,6 +192,14 @@ class Queues:
             self._peer_queued(event)
         elif isinstance(event, Dequeued):
             self._peer_dequeued(event)
+
+    def _free_evicted_room(self, report: MarksReport) -> None:
+        for queue in self.destinations.values() if report.dropped else ():
+            if endpoint := queue.endpoints.get(report.endpoint):
+                for chain in report.dropped:
+                    endpoint.working_set.evicted(memoryview(chain.hashes).cast("q"))
+                if queue.waiters:
+                    self._schedule(queue)
 
     def _peer_queued(self, event: Queued) -> None:
         queue = self.destinations.get(event.destination)

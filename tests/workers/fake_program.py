@@ -1,6 +1,7 @@
 """Stands in for `vllm`, `sglang` or `llama-server`: a mock engine that notes how it was started.
 
-The model's name sets its behaviour: `broken` exits while loading, and `slow` answers slowly.
+The model's name sets its behaviour: `broken` exits while loading, `slow` answers slowly, and
+`publishing` has a small cache and sends KV events.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 from tests.mock_engine import MockEngine
+from tests.workers.kv_events.publishing_engine import PublishingEngine
 
 
 def install(folder, name):
@@ -43,7 +45,10 @@ async def main(arguments):
     while (home / "hold").exists():  # noqa: ASYNC110
         await asyncio.sleep(0.02)
     port = int(arguments[arguments.index("--port") + 1])
-    async with MockEngine(port=port, token_seconds=0.3 if "slow" in arguments else 0):
+    engine = MockEngine(port=port, token_seconds=0.3 if "slow" in arguments else 0)
+    if "publishing" in arguments:
+        engine = PublishingEngine.started_with(arguments)
+    async with engine:
         print(flush=True)
         await asyncio.Event().wait()
 

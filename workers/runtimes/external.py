@@ -19,6 +19,7 @@ from bus.link import BusError
 from bus.presence import EngineStatus
 from bus.runtimes import MODEL_SOURCE, PARSER_NAME, RUNTIMES
 from bus.topics import INDEX
+from workers.kv_events.reporter import KVEventReporter
 from workers.machine.ports import authority, bind_preferring, from_this_machine
 from workers.process.children import describe_exit
 from workers.process.context import CannotStart, RunContext
@@ -55,7 +56,7 @@ async def run_external_engine(run: RunContext) -> int:
                 if await _await_health(run, program, server):
                     with Watchdog(program, server.host, run.log_tail) as watchdog:
                         watchdog.watch(f"http://{authority(server.host, server.port)}")
-                        return await program.wait()
+                        return await _serve(run, program, server, Path(folder))
             except asyncio.CancelledError:
                 await _drain(program.pid, server.port)
                 raise
@@ -128,7 +129,6 @@ def _environment(run: RunContext, executable: Path, command: Command) -> dict[st
 
 async def _await_health(run: RunContext, program: Process, server: ServerArgs) -> bool:
     """Reports progress until the server is healthy. Returns False if the process exits first."""
-    url = f"http://{authority(run.launch.advertise or server.host, server.port)}"
     from_here = f"http://{authority(from_this_machine(server.host), server.port)}"
     async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as session:
         while not await _is_healthy(session, from_here):
@@ -139,10 +139,30 @@ async def _await_health(run: RunContext, program: Process, server: ServerArgs) -
             progress = int(bar[1]) / 100 if bar else None
             run.report(EngineStatus(state="loading", detail=line, progress=progress))
             await asyncio.sleep(_POLL_SECONDS)
+    return True
+
+
+async def _serve(run: RunContext, program: Process, server: ServerArgs, folder: Path) -> int:
+    """Reports the server as ready, and its cache if it publishes KV events, until it exits."""
+    url = f"http://{authority(run.launch.advertise or server.host, server.port)}"
     with suppress(BusError):  # tell gateways that the cache at this URL is now empty
         await run.worker.link.publish(INDEX, [Restarted(endpoint=url, at=time.time())])
-    run.report(EngineStatus(state="ready", url=url))
-    return True
+    reporter = KVEventReporter(run.worker.link, folder, url, run.launch.placement.runtime)
+    if not reporter.ranks:
+        run.report(EngineStatus(state="ready", url=url))
+        return await program.wait()
+
+    async def report_cache() -> None:
+        detail = f"Its tree is estimated until it restarts, because {await reporter.run()}."
+        run.log_tail.note(detail)
+        run.report(EngineStatus(state="ready", url=url, detail=detail))
+
+    run.report(EngineStatus(state="ready", url=url, kv_events_id=reporter.id))
+    async with asyncio.TaskGroup() as tasks:
+        reporting = tasks.create_task(report_cache())
+        code = await program.wait()
+        reporting.cancel()
+    return code
 
 
 async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:

@@ -1,5 +1,6 @@
 """`sglang serve`, with reuse reported. Its radix cache is on unless it is turned off."""
 
+from workers.kv_events.subscription import publisher_config
 from workers.runtimes.command import Command, ServerArgs, flags
 
 _CONFIG = "key.yaml"  # no environment variable sets its API key
@@ -25,6 +26,8 @@ def command(server: ServerArgs) -> Command:
         "--tool-call-parser": options.tool_parser,
         "--reasoning-parser": options.reasoning_parser,
     }
+    if options.task in (None, "generate"):
+        values["--kv-events-config"] = publisher_config()
     return Command(
         ["serve", *flags(values)],
         defaults={"SGLANG_USE_CPU_ENGINE": "1"} if server.on_cpu else {},

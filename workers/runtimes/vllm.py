@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from workers.kv_events.subscription import publisher_config
 from workers.runtimes.command import Command, ServerArgs, flags
 
 # On a CPU, vLLM would otherwise ask for nine tenths of the machine's memory.
@@ -29,6 +30,8 @@ def command(server: ServerArgs) -> Command:
         "--reasoning-parser": options.reasoning_parser,
         "--enforce-eager": options.eager,
     }
+    if options.task in (None, "generate"):
+        values["--kv-events-config"] = publisher_config(enable_kv_cache_events=True)
     if options.kv_tokens:
         block = 128 if server.on_cpu else 16  # vLLM's own defaults
         values |= {

@@ -1,4 +1,4 @@
-"""An ACE engine's index, built from the engine's own reports."""
+"""The index of an engine whose cache is reported: by itself, or by the worker that hosts it."""
 
 from collections import OrderedDict
 

@@ -83,7 +83,7 @@ class Index:
         return counts, latest if has_streak else None
 
     def boot(self, endpoint: str, boot_id: str) -> ExactIndex:
-        """The index of an ACE engine, which is empty if this boot is a new one."""
+        """The index of a reported cache, which is empty if this boot is a new one."""
         index = self.endpoints.get(endpoint)
         if not isinstance(index, ExactIndex) or index.boot_id != boot_id:
             index = self.endpoints[endpoint] = ExactIndex(self._listener(endpoint), boot_id)

@@ -1,28 +1,20 @@
 """Publish the cache's contents on the bus, and apply its commands. No step waits for Redis."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from bus.cache import CloseSession, Flush, IndexEvent, MarksReport, SendSnapshot, TreeReport, Unpin
 from bus.link import BusError, Link
-from bus.topics import COMMANDS, FLUSHES, INDEX, TREES, WORKERS, Stream
+from bus.publisher import MARKS_DELAY_SECONDS, TREE_DELAY_SECONDS, Publisher
+from bus.topics import COMMANDS, FLUSHES, INDEX, TREES, WORKERS
 from workers.engine.engine import Engine
 
-T = TypeVar("T")
-
-# Marks steer the next request, so they wait only for the first token to be on its way.
-MARKS_DELAY_SECONDS = 0.005
-TREE_DELAY_SECONDS = 0.05
-RETRY_SECONDS = 0.5
 PRESENCE_SECONDS = 1.0  # at shutdown, the longest wait for the list of other engines
 CATCH_UP_SECONDS = 2.0  # at start-up, the longest wait for missed flushes
-
-log = logging.getLogger(__name__)
 
 
 class CacheReporter:
@@ -37,9 +29,9 @@ class CacheReporter:
         self._mark_numbers, self._tree_numbers = count(), count()
         self._pins: dict[str, int] = {}
         self._flushed = False  # since the last report of marks
-        self._publishers: tuple[_Publisher[Any], ...] = (
-            _Publisher(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
-            _Publisher(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
+        self._publishers: tuple[Publisher[Any], ...] = (
+            Publisher(link, INDEX, self._marks_report, MARKS_DELAY_SECONDS),
+            Publisher(link, TREES, self._tree_report, TREE_DELAY_SECONDS),
         )
         engine.on_change = engine.cache.on_change = self._wake
 
@@ -146,37 +138,3 @@ class CacheReporter:
             "whole": whole,
             "at": time.time(),
         }
-
-
-class _Publisher(Generic[T]):
-    """Publishes one kind of report. A lost report is not kept: the next one is whole instead."""
-
-    def __init__(
-        self, link: Link, stream: Stream[T], report: Callable[[bool], T | None], delay: float
-    ) -> None:
-        self._link = link
-        self._stream = stream
-        self._report = report
-        self._delay = delay
-        self._due = asyncio.Event()
-        self._whole = False
-        self.wake(whole=True)
-
-    def wake(self, *, whole: bool) -> None:
-        self._whole |= whole
-        self._due.set()
-
-    async def run(self) -> None:
-        while await self._due.wait():
-            await asyncio.sleep(self._delay)
-            self._due.clear()
-            whole, self._whole = self._whole, False
-            report = self._report(whole)
-            if report is None:
-                continue
-            try:
-                await self._link.publish(self._stream, [report])
-            except BusError as error:
-                log.info("Could not publish on %s: %s", self._stream.key, error)
-                self.wake(whole=True)
-                await asyncio.sleep(RETRY_SECONDS)
