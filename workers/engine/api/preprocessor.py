@@ -144,7 +144,7 @@ class Preprocessor:
         continues = not is_chat or getattr(request, "continue_final_message", None)
         after = int(prompt.tokens[-1]) if continues else None
         markers = self._all_markers if allowed else self._reasoning_markers if is_chat else None
-        names = {tool.name for tool in allowed.tools} if allowed else set()
+        schemas = {tool.name: tool.parameters for tool in allowed.tools} if allowed else {}
         stops = request.stop_strings() if request.schema() is None else []  # JSON is never cut
 
         choices: list[Choice] = []
@@ -169,7 +169,7 @@ class Preprocessor:
                 stop_tokens=stop_tokens,
                 detokenizer=Detokenizer(self._vocabulary.tokenizer, after, markers),
                 reasoning_parser=ReasoningParser(self._tags, prompt.stage),
-                calls=ToolCallParser(self._format, names, parallel=allowed.parallel)
+                calls=ToolCallParser(self._format, schemas, parallel=allowed.parallel)
                 if allowed
                 else None,
                 stop_strings=StopStrings(stops, sampling.min_tokens),

@@ -3,6 +3,7 @@
 import json
 
 from workers.engine.grammar.schemas import Schema, arguments_term, check_size, reply_term
+from workers.engine.grammar.xml_rules import SHARED_RULES, xml_arguments_rule
 from workers.engine.text.reasoning import ReasoningStage, ReasoningTags
 from workers.engine.tools.allowed_tools import AllowedTools
 from workers.engine.tools.call_format import Marker, ToolCallFormat
@@ -65,8 +66,11 @@ class GrammarBuilder:
         schemas = [tool.parameters if forced or tool.strict else {} for tool in allowed.tools]
         check_size(schemas, "tools")
         rules, calls = self._text_up_to("preamble", call_format.start_tag), []
+        arguments_rule = arguments_term
+        if call_format.has_xml_arguments:
+            rules, arguments_rule = rules | SHARED_RULES, xml_arguments_rule
         for number, (tool, schema) in enumerate(zip(allowed.tools, schemas, strict=True)):
-            rules[f"arguments_{number}"] = arguments_term(schema, lenient=not tool.strict)
+            rules[f"arguments_{number}"] = arguments_rule(schema, lenient=not tool.strict)
             calls.append(call_format.call_rule(tool.name, f"arguments_{number}", marker))
         return rules | {
             "call": " | ".join(calls),

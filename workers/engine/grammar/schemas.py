@@ -39,6 +39,12 @@ def arguments_term(schema: Schema, *, lenient: bool) -> str:
     return _term(schema | {"type": "object"}, _CALL_LAYOUT | (_LENIENT if lenient else {}))
 
 
+def value_term(schema: Any, root: Schema, *, lenient: bool) -> str:
+    """For one argument, whose schema may refer to the definitions in `root`."""
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return _term(schema | definitions, _CALL_LAYOUT | (_LENIENT if lenient else {}))
+
+
 def check_size(schemas: Iterable[Schema], param: str) -> None:
     """All of a request's schemas share the limits."""
     level: list[Any] = list(schemas)

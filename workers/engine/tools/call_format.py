@@ -28,6 +28,7 @@ class ToolCallFormat(ABC):
     separators: tuple[str, ...]  # the other text around and between calls, white space aside
     head = OBJECT_HEAD
     is_object = True  # False: nothing of a call follows its arguments
+    has_xml_arguments = False  # False: they are a JSON object
 
     @abstractmethod
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:
@@ -60,3 +61,8 @@ def object_rule(name: str, key: str, arguments: str) -> str:
     # The lexer never backtracks: one long literal would shut out other JSON that begins alike.
     head = ("{", '"name"', ":", " ", f'"{name}"', ",", " ", f'"{key}"', ":", " ")
     return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'
+
+
+def list_rule(parallel: bool) -> str:
+    """Calls as a JSON list, in Lark."""
+    return '" "? "[" call (", " call)* "]"' if parallel else '" "? "[" call "]"'

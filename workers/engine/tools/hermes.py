@@ -1,5 +1,7 @@
 """Hermes and Qwen: `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, once for each call."""
 
+from collections.abc import Sequence
+
 from workers.engine.tools.call_format import Marker, ToolCallFormat, object_rule
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -15,3 +17,7 @@ class Hermes(ToolCallFormat):
 
     def calls_rule(self, parallel: bool, marker: Marker) -> str:
         return rf'call ("\n" {marker(OPEN)} call)*' if parallel else "call"
+
+    def write(self, calls: Sequence[str]) -> str:
+        """Calls, each given as a JSON object, for a template that cannot write them."""
+        return "\n".join(f"{OPEN}\n{call}\n{CLOSE}" for call in calls)

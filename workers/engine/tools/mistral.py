@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 
 from workers.engine.text.template import Message
-from workers.engine.tools.call_format import Marker, ToolCallFormat, object_rule
+from workers.engine.tools.call_format import Marker, ToolCallFormat, list_rule, object_rule
 
 _OPEN = "[TOOL_CALLS]"
 _ID_LENGTH = 9  # the templates refuse any other
@@ -22,7 +22,7 @@ class Mistral(ToolCallFormat):
         return object_rule(name, "arguments", arguments)
 
     def calls_rule(self, parallel: bool, marker: Marker) -> str:
-        return '" "? "[" call (", " call)* "]"' if parallel else '" "? "[" call "]"'
+        return list_rule(parallel)
 
     def new_id(self) -> str:
         return secrets.token_hex(_ID_LENGTH)[:_ID_LENGTH]

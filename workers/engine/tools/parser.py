@@ -4,13 +4,14 @@ Arguments are passed on as the model writes them. What looks like a call but is 
 """
 
 import re
-from collections.abc import Collection, Generator
-from typing import TypeVar
+from collections.abc import Generator, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
 from workers.engine.text.stop_strings import possible_start
 from workers.engine.tools.call_format import ToolCallDelta, ToolCallFormat
+from workers.engine.tools.xml_arguments import XmlArguments
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]  # a parser that yields when it needs more text
@@ -21,13 +22,18 @@ _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 class ToolCallParser:
     def __init__(
-        self, call_format: ToolCallFormat, names: Collection[str], *, parallel: bool = True
+        self,
+        call_format: ToolCallFormat,
+        tools: Mapping[str, dict[str, Any]],
+        *,
+        parallel: bool = True,
     ) -> None:
+        """`tools` has the schema of each tool's arguments, by its name."""
         self.calls = 0
         self.done = False  # the only call that was allowed is whole
         self.cut = False  # the reply ended inside a call's arguments
         self._format = call_format
-        self._names = names
+        self._tools = tools
         self._parallel = parallel
         self._text = ""  # text that was received and not yet emitted
         self._ended = False
@@ -114,14 +120,29 @@ class ToolCallParser:
             ):
                 return False
             yield
-        if not (tagged or head["name"] in self._names):
+        if not (tagged or head["name"] in self._tools):
             return False
         self._take(head.end())
         self._begin(head["name"], "")
-        yield from self._read_object(_ObjectEnd(), is_arguments=True)
+        if call_format.has_xml_arguments:
+            yield from self._read_xml(XmlArguments(self._tools.get(head["name"], {})))
+        else:
+            yield from self._read_object(_ObjectEnd(), is_arguments=True)
         if call_format.is_object:
             yield from self._read_object(_ObjectEnd(depth=1), is_arguments=False)
         return True
+
+    def _read_xml(self, arguments: XmlArguments) -> Parsing[None]:
+        while True:
+            piece, self._text = arguments.read(self._text)
+            if piece:
+                self._deltas.append(ToolCallDelta(self.calls - 1, piece))
+            if arguments.done:
+                return
+            if self._ended:
+                self.cut, self._text = True, ""
+                return
+            yield
 
     def _read_object(self, end: "_ObjectEnd", *, is_arguments: bool) -> Parsing[None]:
         while True:
@@ -141,7 +162,7 @@ class ToolCallParser:
         except (msgspec.DecodeError, RecursionError):
             return False
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-        if not (name and isinstance(name, str) and (tagged or name in self._names)):
+        if not (name and isinstance(name, str) and (tagged or name in self._tools)):
             return False
         self._take(end)
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()

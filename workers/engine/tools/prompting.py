@@ -1,7 +1,8 @@
 """Get tools, earlier calls and their results into a prompt, whatever the chat template knows.
 
-What a template cannot write is written for it, in the Hermes format. Each message is rewritten by
-itself, so a turn's prompt extends the last turn's.
+What a template cannot write is written for it: in Granite's format if the template asks the model
+for that, and otherwise in Hermes'. Each message is rewritten by itself, so a turn's prompt extends
+the last turn's.
 """
 
 import json
@@ -15,6 +16,7 @@ from workers.engine.errors import RequestError
 from workers.engine.text.roles import SYSTEM_ROLES, Roles
 from workers.engine.text.template import ChatTemplate, Message
 from workers.engine.tools import FORMATS
+from workers.engine.tools.granite import Granite
 from workers.engine.tools.hermes import CLOSE, OPEN, Hermes
 
 _INSTRUCTIONS = f"""\
@@ -55,7 +57,8 @@ class ToolTemplate:
             (call_format for call_format in FORMATS if call_format.signature in history), None
         )
         foreign = own is None and "probe" in history  # a format that we cannot parse
-        self.call_format = own or Hermes()
+        self._inline_format = Granite() if Granite.start_tag in history else Hermes()
+        self.call_format = own or self._inline_format
         self._writes_calls = own is not None
         self._lists_tools = not foreign and "listed_tool" in template.probe(
             [_QUESTION], tools=tools
@@ -68,8 +71,8 @@ class ToolTemplate:
     def inline_calls(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The same number of messages, with what the template would drop put in their texts."""
         if not self._writes_calls:
-            return [_with_inline_calls(each) for each in messages]
-        return messages if self._takes_stray_results else _without_stray_results(messages)
+            return [*map(self._with_inline_calls, messages)]
+        return messages if self._takes_stray_results else self._without_stray_results(messages)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Renders messages that came from `inline_calls`."""
@@ -80,8 +83,8 @@ class ToolTemplate:
             return self._render(turns, variables, self._roles.fit, self._lists_tools)
         # The template has a rule that no probe found. It may be one about the tools' schemas, so
         # those are listed for it too, unless its model would then write calls in the wrong format.
-        inlined = [*map(_with_inline_calls, messages)] if self._writes_calls else messages
-        lists_tools = self._lists_tools and not isinstance(self.call_format, Hermes)
+        inlined = [*map(self._with_inline_calls, messages)] if self._writes_calls else messages
+        lists_tools = self._lists_tools and type(self.call_format) is not Hermes
         return self._render(_as_user_turns(inlined), variables, self._roles.plainest, lists_tools)
 
     def header_of(self, prompt: str, variables: Mapping[str, Any]) -> str:
@@ -99,15 +102,28 @@ class ToolTemplate:
             messages, variables = _with_instructions(tools, messages), {**variables, "tools": None}
         return self._template.render(fit(messages), variables)
 
+    def _without_stray_results(self, messages: Sequence[Message]) -> list[Message]:
+        """Gives the user each tool result that follows no call."""
+        turns: list[Message] = []
+        for message in messages:
+            answers_call = turns and (turns[-1]["role"] == "tool" or "tool_calls" in turns[-1])
+            is_stray = message["role"] == "tool" and not answers_call
+            turns.append(
+                self._with_inline_calls(message) | {"role": "user"} if is_stray else message
+            )
+        return turns
 
-def _without_stray_results(messages: Sequence[Message]) -> list[Message]:
-    """Gives the user each tool result that follows no call."""
-    turns: list[Message] = []
-    for message in messages:
-        answers_call = turns and (turns[-1]["role"] == "tool" or "tool_calls" in turns[-1])
-        is_stray = message["role"] == "tool" and not answers_call
-        turns.append(_with_inline_calls(message) | {"role": "user"} if is_stray else message)
-    return turns
+    def _with_inline_calls(self, message: Message) -> Message:
+        text = message["content"]
+        if message["role"] == "tool":
+            return {"role": "tool", "content": f"<tool_response>\n{text}\n</tool_response>"}
+        if "tool_calls" not in message:
+            return message
+        calls = self._inline_format.write(
+            [_json(call["function"]) for call in message["tool_calls"]]
+        )
+        rest = {name: value for name, value in message.items() if name != "tool_calls"}
+        return rest | {"content": f"{text}\n{calls}" if text else calls}
 
 
 def _with_instructions(tools: Sequence[object], messages: Sequence[Message]) -> list[Message]:
@@ -116,17 +132,6 @@ def _with_instructions(tools: Sequence[object], messages: Sequence[Message]) -> 
     if first["role"] in SYSTEM_ROLES:
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
     return [{"role": "system", "content": instructions}, *messages]
-
-
-def _with_inline_calls(message: Message) -> Message:
-    text = message["content"]
-    if message["role"] == "tool":
-        return {"role": "tool", "content": f"<tool_response>\n{text}\n</tool_response>"}
-    if "tool_calls" not in message:
-        return message
-    calls = [f"{OPEN}\n{_json(call['function'])}\n{CLOSE}" for call in message["tool_calls"]]
-    rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join([text, *calls] if text else calls)}
 
 
 def _as_user_turns(messages: Sequence[Message]) -> list[Message]:

@@ -13,7 +13,7 @@ from workers.engine.text.template import ChatTemplate
 from workers.engine.tools import FORMATS
 from workers.engine.tools.parser import ToolCallParser
 
-HERMES, MISTRAL, BY_NAME, LLAMA = FORMATS
+HERMES, MISTRAL, BY_NAME, LLAMA, XML, GRANITE = FORMATS
 HARD = r'{"s": "} \" { </tool_call> \\", "o": {"é": [1, {}]}}'
 BOTH = [("f", HARD), ("g", "{}")]
 
@@ -35,7 +35,7 @@ def read(reader, pieces):
 
 
 def content_and_calls(call_format, pieces, **options):
-    steps, calls = read(ToolCallParser(call_format, {"f", "g"}, **options), pieces), {}
+    steps, calls = read(ToolCallParser(call_format, {"f": {}, "g": {}}, **options), pieces), {}
     for piece in (piece for _, pieces in steps for piece in pieces):
         name, arguments = calls.get(piece.index, (piece.name, ""))
         calls[piece.index] = name, arguments + piece.arguments
@@ -61,6 +61,7 @@ WITH_ID = call("f", HARD, more=', "id": "abcdefghi"')
         (LLAMA, f"<|python_tag|>{G}", "", BOTH[1:]),
         (LLAMA, ' {"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
         (MISTRAL, f"[TOOL_CALLS] [{WITH_ID}, {G}]", "", BOTH),
+        (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
         (MISTRAL, f"Sure.[TOOL_CALLS][{G}]", "Sure.", BOTH[1:]),
         (BY_NAME, f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{HARD}[TOOL_CALLS]g[ARGS]{{}}", "", BOTH),
     ],
@@ -89,7 +90,9 @@ def test_what_is_no_call_stays_content(call_format, text):
 
 
 def test_arguments_are_passed_on_before_the_call_is_whole():
-    _, pieces = ToolCallParser(HERMES, {"f"}).add('<tool_call>{"name": "f", "arguments": {"a": "lo')
+    _, pieces = ToolCallParser(HERMES, {"f": {}}).add(
+        '<tool_call>{"name": "f", "arguments": {"a": "lo'
+    )
     assert [(each.name, each.arguments) for each in pieces] == [("f", ""), ("", '{"a": "lo')]
 
 
@@ -213,3 +216,10 @@ def test_a_template_without_a_system_role_gets_the_tools_from_the_user(vocabular
     text = rendered(vocabulary, source + "{{ m.content }}{% endfor %}", AGENT[1:2])
     assert "find_flight" in text
     assert text.endswith("Two flights, please.")
+
+
+def test_calls_are_written_in_granites_format_for_a_template_that_asks_for_it(vocabulary):
+    source = "<|tool_call|>{{ tools }}{% for m in messages %}|{{ m.content }}{% endfor %}"
+    calls = ", ".join(call("f", json.dumps({"n": n})) for n in (1, 2))
+    assert f"|<|tool_call|>[{calls}]|" in rendered(vocabulary, source, AGENT)
+    assert builder(vocabulary, source).call_format.start_tag == GRANITE.start_tag
