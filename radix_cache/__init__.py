@@ -13,7 +13,18 @@ from radix_cache.calls import (
     Run,
     Transfer,
 )
-from radix_cache.components import FULL, STATE, WINDOW, Component, Full, Segments, State, Window
+from radix_cache.components import (
+    COMPRESSED,
+    FULL,
+    STATE,
+    WINDOW,
+    Component,
+    Compressed,
+    Full,
+    Segments,
+    State,
+    Window,
+)
 from radix_cache.events import Event, EventKind, NodeRow
 from radix_cache.keys import Prefix
 from radix_cache.node import Node, Retention, Slots, Tier
@@ -23,12 +34,14 @@ from radix_cache.policies import POLICIES, Policy, Visit, next_uses
 from radix_cache.tree import RadixTree
 
 __all__ = [
+    "COMPRESSED",
     "FULL",
     "POLICIES",
     "STATE",
     "WINDOW",
     "AuditError",
     "Component",
+    "Compressed",
     "Copy",
     "Event",
     "EventKind",

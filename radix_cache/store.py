@@ -26,6 +26,7 @@ class Store:
         self.component = component
         self.name = component.name
         self.layout = layout
+        self.ratio = component.elements_per_slot
         self.device = Pool(first_index, Tier.DEVICE, component.capacity)
         self.pools = [self.device]  # fastest first
         for tier, capacity in ((Tier.HOST, component.host), (Tier.DISK, component.disk)):
@@ -42,6 +43,18 @@ class Store:
         start = self.component.start(length)
         return self.layout.floor(start) if self.component.per_element else start
 
+    def count(self, start: int, stop: int) -> int:
+        """How many slots the elements from `start` to `stop` have."""
+        return stop // self.ratio - start // self.ratio if self.component.per_element else 1
+
+    def slots_in(self, node: Node) -> int:
+        """A node that has none has no entry, and lacks nothing."""
+        return self.count(node.parent.depth, node.depth)
+
+    def first_element(self, node: Node) -> int:
+        """The first element that a node's slots stand for."""
+        return node.parent.depth if self.component.per_element else node.depth - 1
+
     def fastest(self, node: Node) -> Entry | None:
         for pool in self.pools:
             if entry := node.entries[pool.index]:
@@ -54,7 +67,9 @@ class Store:
             return node
         start, device = self.start(length), self.device.index
         while node.depth > start:
-            if node.entries[device] is None:
+            if node.entries[device] is None and self.count(
+                node.parent.depth, min(node.depth, length)
+            ):
                 entry = self.fastest(node)
                 if entry is None or tier not in (entry.pool.tier, Tier.DISK):
                     return node
@@ -64,10 +79,12 @@ class Store:
     def locate(self, end: Node, length: int) -> list[Run]:
         start, runs = self.start(length), []
         for node in end.upward(start):
+            first = self.first_element(node)
+            if not (stop := self.count(first, min(node.depth, length))):
+                continue
             if (entry := self.fastest(node)) is None:
                 raise LookupError(f"{node} has no {self.name} slots in any tier: match again")
-            first = node.depth - len(entry.slots)
-            runs.append(Run(entry.pool.tier, entry.slots[max(0, start - first) : length - first]))
+            runs.append(Run(entry.pool.tier, entry.slots[max(0, start - first) : stop]))
         return runs[::-1]
 
     def attach(self, pool: Pool, node: Node, slots: Slots) -> None:
@@ -135,14 +152,17 @@ class Store:
             self.refs[head] = self.refs[tail].copy()
         if self.policy and tail.entries[self.device.index]:
             head.resident_children = 1
+        count = self.slots_in(head)
         for pool in self.pools:
-            if entry := tail.entries[pool.index]:
+            if count and (entry := tail.entries[pool.index]):
                 # Copies, because a view would keep the other half's memory alive.
-                slots = entry.slots[: head.length].copy()
+                slots = entry.slots[:count].copy()
                 upper = Entry(pool, head, slots, self.component.size(slots))
                 upper.rank, upper.retention = entry.rank, entry.retention
-                pool.refill(entry, entry.slots[head.length :].copy(), entry.size - upper.size)
+                pool.refill(entry, entry.slots[count:].copy(), entry.size - upper.size)
                 pool.add(upper, after=entry)
+                if not len(entry.slots):
+                    pool.remove(entry)
 
     def can_merge(self, head: Node, tail: Node) -> bool:
         """Whether one node can stand for both, and lose neither a slot nor a hold's bounds."""
@@ -152,7 +172,7 @@ class Store:
             return self.fastest(head) is None
         if head.depth <= self.start(tail.depth) and self.fastest(head):
             return False  # the head is outside the window, and must stay evictable alone
-        return all(
+        return not self.slots_in(head) or all(
             (head.entries[pool.index] is None) == (tail.entries[pool.index] is None)
             for pool in self.pools
         )

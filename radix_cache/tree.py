@@ -49,6 +49,8 @@ class RadixTree:
     ) -> None:
         if not components or len({component.name for component in components}) < len(components):
             raise ValueError("a tree needs at least one component, each with a name of its own")
+        if components[0].elements_per_slot > 1:
+            raise ValueError("the first component gives nodes their tier: it cannot be compressed")
         if page_size < 1:
             raise ValueError(f"a page holds at least one element, not {page_size}")
         if policy not in POLICIES:
@@ -95,9 +97,10 @@ class RadixTree:
         store = self._trie.store(component)
         runs = []
         for node in lease.node.upward(store.start(lease.length)):
-            if (entry := node.entries[store.device.index]) is None:
+            if entry := node.entries[store.device.index]:
+                runs.append(entry.slots)
+            elif store.slots_in(node):
                 raise LookupError(f"{node} has no {component} slots on the device: load it back")
-            runs.append(entry.slots)
         return concatenate(runs[::-1])
 
     def insert(self, request: Insert) -> Inserted:

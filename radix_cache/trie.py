@@ -66,8 +66,10 @@ class Trie:
         while length:
             for store in self._stores_by_reach:
                 if gap := store.gap(node, length, tier):
-                    # Every prefix that ends between the gap and here needs the gap too.
-                    node, length = gap.parent, gap.parent.depth
+                    # Every prefix that ends between the gap's first slot and here needs it too.
+                    above = gap.parent.depth
+                    length = self.layout.floor(above - above % store.ratio + store.ratio - 1)
+                    node = gap if length > above else gap.parent
                     break
             else:
                 break

@@ -18,7 +18,7 @@ class Component(ABC):
     disk: int = 0
 
     per_element: ClassVar[bool] = True
-    """One slot for each key element; otherwise one slot that stands at a node's end."""
+    """Slots run along the key's elements; otherwise one slot that stands at a node's end."""
 
     whole_path: ClassVar[bool] = False
     """Every longer prefix needs these slots too, so losing them loses all that lies below."""
@@ -26,6 +26,10 @@ class Component(ABC):
     def __post_init__(self) -> None:
         if min(self.capacity, self.host, self.disk) < 0:
             raise ValueError(f"the pools of {self.name!r} cannot have a negative size")
+
+    @property
+    def elements_per_slot(self) -> int:
+        return 1
 
     @abstractmethod
     def start(self, length: int) -> int:
@@ -40,5 +44,5 @@ class Component(ABC):
         return length
 
     def keep(self, slots: Slots, excess: int) -> int:
-        """How many leading elements may stay when `excess` must go; 0 evicts the node whole."""
+        """How many leading slots may stay when `excess` must go; 0 evicts the node whole."""
         return 0

@@ -79,8 +79,9 @@ def _check_pool(store: Store, pool: Pool, nodes: list[Node]) -> list[Entry]:
     ranked, retained = [0] * len(RANKS), [0] * len(RANKS)
     for entry in entries:
         node = entry.node
-        slots = node.length if store.component.per_element else 1
-        _require(len(entry.slots) == slots, "has the wrong number of slots", node)
+        _require(
+            0 < len(entry.slots) == store.slots_in(node), "has the wrong number of slots", node
+        )
         _require(entry.size == store.component.size(entry.slots), "has the wrong size", node)
         retention = store.retention(node)
         rank = LOCKED if node in store.refs and store.refs[node][LOCKED] else retention

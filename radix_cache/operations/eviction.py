@@ -30,9 +30,9 @@ class EvictionPass:
             wanted = pool.used - goal if trim else entry.size
             if lower:
                 wanted = min(wanted, self._room(store, lower, entry))
-            keep = self.trie.layout.floor(store.component.keep(entry.slots, wanted))
-            if keep:
-                self.trie.cut(entry.node, entry.node.parent.depth + keep)
+            if keep := store.component.keep(entry.slots, wanted):
+                depth = (entry.node.parent.depth // store.ratio + keep) * store.ratio
+                self.trie.cut(entry.node, self.trie.layout.floor(depth))
             if lower is None or entry.size > lower.room_for(entry.rank):
                 self.drop_copy(store, entry)
             elif entry.node.entries[lower.index] or lower.used + entry.size <= lower.capacity:
@@ -66,7 +66,7 @@ class EvictionPass:
             self.drop_copy(store, entry)
             return
         slots = lower.free_list.take(entry.size)
-        start = node.depth - entry.size
+        start = store.first_element(node)
         self.copies.append(Copy(store.name, pool.tier, entry.slots, lower.tier, slots, node, start))
         # Copies run in order, so a lower tier's slots can be handed out again at once. The
         # device's are also written by the model: they stay with the copy until it is finished.
@@ -100,7 +100,7 @@ class EvictionPass:
     def prune(self, node: Node) -> None:
         """Remove leaves, going up, at which no prefix can end because a component is missing."""
         while node.depth and not node.children and not self._is_locked(node):
-            if all(store.fastest(node) for store in self.trie.stores):
+            if all(store.fastest(node) or not store.slots_in(node) for store in self.trie.stores):
                 return
             self._remove(node)
             node = node.parent

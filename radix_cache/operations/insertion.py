@@ -27,7 +27,7 @@ def insert(trie: Trie, request: Insert) -> Inserted:
     for name, slots in request.slots.items():
         store = trie.by_name[name]
         if store.component.per_element:
-            _fill(trie, store, node, slots, length - len(slots), known, duplicates)
+            _fill(trie, store, node, slots, store.count(0, length) - len(slots), known, duplicates)
         elif len(slots) and 0 < end == length and node.entries[store.device.index] is None:
             _attach(trie, store, node, slots, known)
         else:
@@ -71,18 +71,20 @@ def _plan_cuts(trie: Trie, request: Insert, length: int, known: int) -> list[int
         raise ValueError(f"next_use needs a time for each of the prefix's {length} elements")
     for name in request.slots:
         trie.store(name)
-    cuts = {end}
+    cuts, leased = {end}, request.lease.length if request.lease else 0
     for store in trie.stores:
         given = len(request.slots.get(store.name, ()))
-        most = length if store.component.per_element else 1
-        least = length - known if store.component.whole_path and known < end else 0
+        most = store.count(0, length)
+        least = store.count(known, length) if store.component.whole_path and known < end else 0
         if not least <= given <= most:
             raise ValueError(
                 f"a prefix of {length} elements, {known} of them in the tree, "
                 f"takes {least} to {most} {store.name} slots, not {given}"
             )
         if store.component.per_element:
-            cuts.add(min(end, layout.ceil(length - given)))
+            # Where the slots begin. The lease's end will do, if no slot lies between the two.
+            first = leased if store.count(leased, length) == given else (most - given) * store.ratio
+            cuts.add(min(end, layout.ceil(first)))
             cuts.add(store.start(end))
     return sorted(cuts)
 
@@ -100,12 +102,14 @@ def _continues(trie: Trie, request: Insert, node: Node) -> bool:
 def _fill(
     trie: Trie, store: Store, end: Node, slots: Slots, first: int, known: int, duplicates: Freed
 ) -> None:
-    """Distribute slots, which begin at element `first`, among the nodes that have none."""
+    """Distribute slots, which begin at the prefix's slot `first`, among nodes that have none."""
     unplaced = 0
-    device = store.device.index
-    empty = [node for node in end.upward(trie.layout.ceil(first)) if node.entries[device] is None]
+    device, ratio = store.device.index, store.ratio
+    empty = [node for node in end.upward(first * ratio) if node.entries[device] is None]
     for node in reversed(empty):
-        start, stop = node.parent.depth - first, node.depth - first
+        start, stop = node.parent.depth // ratio - first, node.depth // ratio - first
+        if not 0 <= start < stop:
+            continue
         if unplaced < start:
             duplicates.add(store.name, slots[unplaced:start].copy())
         _attach(trie, store, node, slots[start:stop], known)

@@ -8,7 +8,7 @@ import numpy as np
 from radix_cache.events import EventKind
 from radix_cache.keys import WIDTH
 from radix_cache.node import Node, Slots, Tier
-from radix_cache.pool import concatenate
+from radix_cache.pool import NO_SLOTS, Pool, concatenate
 from radix_cache.trie import Trie
 
 
@@ -17,7 +17,7 @@ class StoredNode:
     parent: int | None  # its position in the list, always an earlier one
     namespace: str
     key: bytes
-    slots: dict[str, Slots]  # on disk, by component; empty for a node that only leads to others
+    slots: dict[str, Slots]  # by component that the disk has; none if it only leads to others
     last_accessed: float
     node_id: int = 0  # in the tree that listed it
 
@@ -35,12 +35,17 @@ def stored(trie: Trie) -> list[StoredNode]:
             positions.get(node.parent),
             node.namespace,
             node.edge,
-            {name: e.slots for name, disk in disks.items() if (e := node.entries[disk.index])},
+            _disk_slots(trie, node, disks),
             node.last_accessed,
             node.node_id,
         )
         for node in positions
     ]
+
+
+def _disk_slots(trie: Trie, node: Node, disks: dict[str, Pool]) -> dict[str, Slots]:
+    slots = {name: NO_SLOTS for name in disks if not trie.by_name[name].slots_in(node)}
+    return slots | {name: e.slots for name, d in disks.items() if (e := node.entries[d.index])}
 
 
 def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> list[Node]:
@@ -57,7 +62,8 @@ def restore(trie: Trie, records: Sequence[StoredNode], now: float) -> list[Node]
     for at in sorted(range(len(nodes)), key=lambda at: (records[at].last_accessed, -at)):
         for name, slots in records[at].slots.items():
             store = trie.by_name[name]
-            store.attach(store.pools[-1], nodes[at], np.array(slots, np.int64))
+            if len(slots):
+                store.attach(store.pools[-1], nodes[at], np.array(slots, np.int64))
     for store in trie.stores:
         if disk := store.pool(Tier.DISK):
             disk.free_list.reset(taken[store.name])
@@ -70,14 +76,17 @@ def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:
     layout = trie.layout
     parents = {record.parent for record in records}
     labels = set()
+    depths: dict[int | None, int] = {None: 0}
     for at, record in enumerate(records):
         length = len(record.key) // WIDTH - layout.overlap
+        start = depths.get(record.parent, 0)
+        depths[at] = start + length
         label = (record.parent, record.namespace, layout.cut(record.key, 0, layout.page_size))
         valid = (
             len(record.key) % WIDTH == 0
             and 0 < length == layout.floor(length)
             and label not in labels
-            and (record.slots or at in parents)
+            and (any(map(len, record.slots.values())) or at in parents)
             and (
                 record.parent is None
                 or (
@@ -85,7 +94,7 @@ def _check_nodes(trie: Trie, records: Sequence[StoredNode]) -> None:
                 )
             )
             and all(
-                len(slots) == (length if trie.store(name).component.per_element else 1)
+                len(slots) == trie.store(name).count(start, start + length)
                 for name, slots in record.slots.items()
             )
         )

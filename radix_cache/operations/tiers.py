@@ -43,7 +43,7 @@ class Transfers:
             for entry in entries:
                 target, given = given[: entry.size].copy(), given[entry.size :]
                 node, tier = entry.node, entry.pool.tier
-                start = node.depth - entry.size
+                start = store.first_element(node)
                 copies.append(Copy(store.name, tier, entry.slots, Tier.DEVICE, target, node, start))
         return copies
 
@@ -65,9 +65,9 @@ class Transfers:
     def _complete_load(self, store: Store, copy: Copy, eviction: EvictionPass) -> None:
         # The node may have been split since, or filled by an insert or another load.
         for node in copy.node.upward(copy.start):
-            start = max(0, node.parent.depth - copy.start)
-            slots = copy.target_slots[start : node.depth - copy.start].copy()
-            if node.entries[store.device.index]:
+            stop = store.count(copy.start, node.depth)
+            slots = copy.target_slots[stop - store.slots_in(node) : stop].copy()
+            if node.entries[store.device.index] or not len(slots):
                 eviction.freed.add(store.name, slots)
                 continue
             store.attach(store.device, node, slots)

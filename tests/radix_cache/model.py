@@ -38,10 +38,15 @@ class Model:
     def whole_pages(self, ids):
         return max(0, len(ids) - self.overlap) // self.page_size * self.page_size
 
+    def elements(self, name, length):
+        """The last element of each slot's group."""
+        ratio = getattr(self.components[name], "ratio", 1)
+        return range(ratio - 1, length, ratio)
+
     def needed(self, name, length):
         component = self.components[name]
         if isinstance(component, Full) or length == 0:
-            return range(length)
+            return self.elements(name, length)
         if isinstance(component, State):
             return [length - 1]
         return range(max(0, length - component.window) // self.page_size * self.page_size, length)
@@ -100,13 +105,15 @@ class Model:
         return all(count <= len(self.free[name]) for name, count in wanted.items())
 
     def insert(self, namespace, ids, counts, lease=None, **hints):
-        """Compute the last `counts[name]` elements of each component, and hand them over."""
+        """Compute the last `counts[name]` slots of each component, and hand them over."""
         length = max(0, len(ids) - self.overlap)
         slots, duplicates = {}, {name: [] for name in self.components}
         for name, count in counts.items():
             slots[name] = self.take(name, count)
-            first = length - count
-            for element, slot in enumerate(slots[name].tolist(), first):
+            elements = self.elements(name, length)
+            earlier, elements = elements[: len(elements) - count], elements[len(elements) - count :]
+            first = earlier[-1] + 1 if earlier else 0
+            for element, slot in zip(elements, slots[name].tolist(), strict=True):
                 content = self.content(namespace, ids, element)
                 self.memory[name, Tier.DEVICE][slot] = content
                 whole = element < self.whole_pages(ids) and (

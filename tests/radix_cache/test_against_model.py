@@ -5,18 +5,21 @@ from random import Random
 
 import pytest
 
-from radix_cache import POLICIES, Evict, Full, PinRefused, Prefix, State, Tier, Window
+from radix_cache import POLICIES, Compressed, Evict, Full, PinRefused, Prefix, State, Tier, Window
 from tests.radix_cache.model import Model
 
 STEPS = 200
 KINDS = ("full", "window", "state")
 MIXES = [mix for count in (1, 2, 3) for mix in combinations(KINDS, count)]
+MIXES += [("full", "compressed"), ("full", "window", "compressed", "by seven")]
 TIERS = [(), ("host",), ("disk",), ("host", "disk")]
 
 
 def component(kind, tiers, random):
-    scale = 1 if kind == "state" else 6
+    scale = {"state": 1, "compressed": 2, "by seven": 1}.get(kind, 6)
     sizes = {tier: random.randint(1, 10) * scale for tier in tiers}
+    if kind in ("compressed", "by seven"):
+        return Compressed(8 * scale, name=kind, ratio=7 if scale == 1 else 3, **sizes)
     if kind == "window":
         return Window(8 * scale, window=random.randint(1, 7), **sizes)
     return (Full if kind == "full" else State)(8 * scale, **sizes)
@@ -50,6 +53,9 @@ class History:
         length = max(0, len(ids) - self.model.overlap)
         new = length - (lease.length if lease else 0)
         choices = {"full": [new, length], "window": [new, new, new // 2], "state": [0, 1, 1, 1]}
+        for name in self.model.components.keys() - choices.keys():
+            whole, leased = (len(self.model.elements(name, n)) for n in (length, length - new))
+            choices[name] = [whole - leased, whole]
         counts = {
             name: min(length, self.random.choice(choices[name])) for name in self.model.components
         }
