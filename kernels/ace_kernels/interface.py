@@ -1,8 +1,8 @@
 """The one signature of each operation, which every back end implements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -14,8 +14,9 @@ from ace_kernels.shapes import AttentionShape, StateShape
 Rows = TypeVar("Rows")  # Activations, one row per token, in a layout that the back end chooses.
 Matrix = TypeVar("Matrix")  # Weights and bias, packed as the back end reads them fastest.
 Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
+Matrix_co = TypeVar("Matrix_co", covariant=True)
 
-# The tensors of Norm, Attention and Mamba are float32, contiguous, and on the back end's device.
+# The tensors in the following classes are float32, contiguous, and on the back end's device.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +38,39 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
-class Mamba:
-    """One Mamba-2 layer."""
+class Recurrent:
+    """What a layer has with either kind of recurrent state."""
 
     layer: int  # Its index in the state pool.
     taps: Tensor  # [taps, channels]; the last one weighs the current token.
     conv_bias: Tensor  # [channels]
     dt_bias: Tensor  # [heads]
     decay: Tensor  # [heads] A, which is negative.
+    norm: Norm  # [inner]
+
+
+@dataclass(frozen=True, slots=True)
+class Mamba(Recurrent):
+    """One Mamba-2 layer. Its norm is over each group's part alone."""
+
     skip: Tensor  # [heads] D
-    norm: Norm  # [inner], over each group's part alone
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet(Recurrent):
+    """One Gated DeltaNet layer. Its norm is over each head alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Experts(Generic[Matrix_co]):
+    """A mixture of SwiGLU experts, none of which has a bias."""
+
+    norm: Norm
+    router: Matrix_co
+    gate_up: Matrix_co  # From `Backend.stack`, as is the next.
+    down: Matrix_co
+    chosen: int  # How many experts each token goes to.
+    renormalized: bool  # Whether the softmax is over the chosen experts, rather than over all.
 
 
 class Operations(Protocol[Rows, Matrix_contra]):
@@ -73,6 +97,15 @@ class Operations(Protocol[Rows, Matrix_contra]):
     def add_normed_linear(self, residual: Rows, x: Rows, matrix: Matrix_contra, norm: Norm) -> Rows:
         """`residual + norm(linear(x))`. It may overwrite `residual`."""
 
+    def add_experts(self, residual: Rows, experts: Experts[Matrix_contra]) -> Rows:
+        """`residual + sum(share * expert(norm(residual)))`. It may overwrite `residual`.
+
+        The sum is over the experts with the router's highest logits, whose softmax are the shares.
+        """
+
+    def sigmoid_gate(self, x: Rows, gate: Rows) -> Rows:
+        """`x * sigmoid(gate)`, for a gate as wide as `x` or one wide. It may overwrite `x`."""
+
     def rotate_and_store(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Norm, then rotate, queries and keys; store keys and values; return the queries."""
 
@@ -88,6 +121,17 @@ class Operations(Protocol[Rows, Matrix_contra]):
             dt = softplus(dt + dt_bias)
             state = exp(dt * decay) * state + dt * outer(x, B)
             output = norm((state @ C + skip * x) * silu(gate))
+        """
+
+    def delta_rule(self, projected: Rows, scalars: Rows, layer: DeltaNet) -> Rows:
+        """As `scan`, for a Gated DeltaNet layer. `scalars` has the heads' dt, then their beta.
+
+        Token by token and for each head:
+
+            v, k, q = silu(convolution(channels)), with k and q then of unit length
+            state *= exp(softplus(dt + dt_bias) * decay)
+            state += sigmoid(beta) * outer(v - state @ k, k)
+            output = norm(state @ q / sqrt(state_dim)) * silu(gate)
         """
 
     def keep_sampled(self, *activations: Rows) -> list[Rows]:
@@ -117,6 +161,9 @@ class Backend(Protocol[Rows, Matrix]):
 
         A weight that is quantized already keeps its format, whatever `quantization` says.
         """
+
+    def stack(self, matrices: Sequence[Matrix]) -> Matrix:
+        """Join a matrix of each expert, all of one shape."""
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         """Reserve a pool. Host memory is committed only as pages are written."""

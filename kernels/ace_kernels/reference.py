@@ -1,15 +1,25 @@
 """The operations in plain torch: the definition that the tuned back ends are held to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ace_kernels import recurrences
 from ace_kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
-from ace_kernels.interface import Attention, CompiledModel, Mamba, Norm, Operations
+from ace_kernels.interface import (
+    Attention,
+    CompiledModel,
+    DeltaNet,
+    Experts,
+    Mamba,
+    Norm,
+    Operations,
+)
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import (
     KVDType,
@@ -28,7 +38,7 @@ SCAN_BLOCK = 64  # Tokens whose recurrence is unrolled into one matrix.
 
 @dataclass(frozen=True, slots=True)
 class Dense:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs], or for a stack, [experts, outputs, inputs]
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,6 +74,22 @@ class ReferenceOperations:
 
     def add_normed_linear(self, residual: Tensor, x: Tensor, matrix: Dense, norm: Norm) -> Tensor:
         return residual + _norm(matrix(x), norm)
+
+    def add_experts(self, residual: Tensor, experts: Experts[Dense]) -> Tensor:
+        x = _norm(residual, experts.norm)
+        shares, chosen = experts.router(x).float().softmax(dim=-1).topk(experts.chosen)
+        if experts.renormalized:
+            shares /= shares.sum(dim=-1, keepdim=True)
+        total = residual.to(torch.float32, copy=True)
+        for expert in torch.unique(chosen).tolist():
+            rows, choices = torch.where(chosen == expert)
+            gate, up = functional.linear(x[rows], experts.gate_up.weight[expert]).chunk(2, dim=-1)
+            output = functional.linear(functional.silu(gate) * up, experts.down.weight[expert])
+            total[rows] += shares[rows, choices, None] * output
+        return total.to(residual.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
 
     def rotate_and_store(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         pool: KVPool = self.pools[attention.component]
@@ -111,15 +137,24 @@ class ReferenceOperations:
         return attended.reshape(heads.shape).transpose(0, 1).flatten(1)
 
     def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
+        return self._recur(projected, mamba.layer, partial(recurrences.mamba, mamba))
+
+    def delta_rule(self, projected: Tensor, scalars: Tensor, layer: DeltaNet) -> Tensor:
+        both = torch.cat([projected, scalars], dim=1)
+        return self._recur(both, layer.layer, partial(recurrences.delta_net, layer))
+
+    def _recur(
+        self, projected: Tensor, layer: int, block: Callable[[StateShape, Tensor, Tensor], Tensor]
+    ) -> Tensor:
         pool: StatePool = self.pools[STATE]
         output = projected.new_empty(len(projected), pool.shape.inner)
         spans = pairwise(self.batch.sequence_bounds())
         for (first, end), (read, written) in zip(spans, self.batch.state_slots(), strict=True):
-            state = pool.storage[written, mamba.layer]
-            state[:] = 0 if read == ZERO_STATE else pool.storage[read, mamba.layer]
+            state = pool.storage[written, layer]
+            state[:] = 0 if read == ZERO_STATE else pool.storage[read, layer]
             for start in range(first, end, SCAN_BLOCK):
                 rows = slice(start, min(start + SCAN_BLOCK, end))
-                output[rows] = _scan_block(projected[rows].float(), state, mamba, pool.shape)
+                output[rows] = block(pool.shape, projected[rows].float(), state)
         return output
 
     def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
@@ -139,36 +174,6 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     low, high = heads.float().chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
-
-
-def _scan_block(projected: Tensor, state: Tensor, mamba: Mamba, shape: StateShape) -> Tensor:
-    """Scan a block, and update `state`: [heads, head_dim, state_dim], then [taps - 1, channels]."""
-    rows, split = len(projected), shape.inner * shape.state_dim
-    matrices = state[:split].view(shape.heads, shape.head_dim, shape.state_dim)
-    history = state[split:].view(shape.taps - 1, shape.channels)
-    gate, channels, step = projected.tensor_split([shape.inner, -shape.heads], dim=1)
-
-    inputs = torch.cat([history, channels])
-    history.copy_(inputs[rows:])
-    convolved = (inputs.unfold(0, shape.taps, 1) * mamba.taps.T).sum(-1) + mamba.conv_bias
-    x, shared = functional.silu(convolved).tensor_split([shape.inner], dim=1)
-    x = x.view(rows, shape.heads, shape.head_dim)
-    shared = shared.view(rows, 2, shape.groups, shape.state_dim)
-    b, c = shared.repeat_interleave(shape.heads // shape.groups, dim=2).unbind(1)
-
-    dt = functional.softplus(step + mamba.dt_bias)
-    log_decay = (dt * mamba.decay).double().cumsum(0).T  # Large sums are subtracted below.
-    # kept[h, t, s] is how much of token s remains in head h's state at token t.
-    kept = (log_decay[:, :, None] - log_decay[:, None]).float().exp().tril() * dt.T[:, None]
-    carried = log_decay.float().exp()
-    y = torch.einsum("hts,shp->thp", kept * torch.einsum("thn,shn->hts", c, b), x)
-    y += torch.einsum("thn,hpn->thp", c, matrices) * carried.T[..., None] + mamba.skip[:, None] * x
-    matrices *= carried[:, -1, None, None]
-    matrices += torch.einsum("shp,shn->hpn", x * kept[:, -1].T[..., None], b)
-
-    groups = (y.flatten(1) * functional.silu(gate)).view(rows, shape.groups, -1)
-    normed = functional.rms_norm(groups, groups.shape[-1:], eps=mamba.norm.epsilon)
-    return normed.flatten(1) * mamba.norm.weight
 
 
 class TorchPools:
@@ -213,6 +218,9 @@ class ReferenceBackend(TorchPools):
         if quantization != "none":
             weight = quantize(weight.to(self.device), quantization)
         return Dense(self._copy(dequantize(weight)), None if bias is None else self._copy(bias))
+
+    def stack(self, matrices: Sequence[Dense]) -> Dense:
+        return Dense(torch.stack([matrix.weight for matrix in matrices]), None)
 
     def compile(self, forward: Callable[[Operations[Tensor, Dense]], Tensor]) -> CompiledModel:
         return lambda batch, pools: forward(ReferenceOperations(batch, pools, self.device)).float()

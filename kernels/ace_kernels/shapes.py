@@ -17,7 +17,10 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class StateShape:
-    """Mamba-2 layers. Each caches its convolution's last inputs, and a matrix for each head."""
+    """Recurrent layers. Each caches its convolution's last inputs, and a matrix for each head.
+
+    The names are Mamba-2's. Gated DeltaNet calls x the value, B the key, and C the query.
+    """
 
     layers: int
     heads: int
@@ -25,6 +28,7 @@ class StateShape:
     groups: int  # Adjacent heads that share B and C.
     state_dim: int
     taps: int  # The convolution's kernel size.
+    delta_rule: bool = False  # Gated DeltaNet, rather than Mamba-2.
 
     @property
     def inner(self) -> int:
@@ -37,8 +41,8 @@ class StateShape:
 
     @property
     def projected(self) -> int:
-        """A layer's input: the gate, the channels, then a time step for each head."""
-        return self.inner + self.channels + self.heads
+        """A layer's input: the gate, the channels, then in Mamba-2 a time step for each head."""
+        return self.inner + self.channels + (0 if self.delta_rule else self.heads)
 
     @property
     def layer_floats(self) -> int:

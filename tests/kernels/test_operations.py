@@ -16,6 +16,7 @@ from ace_kernels import (
     Norm,
     StateShape,
 )
+from ace_kernels.interface import DeltaNet, Experts
 from ace_kernels.reference import ReferenceBackend
 
 NO_ATTENTION = AttentionShape(1, 1, 1, 2)
@@ -220,27 +221,83 @@ def test_only_sampled_rows_are_kept(backend):
     assert_agrees(backend, attention_over(shape, sampled_only=True), steps, shape)
 
 
-@pytest.mark.parametrize(
-    "shape", [StateShape(2, 1, 64, 1, 128, 4), StateShape(2, 4, 5, 2, 7, 3)], ids=["real", "odd"]
-)
-def test_scan_from_zeros_in_place_and_from_a_checkpoint(backend, shape):
-    mamba = Mamba(
-        layer=1,
-        taps=random(shape.taps, shape.channels) / 2,
-        conv_bias=random(shape.channels),
-        dt_bias=random(shape.heads) - 2,
-        decay=-random(shape.heads).exp() / 4,
-        skip=random(shape.heads),
-        norm=Norm(1 + random(shape.inner) / 4, 0.1),
-    )
+STATE_STEPS = [
+    [chunk(0, 67, state=(0, 0)), chunk(0, 1, state=(0, 1))],
+    [chunk(67, 68, state=(0, 2)), chunk(1, 3, state=(1, 1)), chunk(67, 72, state=(0, 3))],
+    [chunk(68, 69, state=(2, 2)), chunk(3, 4, state=(1, 1)), chunk(67, 68, state=(0, 0))],
+]
+STATE_SHAPES = {"real": StateShape(2, 1, 64, 1, 128, 4), "odd": StateShape(2, 4, 5, 2, 7, 3)}
+
+
+def recurrent(shape):
+    return {
+        "layer": 1,
+        "taps": random(shape.taps, shape.channels) / 2,
+        "conv_bias": random(shape.channels),
+        "dt_bias": random(shape.heads) - 2,
+        "decay": -random(shape.heads).exp() / 4,
+        "norm": Norm(1 + random(shape.inner) / 4, 0.1),
+    }
+
+
+@pytest.mark.parametrize("kind", STATE_SHAPES)
+def test_scan_from_zeros_in_place_and_from_a_checkpoint(backend, kind):
+    shape = STATE_SHAPES[kind]
+    mamba = Mamba(**recurrent(shape), skip=random(shape.heads))
 
     def define(pack):
         table = pack(random(80, shape.projected))
         return lambda ops: ops.scan(ops.embed(table), mamba)
 
-    steps = [
-        [chunk(0, 67, state=(0, 0)), chunk(0, 1, state=(0, 1))],
-        [chunk(67, 68, state=(0, 2)), chunk(1, 3, state=(1, 1)), chunk(67, 72, state=(0, 3))],
-        [chunk(68, 69, state=(2, 2)), chunk(3, 4, state=(1, 1)), chunk(67, 68, state=(0, 0))],
-    ]
-    assert_agrees(backend, define, steps, shape)
+    assert_agrees(backend, define, STATE_STEPS, shape)
+
+
+@pytest.mark.parametrize("kind", [*STATE_SHAPES, "repeated keys"])
+def test_delta_rule_from_zeros_in_place_and_from_a_checkpoint(backend, kind):
+    shape = replace(STATE_SHAPES.get(kind, STATE_SHAPES["odd"]), delta_rule=True)
+    layer = DeltaNet(**recurrent(shape))
+    projected, scalars = random(80, shape.projected), random(80, 2 * shape.heads)
+    if kind == "repeated keys":  # Each write then undoes the last, and nothing fades.
+        projected[:, 2 * shape.inner :] = projected[0, 2 * shape.inner :]
+        scalars[:, : shape.heads], scalars[:, shape.heads :] = -9, 9
+
+    def define(pack):
+        tables = pack(projected), pack(scalars)
+        return lambda ops: ops.delta_rule(*map(ops.embed, tables), layer)
+
+    assert_agrees(backend, define, STATE_STEPS, shape)
+
+
+@pytest.mark.parametrize("gates", [1, 37])
+def test_sigmoid_gate(backend, gates):
+    def define(pack):
+        tables = pack(random(3, 37)), pack(random(3, gates))
+        return lambda ops: ops.sigmoid_gate(*map(ops.embed, tables))
+
+    assert_agrees(backend, define, [[chunk(0, 3)]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "chosen", "renormalized", "quantization"),
+    [
+        (1, 9, 3, True, "none"),
+        (40, 3, 2, False, "none"),
+        (5, 4, 4, True, "int8"),
+        (3, 2, 1, True, "mxfp4"),
+        (3, 3, 2, True, "fp8"),
+    ],
+)
+def test_experts(backend, rows, count, chosen, renormalized, quantization):
+    hidden, inner = 70, 37
+    ups, downs = random(count, 2 * inner, hidden) / 8, random(count, hidden, inner) / 6
+
+    def define(pack):
+        stack = pack.__self__.stack
+        gate_up = stack([pack(each, gated=True, quantization=quantization) for each in ups])
+        down = stack([pack(each, quantization=quantization) for each in downs])
+        norm, router = Norm(1 + random(hidden) / 4, 0.1), pack(random(count, hidden) / 8)
+        experts = Experts(norm, router, gate_up, down, chosen, renormalized)
+        table = pack(random(rows, hidden) / 4)
+        return lambda ops: ops.add_experts(ops.embed(table), experts)
+
+    assert_agrees(backend, define, [[chunk(0, rows)]])

@@ -17,10 +17,11 @@ from ace_kernels import (
     Norm,
     StateShape,
 )
+from ace_kernels.interface import DeltaNet, Experts
 
 FULL = AttentionShape(layers=2, heads=6, kv_heads=2, head_dim=24)
 WINDOW = AttentionShape(layers=1, heads=6, kv_heads=2, head_dim=24, window=301)
-STATE = StateShape(layers=1, heads=2, head_dim=70, groups=1, state_dim=5, taps=4)
+STATE = StateShape(layers=2, heads=2, head_dim=70, groups=1, state_dim=5, taps=4)
 HIDDEN, INNER, LENGTH, PAGES = 50, 1300, 600, 38
 TOKENS = np.random.default_rng(0).integers(64, size=LENGTH)
 IN_ORDER = np.arange(PAGES, dtype=np.int32)
@@ -42,13 +43,23 @@ def compile_model(backend, *, sampled_only=False):
     into_scan, out_of_scan = matrix(STATE.projected, HIDDEN), matrix(HIDDEN, STATE.inner)
     norm, frequencies = Norm(torch.ones(HIDDEN), 1e-5), random(12)
     convolution = random(STATE.taps, STATE.channels), random(STATE.channels)
-    heads = random(2), -random(2).abs(), random(2)
-    mamba = Mamba(0, *convolution, *heads, Norm(torch.ones(STATE.inner), 1e-5))
+    heads = random(2), -random(2).abs()
+    recurrent = *convolution, *heads, Norm(torch.ones(STATE.inner), 1e-5)
+    mamba, delta_net = Mamba(0, *recurrent, skip=random(2)), DeltaNet(1, *recurrent)
+    into_delta, scalars = matrix(STATE.projected - 2, HIDDEN), matrix(4, HIDDEN)
+    ups = backend.stack([matrix(2 * 40, HIDDEN, gated=True) for _ in range(7)])
+    downs = backend.stack(
+        [matrix(HIDDEN, 40, quantization=each) for each in ["none", *["int8"] * 6]]
+    )
+    experts = Experts(norm, matrix(7, HIDDEN), ups, downs, chosen=3, renormalized=True)
     layers = Attention("full", 0, 0.2), Attention("window", 0, 0.2), Attention("full", 1, 0.2)
 
     def forward(ops):
         x, angles = ops.embed(table), ops.angles(frequencies)
         x = ops.add_linear(x, ops.scan(ops.norm_linear(x, norm, into_scan), mamba), out_of_scan)
+        inputs = (ops.norm_linear(x, norm, each) for each in (into_delta, scalars))
+        x = ops.add_linear(x, ops.delta_rule(*inputs, delta_net), out_of_scan)
+        x = ops.add_experts(ops.sigmoid_gate(x, x), experts)
         for layer in layers:
             queries = ops.rotate_and_store(ops.norm_linear(x, norm, qkv), angles, layer)
             if sampled_only and layer is layers[-1]:

@@ -16,9 +16,20 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from ace_kernels.gpu import attention, inputs, quantized, rowwise, sampling, state_space  # noqa: E402
+from ace_kernels.gpu import (  # noqa: E402
+    attention,
+    delta_rule,
+    experts,
+    inputs,
+    quantized,
+    rowwise,
+    sampling,
+    state_space,
+)
 from ace_kernels.gpu.backend import TritonBackend  # noqa: E402
 from ace_kernels.gpu.draws import launch_sampling  # noqa: E402
+from ace_kernels.gpu.expert_layer import add_experts  # noqa: E402
+from ace_kernels.interface import Experts  # noqa: E402
 from workers.engine.gpu_check.shapes import REAL  # noqa: E402
 from workers.engine.models import Model  # noqa: E402
 from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
@@ -41,9 +52,8 @@ def test_operations_and_models_in_the_interpreter():
     tests = ["tests/kernels/test_operations.py", "tests/workers/engine/models/test_on_triton.py"]
     tests += ["tests/kernels/test_device_steps.py"]
     # The interpreter takes milliseconds a row, so it leaves out long cases that add little.
-    too_slow = (
-        "even_attention or 1050 or (float16 and (window or blocks or 80 or 256 or 576 or 31))"
-    )
+    in_float32_alone = "window or blocks or 80 or 256 or 576 or 31 or odd or repeated"
+    too_slow = f"even_attention or 1050 or (float16 and ({in_float32_alone}))"
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "-k", f"not ({too_slow})", *tests],
         cwd=Path(__file__).parents[2],
@@ -68,7 +78,7 @@ def launches():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", record)
-        for name in ("Llama 8B", "Gemma 1B", "Granite 350M"):
+        for name in ("Llama 8B", "Gemma 1B", "Granite 350M", "Qwen3.5 MoE"):
             launch_a_step(replace(miniature(REAL[name]), hidden_size=REAL[name].hidden_size))
         for name in ("Llama 8B", "Gemma 1B"):
             logits, words = torch.ones(1, REAL[name].vocab_size), torch.ones(1, dtype=torch.int32)
@@ -76,11 +86,22 @@ def launches():
         for quantization in ("int8", "mxfp4"):
             backend = TritonBackend(torch.bfloat16, "cpu")
             matrix = backend.pack(torch.ones(128, 4096), quantization=quantization)
+            launch_experts(backend, quantization)
             matrix.rows(torch.zeros(1, dtype=torch.int32), 1.0)
             for rows in (1, 100):
                 x = torch.ones(rows, 4096, dtype=torch.bfloat16)
                 matrix.add_to(x.new_ones(rows, 128), x)
+        launch_experts(backend, "none")
     return list(found.values())
+
+
+def launch_experts(backend, quantization):
+    """Many experts, with few rows for each and with many."""
+    gate_up, down = (backend.pack(torch.ones(256 * 32, 512), quantization=quantization),) * 2
+    layer = Experts(None, backend.pack(torch.ones(256, 512)), gate_up, down, 8, True)
+    for rows in (1, 1024):
+        x = torch.ones(rows, 512, dtype=torch.bfloat16)
+        add_experts(x, x, layer)
 
 
 def launch_a_step(config):
@@ -110,6 +131,8 @@ def source_of(kernel, arguments):
 def test_real_models_launch_every_kernel(launches):
     defined = (
         vars(attention)
+        | vars(delta_rule)
+        | vars(experts)
         | vars(inputs)
         | vars(sampling)
         | vars(quantized)

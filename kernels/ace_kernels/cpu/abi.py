@@ -22,6 +22,9 @@ class Opcode(IntEnum):
     ATTEND = 5
     SCAN = 6
     KEEP_SAMPLED = 7
+    DELTA_RULE = 8
+    ADD_EXPERTS = 9
+    SIGMOID_GATE = 10
 
 
 class Gate(IntEnum):
@@ -66,12 +69,24 @@ class AttentionLayer(ctypes.Structure):
     )
 
 
-class MambaLayer(ctypes.Structure):
+class RecurrentLayer(ctypes.Structure):
     _fields_ = (
         ("layer", c_int32),
         *_all(c_void_p, "taps conv_bias dt_bias decay skip"),
         ("norm", Norm),
     )
+
+
+class ExpertsLayer(ctypes.Structure):
+    _fields_ = (
+        ("norm", Norm),
+        *_all(POINTER(Matrix), "router gate_up down"),
+        *_all(c_int32, "chosen renormalized"),
+    )
+
+
+class SigmoidGate(ctypes.Structure):
+    _fields_ = (("width", c_int32),)
 
 
 class Instruction(ctypes.Structure):

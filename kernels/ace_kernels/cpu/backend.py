@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ace_kernels.cpu.isa import Isa
 from ace_kernels.cpu.memory import Arena, reserve
 from ace_kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
 from ace_kernels.cpu.program import Node, Program, Recorder
-from ace_kernels.cpu.weights import Packed, Packer
+from ace_kernels.cpu.weights import Packed, Packer, stack
 from ace_kernels.interface import CompiledModel, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import Quantization, Weight
@@ -54,6 +54,9 @@ class NativeBackend:
     ) -> Packed:
         with self._lock:
             return self._packer.pack(weight, bias, gated=gated, quantization=quantization)
+
+    def stack(self, matrices: Sequence[Packed]) -> Packed:
+        return stack(matrices)
 
     def new_pool(self, shape: AttentionShape, pages: int) -> KVPool:
         size = page_bytes(shape.head_dim, self._element_bytes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ace_kernels.cpu import abi
 from ace_kernels.cpu.abi import Gate, Opcode
 from ace_kernels.cpu.weights import Packed
-from ace_kernels.interface import Attention, Mamba, Norm
+from ace_kernels.interface import Attention, DeltaNet, Experts, Mamba, Norm, Recurrent
 from ace_kernels.shapes import STATE, AttentionShape, Shapes, StateShape
 
 
@@ -56,6 +56,18 @@ class Recorder:
         inputs = (self._linear((x,), matrix), residual)
         return self._record(Node(Opcode.ADD_NORMED, residual.width, inputs, _norm(norm), norm))
 
+    def add_experts(self, residual: Node, experts: Experts[Packed]) -> Node:
+        matrices = (experts.router, experts.gate_up, experts.down)
+        pointers = (ctypes.pointer(each.matrix) for each in matrices)
+        layer = abi.ExpertsLayer(
+            _norm(experts.norm), *pointers, experts.chosen, experts.renormalized
+        )
+        return self._record(Node(Opcode.ADD_EXPERTS, residual.width, (residual,), layer, experts))
+
+    def sigmoid_gate(self, x: Node, gate: Node) -> Node:
+        parameters = abi.SigmoidGate(gate.width)
+        return self._record(Node(Opcode.SIGMOID_GATE, x.width, (x, gate), parameters))
+
     def rotate_and_store(self, qkv: Node, angles: Node | None, attention: Attention) -> Node:
         inputs = (qkv,) if angles is None else (qkv, angles)
         return self._attention(Opcode.ROTATE_AND_STORE, inputs, attention)
@@ -64,10 +76,10 @@ class Recorder:
         return self._attention(Opcode.ATTEND, (queries,), attention)
 
     def scan(self, projected: Node, mamba: Mamba) -> Node:
-        vectors = (mamba.taps, mamba.conv_bias, mamba.dt_bias, mamba.decay, mamba.skip)
-        layer = abi.MambaLayer(mamba.layer, *map(Tensor.data_ptr, vectors), _norm(mamba.norm))
-        width = cast(StateShape, self._shapes[STATE]).inner
-        return self._record(Node(Opcode.SCAN, width, (projected,), layer, mamba))
+        return self._recurrent(Opcode.SCAN, (projected,), mamba, mamba.skip.data_ptr())
+
+    def delta_rule(self, projected: Node, scalars: Node, layer: DeltaNet) -> Node:
+        return self._recurrent(Opcode.DELTA_RULE, (projected, scalars), layer)
 
     def keep_sampled(self, *activations: Node) -> list[Node]:
         self._sampled_only = True
@@ -90,6 +102,14 @@ class Recorder:
         norms = map(_norm, attention.head_norms or ())
         layer = abi.AttentionLayer(pool, attention.layer, attention.scale, *norms)
         return self._record(Node(opcode, shape.heads * shape.head_dim, inputs, layer, attention))
+
+    def _recurrent(
+        self, opcode: Opcode, inputs: tuple[Node, ...], layer: Recurrent, skip: int | None = None
+    ) -> Node:
+        vectors = map(Tensor.data_ptr, (layer.taps, layer.conv_bias, layer.dt_bias, layer.decay))
+        parameters = abi.RecurrentLayer(layer.layer, *vectors, skip, _norm(layer.norm))
+        width = cast(StateShape, self._shapes[STATE]).inner
+        return self._record(Node(opcode, width, inputs, parameters, layer))
 
     def _record(self, node: Node) -> Node:
         self.nodes[node] = self._sampled_only

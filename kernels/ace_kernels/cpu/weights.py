@@ -1,6 +1,6 @@
 """Pack a matrix as native/weights.h lays it out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,8 +19,13 @@ BATCH_WEIGHTS = 1 << 19  # The most weights that are converted to float32 at a t
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    matrix: abi.Matrix
-    memory: Tensor  # What the matrix points into.
+    matrix: abi.Matrix  # For a stack, the first of an array.
+    memory: object  # What the matrix points into.
+
+
+def stack(parts: Sequence[Packed]) -> Packed:
+    array = (abi.Matrix * len(parts))(*(part.matrix for part in parts))
+    return Packed(array[0], tuple(parts))
 
 
 def packed_bytes(columns: int, inputs: int, element_bytes: int, quantization: Quantization) -> int:

@@ -1,6 +1,6 @@
 """The Triton back end. Its pools are laid out as the reference's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ from ace_kernels.gpu.stream import Stream
 from ace_kernels.gpu.tuning import Tuning
 from ace_kernels.interface import CompiledModel, Operations
 from ace_kernels.pools import Pools
-from ace_kernels.quantization import KVDType, Quantization, Weight, quantize
+from ace_kernels.quantization import KVDType, Quantization, Weight, quantize, stack
 from ace_kernels.reference import TorchPools
 
 Forward = Callable[[Operations[Tensor, Matrix]], Tensor]
@@ -50,6 +50,9 @@ class TritonBackend(TorchPools):
             return DenseMatrix(self._copy(weight), bias)
         quantized = quantize(weight.to(self.device), quantization)
         return QuantizedMatrix.of(quantized, bias, self.dtype, self.tuning)
+
+    def stack(self, matrices: Sequence[Matrix]) -> Matrix:
+        return self.pack(stack([matrix.weight for matrix in matrices]))
 
     def compile(self, forward: Forward) -> CompiledModel:
         return TritonModel(partial(_launch, forward, self.tuning), self.stream, graphs=self._graphs)

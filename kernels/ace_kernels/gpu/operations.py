@@ -9,19 +9,20 @@ from triton import cdiv, next_power_of_2
 
 from ace_kernels.batch import PAGE_TOKENS
 from ace_kernels.gpu import attention as paged
-from ace_kernels.gpu import rowwise, state_space
+from ace_kernels.gpu import rowwise
+from ace_kernels.gpu.expert_layer import add_experts
 from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows, whole_row
 from ace_kernels.gpu.metadata import TABLES, tiles_key, tiling
+from ace_kernels.gpu.recurrent_layer import recur
 from ace_kernels.gpu.tuning import Tuning
-from ace_kernels.interface import Attention, Mamba, Norm
-from ace_kernels.pools import KVPool, Pools, StatePool
+from ace_kernels.interface import Attention, DeltaNet, Experts, Mamba, Norm
+from ace_kernels.pools import KVPool, Pools
 from ace_kernels.shapes import STATE, WINDOW
 
 TARGET_PROGRAMS = 512  # About four for each multiprocessor of a large GPU.
 MAX_SPLITS = 64
 NO_WINDOW = 1 << 30
 ROTATED_HEADS = 8  # The heads that one program rotates.
-SCANNED_DIMS, SCANNED_ROWS = 32, 32
 
 
 class TritonOperations:
@@ -54,6 +55,15 @@ class TritonOperations:
 
     def add_normed_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
         return _norm(matrix(x), norm, residual, add=True)
+
+    def add_experts(self, residual: Tensor, experts: Experts[Matrix]) -> Tensor:
+        normed = _norm(residual, experts.norm, torch.empty_like(residual), add=False)
+        return add_experts(residual, normed, experts)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        rows, width = x.shape
+        rowwise.sigmoid_gate[rows, cdiv(width, BLOCK)](x, gate, gate.shape[1], width, BLOCK)
+        return x
 
     def rotate_and_store(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         pool: KVPool = self._pools[attention.component]
@@ -125,42 +135,10 @@ class TritonOperations:
             paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MAX_SPLITS)
 
     def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
-        pool: StatePool = self._pools[STATE]
-        shape, metadata, rows = pool.shape, self._metadata, len(projected)
-        states, stride = pool.storage[:, mamba.layer], pool.storage.stride(0)
-        widths = {"WIDTH": shape.projected, "INNER": shape.inner}
+        return recur(projected, projected, mamba, self._pools[STATE], self._metadata)
 
-        source = (projected, states[:, shape.inner * shape.state_dim :], metadata["spans"], stride)
-        sizes = widths | {"CHANNELS": shape.channels, "TAPS": shape.taps, "BLOCK": BLOCK}
-        convolved, blocks = projected.new_empty(rows, shape.channels), cdiv(shape.channels, BLOCK)
-        state_space.convolve[rows, blocks](
-            *source, metadata["sequences"], mamba.taps, mamba.conv_bias, convolved, **sizes
-        )
-        state_space.save_history[len(metadata["spans"]), blocks](*source, **sizes)
-
-        scanned = projected.new_empty(rows, shape.inner, dtype=torch.float32)
-        for spans, block_rows in (
-            (metadata["long spans"], SCANNED_ROWS),
-            (metadata["short spans"], 1),
-        ):
-            if len(spans):
-                state_space.scan[len(spans), shape.heads, cdiv(shape.head_dim, SCANNED_DIMS)](
-                    *(projected, convolved, states, spans, stride),
-                    *(mamba.dt_bias, mamba.decay, mamba.skip, scanned),
-                    *(shape.heads, shape.head_dim, shape.groups, shape.state_dim),
-                    BLOCK_DIM=SCANNED_DIMS,
-                    BLOCK_STATE=max(16, next_power_of_2(shape.state_dim)),
-                    BLOCK_ROWS=block_rows,
-                )
-
-        output, size = projected.new_empty(rows, shape.inner), shape.inner // shape.groups
-        state_space.gated_norm[rows, shape.groups](
-            *(scanned, projected, mamba.norm.weight, output, mamba.norm.epsilon),
-            **widths,
-            SIZE=size,
-            **whole_row(size),
-        )
-        return output
+    def delta_rule(self, projected: Tensor, scalars: Tensor, layer: DeltaNet) -> Tensor:
+        return recur(projected, scalars, layer, self._pools[STATE], self._metadata)
 
     def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
         self.sampled_only = True

@@ -52,6 +52,15 @@ def glu(gate_up, output, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.cons
 
 
 @triton.jit
+def sigmoid_gate(x, gates, GATES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gates + row * GATES + column % GATES).to(tl.float32)
+    value = tl.load(x + row * WIDTH + column, mask=column < WIDTH).to(tl.float32)
+    tl.store(x + row * WIDTH + column, value * tl.sigmoid(gate), mask=column < WIDTH)
+
+
+@triton.jit
 def rotate_and_store(
     qkv,
     angles,  # Or None.

@@ -170,13 +170,16 @@ def gated_norm(
     epsilon,
     WIDTH: tl.constexpr,
     INNER: tl.constexpr,
-    SIZE: tl.constexpr,  # The channels in one group.
+    GATE_FIRST: tl.constexpr,  # Whether the gate comes before the norm, or after.
+    SIZE: tl.constexpr,  # The channels that are normed together.
     BLOCK: tl.constexpr,
 ):
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     column, present = tl.program_id(1) * SIZE + lane, lane < SIZE
     gate = tl.load(projected + row * WIDTH + column, mask=present, other=0.0).to(tl.float32)
-    x = tl.load(scanned + row * INNER + column, mask=present, other=0.0) * gate * tl.sigmoid(gate)
+    x = tl.load(scanned + row * INNER + column, mask=present, other=0.0)
+    gated = x * gate * tl.sigmoid(gate)
+    measured = gated if GATE_FIRST else x
     gain = tl.load(weight + column, mask=present, other=0.0)
-    normed = x * tl.rsqrt(tl.sum(x * x) / SIZE + epsilon) * gain
+    normed = gated * tl.rsqrt(tl.sum(measured * measured) / SIZE + epsilon) * gain
     tl.store(output + row * INNER + column, normed, mask=present)

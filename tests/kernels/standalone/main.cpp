@@ -30,7 +30,7 @@ class Model {
     const auto [hidden, inner, heads, kv_heads, dim, window, state_dim] = sizes;
     const int table = add(Opcode::kEmbed, hidden, Embedding{matrix(hidden, kVocabulary), 9});
     const int angles = add(Opcode::kAngles, dim, Rotary{floats(dim / 2, 0)});
-    int x = recurrent ? add_scan(table, state_dim) : table;
+    int x = recurrent ? add_experts(add_recurrent(table, state_dim), inner) : table;
     for (int pool = 0; pool < kKVPools; pool++) {
       const size_t page = kv_heads * kPageTokens * Page::token_bytes(dim);
       step_.kv_pools[pool] = {stale(3 * kPages * page),  1,      heads, kv_heads, dim,
@@ -150,19 +150,34 @@ class Model {
                residual);
   }
 
-  int add_scan(int x, int dim) {
+  // A Mamba layer, and then a DeltaNet layer.
+  int add_recurrent(int x, int dim) {
     const int heads = 2, state = 7, taps = 3, inner = heads * dim, channels = inner + 2 * state;
-    float* storage = floats(inner * state + (taps - 1) * channels, 0);
-    step_.state_pool = {storage, 1, heads, dim, 1, state, taps, {}};
-    const MambaLayer layer = {0,
-                              floats(taps * channels, 0),
-                              floats(channels, 0),
-                              floats(heads, -2),
-                              floats(heads, -1),
-                              floats(heads, 1),
-                              norm(inner)};
-    const int projected = linear(x, hidden_, inner + channels + heads, norm(hidden_));
-    return linear(add(Opcode::kScan, inner, layer, projected), inner, hidden_, {}, x);
+    float* storage = floats(2 * (inner * state + (taps - 1) * channels), 0);
+    step_.state_pool = {storage, 2, heads, dim, 1, state, taps, {}};
+    RecurrentLayer layer = {0,
+                            floats(taps * channels, 0),
+                            floats(channels, 0),
+                            floats(heads, -2),
+                            floats(heads, -1),
+                            floats(heads, 1),
+                            norm(inner)};
+    int projected = linear(x, hidden_, inner + channels + heads, norm(hidden_));
+    x = linear(add(Opcode::kScan, inner, layer, projected), inner, hidden_, {}, x);
+    layer.layer = 1;
+    projected = linear(x, hidden_, inner + channels, norm(hidden_));
+    const int scalars = linear(x, hidden_, 2 * heads, norm(hidden_));
+    return linear(add(Opcode::kDeltaRule, inner, layer, projected, scalars), inner, hidden_, {}, x);
+  }
+
+  int add_experts(int x, int inner) {
+    const Matrix* router = matrix(hidden_, 3);
+    router->biases[1] = -100;  // So that rounding cannot change which two are chosen.
+    const std::vector<Matrix> ups(3, *matrix(hidden_, inner, true));
+    const std::vector<Matrix> downs(3, *matrix(inner, hidden_));
+    const ExpertsLayer layer = {norm(hidden_), router, exact(ups), exact(downs), 2, true};
+    x = add(Opcode::kAddExperts, hidden_, layer, x);
+    return add(Opcode::kSigmoidGate, hidden_, SigmoidGate{1}, x, linear(x, hidden_, 1));
   }
 
   Context* context_;

@@ -38,5 +38,9 @@ REAL = {
         mamba_d_state=128,
         attention_multiplier=1 / 8,
     ),
+    # Its 35B model's layers, but 4 of the 40.
+    "Qwen3.5 MoE": _model(
+        "qwen3_5_moe_text", 248_320, 2048, 512, 4, 16, 2, moe_intermediate_size=512
+    ),
 }
 SMALL = {"Llama tiny": _model("llama", 64, 32, 32, 1, 2, 1)}

@@ -13,6 +13,16 @@ from workers.engine.models.rope import Rope
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertsConfig:
+    count: int
+    chosen: int  # For each token.
+    size: int  # The intermediate size of one.
+    shared_size: int = 0  # That of the expert that every token goes through, if there is one.
+    renormalized: bool = True
+    dense_layers: frozenset[int] = frozenset()  # These have a plain MLP instead.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelConfig:
     architecture: str
     vocab_size: int
@@ -31,6 +41,9 @@ class ModelConfig:
     norm_offset: float = 0.0  # A norm's gain is its stored weight plus this.
     overflows_float16: bool = False
     fp8: Fp8Scaling | None = None  # Set for a checkpoint that was published in FP8.
+    experts: ExpertsConfig | None = None
+    gated_attention: bool = False  # Whether a sigmoid gate scales attention's output.
+    unrotated_layers: frozenset[int] = frozenset()
 
     @property
     def window(self) -> int | None:
@@ -46,6 +59,9 @@ class ModelConfig:
         shape = self.shapes[component]
         assert isinstance(shape, AttentionShape)
         return shape
+
+    def experts_in(self, layer: int) -> ExpertsConfig | None:
+        return None if self.experts and layer in self.experts.dense_layers else self.experts
 
     def with_layers(self, layers: tuple[str, ...]) -> "ModelConfig":
         shapes = {
@@ -83,14 +99,20 @@ class ModelConfig:
         device: str | None = None,
         kv_dtype: KVDType = "auto",
     ) -> int:
-        """The size of the loaded matrices. Norms and biases add well under 1%."""
+        """The size of the loaded matrices. Norms, biases and gates add well under 1%."""
         hidden = self.hidden_size
-        columns = 3 * self.intermediate_size * len(self.layers)
+        columns = 0
+        for experts in map(self.experts_in, range(len(self.layers))):
+            if experts is None:
+                columns += 3 * self.intermediate_size
+            else:
+                columns += experts.count * (3 * experts.size + 1) + 3 * experts.shared_size
         for shape in self.shapes.values():
             if isinstance(shape, StateShape):
                 columns += shape.layers * (shape.projected + shape.inner)
             else:
-                columns += shape.layers * 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+                heads = (3 if self.gated_attention else 2) * shape.heads + 2 * shape.kv_heads
+                columns += shape.layers * heads * shape.head_dim
         table = self.vocab_size * (1 if self.tied_embeddings else 2)
         parts = (columns, self.matrix_format(quantization)), (table, for_vocabulary(quantization))
         return sum(

@@ -8,6 +8,8 @@ from torch import Tensor
 from ace_kernels.quantization import Weight, fp8_weight, to_e4m3
 from workers.engine.models.fp8 import Fp8Scaling
 
+ROUTERS = (".gate.weight", ".router.layer.weight")
+
 
 class RandomTensors:
     """A name always gives the same tensor on the same kind of device."""
@@ -41,6 +43,8 @@ class RandomTensors:
     def read(self, name: str, *shape: int) -> Tensor:
         random = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=random, device=self._device)
+        if name.endswith(ROUTERS):
+            noise *= 3  # An expert that rounding may swap for the next best then has a small share.
         if len(shape) > 1:
             return noise.mul_(shape[-1] ** -0.5)
         if name.endswith(("dt_bias", "A_log")):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,17 +17,49 @@ class Rope:
     magnitude: float = 1.0  # Scales both the rotated queries and the rotated keys.
     reach: int = 0  # The context length under YaRN, which max_position_embeddings often omits.
 
+    @property
+    def rotated_pairs(self) -> int:
+        return sum(frequency > 0 for frequency in self.frequencies)
+
+    def head_order(self) -> Tensor:
+        """The checkpoint's dimension for each place in a head, under `read_partial_rope`.
+
+        The kernels pair each dimension with the one half a head later. Queries and keys that are
+        reordered alike keep their products.
+        """
+        dimensions = torch.arange(2 * len(self.frequencies))
+        rotated, others = dimensions.tensor_split([2 * self.rotated_pairs])
+        return torch.cat([rotated.view(2, -1), others.view(2, -1)], dim=1).flatten()
+
 
 def read_rope(settings: Settings, head_dim: int) -> Rope:
+    rope = _rope_settings(settings)
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise unsupported("Partial RoPE in this family", "a model that rotates whole heads")
+    return _read(rope, head_dim)
+
+
+def read_partial_rope(settings: Settings, head_dim: int) -> Rope:
+    """For heads of which only a part rotates. The other pairs get a frequency of zero."""
+    rope = _rope_settings(settings)
+    rotated = int(head_dim * rope.number("partial_rotary_factor", 1))
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise invalid(f"RoPE needs an even part of a head of {head_dim}, not {rotated}")
+    part = _read(rope, rotated)
+    return replace(part, frequencies=part.frequencies + (0.0,) * ((head_dim - rotated) // 2))
+
+
+def _rope_settings(settings: Settings) -> Settings:
     """transformers 4 writes `rope_theta` and `rope_scaling`; 5 writes `rope_parameters`."""
     nested = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
-    rope = settings.section(nested).over(settings.values)
+    return settings.section(nested).over(settings.values)
+
+
+def _read(rope: Settings, head_dim: int) -> Rope:
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind not in _KEPT:
         # "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.
         raise unsupported(f"The RoPE type {kind!r}", f"a model with one of: {', '.join(_KEPT)}")
-    if rope.number("partial_rotary_factor", 1) != 1:
-        raise unsupported("Partial RoPE", "a model that rotates whole heads")
     theta = rope.number("rope_theta", 10_000)
     if theta <= 1:
         raise invalid(f"rope_theta must be above 1, not {theta}")

@@ -15,6 +15,7 @@ from workers.engine.models.model import Model
 from workers.engine.models.random_tensors import RandomTensors
 
 VOCABULARY, HIDDEN, INNER, WINDOW_TOKENS = 80, 96, 160, 40
+EXPERTS, CHOSEN, EXPERT_INNER = 6, 4, 48
 
 # Each step's chunks, as (sequence, tokens, logits). A long prefill, a short one beside a decode,
 # and two decodes in a row: on a GPU, all but the first replay a graph.
@@ -50,8 +51,17 @@ def miniature(config: ModelConfig) -> ModelConfig:
     shapes = dict(config.shapes)
     if config.window:
         shapes[WINDOW] = replace(config.attention(WINDOW), window=WINDOW_TOKENS)
+    experts = config.experts and replace(
+        config.experts,
+        count=EXPERTS,
+        chosen=CHOSEN,
+        size=EXPERT_INNER,
+        shared_size=min(config.experts.shared_size, INNER),
+        dense_layers=frozenset(),
+    )
     return replace(
         config,
+        experts=experts,
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
         intermediate_size=INNER,

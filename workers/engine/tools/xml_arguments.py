@@ -143,7 +143,8 @@ def _may_begin_follower(text: str) -> bool:
 
 def _branches(schema: object, root: dict[str, Any]) -> list[dict[str, Any]]:
     """The schemas that a value may match. One that is unknown allows anything."""
-    pending, found = [schema], []
+    pending = [schema]
+    found: list[dict[str, Any]] = []
     for _ in range(MAX_BRANCHES):
         if not pending:
             return found

@@ -49,14 +49,27 @@ struct AttentionLayer {
   Norm key_norm;
 };
 
-struct MambaLayer {
+struct RecurrentLayer {
   int32_t layer;
   const float* taps;
   const float* conv_bias;
   const float* dt_bias;
   const float* decay;
-  const float* skip;
+  const float* skip;  // Only Mamba has it.
   Norm norm;
+};
+
+struct ExpertsLayer {
+  Norm norm;
+  const Matrix* router;
+  const Matrix* gate_up;  // [experts], as is the next
+  const Matrix* down;
+  int32_t chosen;
+  int32_t renormalized;
+};
+
+struct SigmoidGate {
+  int32_t width;  // That of the gated rows, or 1.
 };
 
 enum class Opcode : int32_t {
@@ -68,6 +81,9 @@ enum class Opcode : int32_t {
   kAttend,
   kScan,
   kKeepSampled,
+  kDeltaRule,
+  kAddExperts,
+  kSigmoidGate,
 };
 
 constexpr int32_t kNone = -1;
@@ -76,7 +92,7 @@ struct Instruction {
   Opcode opcode;
   int32_t sampled_only;  // Whether the output has only the sampled rows.
   int32_t input;         // These three number the activation buffers, or are kNone.
-  int32_t second_input;  // A residual, or angles.
+  int32_t second_input;  // A residual, angles or a gate.
   int32_t output;        // kNone stands for the step's result.
   int32_t width;         // Floats in a row of the output.
   const void* parameters;

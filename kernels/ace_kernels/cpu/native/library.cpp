@@ -5,15 +5,18 @@
 #include <optional>
 
 #include "attention.h"
+#include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
+#include "mamba.h"
 #include "rotary.h"
-#include "scan.h"
 
 // The threads and working memory of one back end. It runs one call at a time.
 struct Context {
   Threads threads;
   std::deque<Scratch<float>> activations;
   Linear::Memory linear;
+  Mixture::Memory mixture;
   Scratch<float> floats;
   Scratch<Softmax> softmaxes;
 
@@ -58,9 +61,18 @@ class Interpreter {
           const float* frequencies = parameters<Rotary>(op).frequencies;
           compute_angles(batch.positions[row], frequencies, width, out + row * width);
         });
-      case Opcode::kLinear:
-        return Linear(parameters<Projection>(op), input, second, out, batch.rows)
+      case Opcode::kLinear: {
+        Linear linear(parameters<Projection>(op), input, second, out, batch.rows);
+        return Linear::run(&linear, 1, threads, context_.linear);
+      }
+      case Opcode::kAddExperts:
+        return Mixture(parameters<ExpertsLayer>(op), input, out, batch.rows, context_.mixture)
             .run(threads, context_.linear);
+      case Opcode::kSigmoidGate:
+        return threads.for_each(batch.rows, [&](size_t row) {
+          const int gates = parameters<SigmoidGate>(op).width;
+          sigmoid_gate(input + row * width, width, second + row * gates, gates, out + row * width);
+        });
       case Opcode::kAddNormed:
         return threads.for_each(batch.rows, [&](int row) {
           const size_t at = row * width;
@@ -80,8 +92,9 @@ class Interpreter {
                                                              context_.floats);
       }
       case Opcode::kScan:
-        return Scan{batch, step_.state_pool, parameters<MambaLayer>(op), input, out}.run(
-            threads, context_.floats);
+        return recur<Mamba>(batch, parameters<RecurrentLayer>(op), input, nullptr, out);
+      case Opcode::kDeltaRule:
+        return recur<DeltaRule>(batch, parameters<RecurrentLayer>(op), input, second, out);
       case Opcode::kKeepSampled:
         for (int row = 0; row < batch.rows; row++)
           std::copy_n(input + step_.sampled_rows[row] * width, width, out + row * width);
@@ -92,6 +105,13 @@ class Interpreter {
   template <class Parameters>
   static const Parameters& parameters(const Instruction& op) {
     return *static_cast<const Parameters*>(op.parameters);
+  }
+
+  template <class Rule>
+  void recur(const Batch& batch, const RecurrentLayer& layer, const float* projected,
+             const float* scalars, float* out) {
+    const Recurrence<Rule> recurrence{batch, step_.state_pool, layer, projected, scalars, out};
+    recurrence.run(context_.threads, context_.floats);
   }
 
   Context& context_;

@@ -1,20 +1,24 @@
 // The multiply by a packed matrix, with the norm, bias, gate and residual fused in.
 #pragma once
 
+#include <utility>
+
 #include "norm.h"
 #include "threads.h"
 #include "weights.h"
 #include "winograd.h"
 
 // out = residual + matrix(norm(input)). The residual may be null.
+// With `sources`, row i of the output comes from row sources[i] of the input.
 class Linear {
  public:
   Linear(const Projection& projection, const float* input, const float* residual, float* out,
-         int rows)
+         int rows, const int* sources = nullptr)
       : matrix_(*projection.matrix),
         norm_(projection.norm),
         gate_(projection.gate),
         input_(input),
+        sources_(sources),
         residual_(residual),
         out_(out),
         rows_(rows),
@@ -28,25 +32,34 @@ class Linear {
     Scratch<uint32_t> corrections;
   };
 
-  void run(Threads& threads, Memory& memory) {
-    tiles_ = memory.tiles.reserve(size_t{1} * tile_count_ * groups_ * kTileGroup);
-    scales_ = memory.scales.reserve(rows_);
-    corrections_ = memory.corrections.reserve(tile_count_ * kTileRows);
-    threads.for_each(tile_count_, [&](int tile) {
-      for (int i = 0; i < rows_in(tile); i++)
-        encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
-      if (uses_winograd()) row_corrections(tile_at(tile), groups_, corrections_ + tile * kTileRows);
+  // Runs multiplies by matrices of one shape, as one pair of loops that the threads share.
+  static void run(Linear* all, int count, Threads& threads, Memory& memory) {
+    int tiles = 0, tasks = 0;
+    for (int i = 0; i < count; i++) {
+      all[i].first_tile_ = std::exchange(tiles, tiles + all[i].tile_count_);
+      all[i].first_task_ = std::exchange(tasks, tasks + all[i].blocks() * all[i].panels());
+    }
+    const size_t tile_elements = all->groups_ * kTileGroup;
+    Element* elements = memory.tiles.reserve(tiles * tile_elements);
+    float* scales = memory.scales.reserve(tiles * kTileRows);
+    uint32_t* corrections = memory.corrections.reserve(tiles * kTileRows);
+    for (int i = 0; i < count; i++) {
+      all[i].tiles_ = elements + all[i].first_tile_ * tile_elements;
+      all[i].scales_ = scales + all[i].first_tile_ * kTileRows;
+      all[i].corrections_ = corrections + all[i].first_tile_ * kTileRows;
+    }
+    const auto owner = [&](int index, int Linear::*first) -> const Linear& {
+      const auto begun = [&](const Linear& each) { return each.*first <= index; };
+      return std::partition_point(all, all + count, begun)[-1];
+    };
+    threads.for_each(tiles, [&](int tile) {
+      const Linear& linear = owner(tile, &Linear::first_tile_);
+      linear.encode_tile(tile - linear.first_tile_);
     });
-
-    // A block of tiles stays in the L2 cache while every panel passes over it.
-    const int tile_bytes = groups_ * kTileGroup * sizeof(Element);
-    const int blocks = ceil_div(tile_count_, std::max(kBlockBytes / tile_bytes, 8));
-    const int panels = ceil_div(matrix_.outputs, matrix_.gated ? kStrip : kPanel);
-    with_reader(matrix_, [&](auto reader) {
-      threads.for_each(blocks * panels, [&](int task) {
-        const int block = task / panels;
-        multiply_panel<decltype(reader)>(task % panels, tile_count_ * block / blocks,
-                                         tile_count_ * (block + 1) / blocks);
+    threads.for_each(tasks, [&](int task) {
+      const Linear& linear = owner(task, &Linear::first_task_);
+      with_reader(linear.matrix_, [&](auto reader) {
+        linear.multiply_block<decltype(reader)>(task - linear.first_task_);
       });
     });
   }
@@ -67,11 +80,25 @@ class Linear {
   int rows_in(int tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
   Element* tile_at(size_t tile) const { return tiles_ + tile * groups_ * kTileGroup; }
 
+  int panels() const { return ceil_div(matrix_.outputs, matrix_.gated ? kStrip : kPanel); }
+
+  // A block of tiles stays in the L2 cache while every panel passes over it.
+  int blocks() const {
+    const int tile_bytes = groups_ * kTileGroup * sizeof(Element);
+    return ceil_div(tile_count_, std::max(kBlockBytes / tile_bytes, 8));
+  }
+
+  void encode_tile(int tile) const {
+    for (int i = 0; i < rows_in(tile); i++)
+      encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
+    if (uses_winograd()) row_corrections(tile_at(tile), groups_, corrections_ + tile * kTileRows);
+  }
+
   void encode_input(size_t row, Element* to) const {
     const int width = matrix_.inputs;
     for (int group = ceil_div(width, kGroup); group < groups_; group++)
       std::fill_n(to + group * kTileGroup, kGroup, 0);
-    const float* x = input_ + row * width;
+    const float* x = input_ + (sources_ ? sources_[row] : row) * width;
     if (!norm_.weight) {
       scales_[row] = encode_row(x, width, to, kTileGroup, kLargestFactor);
       return;
@@ -82,6 +109,13 @@ class Linear {
       store(weighted + i, load_within(x, i, width) * load_within(norm_.weight, i, width));
     scales_[row] = encode_row(weighted, width, to, kTileGroup, kLargestFactor) *
                    inverse_rms(x, width, norm_.epsilon);
+  }
+
+  template <class Reader>
+  void multiply_block(int task) const {
+    const int block = task / panels();
+    multiply_panel<Reader>(task % panels(), tile_count_ * block / blocks(),
+                           tile_count_ * (block + 1) / blocks());
   }
 
   template <class Reader>
@@ -174,10 +208,12 @@ class Linear {
   const Norm norm_;
   const Gate gate_;
   const float* const input_;
+  const int* const sources_;
   const float* const residual_;
   float* const out_;
   const int rows_, groups_, tile_count_;
   const int tile_rows_;  // Tiles are equally tall, so that each has the same time to prefetch.
+  int first_tile_ = 0, first_task_ = 0;  // Among those of all the multiplies that run together.
   Element* tiles_ = nullptr;
   float* scales_ = nullptr;
   uint32_t* corrections_ = nullptr;

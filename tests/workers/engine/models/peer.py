@@ -18,15 +18,17 @@ def save_tiny(folder, family="llama", shard_size="1GB", **settings):
 
 def save_randomized(model, folder, shard_size="1GB"):
     torch.manual_seed(0)
-    for name, parameter in model.named_parameters():  # Biases start at zero, and norms at one.
-        mean = -2.0 if name.endswith("dt_bias") else float("norm" in name)
+    for name, parameter in model.named_parameters():  # Biases and gains start as constants.
+        mean = parameter.mean().item() if "norm" in name else -2.0 * name.endswith("dt_bias")
         torch.nn.init.normal_(parameter, mean, std=0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
 def their_logits(folder, tokens=TOKENS, last=4):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     with torch.inference_mode():
         return model(torch.tensor(tokens)[None], logits_to_keep=last, use_cache=False).logits[0]
 

@@ -33,8 +33,13 @@ def test_sizes_are_known_before_loading(model_folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_predicts_its_weights_and_slots(tmp_path, family):
     model = load_model(save_chat_model(tmp_path, family), threads=1, device="cpu")
-    config, tensors = model.config, load_file(tmp_path / "model.safetensors").values()
-    matrices = sum(tensor.nbytes for tensor in tensors if tensor.dim() == 2)
+    config, tensors = model.config, load_file(tmp_path / "model.safetensors")
+    small = ("conv1d", "in_proj_a", "in_proj_b", "shared_expert_gate")
+    matrices = sum(
+        tensor.nbytes
+        for name, tensor in tensors.items()
+        if tensor.dim() > 1 and name.split(".")[-2] not in small
+    )
     assert config.weight_bytes("float32", device="cuda") == matrices
     assert config.weight_bytes("float32", device="cpu") >= matrices  # Packing pads them.
     pools = model.new_pools(dict.fromkeys(config.shapes, 32))
@@ -77,7 +82,10 @@ def test_quantized_slots_have_a_format_of_their_own(folder):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("granite", {"num_local_experts": 64}, "mixture of experts .* vllm runtime"),
+        ("mixtral", {"num_experts_per_tok": 6}, "not to 6 of 5"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "cannot share 3 key heads"),
+        ("qwen3_5", {"partial_rotary_factor": 0.2}, "an even part of a head of 16, not 3"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must hold"),
         ("granite", {"layer_types": ["mamba"]}, "layer_types must name 3"),
         ("granite", {"mamba_n_heads": 7}, "7 Mamba heads"),
         ("granite", {"time_step_limit": [0, 1]}, "time_step_limit"),

@@ -7,10 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from tests.workers.engine.models.peer import our_logits, save_randomized, save_tiny, their_logits
-from tests.workers.engine.models.tiny import FAMILIES, SIZES, edit_config, save_chat_model
+from tests.workers.engine.models.tiny import EXPERTS, FAMILIES, SIZES, edit_config, save_chat_model
 from workers.engine.models import load_model
 
 LLAMA3 = {
@@ -56,6 +61,22 @@ VARIANTS = {
         "tie_word_embeddings": True,
     },
     "granite without attention": {"family": "granite", "layer_types": ["mamba"] * 3},
+    "granite with experts": {"family": "granite", **EXPERTS},
+    "granite moe with a shared expert": {
+        "family": "granite_moe",
+        "model_type": "granitemoeshared",
+        "shared_intermediate_size": 33,
+    },
+    "qwen3 moe with a dense layer, and shares of all experts": {
+        "family": "qwen3_moe",
+        "mlp_only_layers": [0],
+        "norm_topk_prob": False,
+    },
+    "qwen3.5 with yarn and biases": {
+        "family": "qwen3_5",
+        "rope_parameters": YARN | {"rope_theta": 5e2, "partial_rotary_factor": 0.5},
+        "attention_bias": True,
+    },
 }
 
 
@@ -93,6 +114,25 @@ def test_the_language_model_of_a_gemma_that_also_reads_images(tmp_path):
     assert_agrees(save_randomized(Gemma3ForConditionalGeneration(config), tmp_path))
 
 
+@pytest.mark.parametrize(("family", "tied"), [("qwen3_5", True), ("qwen3_5_moe", False)])
+def test_the_language_model_of_a_qwen_that_also_reads_images(tmp_path, family, tied):
+    text = SIZES | FAMILIES[family] | {"vocab_size": 101, "tie_word_embeddings": tied}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    config = AutoConfig.for_model(
+        family, text_config=text, vision_config=vision, tie_word_embeddings=tied
+    )
+    assert_agrees(save_randomized(AutoModelForImageTextToText.from_config(config), tmp_path))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen3_5_moe"])
+def test_experts_that_are_stacked_in_one_tensor(tmp_path, family):
+    folder = save_chat_model(tmp_path, family)
+    assert any(
+        name.endswith("experts.down_proj") for name in load_file(folder / "model.safetensors")
+    )
+    assert_agrees(folder)
+
+
 def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
     path = save_tiny(tmp_path, tie_word_embeddings=True) / "model.safetensors"
     tensors = load_file(path)
@@ -112,7 +152,7 @@ def test_a_checkpoints_own_head_is_used_though_the_config_ties_it(tmp_path, diff
     assert assert_agrees(tmp_path).config.tied_embeddings != differs
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "granite"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "granite", "qwen3_5_moe"])
 def test_without_a_compiler(tmp_path, monkeypatch, family):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     assert "torch on cpu" in assert_agrees(save_tiny(tmp_path, family)).backend

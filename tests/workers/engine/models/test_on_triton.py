@@ -19,6 +19,12 @@ SETTINGS = {
     "mistral": {"num_hidden_layers": 1, "sliding_window": 5},
     "gemma3": {"num_hidden_layers": 2, "sliding_window": 5},
     "granite": {"num_hidden_layers": 2, "layer_types": ["attention", "mamba"], "mamba_n_heads": 3},
+    "qwen3_5_moe": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_value_heads": 2,
+        "shared_expert_intermediate_size": 16,
+    },
 }
 # Chunks as (sequence, start, end, logits). The steps are padded to 16 rows, then to 4.
 STEPS = [[(0, 0, 10, 2), (1, 0, 1, 0)], [(1, 1, 3, 1), (0, 10, 11, 1)]]

@@ -99,6 +99,37 @@ PUBLISHED = {
         *(3.88, 131_072, 1024),
     ),
     "granite-4.0-h-micro": (GRANITE, 3.19, 131_072, None),
+    "granite-3.1-1b-a400m": (
+        named("GraniteMoeForCausalLM", "granitemoe")
+        | sized(49_155, 1024, 512, 24, 16, kv_heads=8, longest=131_072, tie_word_embeddings=True)
+        | {"num_local_experts": 32, "num_experts_per_tok": 8, "rope_theta": 1.5e6},
+        *(1.33, 131_072, None),
+    ),
+    "Mixtral-8x7B": (
+        named("MixtralForCausalLM", "mixtral")
+        | sized(32_000, 4096, 14_336, 32, 32, kv_heads=8, longest=32_768, num_local_experts=8),
+        *(46.70, 32_768, None),
+    ),
+    "Qwen3-30B-A3B": (
+        named("Qwen3MoeForCausalLM", "qwen3_moe")
+        | sized(151_936, 2048, 6144, 48, 32, kv_heads=4, longest=40_960, head_dim=128)
+        | {"num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
+        *(30.53, 40_960, None),
+    ),
+    "Qwen3.5-35B-A3B": (
+        named("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe")
+        | {
+            "text_config": sized(248_320, 2048, 512, 40, 16, kv_heads=2, longest=262_144)
+            | {"num_experts": 256, "moe_intermediate_size": 512, "full_attention_interval": 4}
+            | {"rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}}
+        },
+        *(34.66, 262_144, None),
+    ),
+    "SmolLM3-3B": (
+        named("SmolLM3ForCausalLM", "smollm3")
+        | sized(128_256, 2048, 11_008, 36, 16, kv_heads=4, longest=65_536, rope_theta=5e6),
+        *(3.08, 65_536, None),
+    ),
 }
 
 
@@ -121,8 +152,8 @@ def test_a_published_config_in_both_spellings(tmp_path, name):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "Gemma2ForCausalLM", "Qwen3Model", "BertModel"],
+    ["Qwen4ForCausalLM", "Gemma2ForCausalLM", "Qwen3Model", "BertModel"],
 )
 def test_another_architecture_is_refused_with_the_list_and_the_way_out(tmp_path, architecture):
-    with pytest.raises(ModelError, match=f"{architecture}.* Qwen3ForCausalLM, Gemma3.* vllm"):
+    with pytest.raises(ModelError, match=f"{architecture}.* Qwen3ForCausalLM, .* vllm"):
         read(tmp_path, QWEN25 | {"architectures": [architecture]})

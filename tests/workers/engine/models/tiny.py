@@ -47,6 +47,27 @@ FAMILIES = {
         "logits_scaling": 1.5,
     },
 }
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+MULTIPLIERS = {key: value for key, value in FAMILIES["granite"].items() if "_multiplier" in key}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+FAMILIES |= {
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "granite3": MULTIPLIERS | {"model_type": "granite"},
+    "granite_moe": MULTIPLIERS | EXPERTS | {"model_type": "granitemoe"},
+    "mixtral": EXPERTS | {"model_type": "mixtral"},
+    "qwen3_moe": QWEN_EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_5": QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": QWEN3_5 | QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+}
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

@@ -27,6 +27,8 @@ def describe(settings: Settings) -> ModelConfig:
     family = FAMILIES[architecture]
     # A model that also reads images keeps its language model's settings apart.
     text = settings.section("text_config") if "text_config" in settings else settings
+    if settings.flag("tie_word_embeddings"):
+        text = Settings(text.values | {"tie_word_embeddings": True})
     return replace(family.describe(architecture, text.over(family.defaults)), fp8=fp8)
 
 

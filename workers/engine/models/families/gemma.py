@@ -9,7 +9,7 @@ from ace_kernels.interface import Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.families.llama import Llama
-from workers.engine.models.layers import Layer, ResidualBlock
+from workers.engine.models.layers import Layer
 from workers.engine.models.rope import Rope, read_rope
 from workers.engine.models.settings import Settings
 
@@ -70,14 +70,11 @@ class Gemma3(Llama[Matrix]):
             for component, rope in ((FULL, full), (WINDOW, sliding))
         }
 
-    def layer(self, name: str, component: str, index: int) -> Layer[Matrix]:
-        def block(before: str, into: Matrix, back: Matrix, after: str) -> ResidualBlock[Matrix]:
-            first, last = (self.norm(f"{name}.{each}_layernorm") for each in (before, after))
-            return ResidualBlock(first, into, back, last)
-
-        mixer, into, back = self.mixer(name, component, index)
-        return Layer(
-            mixer,
-            block("input", into, back, "post_attention"),
-            block("pre_feedforward", *self.feed_forward(name), "post_feedforward"),
-        )
+    def layer(self, name: str, number: int) -> Layer[Matrix]:
+        """In this family, `post_attention_layernorm` is what its name says."""
+        layer = super().layer(name, number)
+        assert layer.feed_forward is not None
+        mixing = replace(layer.mixing, output_norm=layer.feed_forward.norm)
+        before, after = (self.norm(f"{name}.{x}_feedforward_layernorm") for x in ("pre", "post"))
+        feed_forward = replace(layer.feed_forward, norm=before, output_norm=after)
+        return replace(layer, mixing=mixing, feed_forward=feed_forward)

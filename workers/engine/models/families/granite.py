@@ -1,4 +1,4 @@
-"""Granite 4: Mamba-2 layers with a few attention layers among them, and four multipliers."""
+"""Granite: Llama with four multipliers. MoE adds experts, and Granite 4 adds Mamba-2 layers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import torch
 
 from ace_kernels import FULL, STATE, StateShape
-from ace_kernels.interface import Attention, Mamba, Matrix
+from ace_kernels.interface import Mamba, Matrix
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
+from workers.engine.models.experts import ExpertNames, describe_experts
 from workers.engine.models.families.llama import Llama
+from workers.engine.models.layers import Mixer
 from workers.engine.models.rope import Rope
 from workers.engine.models.settings import Settings, invalid
 
@@ -18,9 +20,45 @@ from workers.engine.models.settings import Settings, invalid
 NO_STEP_LIMIT = (None, [0, float("inf")], [0, {"__float__": "Infinity"}])
 
 
-class GraniteHybrid(Llama[Matrix]):
-    model_type = "granitemoehybrid"
+class Granite(Llama[Matrix]):
+    model_type = "granite"
     defaults: ClassVar[dict[str, Any]] = Llama.defaults | {"intermediate_size": 11_008}
+
+    @classmethod
+    def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        return replace(
+            super().describe(architecture, settings),
+            attention_scale=settings.number("attention_multiplier", 1),
+            embedding_scale=settings.number("embedding_multiplier", 1),
+            residual_scale=settings.number("residual_multiplier", 1),
+            logit_scale=1 / settings.number("logits_scaling", 1),
+        )
+
+
+class GraniteMoe(Granite[Matrix]):
+    model_type = "granitemoe"
+    defaults: ClassVar[dict[str, Any]] = Granite.defaults | {"num_experts_per_tok": 2}
+    expert_names = ExpertNames(
+        "block_sparse_moe", "router.layer", ("input_linear.weight", "output_linear.weight")
+    )
+
+    @classmethod
+    def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        config = super().describe(architecture, settings)
+        shared_size = settings.count("shared_intermediate_size", 0, least=0)
+        if settings.count("num_local_experts", 8, least=0) == 0:
+            return replace(config, intermediate_size=settings.count("shared_intermediate_size"))
+        return replace(config, experts=describe_experts(settings, "intermediate_size", shared_size))
+
+    def feed_forward(self, layer: str, inner: int) -> tuple[Matrix, Matrix]:
+        both = {f"{layer}.shared_mlp.input_linear": 2 * inner}
+        gate_up = self.weights.matrix(self.config.hidden_size, both, gated=True)
+        return gate_up, self.output(f"{layer}.shared_mlp.output_linear", inner)
+
+
+class GraniteHybrid(GraniteMoe[Matrix]):
+    model_type = "granitemoehybrid"
+    defaults: ClassVar[dict[str, Any]] = GraniteMoe.defaults | {"shared_intermediate_size": 1024}
     layer_types: ClassVar[dict[str, str]] = {
         "attention": FULL,
         "full_attention": FULL,
@@ -30,23 +68,13 @@ class GraniteHybrid(Llama[Matrix]):
 
     @classmethod
     def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
-        if settings.count("num_local_experts", 8, least=0):
-            raise unsupported("A mixture of experts", "a dense Granite, such as 4.0-h-micro")
         if settings.values.get("time_step_limit") not in NO_STEP_LIMIT:
             raise unsupported("The setting time_step_limit", "a model without it")
         config = super().describe(architecture, settings)
         shapes = dict(config.shapes)
         if STATE in config.layers:
             shapes[STATE] = _state_shape(settings, config.layers.count(STATE))
-        return replace(
-            config,
-            shapes=shapes,
-            intermediate_size=settings.count("shared_intermediate_size", 1024),
-            attention_scale=settings.number("attention_multiplier", 1),
-            embedding_scale=settings.number("embedding_multiplier", 1),
-            residual_scale=settings.number("residual_multiplier", 1),
-            logit_scale=1 / settings.number("logits_scaling", 1),
-        )
+        return replace(config, shapes=shapes)
 
     @classmethod
     def component(cls, settings: Settings, index: int) -> str:
@@ -57,9 +85,7 @@ class GraniteHybrid(Llama[Matrix]):
         rotated = settings.text("position_embedding_type", "nope") == "rope"
         return super().ropes(settings, head_dim) if rotated else {}
 
-    def mixer(
-        self, layer: str, component: str, index: int
-    ) -> tuple[Attention | Mamba, Matrix, Matrix]:
+    def mixer(self, layer: str, component: str, index: int) -> tuple[Mixer, Matrix, Matrix]:
         if component != STATE:
             return super().mixer(layer, component, index)
         name, shape, weights = f"{layer}.mamba", self.config.state, self.weights
@@ -78,12 +104,6 @@ class GraniteHybrid(Llama[Matrix]):
         )
         into = weights.matrix(self.config.hidden_size, {f"{name}.in_proj": shape.projected})
         return mamba, into, self.output(f"{name}.out_proj", shape.inner)
-
-    def feed_forward(self, layer: str) -> tuple[Matrix, Matrix]:
-        name, inner = f"{layer}.shared_mlp", self.config.intermediate_size
-        both = {f"{name}.input_linear": 2 * inner}
-        gate_up = self.weights.matrix(self.config.hidden_size, both, gated=True)
-        return gate_up, self.output(f"{name}.output_linear", inner)
 
 
 def _state_shape(settings: Settings, layers: int) -> StateShape:

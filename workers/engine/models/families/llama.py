@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Generic, Literal
 import torch
 
 from ace_kernels import FULL, WINDOW, AttentionShape
-from ace_kernels.interface import Attention, Mamba, Matrix, Norm
+from ace_kernels.interface import Attention, Matrix, Norm
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
-from workers.engine.models.layers import Decoder, Layer, ResidualBlock
+from workers.engine.models.experts import ExpertNames, read_experts
+from workers.engine.models.layers import Decoder, Layer, Mixer, ResidualBlock
 from workers.engine.models.rope import Rope, read_rope
 from workers.engine.models.settings import Settings, invalid
 from workers.engine.models.weights import Tensors, Weights
@@ -29,6 +30,7 @@ class Llama(Generic[Matrix]):
     activation: Literal["silu", "gelu"] = "silu"
     activation_key = "hidden_act"
     head_norms = False
+    expert_names = ExpertNames()
     # The names of the decoder and of the head, in each kind of checkpoint.
     layouts: tuple[tuple[str, str], ...] = (("model", "lm_head"),)
 
@@ -113,26 +115,27 @@ class Llama(Generic[Matrix]):
                 for component, rope in config.ropes.items()
             },
             activation=self.activation,
-            layers=[
-                self.layer(f"{root}.layers.{n}", component, config.layers[:n].count(component))
-                for n, component in enumerate(config.layers)
-            ],
+            layers=[self.layer(f"{root}.layers.{n}", n) for n in range(len(config.layers))],
             final_norm=replace(final_norm, weight=final_norm.weight * config.logit_scale),
             head=embedding if config.tied_embeddings else weights.table(head, *size),
         )
 
-    def layer(self, name: str, component: str, index: int) -> Layer[Matrix]:
-        """`index` counts within the component."""
-        mixer, into, back = self.mixer(name, component, index)
-        return Layer(
-            mixer,
-            ResidualBlock(self.norm(f"{name}.input_layernorm"), into, back),
-            ResidualBlock(self.norm(f"{name}.post_attention_layernorm"), *self.feed_forward(name)),
-        )
+    def layer(self, name: str, number: int) -> Layer[Matrix]:
+        config, component = self.config, self.config.layers[number]
+        mixer, into, back = self.mixer(name, component, config.layers[:number].count(component))
+        mixing = ResidualBlock(self.norm(f"{name}.input_layernorm"), into, back)
+        norm = self.norm(f"{name}.post_attention_layernorm")
+        feed_forward = routed = None
+        if experts := config.experts_in(number):
+            routed = read_experts(self.weights, config, name, self.expert_names, norm)
+            if experts.shared_size:
+                feed_forward = self.shared_expert(name, norm, experts.shared_size)
+        else:
+            feed_forward = ResidualBlock(norm, *self.feed_forward(name, config.intermediate_size))
+        return Layer(mixer, mixing, feed_forward, routed, number not in config.unrotated_layers)
 
-    def mixer(
-        self, layer: str, component: str, index: int
-    ) -> tuple[Attention | Mamba, Matrix, Matrix]:
+    def mixer(self, layer: str, component: str, index: int) -> tuple[Mixer, Matrix, Matrix]:
+        """The mixer, and the projections into and out of it. `index` counts in the component."""
         name, shape = f"{layer}.self_attn", self.config.attention(component)
         scale = self.config.attention_scale
         if rope := self.config.ropes.get(component):
@@ -152,11 +155,16 @@ class Llama(Generic[Matrix]):
         """The tensors that hold queries, keys and values, in that order, each with its rows."""
         return {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
 
-    def feed_forward(self, layer: str) -> tuple[Matrix, Matrix]:
-        hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        both = {f"{layer}.mlp.gate_proj": inner, f"{layer}.mlp.up_proj": inner}
-        gate_up = self.weights.matrix(hidden, both, gated=True)
-        return gate_up, self.output(f"{layer}.mlp.down_proj", inner)
+    def feed_forward(self, layer: str, inner: int) -> tuple[Matrix, Matrix]:
+        return self.mlp(f"{layer}.mlp", inner)
+
+    def shared_expert(self, layer: str, norm: Norm, inner: int) -> ResidualBlock[Matrix]:
+        return ResidualBlock(norm, *self.feed_forward(layer, inner))
+
+    def mlp(self, name: str, inner: int) -> tuple[Matrix, Matrix]:
+        both = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        gate_up = self.weights.matrix(self.config.hidden_size, both, gated=True)
+        return gate_up, self.output(f"{name}.down_proj", inner)
 
     def output(self, name: str, inputs: int) -> Matrix:
         """A projection back into the residual stream."""

@@ -1,4 +1,4 @@
-// A Mamba-2 layer between its projections: the convolution, the recurrence, and the gated norm.
+// A recurrent layer between its projections: the convolution, the recurrence, and the gated norm.
 //
 // The recurrence runs token by token in float32, so no result depends on where a chunk ends.
 // A layer's state is [heads][state_dim][head_dim], then the last inputs, [taps - 1][channels].
@@ -9,11 +9,39 @@
 #include "norm.h"
 #include "threads.h"
 
-struct Scan {
+// What one token brings to one head, and where its output goes.
+struct Token {
+  const float *x, *b, *c;
+  const float* scalars;  // The head's raw time step. Any beta lies `heads` further on.
+  float step, kept;      // The time step, and the share of the state that it leaves.
+  float* y;
+};
+
+// For some columns of a head's state: state = kept * state + outer(B, written); y += C @ state.
+template <int Vectors>
+ALWAYS_INLINE void write_and_read(const Token& token, float* state, int stride, int rows, int width,
+                                  const Floats (&written)[Vectors], Floats (&y)[Vectors]) {
+  const Floats kept = splat(token.kept);
+  for (int n = 0; n < rows; n++, state += stride) {
+    const Floats b = splat(token.b[n]), c = splat(token.c[n]);
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; v++) {
+      const Floats old = load_within(state, v * kLanes, width);
+      const Floats value = multiply_add(old, kept, written[v] * b);
+      store_within(state, v * kLanes, width, value);
+      y[v] = multiply_add(value, c, y[v]);
+    }
+  }
+}
+
+// The rule, in mamba.h or delta_rule.h, says what a token does to a head's state.
+template <class Rule>
+struct Recurrence {
   const Batch& batch;
   const StatePool& pool;
-  const MambaLayer& mamba;
-  const float* projected;  // Each row: the gate, the channels (x, B, C), a time step for each head.
+  const RecurrentLayer& layer;
+  const float* projected;  // Each row: the gate, the channels (x, B, C), then any time steps.
+  const float* scalars;    // Each row: the heads' time steps, then their betas. Null for Mamba.
   float* out;
 
   void run(Threads& threads, Scratch<float>& scratch) const {
@@ -31,7 +59,9 @@ struct Scan {
     threads.for_each(count * pool.heads, [&](int task) {
       recur(chunks[task / pool.heads], task % pool.heads, convolved);
     });
-    threads.for_each(batch.rows, [&](int row) { gate_and_norm(row); });
+    threads.for_each(batch.rows, [&](size_t row) {
+      Rule::gate_and_norm(pool, layer.norm, input_row(row), out + row * inner());
+    });
   }
 
  private:
@@ -44,24 +74,20 @@ struct Scan {
     float* written;
   };
 
-  // What one token does to one head.
-  struct Update {
-    const float *x, *b, *c;
-    float step, kept, skip;
-    float* y;
-  };
-
   int inner() const { return pool.heads * pool.head_dim; }
   int channels() const { return inner() + 2 * pool.groups * pool.state_dim; }
   size_t matrix_floats() const { return size_t{1} * inner() * pool.state_dim; }
   const float* input_row(size_t row) const {
-    return projected + row * (inner() + channels() + pool.heads);
+    return projected + row * (inner() + channels() + (scalars ? 0 : pool.heads));
+  }
+  const float* scalars_row(size_t row) const {
+    return scalars ? scalars + row * 2 * pool.heads : input_row(row) + inner() + channels();
   }
 
   float* state_at(int slot) const {
     const size_t floats = matrix_floats() + (pool.taps - 1) * channels();
     return slot == kNone ? nullptr
-                         : pool.storage + (size_t{1} * slot * pool.layers + mamba.layer) * floats;
+                         : pool.storage + (size_t{1} * slot * pool.layers + layer.layer) * floats;
   }
 
   void convolve(const Chunk& chunk, int first, float* convolved) const {
@@ -76,10 +102,10 @@ struct Scan {
     for (int row = chunk.first; row < chunk.end; row++) {
       Floats sums[kSlabChannels / kLanes];
       for (int i = 0; i < width; i += kLanes)
-        sums[i / kLanes] = load_within(mamba.conv_bias + first, i, width);
+        sums[i / kLanes] = load_within(layer.conv_bias + first, i, width);
       for (int tap = 0; tap <= past; tap++) {
         const float *inputs = inputs_at(row - past + tap),
-                    *weights = mamba.taps + tap * all + first;
+                    *weights = layer.taps + tap * all + first;
         for (int i = 0; i < width; i += kLanes)
           sums[i / kLanes] = multiply_add(load_within(inputs, i, width),
                                           load_within(weights, i, width), sums[i / kLanes]);
@@ -104,57 +130,16 @@ struct Scan {
     for (size_t row = chunk.first; row < static_cast<size_t>(chunk.end); row++) {
       const float* x = convolved + row * channels();
       const float* b = x + inner() + group * pool.state_dim;
-      const float raw = input_row(row)[inner() + channels() + head] + mamba.dt_bias[head];
+      const float* own = scalars_row(row) + head;
+      const float raw = *own + layer.dt_bias[head];
       const float step = raw > 20 ? raw : std::log1p(std::exp(raw));
-      const Update update = {x + head * dim,
-                             b,
-                             b + pool.groups * pool.state_dim,
-                             step,
-                             std::exp(step * mamba.decay[head]),
-                             mamba.skip[head],
-                             out + row * inner() + head * dim};
+      const Rule rule(pool, layer, head,
+                      {x + head * dim, b, b + pool.groups * pool.state_dim, own, step,
+                       std::exp(step * layer.decay[head]), out + row * inner() + head * dim});
       int at = 0;
       for (; at + kWideVectors * kLanes <= dim; at += kWideVectors * kLanes)
-        apply<kWideVectors>(update, state, at, kWideVectors * kLanes);
-      for (; at < dim; at += kLanes) apply<1>(update, state, at, dim - at);
+        rule.template apply<kWideVectors>(state, at, kWideVectors * kLanes);
+      for (; at < dim; at += kLanes) rule.template apply<1>(state, at, dim - at);
     }
-  }
-
-  // Updates the state's columns from `at`, of which there are at least `width`.
-  template <int Vectors>
-  ALWAYS_INLINE void apply(const Update& update, float* state, int at, int width) const {
-    const int dim = pool.head_dim, state_dim = pool.state_dim;
-    const Floats kept = splat(update.kept);
-    Floats stepped[Vectors], y[Vectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; v++) {
-      const Floats x = load_within(update.x + at, v * kLanes, width);
-      stepped[v] = x * update.step;
-      y[v] = x * update.skip;
-    }
-    state += at;
-    for (int n = 0; n < state_dim; n++, state += dim) {
-      const Floats b = splat(update.b[n]), c = splat(update.c[n]);
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; v++) {
-        const Floats old = load_within(state, v * kLanes, width);
-        const Floats value = multiply_add(old, kept, stepped[v] * b);
-        store_within(state, v * kLanes, width, value);
-        y[v] = multiply_add(value, c, y[v]);
-      }
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; v++) store_within(update.y + at, v * kLanes, width, y[v]);
-  }
-
-  void gate_and_norm(size_t row) const {
-    const int width = inner(), part = width / pool.groups;
-    float* y = out + row * width;
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats gate = load_within(input_row(row), i, width);
-      store_within(y, i, width, load_within(y, i, width) * times_sigmoid(gate, gate));
-    }
-    for (int at = 0; at < width; at += part)
-      normalize(y + at, part, {mamba.norm.weight + at, mamba.norm.epsilon}, nullptr, y + at);
   }
 };
