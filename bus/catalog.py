@@ -69,6 +69,7 @@ class Destination(Struct, frozen=True, kw_only=True):
     name: str
     endpoints: tuple[str, ...] = ()
     hosted: bool = False  # its endpoints are the engines of the deployment of the same name
+    may_sleep: bool = False  # that deployment has `idle_seconds`
     engine: str = "auto"
     encrypted_api_key: str = ""
     encrypted_headers: str = ""  # JSON: values by name
@@ -133,6 +134,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     runtime: str = "ace"
     program_options: ProgramOptions = ProgramOptions()
     role: Role = "both"  # steers the gateway; any engine can do either
+    idle_seconds: int | None = None  # without a request, before it sleeps. None: never
+    needed_bytes: int = 0  # on each of its devices; 0 while it is not known
     deployment_uid: str = ""  # tells its deployment from a deleted one of the same name
 
     @property

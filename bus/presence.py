@@ -9,7 +9,7 @@ from bus.catalog import Priority
 
 CPU = "cpu"  # the name of the one device of a worker that offers no GPU
 
-EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
+EngineState = Literal["starting", "downloading", "loading", "ready", "stopping", "asleep", "failed"]
 
 
 class EngineFigures(Struct, frozen=True, kw_only=True):
@@ -51,6 +51,8 @@ class HostedEngine(Struct, frozen=True, kw_only=True):
     runtime: str = "ace"
     threads: int = 0  # its share of the cores when it started; 0 while it cannot start
     crashes: int = 0
+    cannot_start: bool = False  # a start has failed, and none has succeeded since
+    may_start: bool = True  # False in the pause after a failure, in which no request starts it
 
 
 class EngineLog(Struct, frozen=True):
@@ -150,3 +152,16 @@ class GatewayHeartbeat(Struct, frozen=True, kw_only=True):
     endpoints: tuple[EndpointStatus, ...] = ()
     queues: tuple[QueueStatus, ...] = ()  # only those in which something waits
     at: float = field(default_factory=time.time)  # by its own clock
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    """One gateway's requests for a deployment that may sleep. Probes and pins are no requests."""
+
+    destination: str
+    idle_seconds: float | None = None  # 0 while one runs or waits. None: it has had none
+    awaited: str = ""  # the replica that should wake for those that wait
+    in_use: tuple[str, ...] = ()  # the replicas on which it has a request, or that it routes to
+
+
+class GatewayDemand(Struct, frozen=True):
+    destinations: tuple[Demand, ...] = ()

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from bus.cache import EngineCommand, FinishedRequest, Flush, IndexEvent, TreeReport
 from bus.catalog import Catalog
 from bus.misses import MissEvidence, Verdict
-from bus.presence import EngineLog, GatewayHeartbeat, WorkerHeartbeat
+from bus.presence import EngineLog, GatewayDemand, GatewayHeartbeat, WorkerHeartbeat
 from bus.usage import UsageRecord
 
 T = TypeVar("T")
@@ -53,6 +53,7 @@ USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, ma
 
 WORKERS = Heartbeats("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
 GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
+DEMAND = Heartbeats("ace:demand", GatewayDemand, lifetime_seconds=5)  # small: workers read it often
 
 LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by `log_name`
 

@@ -8,6 +8,7 @@ _IN_OUR_WORDS = (
     "no_endpoint",
     "rate_limit_exceeded",
     "request_too_large",
+    "wake_failed",
 )
 
 

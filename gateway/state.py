@@ -11,7 +11,7 @@ from msgspec import structs
 
 from bus.cache import IndexEvent
 from bus.catalog import Catalog
-from bus.presence import EndpointLoad, EndpointStatus, GatewayHeartbeat
+from bus.presence import EndpointLoad, EndpointStatus, GatewayHeartbeat, QueueStatus
 from bus.secret import Secret
 from gateway.dialects import GENERIC
 from gateway.endpoints.endpoint import Endpoint
@@ -28,6 +28,7 @@ from gateway.telemetry.miss_buffer import MissEvidenceBuffer
 from gateway.telemetry.refusals import RefusalSampler
 from gateway.telemetry.usage import UsageBuffer
 from gateway.waiting import Queues
+from gateway.waiting.sleep import SleepingModels
 
 MAX_UNSENT_EVENTS = 5_000
 
@@ -43,6 +44,7 @@ class GatewayState:
         self.index = Index()
         self.in_flight = InFlight(self.name)
         self.queues = Queues(self.endpoints, self._cache_room, self.publish_event)
+        self.sleeping = SleepingModels(self.endpoints)
         self.uploads = Uploads()
         self.usage = UsageBuffer(self.name)
         self.refusals = RefusalSampler(self.usage.add)
@@ -71,7 +73,14 @@ class GatewayState:
 
     def update_queues(self) -> None:
         if self.routing_table:
-            self.queues.update(self.routing_table.destinations.values())
+            destinations = self.routing_table.destinations.values()
+            self.queues.update(destinations)
+            self.sleeping.update(destinations, self.queues.is_stopping)
+
+    def queue_statuses(self) -> list[QueueStatus]:
+        now, held = time.monotonic(), self.sleeping.held
+        queues = self.queues.destinations.items()
+        return [queue.status(name, now, held.get(name, ())) for name, queue in queues]
 
     def heartbeat(self) -> GatewayHeartbeat:
         queues, now = self.queues.destinations, time.monotonic()
@@ -93,9 +102,7 @@ class GatewayState:
             name=self.name,
             catalog_version=self._catalog_version,
             endpoints=tuple(map(status, self.endpoints)),
-            queues=tuple(
-                queue.status(name, now) for name, queue in queues.items() if queue.waiters
-            ),
+            queues=tuple(each for each in self.queue_statuses() if each.waiting),
         )
 
     def endpoints_needing_snapshot(self) -> list[str]:

@@ -11,13 +11,14 @@ from msgspec import structs
 
 from bus.cache import Load, SendSnapshot
 from bus.link import BusError, Link
-from bus.presence import WorkerHeartbeat
-from bus.topics import CATALOG, COMMANDS, GATEWAYS, INDEX, WORKERS
+from bus.presence import GatewayDemand, WorkerHeartbeat
+from bus.topics import CATALOG, COMMANDS, DEMAND, GATEWAYS, INDEX, WORKERS
 from gateway.state import GatewayState
 from gateway.telemetry import refusals
 
 RETRY_SECONDS = 0.25
 HEARTBEAT_SECONDS = 0.4
+DEMAND_PAUSE = 0.05
 QUEUE_UPDATE_SECONDS = 0.25
 USAGE_SECONDS = 0.5
 USAGE_PAUSE = 0.05  # between deliveries; a gateway that is killed takes this much usage with it
@@ -55,6 +56,7 @@ class Sync:
             (state.endpoints.follow_dns, RETRY_SECONDS),
             (self._publish_events, RETRY_SECONDS),
             (self._exchange_heartbeats, HEARTBEAT_SECONDS),
+            (self._announce_demand, DEMAND_PAUSE),
             (self._deliver_usage, USAGE_PAUSE),
             (state.refusals.flush, refusals.FLUSH_SECONDS),
             (lambda: state.miss_evidence.deliver(self._link), USAGE_SECONDS),
@@ -76,6 +78,7 @@ class Sync:
                 await self._state.miss_evidence.deliver(self._link)
                 await self._publish()
                 await self._link.withdraw(GATEWAYS, self._state.name)
+                await self._link.withdraw(DEMAND, self._state.name)
         except (BusError, TimeoutError):
             if kept := self._state.usage.kept:
                 log.warning("Redis is away, so up to %d usage records end here.", kept)
@@ -143,6 +146,15 @@ class Sync:
 
     async def _update_queues(self) -> None:
         self._state.update_queues()
+
+    async def _announce_demand(self) -> None:
+        sleeping = self._state.sleeping
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                await sleeping.needs_publish.wait()
+        sleeping.needs_publish.clear()
+        if sleeping.may_sleep:
+            await self._link.announce(DEMAND, self._state.name, GatewayDemand(sleeping.demand()))
 
     async def _deliver_usage(self) -> None:
         usage = self._state.usage

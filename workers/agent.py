@@ -16,7 +16,9 @@ from bus.presence import EngineLog, WorkerHeartbeat
 from bus.runtimes import ACE
 from bus.secret import Secret
 from bus.topics import CATALOG, LOGS, WORKERS
-from workers.machine.devices import Devices, count_cores, least_used
+from workers.allocation import plan
+from workers.demand import FleetDemand
+from workers.machine.devices import Devices, count_cores
 from workers.machine.kv_folders import KvFolders, has_disk_tier
 from workers.machine.ports import authority
 from workers.machine.unique_name import report_duplicate_name
@@ -26,6 +28,8 @@ from workers.settings import WorkerSettings
 from workers.supervisor import EngineSupervisor
 
 _HEARTBEAT_SECONDS = 1.0
+_ALLOCATE_SECONDS = 0.2
+_READ_SECONDS = 1.0  # of the devices, which are also read whenever an engine starts or ends
 _RESEND_LOG_SECONDS = 30.0  # an unchanged log is sent again, in case Redis has lost it
 
 
@@ -40,6 +44,7 @@ class WorkerAgent:
         self._cores = count_cores()
         self._runtimes = (*([ACE] if find_spec("torch") else []), *settings.executables)
         self._context = WorkerContext(Children(), link, secret, settings.executables, self._devices)
+        self._demand = FleetDemand(link)
         self._engines: dict[str, EngineSupervisor] = {}
         self._logs_sent: dict[EngineSupervisor, tuple[int, float]] = {}  # log version, time sent
         self._changed = asyncio.Event()
@@ -48,7 +53,7 @@ class WorkerAgent:
 
     async def run(self, until: asyncio.Event) -> None:
         async with self._context.children, asyncio.TaskGroup() as tasks:
-            loops = (self._follow_catalog, self._announce, self._read_devices)
+            loops = (self._follow_catalog, self._announce, self._follow_demand)
             jobs = [tasks.create_task(loop()) for loop in loops]
             jobs.append(tasks.create_task(report_duplicate_name(self._link, self.heartbeat)))
             await until.wait()
@@ -79,38 +84,87 @@ class WorkerAgent:
                 return True
             was_ready = engine.status.state == "ready"
             await engine.stop()
-            engine.start()
+            engine.request_start()
+            self._allocate()
         if was_ready:
             await engine.settled.wait()
         return not was_ready or engine.status.state == "ready"
 
     async def _follow_catalog(self) -> None:
         async for catalogs in self._link.follow(CATALOG, replay=True):
-            self.catalog = catalogs[-1]
+            is_first, self.catalog = self.catalog is None, catalogs[-1]
             mine = [each for each in self.catalog.placements if each.worker == self._name]
             async with self._changing:
-                await self._reconcile({each.name: each for each in mine})
+                await self._reconcile({each.name: each for each in mine}, is_first)
                 await asyncio.to_thread(self._kv_folders.keep_only, mine)
 
-    async def _reconcile(self, wanted: dict[str, Placement]) -> None:
-        """Stops stale engines before starting new ones, so that their memory is free."""
+    async def _reconcile(self, wanted: dict[str, Placement], is_first: bool = False) -> None:
+        """Stops stale engines before starting new ones, so that their memory is free.
+
+        When the worker has just started, models that may sleep displace none: of those that do
+        not fit together, each would be loaded only to make way for the next.
+        """
         stale = [name for name, each in self._engines.items() if not each.runs(wanted.get(name))]
         await asyncio.gather(*(self._engines[name].stop() for name in stale))
         for engine in [self._engines.pop(name) for name in stale]:
             with suppress(BusError):
                 await self._send_log(engine)
             self._logs_sent.pop(engine, None)
-        for name in sorted(wanted.keys() - self._engines.keys()):
-            gpus = wanted[name].program_options.gpus or 1
-            devices = least_used(self._devices.names, self._devices_in_use(), gpus)
-            self._engines[name] = engine = EngineSupervisor(
-                wanted[name], devices, self._context, self._make_launch, self._changed.set
+        for name, placement in sorted(wanted.items()):
+            if name in self._engines:
+                self._engines[name].placement = placement
+                continue
+            engine = EngineSupervisor(
+                placement, self._context, self._make_launch, self._changed.set
             )
-            engine.start()
+            self._engines[name] = engine
+            if not is_first or placement.idle_seconds is None:
+                engine.request_start()
+        self._allocate()
         self._changed.set()
 
+    async def _follow_demand(self) -> None:
+        """Reads devices in a thread, so that a driver that hangs does not stop the heartbeat."""
+        read_at, in_use = 0.0, self._devices_in_use()
+        while True:
+            await asyncio.sleep(_ALLOCATE_SECONDS)
+            placements = [engine.placement for engine in self._engines.values()]
+            await self._demand.read({p.deployment for p in placements if p.idle_seconds})
+            while in_use != self._devices_in_use() or time.monotonic() > read_at + _READ_SECONDS:
+                in_use = self._devices_in_use()
+                await asyncio.to_thread(self._devices.read, in_use)
+                read_at = time.monotonic()
+            self._allocate()
+
+    def _allocate(self) -> None:
+        """Starts the replicas that are wanted and have room, and puts others to sleep."""
+        replicas = [engine.as_replica(self._demand) for engine in self._engines.values()]
+        decided = plan(replicas, list(self._devices.latest.values()))
+        for name, engine in self._engines.items():
+            if name in decided.start:
+                devices = decided.start[name]
+                engine.start(devices, beside_sleepers=self._has_sleepers(devices, beside=engine))
+            elif name in decided.sleep:
+                engine.go_to_sleep(self._demand)
+            elif engine.phase == "down":
+                engine.stay_down(decided.blocked_by.get(name, ()))
+            else:
+                engine.serve_on()
+
+    def _has_sleepers(self, devices: list[str], beside: EngineSupervisor) -> bool:
+        """Whether another deployment, which may sleep, holds one of these devices."""
+        return any(
+            each.phase != "down"
+            and each.placement.idle_seconds is not None
+            and each.placement.deployment != beside.placement.deployment
+            and not set(each.devices).isdisjoint(devices)
+            for each in self._engines.values()
+        )
+
     def _devices_in_use(self) -> list[str]:
-        return [device for engine in self._engines.values() for device in engine.devices]
+        """One entry for each engine that holds a device."""
+        running = (engine for engine in self._engines.values() if engine.phase != "down")
+        return [device for engine in running for device in engine.devices]
 
     def _make_launch(self, engine: EngineSupervisor) -> Launch:
         sharing = [each for each in self._engines.values() if _shares_with(each, engine)]
@@ -135,17 +189,13 @@ class WorkerAgent:
                 f"{error.strerror}. Start it with another --data-dir."
             ) from None
 
-    async def _read_devices(self) -> None:
-        """Reads in a thread, so that a driver that hangs does not stop the heartbeat."""
-        while True:
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
-            await asyncio.to_thread(self._devices.read, self._devices_in_use())
-
     async def _announce(self) -> None:
         while True:
             self._changed.clear()
             with suppress(BusError):
-                await self._link.announce(WORKERS, self._name, self.heartbeat())
+                remembered = await self._link.announce(WORKERS, self._name, self.heartbeat())
+                if self._engines and not remembered:  # Redis has lost the gateways' reports too
+                    self._demand.doubt()
                 await asyncio.gather(*map(self._send_log, self._engines.values()))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
@@ -181,4 +231,6 @@ def _shares_with(other: EngineSupervisor, engine: EngineSupervisor) -> bool:
     One that cannot start takes none, except from a failed sibling: the two may recover together.
     """
     is_sibling = other.placement.deployment == engine.placement.deployment
-    return not other.cannot_start or (is_sibling and engine.cannot_start)
+    if other.cannot_start:
+        return is_sibling and engine.cannot_start
+    return other.phase != "down"

@@ -77,7 +77,7 @@ def check_fleet(state: FleetState) -> Iterator[Finding]:
     for check, (problems, otherwise) in sections.items():
         yield from list(problems) or [ok(check, otherwise)]
     if state.gateways:
-        yield from _endpoints(state.gateways)
+        yield from _endpoints(state.gateways, any(each.may_sleep for each in catalog.destinations))
 
 
 def _gateways(state: FleetState, catalog: Catalog) -> Iterator[Finding]:
@@ -102,7 +102,7 @@ def _workers(state: FleetState, catalog: Catalog) -> Iterator[Finding]:
         detail = f"Engine {engine.name} is {engine.status.state}. {engine.status.detail}".strip()
         if engine.status.state == "failed":
             yield fail("workers", detail, "Its log is on the deployment's page in the console.")
-        elif engine.status.state != "ready":
+        elif engine.status.state not in ("ready", "asleep"):
             yield warn("workers", detail, "Wait for it.")
 
 
@@ -120,7 +120,7 @@ def _clocks(state: FleetState) -> Iterator[Finding]:
             yield fail("clocks", detail, "Run NTP on both: keys, grants and pins expire by it.")
 
 
-def _endpoints(gateways: list[GatewayHeartbeat]) -> Iterator[Finding]:
+def _endpoints(gateways: list[GatewayHeartbeat], may_sleep: bool) -> Iterator[Finding]:
     """Checks the endpoints by what the gateways report, since they must reach them."""
     views: dict[str, dict[str, EndpointStatus]] = defaultdict(dict)
     for gateway in gateways:
@@ -138,7 +138,7 @@ def _endpoints(gateways: list[GatewayHeartbeat]) -> Iterator[Finding]:
             well += 1
     if well:
         yield ok("endpoints", f"Gateways reach {well} of {len(views)}.")
-    elif not views:
+    elif not views and not may_sleep:
         fix = "Add a backend or a deployment in the console."
         yield warn("endpoints", "There is none to route to.", fix)
 

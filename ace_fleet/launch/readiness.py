@@ -58,7 +58,7 @@ async def wait_for_engines(link: Link, worker: str, deployment: str, count: int)
                 progress.end_line()
                 raise click.ClickException(engine.status.detail)
             progress.show(engine)
-        if sum(engine.status.state == "ready" for engine in engines) == count:
+        if sum(engine.status.state in ("ready", "asleep") for engine in engines) == count:
             return
         await asyncio.sleep(_POLL_SECONDS)
 

@@ -147,6 +147,7 @@ def _destination(destination: models.Destination) -> wire.Destination:
         name=destination.name,
         endpoints=tuple(destination.endpoints),
         hosted=destination.hosted,
+        may_sleep=destination.hosted and destination.deployment.idle_seconds is not None,
         engine=destination.engine,
         encrypted_api_key=destination.encrypted_api_key,
         encrypted_headers=destination.encrypted_headers,
@@ -172,6 +173,8 @@ def placements(deployment: models.Deployment) -> list[wire.Placement]:
             runtime=deployment.runtime,
             program_options=msgspec.convert(options, wire.ProgramOptions),
             role=deployment.role(replica),
+            idle_seconds=deployment.idle_seconds,
+            needed_bytes=deployment.needed_bytes,
             deployment_uid=deployment.uid,
         )
         for replica, worker in enumerate(deployment.placed_on)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from bus.catalog import Catalog, DevKey, Rule
-from fleet.endpoints.status import Endpoint
+from fleet.endpoints.status import Presence, endpoints, sleeping_destinations
 from fleet.models import RoutingRule
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable, in_order
@@ -30,18 +30,19 @@ class Preview:
     refusal: str = ""  # what the gateway would answer instead
 
 
-def preview(catalog: Catalog, key: DevKey, model: str, endpoints: list[Endpoint]) -> Preview:
+def preview(catalog: Catalog, key: DevKey, model: str, presence: Presence) -> Preview:
     if key.expires_at is not None and key.expires_at <= time.time():
         return Preview(refusal="This key has expired.")
     try:
         rules = in_order(RoutingTable(catalog).rules(key, model), conversation=b"")
     except ApiError as error:
         return Preview(refusal=error.message)
+    known, sleeping = endpoints(presence), sleeping_destinations(presence)
     routable = {
-        rule: [each for each in endpoints if each.destination == rule.destination and each.routable]
+        rule: [each for each in known if each.destination == rule.destination and each.routable]
         for rule in rules
     }
-    share_of = shares([rule for rule in rules if routable[rule]])
+    share_of = shares([rule for rule in rules if routable[rule] or rule.destination in sleeping])
     steps = [
         RouteChoice(
             rule.id,

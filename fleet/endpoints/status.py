@@ -20,7 +20,17 @@ UNCHECKED = "No gateway has checked it yet."
 NO_REDIS = "Control cannot reach Redis, so its state is not known."
 
 _LABELS = {"unauthorized": "Key refused", "missing_model": "Model missing"}
-_WORST_FIRST = ("failed", "pending", "starting", "downloading", "loading", "stopping", "ready")
+_WORST_FIRST = (
+    "failed",
+    "pending",
+    "starting",
+    "downloading",
+    "loading",
+    "stopping",
+    "ready",
+    "asleep",
+)
+_ON_DEMAND = ("asleep", "stopping", "starting", "downloading", "loading")
 
 
 @dataclass(frozen=True)
@@ -231,8 +241,15 @@ def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
 
 
 def overall_state(replicas: Iterable[Replica]) -> str:
-    """A deployment is ready only when all its replicas are."""
+    """A deployment is ready only when all its replicas are, except those that sleep."""
     return min((replica.state for replica in replicas), key=_WORST_FIRST.index, default="stopped")
+
+
+def sleeping_destinations(presence: Presence) -> set[str]:
+    """The deployments for which a request waits, if they have no endpoint, until they are up."""
+    waking = {each.deployment for each in presence.engines() if each.status.state in _ON_DEMAND}
+    may_sleep = Deployment.objects.exclude(idle_seconds=None).exclude(replicas=0)
+    return waking.intersection(may_sleep.values_list("destination__name", flat=True))
 
 
 def find_endpoint(endpoint_id: str) -> Endpoint:

@@ -358,6 +358,11 @@ class Migration(migrations.Migration):
             field=models.TextField(blank=True, default=""),
         ),
         migrations.AddField(
+            model_name="deployment",
+            name="idle_seconds",
+            field=models.PositiveIntegerField(null=True),
+        ),
+        migrations.AddField(
             model_name="deployment", name="resolved", field=models.JSONField(default=dict)
         ),
         migrations.CreateModel(

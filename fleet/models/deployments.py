@@ -20,6 +20,7 @@ class Deployment(models.Model):
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
     options = models.JSONField(default=dict)  # see fleet.serializers.options
     resolved = models.JSONField(default=dict)  # what control worked out from the model's files
+    idle_seconds = models.PositiveIntegerField(null=True)  # before it sleeps; None: never
     placed_on = models.JSONField(default=list)  # the worker of each replica that has one
     made_by_up = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)

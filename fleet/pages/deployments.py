@@ -62,6 +62,13 @@ _OPTIONS = (
     Input("eager", "Skip compilation", "Starts sooner, and runs slower.", "checkbox"),
 )
 _OPTION_NAMES = [option.name for option in _OPTIONS]
+_IDLE_SECONDS = Input(
+    "idle_seconds",
+    "Sleep after",
+    "Seconds with no request. The next one wakes it, and it takes turns with other models.",
+    "number",
+    "Never",
+)
 _REPLICAS = Input("replicas", "Replicas", "A GPU each, or a share of the cores.", "number", "1")
 
 
@@ -222,6 +229,7 @@ class DeploymentEditor(Editor):
             Input("model", "Model", source, "text", "HuggingFaceTB/SmolLM2-360M-Instruct", True),
             Input("runtime", "Runtime", "A worker must allow it.", "select", choices=runtimes),
             _REPLICAS,
+            _IDLE_SECONDS,
             Input("worker", "Worker", kind="select", choices=workers),
             *_OPTIONS,
         ]

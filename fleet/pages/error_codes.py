@@ -44,8 +44,8 @@ ERROR_CODES = {
     ),
     "queue_timeout": Wording(
         "Waited too long",
-        "No place came free within the destination's longest wait. Add an engine, or let the "
-        "rule overflow to a fallback.",
+        "No place came free, or the model did not wake, within the destination's longest wait. "
+        "Add an engine, or let the rule overflow to a fallback.",
     ),
     "queue_full": Wording(
         "Queue full", "The key's waiting requests already took their share of the gateway's memory."
@@ -57,6 +57,10 @@ ERROR_CODES = {
         "No endpoint",
         "Every endpoint for this model was down, draining or starting. "
         "The model's page shows their state.",
+    ),
+    "wake_failed": Wording(
+        "Wake failed",
+        "The model was asleep, and its engine failed to start. The deployment's page says why.",
     ),
     "engine_error": Wording(
         "Engine error",

@@ -18,8 +18,11 @@ _LABELS = {  # worst first
     "down": "Not serving",
     "degraded": "Partly serving",
     "checking": "Checking",
+    "waking": "Waking",
     "healthy": "Serving",
+    "asleep": "Asleep",
 }
+_WELL = ("waking", "healthy", "asleep")
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ class Route:
 
     @property
     def state(self) -> str:
-        if any(step.share and step.status.serving for step in self.steps):
-            whole = all(step.status.state == "healthy" for step in self.steps)
-            return "healthy" if whole else "degraded"
+        taken = [s.status for s in self.steps if s.share and (s.status.serving or s.status.wakes)]
+        if taken:
+            if any(step.status.state not in _WELL for step in self.steps):
+                return "degraded"
+            return min((status.state for status in taken), key=_WELL.index)
         return "checking" if any(s.status.state == "checking" for s in self.steps) else "down"
 
     @property
@@ -56,7 +61,7 @@ class ModelStatus:
     @property
     def state(self) -> str:
         states = {route.state for route in self.routes}
-        if "down" in states and states & {"healthy", "degraded"}:
+        if "down" in states and states & {*_WELL, "degraded"}:
             return "degraded"
         return min(states, key=list(_LABELS).index, default="down")
 
@@ -85,7 +90,13 @@ class ModelStatus:
 
     @property
     def queued(self) -> int:
-        return sum(endpoint.queued for endpoint in self.endpoints)
+        steps = (step for route in self.routes for step in route.steps)
+        held = {step.status.destination.pk: step.status.held for step in steps}
+        return sum(endpoint.queued for endpoint in self.endpoints) + sum(held.values())
+
+    @property
+    def is_well(self) -> bool:
+        return self.state in _WELL
 
 
 def aliases_with_rules() -> QuerySet[ModelAlias]:
@@ -109,7 +120,11 @@ def _routes(alias: ModelAlias, destinations: dict[int, DestinationStatus]) -> li
 
 
 def _route(rules: dict[RoutingRule, DestinationStatus]) -> Route:
-    usable = [rule for rule, status in rules.items() if any(e.routable for e in status.endpoints)]
+    usable = [
+        rule
+        for rule, status in rules.items()
+        if status.wakes or any(each.routable for each in status.endpoints)
+    ]
     share_of, first = shares(usable), next(iter(rules))
     audience = f"tenant {first.tenant}" if first.tenant else "everyone"
     return Route(

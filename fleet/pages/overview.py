@@ -71,7 +71,7 @@ def models(request: HttpRequest) -> HttpResponse:
 def _models() -> list[ModelStatus]:
     """The first few models, beginning with those that are not fully serving."""
     found = model_statuses(aliases_with_rules())
-    return sorted(found, key=lambda model: model.state == "healthy")[:_MODELS_SHOWN]
+    return sorted(found, key=lambda model: model.is_well)[:_MODELS_SHOWN]
 
 
 def _breakdown(request: HttpRequest, report: Report) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fleet.clients.bus import fleet_secret
 from fleet.endpoints.connection_test import Finding, examine, listed_models
 from fleet.endpoints.engine_kinds import ENGINES
 from fleet.endpoints.route_preview import Preview, preview
-from fleet.endpoints.status import Presence, endpoints
+from fleet.endpoints.status import Presence
 from fleet.serializers.destinations import ApiKey, Headers
 from fleet.serializers.fields import Choice, DevKeyId, EndpointURL, Name, Strict
 from fleet.serializers.warnings import listed
@@ -99,7 +99,7 @@ class PreviewQuerySerializer(Strict):
     def run(self) -> Preview:
         key = catalog_key(self.validated_data["dev_key"])
         model = self.validated_data["model"]
-        return preview(build_catalog(), key, model, endpoints(Presence.now()))
+        return preview(build_catalog(), key, model, Presence.now())
 
 
 @extend_schema_serializer(component_name="Step")

@@ -18,8 +18,22 @@ from fleet.serializers.options import OptionsSerializer, foreign_options, too_fe
 from fleet.serializers.warnings import did_you_mean
 
 MAX_REPLICAS = 256
+MAX_IDLE_SECONDS = 30 * 86_400
 
 _SMALLEST_KV_TOKENS = 16  # one page
+
+
+class IdleSeconds(serializers.IntegerField):
+    def __init__(self) -> None:
+        problem = f"Give whole seconds from 1 to {MAX_IDLE_SECONDS:,}, or none to keep it awake."
+        super().__init__(
+            min_value=1,
+            max_value=MAX_IDLE_SECONDS,
+            allow_null=True,
+            required=False,
+            help_text="After this long with no request, its engines sleep. Null: they never do.",
+            error_messages=dict.fromkeys(("invalid", "min_value", "max_value"), problem),
+        )
 
 
 class ReplicaSerializer(Strict):
@@ -40,6 +54,7 @@ class DeploymentSerializer(Strict):
     replicas = serializers.IntegerField(min_value=0, max_value=MAX_REPLICAS, required=False)
     runtime = Choice(RUNTIMES)
     worker = Name(required=False, allow_blank=True, allow_null=True)
+    idle_seconds = IdleSeconds()
     options = OptionsSerializer(required=False)
     status = serializers.SerializerMethodField()
     engines = serializers.SerializerMethodField()

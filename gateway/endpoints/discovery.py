@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct, structs
 
 from bus.catalog import Catalog, Destination
-from bus.presence import HostedEngine, WorkerHeartbeat
+from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.secret import Secret, SecretError
 from gateway.dialects import DIALECTS, GENERIC, Cloud
 from gateway.dialects.clouds import cloud_at
@@ -68,6 +68,25 @@ def addresses(
         for address in _configured(destination, secret):
             for url in resolved.get(address.url) or (address.url,):
                 yield structs.replace(address, url=url)
+
+
+def placed_engines(
+    catalog: Catalog, workers: Iterable[WorkerHeartbeat]
+) -> dict[str, list[HostedEngine]]:
+    """By deployment. One that a live worker has yet to report counts as starting."""
+    reported = {each.name: {engine.name: engine for engine in each.engines} for each in workers}
+    found: dict[str, list[HostedEngine]] = {}
+    for each in catalog.placements:
+        if each.worker in reported:
+            engine = reported[each.worker].get(each.name) or HostedEngine(
+                name=each.name,
+                deployment=each.deployment,
+                model=each.model,
+                device="",
+                status=EngineStatus(),
+            )
+            found.setdefault(each.deployment, []).append(engine)
+    return found
 
 
 async def resolve(url: str) -> tuple[str, ...]:

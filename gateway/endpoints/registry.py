@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from bus.catalog import Catalog
 from bus.presence import HostedEngine, WorkerHeartbeat
 from bus.secret import Secret
-from gateway.endpoints.discovery import Address, addresses, resolve
+from gateway.endpoints.discovery import Address, addresses, placed_engines, resolve
 from gateway.endpoints.endpoint import Endpoint
 
 DNS_INTERVAL = 5.0
@@ -33,6 +33,7 @@ class Endpoints:
         self._reconciled = asyncio.Event()
         self._current: dict[Address, Endpoint] = {}
         self._by_destination: dict[str, list[Endpoint]] = {}
+        self._replicas: dict[str, list[HostedEngine]] = {}
         self._watchers: dict[Endpoint, asyncio.Future[None]] = {}
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -50,6 +51,19 @@ class Endpoints:
         if len(peers) < 2 or not any(each.lists(model) for each in peers):
             return peers
         return [it for it in peers if it.lists(model) or (it.probed.is_set() and not it.models)]
+
+    def replicas(self, destination: str) -> Sequence[HostedEngine]:
+        """A deployment's engines in any state."""
+        return self._replicas.get(destination, ())
+
+    def replicas_in_use(self, destination: str) -> tuple[str, ...]:
+        """The hosted engines that have a request of this gateway, or may be sent one."""
+        return tuple(
+            each.address.replica
+            for each in self._watchers
+            if each.address.destination == destination
+            and (each.running or (self._current.get(each.address) is each and not each.draining))
+        )
 
     def set_catalog(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -108,6 +122,7 @@ class Endpoints:
             for address in dict.fromkeys(wanted)
         }
         self._by_destination = {}
+        self._replicas = placed_engines(self._catalog, self._workers)
         draining = set(self._catalog.draining)
         placed = {(each.worker, each.name): each.role for each in self._catalog.placements}
         roles, tiers, followed = {}, {}, {}

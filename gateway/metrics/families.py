@@ -1,6 +1,5 @@
 """A gateway's state as Prometheus families. No label's value is a client's choice."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -82,8 +81,7 @@ def _endpoints(state: GatewayState) -> Iterator[Metric]:
 
 
 def _queues(state: GatewayState) -> Iterator[Metric]:
-    queues, now = state.queues, time.monotonic()
-    statuses = [queue.status(name, now) for name, queue in queues.destinations.items()]
+    queues, statuses = state.queues, state.queue_statuses()
     waiting = {
         (each.destination, priority): each.waiting.get(priority, 0)
         for each in statuses

@@ -60,7 +60,8 @@ class Failover:
                 return attempt
         if self._hung_up:
             raise ClientGone
-        raise self._error or self._no_endpoint("none is registered, ready or undrained")
+        error = self._error or self._wait.wake.error()
+        raise error or self._no_endpoint("none is registered, ready or undrained")
 
     def hang_up(self) -> None:
         self._hung_up = True
@@ -184,6 +185,9 @@ class Failover:
 
         route, self._first_route = self._first_route, None
         if not route:
+            route = router.route(request, rules, lambda it: it.is_ready and is_untried(it), tried)
+        while await self._wait.until_awake(rules, route):
+            rules = self._open_rules()
             route = router.route(request, rules, lambda it: it.is_ready and is_untried(it), tried)
         if not route and last_resort:
             # An endpoint's health may be out of date, and trying it costs less than refusing.

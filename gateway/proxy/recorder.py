@@ -42,6 +42,8 @@ class Recorder:
         event = route.event(Dispatched, request, state.name, now)
         state.publish_event(event)
         state.queues.dispatched(event)
+        if not request.only_endpoint:  # a pin's warm-up keeps no model awake
+            state.sleeping.count_running(route.rule.destination, 1)
 
     def first_byte(self, request: ParsedRequest, route: Route) -> None:
         self._state.in_flight.change(route.endpoint.url, 0, -route.uncached_tokens)
@@ -82,6 +84,8 @@ class Recorder:
         if not result.route.endpoint.health.up:
             state.update_queues()  # before its place is given to the next request
         state.queues.answered(event)
+        if not request.only_endpoint:
+            state.sleeping.count_running(result.route.rule.destination, -1)
 
     def release(self, admission: Admission, result: AttemptResult | None, hung_up: bool) -> None:
         """Ends a request's claim on its key's limits, and charges the tokens that it used."""

@@ -12,6 +12,7 @@ from gateway.dialects.dialect import CHAT
 from gateway.endpoints.endpoint import Endpoint
 from gateway.errors import ApiError, ClientGone
 from gateway.proxy.router import Route, Router
+from gateway.proxy.wake import Wake
 from gateway.request import ParsedRequest
 from gateway.state import GatewayState
 from gateway.waiting import Ticket
@@ -32,15 +33,29 @@ class Wait:
         self._state = state
         self._router = router
         self._request = request
+        self.wake = Wake(state, request)
 
     @property
     def destination(self) -> str:
-        return self._ticket.destination if self._ticket else ""
+        return self._ticket.destination if self._ticket else self.wake.destination
 
     @property
     def was_paused(self) -> bool:
         """Whether the queue gave its conversation's room away after the previous turn."""
         return self._ticket is not None and self._ticket.resumes
+
+    async def until_awake(self, rules: list[Rule], route: Route | None) -> bool:
+        """Waits if a rule before `route`'s leads to a sleeping model. Returns whether it did."""
+        rule = self.wake.rule_to_await(rules, route, self.seconds)
+        if rule is None:
+            return False
+        self.close()
+        began = time.monotonic()
+        try:
+            await self.wake.wait(rule, self.seconds)
+        finally:
+            self.seconds += time.monotonic() - began
+        return True
 
     async def until_admitted(
         self, route: Route, rules: list[Rule], eligible: Callable[[Endpoint], bool]
@@ -76,6 +91,7 @@ class Wait:
         return admitted
 
     def hang_up(self) -> None:
+        self.wake.hang_up()
         if self._ticket and self._outcome and not self._outcome.done():
             self._outcome.set_exception(ClientGone())
             self.close()
@@ -148,6 +164,7 @@ class Wait:
         route = self._router.route(
             self._request, later, lambda each: each.is_ready and self._eligible(each), ()
         )
+        self.wake.rule_to_await(later, route, self.seconds)  # asks a fallback that sleeps to start
         if route:
             self._state.counters.overflows += 1
             self._end(route)

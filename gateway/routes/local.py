@@ -29,9 +29,9 @@ class LocalRoutes:
         """The routes that call Redis count against the key's limits."""
         kind, _, name = route.partition("/")
         if kind == "models" and name:
-            return model_card(table, self._state.endpoints, key, name[:MAX_MODEL_LENGTH])
+            return model_card(table, self._state, key, name[:MAX_MODEL_LENGTH])
         if kind == "models":
-            return model_list(table, self._state.endpoints, key)
+            return model_list(table, self._state, key)
         admission = Admission(self._state.in_flight, key)
         try:
             admission.admit()

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from bus.catalog import Destination
 from bus.presence import EndpointLoad, QueueStatus
 from gateway.endpoints.endpoint import Endpoint
 from gateway.endpoints.health import State
 from gateway.queue import EndpointState, Scheduler
+from gateway.waiting.sleep import Held
 from gateway.waiting.ticket import Ticket, Waiter
 
 MAX_RETRY_AFTER = 60  # OpenAI's and Anthropic's clients ignore a longer one
@@ -55,11 +56,14 @@ class DestinationQueue(Scheduler):
     def retry_after(self, ticket: Ticket) -> int:
         return min(MAX_RETRY_AFTER, 1 + int(self.expected_wait(ticket)))
 
-    def status(self, name: str, now: float) -> QueueStatus:
+    def status(self, name: str, now: float, held: Collection[Held]) -> QueueStatus:
+        """`held` are the requests that wait for the destination to wake."""
+        waiting = [(each.flow.priority, each.arrived_at) for each in self.waiters]
+        waiting += [(each.priority, each.arrived_at) for each in held]
         return QueueStatus(
             destination=name,
-            waiting=dict(Counter(each.flow.priority for each in self.waiters)),
-            longest_wait_seconds=max((now - each.arrived_at for each in self.waiters), default=0.0),
+            waiting=dict(Counter(priority for priority, _ in waiting)),
+            longest_wait_seconds=max((now - since for _, since in waiting), default=0.0),
         )
 
     def loads(self, now: float) -> dict[str, EndpointLoad]:

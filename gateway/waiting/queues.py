@@ -64,9 +64,9 @@ class Queues:
             self.destinations[name] = queue
             if queue.update(destination, self._endpoints.of(name), self._capacity):
                 self._reroute_stranded(queue)
-            if now >= self._refuse_from:
+            if self.is_stopping:
                 for ticket in list(queue.waiters):
-                    self._refuse(ticket, _stopping())
+                    self._refuse(ticket, stopping())
             if queue.waiters:
                 self._schedule(queue)
             if name not in current and not queue.endpoints and not queue.waiting.turns:
@@ -142,6 +142,10 @@ class Queues:
         for queue in self.destinations.values() if self._announcements else ():
             if queue.waiters:
                 self._schedule(queue)
+
+    @property
+    def is_stopping(self) -> bool:
+        return time.monotonic() >= self._refuse_from
 
     def stop(self) -> None:
         """The gateway is stopping: what still waits in a few seconds is refused."""
@@ -272,6 +276,6 @@ def _timed_out(queue: DestinationQueue, ticket: Ticket) -> ApiError:
     return ApiError(429, "queue_timeout", message, retry_after=queue.retry_after(ticket))
 
 
-def _stopping() -> ApiError:
+def stopping() -> ApiError:
     message = "This gateway is stopping, and had not sent the request on. Send it again."
     return ApiError(503, "shutting_down", message, retry_after=1)

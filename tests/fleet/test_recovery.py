@@ -1,7 +1,5 @@
 """Control gets past a refused record, a full disk, and a placement that a lost worker forced."""
 
-from collections import Counter
-
 from django.db import DataError, OperationalError
 
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
@@ -52,6 +50,9 @@ def test_a_replica_that_fails_on_a_shared_gpu_moves_to_one_that_comes_free():
             WorkerHeartbeat(name="b", host="b", devices=("cuda:0",)),
         ]
 
-    assert choose_workers(deployment, workers("ready"), Counter()) == ["a", "a"]
-    assert choose_workers(deployment, workers("failed"), Counter(b=1)) == ["a", "a"]
-    assert choose_workers(deployment, workers("failed"), Counter()) == ["a", "b"]
+    assert choose_workers(deployment, workers("ready")) == ["a", "a"]
+    assert choose_workers(deployment, workers("failed"), [Deployment(placed_on=["b"])]) == [
+        "a",
+        "a",
+    ]
+    assert choose_workers(deployment, workers("failed")) == ["a", "b"]

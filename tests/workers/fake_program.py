@@ -15,7 +15,10 @@ from tests.workers.kv_events.publishing_engine import PublishingEngine
 
 
 def install(folder, name):
-    """Writes an executable. Each start leaves `<pid>.json`; a file `hold` keeps it loading."""
+    """Writes an executable. Each start leaves `<pid>.json`; a file `hold` keeps it loading.
+
+    A file `full` makes the next start run out of memory.
+    """
     root = Path(__file__).parents[2]
     path = folder / name
     path.write_text(
@@ -41,6 +44,9 @@ async def main(arguments):
     print("settings:", os.environ.get("VLLM_API_KEY"), *files.values(), flush=True)
     if "broken" in arguments or (home / "broken").exists():
         sys.exit("ValueError: no such model\nUserWarning: 1 leaked semaphore\n  warnings.warn(")
+    if (home / "full").exists():
+        (home / "full").unlink()
+        sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
     print("weights:  10%|#   |\rweights:  40%|##  |", end="", file=sys.stderr, flush=True)
     while (home / "hold").exists():  # noqa: ASYNC110
         await asyncio.sleep(0.02)

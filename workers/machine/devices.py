@@ -131,8 +131,3 @@ def count_cores() -> int:
         if quota != "max":
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
-
-
-def least_used(devices: Sequence[str], taken: Sequence[str], count: int) -> list[str]:
-    """The `count` devices that run the fewest engines, or all devices if there are fewer."""
-    return sorted(devices, key=taken.count)[:count]

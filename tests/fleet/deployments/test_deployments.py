@@ -1,6 +1,5 @@
 """Deployments: placing their replicas, their status, and commands to their engines."""
 
-from collections import Counter
 from unittest import mock
 
 import pytest
@@ -45,24 +44,29 @@ def beat(name, gpus=0, runtimes=("ace",)):
 
 def test_replicas_take_free_gpus_first_and_then_the_emptiest_worker():
     live = [beat("cpu"), beat("one", gpus=1), beat("three", gpus=3)]
-    chosen = choose_workers(Deployment(replicas=4), live, Counter(three=1))
+    chosen = choose_workers(Deployment(replicas=4), live, [Deployment(placed_on=["three"])])
     assert chosen == ["one", "three", "three", "cpu"]
 
 
 def test_a_replica_of_several_gpus_goes_where_that_many_are_free():
     live = [beat(name, gpus, ["vllm"]) for name, gpus in (("one", 1), ("three", 3), ("four", 4))]
     deployment = Deployment(replicas=2, runtime="vllm", options={"gpus": 2})
-    assert choose_workers(deployment, live, Counter()) == ["four", "three"]
-    assert choose_workers(deployment, live, Counter(three=2)) == ["four", "four"]
-    assert choose_workers(deployment, live[:1], Counter()) == []
-    assert choose_workers(Deployment(), [beat("a"), beat("b")], Counter(a=2, b=1)) == ["b"]
+    assert choose_workers(deployment, live) == ["four", "three"]
+    assert choose_workers(deployment, live, [Deployment(placed_on=["three", "three"])]) == [
+        "four",
+        "four",
+    ]
+    assert choose_workers(deployment, live[:1]) == []
+    assert choose_workers(
+        Deployment(), [beat("a"), beat("b")], [Deployment(placed_on=["a", "a", "b"])]
+    ) == ["b"]
 
 
 def test_a_replica_moves_only_from_a_worker_that_is_lost_or_lacks_its_runtime():
     deployment = Deployment(replicas=3, runtime="vllm", placed_on=["away", "lost", "plain"])
     live = [beat("plain"), beat("able", runtimes=("vllm",))]
-    assert choose_workers(deployment, live, Counter(), {"lost"}) == ["away", "able", "able"]
-    assert choose_workers(deployment, live[:1], Counter(), {"lost"}) == deployment.placed_on
+    assert choose_workers(deployment, live, (), {"lost"}) == ["away", "able", "able"]
+    assert choose_workers(deployment, live[:1], (), {"lost"}) == deployment.placed_on
 
 
 def test_a_worker_is_lost_only_after_one_long_absence():
