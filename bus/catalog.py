@@ -1,8 +1,10 @@
 """The whole configuration, as control publishes it to gateways and workers."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
+
+from bus.spending import Period, key_account, tenant_account
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4", "fp8"]
@@ -13,7 +15,6 @@ Role = Literal["both", "prefill", "decode"]
 MediaUrls = Literal["none", "public", "any"]
 TenantMark = Literal["auto", "always", "never"]
 Priority = Literal["interactive", "normal", "batch"]
-Period = Literal["day", "week", "month"]  # in UTC; a week begins on Monday
 
 # While two priorities both wait, they are served in this ratio, so that none is starved.
 PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 25, "normal": 5, "batch": 1}
@@ -41,6 +42,14 @@ class DevKey(Struct, frozen=True, kw_only=True):
     priority: Priority = "normal"
     expires_at: float | None = None
 
+    @property
+    def account(self) -> str:
+        return key_account(self.id)
+
+    @property
+    def limit_id(self) -> int:
+        return self.id
+
 
 class Tenant(Struct, frozen=True, kw_only=True):
     """The limits that bind all the keys of a tenant together."""
@@ -53,6 +62,16 @@ class Tenant(Struct, frozen=True, kw_only=True):
     tpm: int | None = None
     budget: int | None = None
     budget_period: Period = "month"
+    max_concurrent: ClassVar[None] = None
+
+    @property
+    def account(self) -> str:
+        return tenant_account(self.id)
+
+    @property
+    def limit_id(self) -> int:
+        """What gateways count its requests and tokens under. It is never a key's."""
+        return -self.id
 
 
 class Prices(Struct, frozen=True):

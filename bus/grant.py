@@ -4,7 +4,7 @@ import base64
 
 from msgspec import Struct, structs
 
-from bus.catalog import DevKey
+from bus.catalog import DevKey, Tenant
 from bus.codec import Codec
 from bus.engine import Hold
 from bus.secret import Secret
@@ -24,6 +24,7 @@ class Grant(Struct, frozen=True):
     endpoint: str = ""  # the request goes to this URL or nowhere
     pin: Hold | None = None  # the request pins or warms its prompt, and is not counted as usage
     comparison: bool = False  # the request is logged under no key, and is not counted as usage
+    tenant: Tenant | None = None  # for a tenant that may be too new for the gateway's catalog
 
     @property
     def id_prefix(self) -> str:
@@ -47,9 +48,12 @@ class Grants:
         pin: Hold | None = None,
         *,
         comparison: bool = False,
+        tenant: Tenant | None = None,
     ) -> str:
         expires_at = min(now + LIFETIME_SECONDS, key.expires_at or float("inf"))
-        grant = Grant(structs.replace(key, digest=""), expires_at, endpoint, pin, comparison)
+        grant = Grant(
+            structs.replace(key, digest=""), expires_at, endpoint, pin, comparison, tenant
+        )
         signed = self._codec.encode(_TOPIC, grant)
         return GRANT_PREFIX + base64.urlsafe_b64encode(signed).decode()
 

@@ -1,11 +1,44 @@
 """What keys and tenants have spent, as gateways and control tell each other, and its periods."""
 
 from datetime import date, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
-from bus.catalog import Period
+from msgspec import Struct
+
+Period = Literal["day", "week", "month"]  # in UTC; a week begins on Monday
 
 DAY_SECONDS = 86_400
 _DAY_ZERO = date(1970, 1, 1)
+
+
+class DayTotal(NamedTuple):
+    """All that one gateway process has charged an account on one day, so far."""
+
+    account: str
+    day: int
+    gateway: str
+    amount: int
+
+
+class SpendingReport(Struct, frozen=True):
+    """What a gateway tells the others. See `gateway.limits.ledger`."""
+
+    gateway: str
+    sequence: int
+    seen: dict[str, int]  # the latest report that it has read, of each other gateway
+    totals: list[DayTotal]
+    urgent: bool = False  # requests wait for the others' answers
+    last: bool = False  # it is stopping
+
+
+class StoredSpending(Struct, frozen=True):
+    """What control has stored."""
+
+    first_day: int
+    # By account, the spending before `first_day`, in the periods that the day before it is in.
+    earlier: dict[Period, dict[str, int]] = {}
+    totals: list[DayTotal] = []  # from `first_day` on
 
 
 def key_account(key_id: int) -> str:
@@ -22,6 +55,7 @@ def day_of(at: float) -> int:
     return int(at // DAY_SECONDS)
 
 
+@lru_cache(maxsize=16)
 def days_of(period: Period, day: int) -> range:
     """The days of the period that `day` is in."""
     if period == "day":

@@ -7,6 +7,7 @@ from bus.cache import EngineCommand, FinishedRequest, Flush, IndexEvent, TreeRep
 from bus.catalog import Catalog
 from bus.misses import MissEvidence, Verdict
 from bus.presence import EngineLog, GatewayDemand, GatewayHeartbeat, WorkerHeartbeat
+from bus.spending import SpendingReport, StoredSpending
 from bus.usage import UsageRecord
 
 T = TypeVar("T")
@@ -50,6 +51,8 @@ MISS_EVIDENCE: Stream[MissEvidence] = Stream("ace:served", MissEvidence, max_ent
 VERDICTS: Stream[Verdict] = Stream("ace:verdicts", Verdict, max_entries=2_000)
 USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_000)
 USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, max_entries=1_000)
+SPENDING: Stream[SpendingReport] = Stream("ace:spending", SpendingReport, max_entries=2_000)
+STORED_SPENDING: Stream[StoredSpending] = Stream("ace:spent", StoredSpending, max_entries=1)
 
 WORKERS = Heartbeats("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
 GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 NO_KEY = 0  # the `dev_key` of a request that the console sends for itself
 HUNG_UP = 499  # the status of a request whose client left
 HUNG_UP_CODE = "client_hung_up"
+MAX_COST = 10**15  # of one request: a million, in the units of `bus.money`
 _MAX_CHARACTERS = 300
 _MAX_NUMBER = 2**40  # sums over millions of rows still fit 64 bits
 
@@ -36,12 +37,18 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     ttft_ms: float | None = None
     duration_ms: float = 0.0
     user_agent: str = ""
+    cost: int | None = None  # in the units of `bus.money`. None: its alias had no price
+    saved: int = 0  # how much more it would have cost with nothing cached
+    tenant_id: int = 0  # this and `gateway` say which `bus.spending.DayTotal` it adds to
+    gateway: str = ""
     count: int = 1  # more, if it also stands for like refusals that have no record
 
 
 def cleaned(record: UsageRecord) -> UsageRecord:
     """Clamps the values that clients and engines control to what msgpack and SQL accept."""
-    return UsageRecord(**{name: _clean(value) for name, value in structs.asdict(record).items()})
+    fields = {name: _clean(value) for name, value in structs.asdict(record).items()}
+    fields.update(cost=record.cost, saved=record.saved)  # the gateway holds these to MAX_COST
+    return UsageRecord(**fields)
 
 
 def _clean(value: Any) -> Any:

@@ -11,6 +11,7 @@ from fleet.live.observer import observe
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.pins.reconciler import PinReconciler
 from fleet.usage.sharing import sample_forever
+from fleet.usage.spending import publish_forever
 
 Job = Callable[[], Awaitable[None]]
 
@@ -26,6 +27,7 @@ async def run_background(own_url: str) -> None:
         jobs: dict[str, Job] = {
             "reconciler": lambda: reconcile_forever(link),
             "sampler": lambda: sample_forever(tree_mirrors),
+            "spending publisher": lambda: publish_forever(link),
             "observer": lambda: observe(link, tree_mirrors),
             "pin reconciler": lambda: PinReconciler(link, tree_mirrors, gateway_url).run(),
         }

@@ -119,7 +119,7 @@ class Gateway:
                 raise ApiError(503, "not_ready", message, retry_after=1)
             head = self._authenticate(route, headers, client, routing_table)
             if route in APIS:
-                store = self._store.of(head.key.tenant)
+                store = self._store.of(head.tenant.namespace)
                 handler = RequestHandler(
                     self.state, self._router, self._recorder, store, head, client
                 )
@@ -155,11 +155,13 @@ class Gateway:
                 )
                 raise ApiError(401, "invalid_api_key", message)
             client.request_id = client.request_id.replace("req_", grant.id_prefix)
+        key = grant.key if grant else routing_table.key(credential, now)
         return RequestHead(
             request_id=client.request_id,
             path=route,
             headers=headers,
-            key=grant.key if grant else routing_table.key(credential, now),
+            key=key,
+            tenant=(grant and grant.tenant) or routing_table.tenant(key),
             grant=grant,
             routing_table=routing_table,
             trace=trace_of(headers),

@@ -2,6 +2,8 @@
 
 # The messages of other codes may quote a prompt, or an engine that does.
 _IN_OUR_WORDS = (
+    "budget_exceeded",
+    "budget_unconfirmed",
     "engine_failed",
     "engine_refused_key",
     "model_not_found",
@@ -21,6 +23,7 @@ class ApiError(Exception):
         *,
         param: str | None = None,
         retry_after: int | None = None,
+        should_retry: bool = True,
         engine_body: bytes | None = None,
     ) -> None:
         super().__init__(message)
@@ -29,6 +32,7 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.retry_after = retry_after  # seconds
+        self.should_retry = should_retry  # False: SDKs are told not to, whatever the status
         self.engine_body = engine_body  # the engine's own reply, if it has OpenAI's error shape
 
     @property

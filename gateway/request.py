@@ -9,7 +9,7 @@ from typing import Any, Self
 from msgspec import Raw, Struct, field, structs
 
 from bus.cache import Chain, Flow
-from bus.catalog import DevKey, Skills
+from bus.catalog import DevKey, Skills, Tenant
 from bus.engine import Hold
 from bus.grant import Grant
 from bus.secret import Secret
@@ -43,6 +43,7 @@ class RequestHead(Struct, frozen=True, kw_only=True):
     path: str  # a key of APIS
     headers: dict[bytes, bytes]
     key: DevKey
+    tenant: Tenant
     grant: Grant | None
     routing_table: RoutingTable  # the catalog as it was on arrival
     trace: Trace
@@ -150,7 +151,7 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
         fields = api.fields = repaired(fields)
         prompt = segment(key.tenant, api.route, fields)
     reusable = reusable_segments(prompt, key.skills)
-    salt, session = _tenant_salt(secret, key.tenant), None
+    salt, session = _tenant_salt(secret, head.tenant.namespace), None
     flow = Flow(key.priority, key.tenant, key.id, end_user_hash(api.end_user, head.headers, salt))
     if api.session and reusable:
         session = Hold(sessions.hold_name(salt, api.session), sessions.IDLE_SECONDS)
@@ -197,8 +198,8 @@ def _apply_grant(request: ParsedRequest, grant: Grant) -> ParsedRequest:
 
 
 @lru_cache(maxsize=4096)
-def _tenant_salt(secret: Secret, tenant: str) -> str:
-    return secret.tenant_salt(tenant)
+def _tenant_salt(secret: Secret, namespace: str) -> str:
+    return secret.tenant_salt(namespace)
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ from gateway.dialects import GENERIC
 from gateway.endpoints.endpoint import Endpoint
 from gateway.endpoints.probes import Prober
 from gateway.endpoints.registry import Endpoints
+from gateway.limits.budgets import Budgets
 from gateway.limits.in_flight import InFlight
 from gateway.limits.uploads import Uploads
 from gateway.queue import usable_tokens
@@ -43,6 +44,7 @@ class GatewayState:
         self.endpoints = Endpoints(secret, self._watch, self.update_queues)
         self.index = Index()
         self.in_flight = InFlight(self.name)
+        self.budgets = Budgets(self.name)
         self.queues = Queues(self.endpoints, self._cache_room, self.publish_event)
         self.sleeping = SleepingModels(self.endpoints)
         self.uploads = Uploads()

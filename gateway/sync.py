@@ -55,6 +55,9 @@ class Sync:
             (self._follow_catalog, RETRY_SECONDS),
             (state.endpoints.follow_dns, RETRY_SECONDS),
             (self._publish_events, RETRY_SECONDS),
+            (lambda: state.budgets.follow_stored(self._link), RETRY_SECONDS),
+            (lambda: state.budgets.follow_reports(self._link), RETRY_SECONDS),
+            (lambda: state.budgets.send_reports(self._link), RETRY_SECONDS),
             (self._exchange_heartbeats, HEARTBEAT_SECONDS),
             (self._announce_demand, DEMAND_PAUSE),
             (self._deliver_usage, USAGE_PAUSE),
@@ -75,6 +78,7 @@ class Sync:
         try:
             async with asyncio.timeout(SHUTDOWN_FLUSH_SECONDS):
                 await self._state.usage.deliver_all(self._link)
+                await self._state.budgets.send_last_report(self._link)
                 await self._state.miss_evidence.deliver(self._link)
                 await self._publish()
                 await self._link.withdraw(GATEWAYS, self._state.name)

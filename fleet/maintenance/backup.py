@@ -24,6 +24,7 @@ from fleet.audit.changes import Change
 from fleet.audit.log import record
 from fleet.db.schema import Schema
 from fleet.models import Installation, UsageSettings
+from fleet.usage.spending import kept_through_restore
 
 _COPY = "copy"  # the file's alias, while it is open
 _BATCH_ROWS = 2_000
@@ -61,7 +62,7 @@ def copy_in(file: Path, name: str) -> None:
         # Writers lock these two first, so locking in the same order meets no deadlock.
         models = sorted(_models(apps), key=lambda each: each not in (Installation, UsageSettings))
         tables = [model._meta.db_table for model in models]
-        with transaction.atomic():
+        with transaction.atomic(), kept_through_restore():
             connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
             for model in models:
                 _copy_rows(model, copy, connections["default"])

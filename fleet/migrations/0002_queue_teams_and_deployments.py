@@ -261,6 +261,26 @@ class Migration(migrations.Migration):
             name="output_price",
             field=models.FloatField(blank=True, null=True),
         ),
+        migrations.AddField(
+            model_name="requestrecord",
+            name="cost",
+            field=models.BigIntegerField(null=True),
+        ),
+        migrations.AddField(
+            model_name="requestrecord",
+            name="saved",
+            field=models.BigIntegerField(default=0),
+        ),
+        migrations.AddField(
+            model_name="rollup",
+            name="cost",
+            field=models.BigIntegerField(default=0),
+        ),
+        migrations.AddField(
+            model_name="rollup",
+            name="saved",
+            field=models.BigIntegerField(default=0),
+        ),
         migrations.CreateModel(
             name="Spending",
             fields=[

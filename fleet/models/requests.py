@@ -34,6 +34,11 @@ class RequestRecord(models.Model):
     error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
     replica = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is an outside engine
     error_detail = models.CharField(max_length=300, null=True)  # noqa: DJ001 - as `error_code`
+    cost = models.BigIntegerField(null=True)  # as in bus.usage.UsageRecord
+    saved = models.BigIntegerField(default=0)
+
+    tenant_id = 0  # this and `gateway` are known only on the way to being stored
+    gateway = ""
 
     class Meta:
         # One for each filter of the log, in the log's order.

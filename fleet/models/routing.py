@@ -18,6 +18,10 @@ class ModelAlias(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def has_prices(self) -> bool:
+        return (self.input_price, self.cached_price, self.output_price) != (None, None, None)
+
     @classmethod
     def priced(cls) -> models.QuerySet["ModelAlias"]:
         return cls.objects.exclude(input_price=None, cached_price=None, output_price=None)

@@ -13,7 +13,7 @@ class Limited(db.Model):
     rpm = db.PositiveBigIntegerField(null=True, blank=True)
     tpm = db.PositiveBigIntegerField(null=True, blank=True)
     budget = db.FloatField(null=True, blank=True)
-    budget_period = db.CharField(max_length=8, default="month")  # a bus.catalog.Period
+    budget_period = db.CharField(max_length=8, default="month")  # a bus.spending.Period
 
     class Meta:
         abstract = True

@@ -19,6 +19,8 @@ class Rollup(models.Model):
     reported_tokens = models.BigIntegerField()
     cached_tokens = models.BigIntegerField()
     completion_tokens = models.BigIntegerField()
+    cost = models.BigIntegerField(default=0)
+    saved = models.BigIntegerField(default=0)
     prefill_saved_ms = models.FloatField()
     tree_samples = models.BigIntegerField()
     shared_tokens = models.BigIntegerField()

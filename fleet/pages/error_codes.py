@@ -17,7 +17,8 @@ ERROR_CODES = {
     ),
     "model_not_found": Wording(
         "Unknown model",
-        "No rule gives this key a model of this name. Check the name, and the key's models.",
+        "No rule gives this key a model of this name. Check the name, and the models of the key "
+        "and its tenant.",
     ),
     "previous_response_not_found": Wording(
         "Unknown previous response",
@@ -40,7 +41,16 @@ ERROR_CODES = {
     ),
     "rate_limit_exceeded": Wording(
         "Rate limited",
-        "The key was at its limit of requests per minute, tokens per minute or requests at once.",
+        "The key or its tenant was at a limit of requests or tokens per minute, or of requests "
+        "at once.",
+    ),
+    "budget_exceeded": Wording(
+        "Budget spent", "The key or its tenant had spent its budget. An admin can raise it."
+    ),
+    "budget_unconfirmed": Wording(
+        "Budget unconfirmed",
+        "The gateway could not learn from the fleet what was left of the budget. "
+        "Check that Redis and control are up.",
     ),
     "queue_timeout": Wording(
         "Waited too long",

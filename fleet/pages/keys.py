@@ -17,6 +17,7 @@ from fleet.catalog.publish import (
     build_catalog,
     catalog_keys,
     catalog_rules,
+    catalog_tenants,
     config_transaction,
     publish,
 )
@@ -34,6 +35,7 @@ from fleet.pages.snippets import key_snippets
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import DevKeySerializer, SkillsSerializer
 from fleet.serializers.warnings import likely_typo
+from fleet.usage.budgets import budget_uses
 from fleet.usage.reports import Report
 from fleet.usage.windows import WINDOWS, Scope
 from gateway.routing.rules import RoutingTable
@@ -56,7 +58,7 @@ class Switches:
 
 def _switches(*keys: DevKey) -> list[Switches]:
     """Each key's skill switches, with the caveats of the engines that the key can reach."""
-    routing_table = RoutingTable(Catalog(rules=catalog_rules()))
+    routing_table = RoutingTable(Catalog(rules=catalog_rules(), tenants=catalog_tenants()))
     published = {key.id: key for key in catalog_keys(Q(pk__in=[key.pk for key in keys]))}
     engines_at = {
         each.destination.name: each.engines for each in statuses(Destination.objects.all())
@@ -74,14 +76,16 @@ def _switches(*keys: DevKey) -> list[Switches]:
 def index(request: HttpRequest) -> HttpResponse:
     search, model = (request.GET.get(name, "").replace("\0", "").strip() for name in ("q", "model"))
     page = page_of(request, _matching(search, model).order_by("-id"))
-    today = Report(WINDOWS["24h"], time.time()).members("dev_key", [str(key.pk) for key in page])
+    report = Report(WINDOWS["24h"], time.time())
+    today = report.members("dev_key", [str(key.pk) for key in page])
     switches = _switches(*page)
     context = {
         "section": "keys",
         "search": search,
         "model": model,
         "page": page,
-        "rows": list(zip(switches, today, strict=True)),
+        "rows": list(zip(switches, today, budget_uses(list(page), time.time()), strict=True)),
+        "currency": report.settings.currency,
         "caveats": sorted({caveat for each in switches for caveat in each.caveats}),
     }
     return render(request, "keys/index.html", context)
@@ -106,6 +110,7 @@ def usage(request: HttpRequest, pk: int) -> HttpResponse:
         "section": "keys",
         "key": key,
         "row": None if key.revoked_at else _switches(key)[0],
+        "budgets": budget_uses([key, key.tenant], time.time()),
         "causes": ranked(key.pk, report.since),
         **usage_context(report, Scope("dev_key", str(key.pk))),
     }

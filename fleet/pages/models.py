@@ -61,6 +61,7 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         "model": model,
         "windows": WINDOWS.values(),
         "window": report.window,
+        "currency": report.settings.currency,
         "totals": report.members("model_alias", [name])[0].figures,
         "hit_rates": {each.name: each.figures.hit_rate for each in by_endpoint},
         "snippet": curl_snippet(request, name),

@@ -25,7 +25,7 @@ _SETTINGS = (
     forms.Input(
         "price_per_million_tokens",
         "Price of a million prompt tokens",
-        "What they cost you to compute, or what a provider charges. It also prices past usage.",
+        "For an estimate of what the cache saves, while no model has prices of its own.",
         placeholder="0.20",
     ),
     forms.Input("currency", "Currency", "A sign or a code, such as € or CHF.", required=True),

@@ -12,7 +12,7 @@ from bus.usage import HUNG_UP
 from fleet.misses import wording
 from fleet.misses.causes import ranked
 from fleet.misses.explanation import explanation_of
-from fleet.models import DevKey, RequestRecord
+from fleet.models import DevKey, RequestRecord, UsageSettings
 from fleet.pages.error_codes import ERROR_CODES, error_wording
 from fleet.pages.listing import ROWS
 from fleet.serializers.requests import NO_MISS, LogQuery
@@ -53,6 +53,8 @@ def index(request: HttpRequest) -> HttpResponse:
         "reasons": {NO_MISS: "No miss"} | wording.REASONS,
         "error_codes": ERROR_CODES,
         "rows": [row_of(record) | {"key": keys.get(record.dev_key)} for record in page.records],
+        "shows_cost": any(record.cost for record in page.records),
+        "currency": UsageSettings.current().currency,
         "older": page.next and str(page.next),
         "causes": ranked(dev_key) if dev_key is not None and "cursor" not in request.GET else [],
     }
@@ -68,6 +70,7 @@ def detail(request: HttpRequest, request_id: str) -> HttpResponse:
     context |= row_of(record) | {
         "key": names_of("dev_key", [str(record.dev_key)])[str(record.dev_key)],
         "diagnosis": diagnosis,
+        "currency": UsageSettings.current().currency,
         "bar": _bar(diagnosis.spans) if diagnosis else [],
     }
     return render(request, "requests/detail.html", context)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleet.endpoints.model_names import missing_model
 from fleet.endpoints.status import Presence, endpoints
-from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant
+from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant, UsageSettings
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
 from fleet.pages.listing import choices, names, page_of
@@ -31,34 +32,55 @@ class AliasEditor(Editor):
 
     def inputs(self, target: ModelAlias | None) -> list[Input]:
         meaning = "What clients send as the model. A * matches anything, as in claude-*."
-        return [Input("name", "Name", meaning, placeholder="llama-3.1-8b", required=True)]
+        unit = f"In {UsageSettings.current().currency} for a million tokens."
+        return [
+            Input("name", "Name", meaning, placeholder="llama-3.1-8b", required=True),
+            Input(
+                "input_price", "Input price", f"{unit} Past requests keep theirs.", "number", "Free"
+            ),
+            Input("cached_price", "Cached input price", unit, "number", "As other input"),
+            Input("output_price", "Output price", unit, "number", "Free"),
+        ]
 
     def warnings(self, target: ModelAlias | None, change: dict[str, Any]) -> list[str]:
         if target is None:
             return likely_typo(ModelAlias, change["name"])
         if "name" not in change:
             return []
-        following, losing = [], []
-        for key in DevKey.unrevoked().order_by("id"):
-            if target.name in key.models:
-                following.append(key)
-            elif _names(key, target.name) and not _names(key, change["name"]):
-                losing.append(key)
         found = []
-        if following:
-            found.append(f"These keys follow the new name: {listed(following)}.")
-        if losing:
-            found.append(f"These keys lose it, as their wildcards miss it now: {listed(losing)}.")
+        for noun, holders in _holders().items():
+            following = [each for each in holders if target.name in each.models]
+            losing = [
+                each
+                for each in holders
+                if _names(each, target.name)
+                and not (target.name in each.models or _names(each, change["name"]))
+            ]
+            if following:
+                found.append(f"These {noun} follow the new name: {listed(following)}.")
+            if losing:
+                found.append(
+                    f"These {noun} lose it, as their wildcards miss it now: {listed(losing)}."
+                )
         return found
 
     @classmethod
     def removal_warnings(cls, target: ModelAlias) -> list[str]:
-        keys = DevKey.unrevoked().filter(allowed__alias=target)
-        return [f"These keys keep its name among their models: {listed(keys)}."] if keys else []
+        return [
+            f"These {noun} keep its name among their models: {listed(keeping)}."
+            for noun, holders in _holders().items()
+            if (keeping := holders.filter(allowed__alias=target))
+        ]
 
 
-def _names(key: DevKey, alias: str) -> bool:
-    return any(matches(name, alias) for name in key.models)
+def _holders() -> dict[str, QuerySet[Any]]:
+    """All that may be limited to some models, by the word for them."""
+    tenants = Tenant.objects.prefetch_related("allowed__alias")
+    return {"keys": DevKey.unrevoked().order_by("id"), "tenants": tenants.order_by("id")}
+
+
+def _names(holder: DevKey | Tenant, alias: str) -> bool:
+    return any(matches(name, alias) for name in holder.models)
 
 
 class RuleEditor(Editor):

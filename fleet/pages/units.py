@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from django import template
 
+from bus.money import from_nanos, plain, to_nanos
+
 register = template.Library()
 
 UNKNOWN = "\N{EN DASH}"
@@ -44,7 +46,26 @@ def seconds(value: float | None) -> str:
 
 @register.filter
 def money(value: float | None, currency: str) -> str:
+    """To the cent. A smaller amount gets the decimals that it needs to show."""
     if value is None:
         return UNKNOWN
-    digits = f"{value:,.4f}" if 0 < value < 0.1 else f"{value:,.2f}"
+    if 0 < value < 0.0001:
+        return exact_money(value, currency)
+    return _with_sign(f"{value:,.4f}" if 0 < value < 0.1 else f"{value:,.2f}", currency)
+
+
+@register.filter
+def exact_money(value: float | None, currency: str) -> str:
+    if value is None:
+        return UNKNOWN
+    whole, _, decimals = plain(to_nanos(value)).partition(".")
+    return _with_sign(f"{int(whole):,}.{decimals:0<2}", currency)
+
+
+@register.filter
+def in_currency(nanos: int | None) -> float | None:
+    return None if nanos is None else from_nanos(nanos)
+
+
+def _with_sign(digits: str, currency: str) -> str:
     return f"{digits} {currency}" if currency.isalpha() else f"{currency}{digits}"

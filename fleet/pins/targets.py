@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from bus.catalog import Catalog, DevKey
+from bus.catalog import Catalog, DevKey, Tenant
 from fleet import models
-from fleet.catalog.publish import catalog_rules
+from fleet.catalog.publish import catalog_rules, catalog_tenants
 from fleet.endpoints.status import Endpoint, Presence, endpoints
 from gateway.dialects import DIALECTS, GENERIC, Cloud
 from gateway.errors import ApiError
@@ -18,11 +18,13 @@ from gateway.routing.rules import RoutingTable
 class Target:
     endpoint: Endpoint
     key: DevKey  # a key whose rules route to the endpoint
+    tenant: Tenant
     boot_id: str  # empty where a restart cannot be seen
 
     def terms(self, pin: models.Pin) -> str:
-        """The engine's boot id and the pin's expiry. If either changes, the pin is warmed again."""
-        return f"{self.boot_id} {pin.expires_at.timestamp() if pin.expires_at else ''}"
+        """The engine's boot id, the tenant's name and the expiry. A change warms the pin again."""
+        expiry = pin.expires_at.timestamp() if pin.expires_at else ""
+        return f"{self.boot_id} {self.key.tenant} {expiry}"
 
 
 class PinTargets:
@@ -30,7 +32,7 @@ class PinTargets:
 
     def __init__(self, presence: Presence) -> None:
         rules = catalog_rules()
-        self._routing_table = RoutingTable(Catalog(rules=rules))
+        self._routing_table = RoutingTable(Catalog(rules=rules, tenants=catalog_tenants()))
         self._boot_ids = {each.status.url: each.status.boot_id for each in presence.engines()}
         self._endpoints: dict[str, list[Endpoint]] = defaultdict(list)
         for endpoint in endpoints(presence):
@@ -43,11 +45,12 @@ class PinTargets:
         """The pin's targets by URL, including those that only one key's own rules reach."""
         anyone = DevKey(id=0, name="pin", digest="", tenant=pin.tenant.name)
         own = (pk for pk, tenant in self._keys_with_rules if tenant == pin.tenant_id)
+        tenant = self._routing_table.tenant(anyone)
         found: dict[str, Target] = {}
         for key in (anyone, *(replace(anyone, id=pk) for pk in own)):
             for endpoint in self._reached(key, pin.model_alias.name):
                 boot_id = self._boot_ids.get(endpoint.url, "")
-                found.setdefault(endpoint.url, Target(endpoint, key, boot_id))
+                found.setdefault(endpoint.url, Target(endpoint, key, tenant, boot_id))
         return found
 
     def _reached(self, key: DevKey, alias: str) -> list[Endpoint]:

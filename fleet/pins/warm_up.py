@@ -41,7 +41,9 @@ class _Reply(Struct):
 
 
 async def warm_up(gateway_url: str, target: Target, hold: Hold, body: bytes) -> Outcome:
-    grant = Grants(fleet_secret()).issue(target.key, time.time(), target.endpoint.url, hold)
+    grant = Grants(fleet_secret()).issue(
+        target.key, time.time(), target.endpoint.url, hold, tenant=target.tenant
+    )
     headers = {"Authorization": f"Bearer {grant}", "User-Agent": "ace-fleet-pins"}
     url = f"{gateway_url}/v1/chat/completions"
     try:

@@ -4,10 +4,12 @@ from typing import Any, get_args
 
 from rest_framework import serializers
 
-from bus.catalog import Period, Priority
+from bus.catalog import Priority
+from bus.spending import Period
 from fleet.models import AllowedModel, DevKey, Tenant, User
 from fleet.models.tenants import DEFAULT_TENANT
 from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Money, Name, Strict
+from fleet.serializers.money import Spent
 from fleet.serializers.warnings import budget_without_prices, did_you_mean, unknown_models
 
 
@@ -44,6 +46,7 @@ class DevKeySerializer(Strict):
     max_concurrent = Limit()
     budget = Money()
     budget_period = Choice(get_args(Period))
+    spent = Spent()
     priority = Choice(get_args(Priority))
     expires_at = serializers.DateTimeField(required=False, allow_null=True)
     created_at = serializers.DateTimeField(read_only=True)

@@ -9,6 +9,7 @@ from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
 from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
 from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL, Name
+from fleet.serializers.money import StoredMoney
 from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log, url_of
 from gateway.upstream.url import without_secrets
 
@@ -56,6 +57,8 @@ class DiagnosisSerializer(serializers.Serializer[Any]):
 class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
     id = serializers.ReadOnlyField(source="request_id")
     miss_reason = serializers.ChoiceField(get_args(Reason), allow_null=True)
+    cost = StoredMoney(allow_null=True, help_text="At its alias's prices then; null without any.")
+    saved = StoredMoney(help_text="How much more it would have cost with nothing cached.")
     tokens_estimated = serializers.BooleanField(
         read_only=True, help_text="The reply ended early, so its counts are the gateway's."
     )

@@ -4,9 +4,11 @@ from typing import Any, get_args
 
 from rest_framework import serializers
 
-from bus.catalog import Period, Priority
+from bus.catalog import Priority
+from bus.spending import Period
 from fleet.models import AllowedModel, Tenant
 from fleet.serializers.fields import Choice, Distinct, Limit, Money, Name, Strict, unique_name
+from fleet.serializers.money import Spent
 from fleet.serializers.warnings import budget_without_prices, unknown_models
 
 
@@ -19,6 +21,7 @@ class TenantSerializer(Strict):
     tpm = Limit()
     budget = Money()
     budget_period = Choice(get_args(Period))
+    spent = Spent()
     max_priority = Choice(get_args(Priority))
 
     def create(self, validated_data: dict[str, Any]) -> Tenant:

@@ -73,6 +73,8 @@ class FiguresSerializer(serializers.Serializer[Any]):
     cached_tokens = serializers.IntegerField(allow_null=True)
     completion_tokens = serializers.IntegerField()
     hit_rate = serializers.FloatField(allow_null=True, help_text="Cached ÷ reported tokens.")
+    cost = serializers.FloatField(help_text="The sum of the requests' `cost`.")
+    saved = serializers.FloatField(help_text="The sum of the requests' `saved`.")
     ttft_ms = FirstTokenSerializer()
     estimates = EstimatesSerializer()
 

@@ -7,9 +7,8 @@ from typing import get_args
 
 from django.db.models import Sum
 
-from bus.catalog import Period
 from bus.money import from_nanos
-from bus.spending import DAY_SECONDS, day_of, days_of, key_account, tenant_account
+from bus.spending import DAY_SECONDS, Period, day_of, days_of, key_account, tenant_account
 from fleet.models import DevKey, Spending, Tenant
 
 _ACCOUNTS_AT_ONCE = 500

@@ -12,6 +12,7 @@ from asgiref.sync import sync_to_async
 from django.db.models import Q
 
 from bus.grant import COMPARISON_PREFIX
+from bus.money import plain, to_nanos
 from fleet.models import RequestRecord
 from fleet.usage.figures import Figures
 from fleet.usage.reports import Report, names_of
@@ -34,6 +35,7 @@ _REQUEST_COLUMNS = (
     *("queue_ms", "error_code", "error_detail", "replica", "tokens_estimated", "count"),
     "dev_key_name",
 )
+_MONEY_COLUMNS = ("cost", "saved")  # these come last, and are written with every digit
 
 
 def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
@@ -50,7 +52,7 @@ def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
 
 def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
     """CSV rows of requests, oldest first. One query per batch, so no cursor stays open."""
-    yield [_REQUEST_COLUMNS]
+    yield [_REQUEST_COLUMNS + _MONEY_COLUMNS]
     records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
     records = records.exclude(request_id__startswith=COMPARISON_PREFIX)  # as in the usage figures
     if scope.dimension == "endpoint" and url_of(scope.member):
@@ -63,7 +65,7 @@ def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
         key_names = names_of("dev_key", {str(record.dev_key) for record in batch})
         for record in batch:
             vars(record)["dev_key_name"] = key_names[str(record.dev_key)]
-        yield list(map(attrgetter(*_REQUEST_COLUMNS), batch))
+        yield list(map(_request_row, batch))
         rest = Q(at__gte=batch[-1].at) & ~Q(at=batch[-1].at, id__lte=batch[-1].id)
 
 
@@ -76,13 +78,20 @@ async def as_csv(batches: Iterator[list[Row]]) -> AsyncIterator[str]:
         yield text
 
 
+def _request_row(record: RequestRecord) -> Row:
+    cost = None if record.cost is None else plain(record.cost)
+    return *attrgetter(*_REQUEST_COLUMNS)(record), cost, plain(record.saved)
+
+
 def _flat(figures: Figures) -> dict[str, object]:
     columns = asdict(figures)
     times, estimates = columns.pop("ttft_ms"), columns.pop("estimates")
+    money = {name: plain(to_nanos(columns.pop(name))) for name in _MONEY_COLUMNS}
     return (
         columns
         | {f"ttft_ms_{name}": value for name, value in times.items()}
         | {f"estimated_{name}": value for name, value in estimates.items()}
+        | money
     )
 
 

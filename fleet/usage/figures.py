@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bus.money import from_nanos
 from fleet.models import UsageSettings
 from fleet.usage.histogram import LatencyKind
 from fleet.usage.totals import Totals
@@ -40,6 +41,8 @@ class Figures:
     cached_tokens: int | None
     completion_tokens: int
     hit_rate: float | None
+    cost: float
+    saved: float
     ttft_ms: FirstToken
     estimates: Estimates
 
@@ -63,6 +66,8 @@ def figures(
         cached_tokens=cached,
         completion_tokens=totals.completion_tokens,
         hit_rate=None if cached is None else cached / totals.reported_tokens,
+        cost=from_nanos(totals.cost),
+        saved=from_nanos(totals.saved),
         ttft_ms=_first_token(totals, whole_replies),
         estimates=Estimates(
             prefill_seconds_saved=totals.prefill_saved_ms / 1000 if cost_is_known else None,

@@ -6,7 +6,9 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from fleet.models import MissTally, PrefillFit, RequestRecord, Rollup, UsageSettings
+from bus.spending import day_of
+from fleet.models import MissTally, PrefillFit, RequestRecord, Rollup, Spending, UsageSettings
+from fleet.usage.spending import KEPT_DAYS
 from fleet.usage.windows import DAY, DIMENSIONS, FLEET, WINDOWS
 
 WRITERS_GAP_SECONDS = 0.1  # a pause for other writers, which SQLite does not queue
@@ -30,6 +32,7 @@ def _expired(now: float) -> list[QuerySet[Any]]:
         *(rollups.filter(step=each.step, start__lt=now - each.kept) for each in WINDOWS.values()),
         PrefillFit.objects.filter(updated_at__lt=oldest),
         MissTally.objects.filter(hour__lt=oldest),
+        Spending.objects.filter(day__lt=day_of(now) - KEPT_DAYS),
         RequestRecord.objects.filter(at__lt=oldest),
     ]
 

@@ -20,6 +20,7 @@ from fleet.misses.verdicts import Verdicts
 from fleet.models import RequestRecord, UsageSettings
 from fleet.usage.retention import WRITERS_GAP_SECONDS
 from fleet.usage.rollups import roll_up
+from fleet.usage.spending import add_spending
 
 _ENTRIES_AT_ONCE = 200
 _RECORDS_PER_TRANSACTION = 1000
@@ -58,6 +59,7 @@ def store(rows: Sequence[RequestRecord]) -> None:
         RequestRecord.objects.bulk_create(new, batch_size=500)
         counted = [row for row in new if not is_internal(row.request_id)]
         roll_up(counted, time.time())
+        add_spending(counted)
         count_misses(counted)
 
 
@@ -82,4 +84,7 @@ def _row(record: UsageRecord, verdict: dict[str, object]) -> RequestRecord:
         for name, value in msgspec.structs.asdict(cleaned(record)).items()
     }
     at = record.at if 0 <= record.at < _YEAR_9000 else 0
-    return RequestRecord(**fields | verdict | {"at": datetime.fromtimestamp(at, UTC)})
+    del fields["tenant_id"], fields["gateway"]
+    row = RequestRecord(**fields | verdict | {"at": datetime.fromtimestamp(at, UTC)})
+    row.tenant_id, row.gateway = record.tenant_id, record.gateway
+    return row

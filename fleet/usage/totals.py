@@ -19,6 +19,8 @@ class Totals:
     reported_tokens: int = 0  # the prompts of hits and misses
     cached_tokens: int = 0
     completion_tokens: int = 0
+    cost: int = 0  # this and `saved` are in the units of `bus.money`
+    saved: int = 0
     prefill_saved_ms: float = 0.0
     tree_samples: int = 0  # counted for the whole fleet only
     shared_tokens: int = 0  # summed over those samples
@@ -29,6 +31,8 @@ class Totals:
         self.failed += record.count * (record.status >= 400 and record.status != HUNG_UP)
         self.prompt_tokens += record.prompt_tokens or 0
         self.completion_tokens += record.completion_tokens or 0
+        self.cost += record.cost or 0
+        self.saved += record.saved
         if record.cached_tokens is None or not record.prompt_tokens:
             self.unreported += record.status == 200 and record.endpoint != ""
             return

@@ -4,9 +4,12 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from gateway.asgi import Headers
 from gateway.dialects import GENERIC, Cloud
 from gateway.dialects.dialect import CHAT, Dialect
 from gateway.errors import ApiError, BadRequest
+from gateway.limits.headers import openai_headers
+from gateway.limits.rate_limits import Allowance
 from gateway.prompt.end_users import end_user_of
 from gateway.prompt.fields import Fields, read
 from gateway.prompt.repairs import asks_about_attachment
@@ -77,6 +80,10 @@ class ClientApi:
     def reports_in_stream(self, error: ApiError) -> bool:
         """Whether the API's clients expect this error as an event, though no stream has begun."""
         return False
+
+    @staticmethod
+    def limit_headers(allowances: dict[str, Allowance]) -> Headers:
+        return openai_headers(allowances)
 
     @classmethod
     def error(cls, error: ApiError) -> bytes:

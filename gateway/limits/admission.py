@@ -1,40 +1,64 @@
-"""One request's claim on its key's limits. The limits go by elapsed time, not by the wall clock."""
+"""One request's claim on the limits of its key and its tenant."""
 
 from time import monotonic
 
-from bus.catalog import DevKey
 from gateway.limits.in_flight import InFlight
+from gateway.limits.rate_limits import Allowance, Holder
 
 
 class Admission:
-    """Each step refuses with 429. Call `release` at the request's end, whichever steps passed."""
+    """Each step refuses with 429. Call `release` at the request's end, whichever steps passed.
 
-    def __init__(self, in_flight: InFlight, key: DevKey) -> None:
+    The limits go by elapsed time, not by the wall clock.
+    """
+
+    def __init__(self, in_flight: InFlight, *holders: Holder) -> None:
         self._in_flight = in_flight
-        self._key = key
+        self._holders = [each for each in holders if each.rpm or each.tpm or each.max_concurrent]
         self._admitted = False
-        self._reserved = 0
+        self._reserved: list[tuple[Holder, int]] = []
+
+    @property
+    def limits_tokens(self) -> bool:
+        return any(holder.tpm for holder in self._holders)
 
     async def check(self) -> None:
-        """Refuses a key that is past a limit, and counts nothing."""
-        if self._key.max_concurrent:
-            await self._in_flight.wait_for_peer_update(self._key, monotonic())
-        self._in_flight.check(self._key, monotonic())
+        """Refuses a request that is past a limit, and counts nothing."""
+        for holder in self._holders:
+            if holder.max_concurrent:
+                await self._in_flight.wait_for_peer_update(holder, monotonic())
+            self._in_flight.check(holder, monotonic())
 
     def admit(self) -> None:
         """Counts the request against `rpm` and `max_concurrent`, unless it is counted already."""
-        if not self._admitted:
-            self._in_flight.admit(self._key, monotonic())
+        if self._holders and not self._admitted:
+            now = monotonic()
+            for holder in self._holders:
+                self._in_flight.check(holder, now)
+            for holder in self._holders:
+                self._in_flight.admit(holder, now)
             self._admitted = True
 
     async def reserve(self, tokens: int) -> None:
         """Holds the tokens that the request is expected to use, against `tpm`."""
-        await self._in_flight.wait_for_peer_update(self._key, monotonic(), tokens)
-        self._in_flight.reserve(self._key, tokens, monotonic())
-        self._reserved = tokens
+        for holder in self._holders:
+            if holder.tpm:
+                await self._in_flight.wait_for_peer_update(holder, monotonic(), tokens)
+                self._in_flight.reserve(holder, tokens, monotonic())
+                self._reserved.append((holder, tokens))
 
     def release(self, used_tokens: int) -> None:
-        if self._reserved:
-            self._in_flight.unreserve(self._key, self._reserved)
+        for holder, tokens in self._reserved:
+            self._in_flight.unreserve(holder, tokens)
         if self._admitted:
-            self._in_flight.release(self._key, used_tokens, monotonic())
+            for holder in self._holders:
+                self._in_flight.release(holder, used_tokens, monotonic())
+
+    def allowances(self) -> dict[str, Allowance]:
+        """For "requests" and "tokens", the limit of which the least is left, if there is one."""
+        tightest: dict[str, Allowance] = {}
+        for holder in self._holders:
+            for kind, allowance in self._in_flight.allowances(holder, monotonic()):
+                if kind not in tightest or allowance.remaining < tightest[kind].remaining:
+                    tightest[kind] = allowance
+        return tightest

@@ -1,11 +1,11 @@
-"""The requests that are running, by endpoint and by key, in this gateway and in the others."""
+"""The requests that are running, by endpoint, key and tenant, in this gateway and the others."""
 
 import asyncio
 import time
+from collections.abc import Iterator
 
 from bus.cache import Load
-from bus.catalog import DevKey
-from gateway.limits.rate_limits import WINDOW_SECONDS, RateLimiter, over_limit
+from gateway.limits.rate_limits import WINDOW_SECONDS, Allowance, Holder, RateLimiter, over_limit
 
 PEER_SECONDS = 3.0  # a gateway with anything running says so every second
 PEER_UPDATE_SECONDS = 0.1  # another gateway reports a request's end within this time
@@ -20,7 +20,7 @@ class InFlight:
         self._gateway = gateway
         self._endpoints: dict[str, tuple[int, int]] = {}
         self._running: dict[int, int] = {}  # only for keys with a limit
-        self._reserved: dict[int, int] = {}  # tokens, only for keys with `tpm`
+        self._reserved: dict[int, int] = {}  # tokens, only for holders with `tpm`
         self._rate_limiter = RateLimiter()
         self._peers: dict[str, tuple[Load, float]] = {}
 
@@ -41,48 +41,59 @@ class InFlight:
         if before[0] + in_flight:
             self._endpoints[endpoint] = (before[0] + in_flight, before[1] + queued)
 
-    async def wait_for_peer_update(self, key: DevKey, now: float, tokens: int = 0) -> None:
+    async def wait_for_peer_update(self, holder: Holder, now: float, tokens: int = 0) -> None:
         """A client's next request may arrive before a peer has reported the end of its last."""
         for _ in range(PEER_UPDATE_POLLS):
-            if not (self._peers and self._blocked_only_by_peers(key, now, tokens)):
+            if not (self._peers and self._blocked_only_by_peers(holder, now, tokens)):
                 return
             await asyncio.sleep(PEER_UPDATE_SECONDS / PEER_UPDATE_POLLS)
 
-    def check(self, key: DevKey, now: float) -> None:
-        """Refuses, with 429, a key that has reached one of its limits."""
-        self._rate_limiter.check(key, now)
-        limit = key.max_concurrent
-        if limit and self._running.get(key.id, 0) + self._running_elsewhere(key) >= limit:
-            raise over_limit(f"{limit} requests at once", 1)
+    def check(self, holder: Holder, now: float) -> None:
+        """Refuses, with 429, a holder that has reached one of its limits."""
+        self._rate_limiter.check(holder, now)
+        limit = holder.max_concurrent
+        if (
+            limit
+            and self._running.get(holder.limit_id, 0) + self._running_elsewhere(holder) >= limit
+        ):
+            raise over_limit(holder, f"{limit} requests at once", 1)
 
-    def admit(self, key: DevKey, now: float) -> None:
-        """Counts a request of this key as running, or refuses it with 429."""
-        self.check(key, now)
-        if key.max_concurrent is not None:
-            self._running[key.id] = self._running.get(key.id, 0) + 1
-        if key.rpm is not None:
-            self._rate_limiter.record(key.id, 1, 0, now)
+    def admit(self, holder: Holder, now: float) -> None:
+        """Counts a request as running. Call `check` first."""
+        if holder.max_concurrent is not None:
+            self._running[holder.limit_id] = self._running.get(holder.limit_id, 0) + 1
+        if holder.rpm is not None:
+            self._rate_limiter.record(holder.limit_id, 1, 0, now)
 
-    def reserve(self, key: DevKey, tokens: int, now: float) -> None:
-        """Holds tokens until `unreserve`, or refuses with 429. A key's lone request always fits."""
-        here = self._reserved.get(key.id, 0)
-        held = here + self._reserved_elsewhere(key)
-        if held and held + tokens > self._rate_limiter.tokens_left(key, now):
+    def reserve(self, holder: Holder, tokens: int, now: float) -> None:
+        """Holds tokens until `unreserve`, or refuses with 429. A lone request always fits."""
+        here = self._reserved.get(holder.limit_id, 0)
+        held = here + self._reserved_elsewhere(holder)
+        if held and held + tokens > self._rate_limiter.tokens_left(holder, now):
             raise over_limit(
-                f"{key.tpm} tokens a minute, and its running requests hold {held} of them", 1
+                holder,
+                f"{holder.tpm} tokens a minute, and its running requests hold {held} of them",
+                1,
             )
-        self._reserved[key.id] = here + tokens
+        self._reserved[holder.limit_id] = here + tokens
 
-    def unreserve(self, key: DevKey, tokens: int) -> None:
-        if left := self._reserved.pop(key.id) - tokens:
-            self._reserved[key.id] = left
+    def unreserve(self, holder: Holder, tokens: int) -> None:
+        if left := self._reserved.pop(holder.limit_id) - tokens:
+            self._reserved[holder.limit_id] = left
 
-    def release(self, key: DevKey, tokens: int, now: float) -> None:
-        """Ends an admitted request. `key` must be as it was at admission."""
-        if key.max_concurrent is not None and (left := self._running.pop(key.id) - 1):
-            self._running[key.id] = left
-        if key.tpm is not None:
-            self._rate_limiter.record(key.id, 0, tokens, now)
+    def release(self, holder: Holder, tokens: int, now: float) -> None:
+        """Ends an admitted request. `holder` must be as it was at admission."""
+        if holder.max_concurrent is not None and (left := self._running.pop(holder.limit_id) - 1):
+            self._running[holder.limit_id] = left
+        if holder.tpm is not None:
+            self._rate_limiter.record(holder.limit_id, 0, tokens, now)
+
+    def allowances(self, holder: Holder, now: float) -> Iterator[tuple[str, Allowance]]:
+        if holder.rpm:
+            yield "requests", self._rate_limiter.requests[holder.limit_id].left(holder.rpm, now)
+        if holder.tpm:
+            held = self._reserved.get(holder.limit_id, 0) + self._reserved_elsewhere(holder)
+            yield "tokens", self._rate_limiter.tokens[holder.limit_id].left(holder.tpm, now, held)
 
     def to_load(self) -> Load:
         return Load(
@@ -109,17 +120,20 @@ class InFlight:
             name: peer for name, peer in self._peers.items() if peer[1] + PEER_SECONDS > now
         }
 
-    def _running_elsewhere(self, key: DevKey) -> int:
-        return sum(load.running.get(key.id, 0) for load, _ in self._peers.values())
+    def _running_elsewhere(self, holder: Holder) -> int:
+        return sum(load.running.get(holder.limit_id, 0) for load, _ in self._peers.values())
 
-    def _reserved_elsewhere(self, key: DevKey) -> int:
-        return sum(load.reserved.get(key.id, 0) for load, _ in self._peers.values())
+    def _reserved_elsewhere(self, holder: Holder) -> int:
+        return sum(load.reserved.get(holder.limit_id, 0) for load, _ in self._peers.values())
 
-    def _blocked_only_by_peers(self, key: DevKey, now: float, tokens: int) -> bool:
+    def _blocked_only_by_peers(self, holder: Holder, now: float, tokens: int) -> bool:
         if tokens:
-            here, elsewhere = self._reserved.get(key.id, 0), self._reserved_elsewhere(key)
-            room = max(0, self._rate_limiter.tokens_left(key, now) - tokens)
+            here, elsewhere = (
+                self._reserved.get(holder.limit_id, 0),
+                self._reserved_elsewhere(holder),
+            )
+            room = max(0, self._rate_limiter.tokens_left(holder, now) - tokens)
         else:
-            here, elsewhere = self._running.get(key.id, 0), self._running_elsewhere(key)
-            room = (key.max_concurrent or 0) - 1
+            here, elsewhere = self._running.get(holder.limit_id, 0), self._running_elsewhere(holder)
+            room = (holder.max_concurrent or 0) - 1
         return here <= room < here + elsewhere

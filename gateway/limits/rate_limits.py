@@ -1,14 +1,22 @@
-"""What each key with a limit has spent in the last minute, in this gateway and in the others."""
+"""What each key or tenant with a limit has used in the last minute, in every gateway."""
 
 import math
 from collections import defaultdict, deque
+from typing import NamedTuple
 
-from bus.catalog import DevKey
+from bus.catalog import DevKey, Tenant
 from gateway.errors import ApiError
 
 WINDOW_SECONDS = 60
 
-Spent = dict[int, tuple[int, int]]  # requests and tokens, by dev key
+Holder = DevKey | Tenant  # whose limit it is
+Spent = dict[int, tuple[int, int]]  # requests and tokens, by `limit_id`
+
+
+class Allowance(NamedTuple):
+    limit: int
+    remaining: int
+    reset_seconds: int  # until all of the limit is free again
 
 
 class Window:
@@ -41,6 +49,11 @@ class Window:
                 return min(WINDOW_SECONDS, math.ceil(at + WINDOW_SECONDS - now))
         return WINDOW_SECONDS
 
+    def left(self, limit: int, now: float, held: int = 0) -> Allowance:
+        remaining = max(0, limit - self.total(now) - held)
+        reset = math.ceil(self._spent[-1][0] + WINDOW_SECONDS - now) if self._spent else 0
+        return Allowance(limit, remaining, min(reset, WINDOW_SECONDS))
+
     def _expire(self, now: float) -> None:
         while self._spent and self._spent[0][0] + WINDOW_SECONDS <= now:
             self._total -= self._spent.popleft()[1]
@@ -48,19 +61,21 @@ class Window:
 
 class RateLimiter:
     def __init__(self) -> None:
-        self._requests: defaultdict[int, Window] = defaultdict(Window)
-        self._tokens: defaultdict[int, Window] = defaultdict(Window)
+        self.requests: defaultdict[int, Window] = defaultdict(Window)
+        self.tokens: defaultdict[int, Window] = defaultdict(Window)
         self._unpublished: Spent = {}
 
-    def check(self, key: DevKey, now: float) -> None:
-        """Refuses, with 429, a key that has spent its minute's requests or tokens."""
-        if key.rpm is not None and (wait := self._requests[key.id].wait(key.rpm, now)):
-            raise over_limit(f"{key.rpm} requests a minute", wait)
-        if key.tpm is not None and (wait := self._tokens[key.id].wait(key.tpm, now)):
-            raise over_limit(f"{key.tpm} tokens a minute", wait)
+    def check(self, holder: Holder, now: float) -> None:
+        """Refuses, with 429, a holder that has spent its minute's requests or tokens."""
+        if holder.rpm is not None and (
+            wait := self.requests[holder.limit_id].wait(holder.rpm, now)
+        ):
+            raise over_limit(holder, f"{holder.rpm} requests a minute", wait)
+        if holder.tpm is not None and (wait := self.tokens[holder.limit_id].wait(holder.tpm, now)):
+            raise over_limit(holder, f"{holder.tpm} tokens a minute", wait)
 
-    def tokens_left(self, key: DevKey, now: float) -> int:
-        return (key.tpm or 0) - self._tokens[key.id].total(now)
+    def tokens_left(self, holder: Holder, now: float) -> int:
+        return (holder.tpm or 0) - self.tokens[holder.limit_id].total(now)
 
     def record(self, key: int, requests: int, tokens: int, now: float) -> None:
         self._count(key, requests, tokens, now)
@@ -78,11 +93,15 @@ class RateLimiter:
 
     def _count(self, key: int, requests: int, tokens: int, at: float) -> None:
         if requests:
-            self._requests[key].add(requests, at)
+            self.requests[key].add(requests, at)
         if tokens:
-            self._tokens[key].add(tokens, at)
+            self.tokens[key].add(tokens, at)
 
 
-def over_limit(limit: str, wait: int) -> ApiError:
-    message = f"This key is limited to {limit}. Try again in {wait} s."
+def subject(holder: Holder) -> str:
+    return "This key" if isinstance(holder, DevKey) else f"This key's tenant, `{holder.name}`,"
+
+
+def over_limit(holder: Holder, limit: str, wait: int) -> ApiError:
+    message = f"{subject(holder)} is limited to {limit}. Try again in {wait} s."
     return ApiError(429, "rate_limit_exceeded", message, retry_after=wait)

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from bus import codec
 from bus.catalog import Priority
+from bus.money import from_nanos
 from gateway.endpoints.endpoint import Endpoint
 from gateway.state import GatewayState
 from gateway.telemetry.counters import BUCKET_SECONDS, Counters
@@ -25,6 +26,10 @@ _TOKENS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
     "cached_tokens": "Prompt tokens that engines said they reused.",
     "completion_tokens": "Tokens generated.",
+}
+_MONEY = {
+    "cost": "What requests cost, at their aliases' prices.",
+    "saved": "How much more they would have cost with nothing cached.",
 }
 _TIMINGS = {
     "first_token": "From a request's arrival to its engine's first bytes.",
@@ -59,6 +64,9 @@ def _traffic(counters: Counters) -> Iterator[Metric]:
         yield _counter(
             name, meaning, {route: getattr(each, name) for route, each in routes}, *_ROUTE
         )
+    for name, meaning in _MONEY.items():
+        amounts = {route: from_nanos(getattr(each, name)) for route, each in routes}
+        yield _counter(name, meaning, amounts, *_ROUTE)
     for name, meaning in _TIMINGS.items():
         family = HistogramMetricFamily(f"{_PREFIX}{name}_seconds", meaning, labels=_ROUTE)
         for route, traffic in routes:
@@ -101,16 +109,16 @@ def _state(endpoint: Endpoint) -> str:
     return "up" if endpoint.health.up else "down"
 
 
-def _counter(name: str, meaning: str, values: Mapping[_Labels, int], *labels: str) -> Metric:
+def _counter(name: str, meaning: str, values: Mapping[_Labels, float], *labels: str) -> Metric:
     return _filled(CounterMetricFamily(_PREFIX + name, meaning, labels=labels), values)
 
 
-def _gauge(name: str, meaning: str, values: Mapping[_Labels, int], *labels: str) -> Metric:
+def _gauge(name: str, meaning: str, values: Mapping[_Labels, float], *labels: str) -> Metric:
     return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), values)
 
 
 def _filled(
-    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[_Labels, int]
+    family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[_Labels, float]
 ) -> Metric:
     for labels, value in values.items():
         family.add_metric(labels, value)

@@ -9,6 +9,7 @@ from gateway.dialects import Cloud
 from gateway.endpoints.endpoint import Target
 from gateway.endpoints.health import State
 from gateway.errors import ApiError
+from gateway.prompt.segments import BYTES_PER_TOKEN
 from gateway.proxy.attachments import AttachmentFallback
 from gateway.proxy.fixups import RequestFixups
 from gateway.proxy.recorder import AttemptResult, Recorder
@@ -60,6 +61,7 @@ class Attempt:
         self._call: Call | None = None
         self._unread = b""  # the whole reply, or a stream's first bytes
         self._counts = TokenCounts()
+        self._reply_tokens = 0  # an estimate, for a whole reply that has no count
         self._has_read = False
         self._last_read_at = time.monotonic()
         self._result: AttemptResult | None = None
@@ -103,6 +105,7 @@ class Attempt:
         body, self._unread = self.endpoint.redaction.of_reply(self._unread), b""
         reported = reported_in(body)
         self._counts, self.complete = reported.counts(), True
+        self._reply_tokens = len(reported.fields.get("choices", b"")) // BYTES_PER_TOKEN
         self.finish()  # the endpoint may know that a missing count of cached tokens means 0
         return reported.with_cached(body, self._counts.cached)
 
@@ -157,7 +160,9 @@ class Attempt:
             return self._result
         endpoint, now = self.endpoint, time.time()
         counts, events = (
-            (self.stream.counts, self.stream.events) if self.stream else (self._counts, 0)
+            (self.stream.counts, self.stream.events)
+            if self.stream
+            else (self._counts, self._reply_tokens)
         )
         if isinstance(endpoint.dialect, Cloud) and endpoint.dialect.counts_thinking_apart:
             counts.add_thinking()

@@ -49,6 +49,7 @@ class Client:
         self.receive = receive
         self.request_id = request_id
         self.endpoint = ""  # the URL to name in the reply's headers
+        self.limit_headers: Callable[[], Headers] = list
         self.hung_up = False
         self.streaming = False  # the status 200 has been sent, so an error must be an event
         self._send = send
@@ -97,6 +98,9 @@ class Client:
         headers = [(b"x-request-id", request_id), (b"request-id", request_id)]  # Anthropic's name
         if self.endpoint:
             headers.append((b"x-ace-endpoint", self.endpoint.encode()))
+        headers += self.limit_headers()
+        if error and not error.should_retry:
+            headers.append((b"x-should-retry", b"false"))
         if error and error.retry_after:
             headers.append((b"retry-after", b"%d" % error.retry_after))
         if error and error.status == 401:

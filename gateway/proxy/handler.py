@@ -10,6 +10,7 @@ from gateway.apis import APIS
 from gateway.apis.responses.stored import RefersToStore
 from gateway.errors import ApiError, ClientGone
 from gateway.limits.admission import Admission
+from gateway.limits.rate_limits import Holder
 from gateway.limits.uploads import QUICK_BODY_BYTES, decompress
 from gateway.prompt.steering import steering_fields
 from gateway.proxy.client import Client, Outcome, error_events, refusal
@@ -47,7 +48,10 @@ class RequestHandler:
         self._store = store
         self._head = head
         self._client = client
-        self._admission = Admission(state.in_flight, head.key)
+        is_warm_up = head.grant and head.grant.pin  # the fleet's own request, which no limit binds
+        self._holders: tuple[Holder, ...] = () if is_warm_up else (head.key, head.tenant)
+        admission = self._admission = Admission(state.in_flight, *self._holders)
+        client.limit_headers = lambda: APIS[head.path].limit_headers(admission.allowances())
         self._model = ""
         self._rules: list[Rule] = []
         self._request: ParsedRequest | None = None
@@ -77,6 +81,8 @@ class RequestHandler:
         answer = request.api.answer_at_once(request.prompt.tokens)
         if answer is not None:
             return Outcome(200, answer)
+        if budgeted := [each for each in self._holders if each.budget is not None]:
+            await self._state.budgets.check(budgeted, self._head.arrived_at)
         rules = routing_table.allowing(rules, steering_fields(request.fields))
         if request.prompt.media_references:
             request, rules = await with_allowed_media(request, rules, self._state.secret)
@@ -144,7 +150,7 @@ class RequestHandler:
 
     async def _admit(self, request: ParsedRequest, route: Route | None) -> None:
         """Reserves the uncached input and a typical reply, where the request would go now."""
-        if self._head.key.tpm is not None:
+        if self._admission.limits_tokens:
             tokens = request.prompt.tokens
             if route:
                 tokens = route.uncached_tokens + request.output_tokens(route.endpoint.reply_tokens)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from bus.cache import Answered, Dispatched, FinishedRequest
-from bus.catalog import Rule
+from bus.catalog import Prices, Rule
 from bus.grant import is_internal
 from bus.misses import MissEvidence
 from bus.usage import HUNG_UP, HUNG_UP_CODE, NO_KEY, UsageRecord
 from gateway.limits.admission import Admission
 from gateway.proxy.client import Outcome
+from gateway.proxy.cost import cost_of, saving_of
 from gateway.proxy.isolation import isolation_of
 from gateway.proxy.router import Route, cached_model
 from gateway.proxy.wait import Wait
@@ -28,7 +29,7 @@ class AttemptResult(Struct, frozen=True):
     ended_at: float
     complete: bool  # the engine's reply came to its end
     counts: TokenCounts
-    events: int  # of a stream; each is about one token
+    estimated_output: int  # in tokens: a stream's events, or else by the reply's length
 
 
 class Recorder:
@@ -59,7 +60,7 @@ class Recorder:
         state.in_flight.change(
             url, -1, 0 if result.first_byte_at else -result.route.uncached_tokens
         )
-        counts = result.counts
+        counts, output = result.counts, result.counts.completion or result.estimated_output
         event = Answered(
             request_id=request.head.request_id,
             gateway=state.name,
@@ -69,7 +70,7 @@ class Recorder:
             at=result.ended_at,
             served=result.first_byte_at is not None,
             counted_for=request.head.key.tenant if counted else "",
-            output_tokens=(counts.completion or result.events) if result.complete else None,
+            output_tokens=output if result.complete else None,
         )
         state.publish_event(event)
         if result.route.endpoint.kv_events_id and request.prompt.hashes:
@@ -88,7 +89,7 @@ class Recorder:
             state.sleeping.count_running(result.route.rule.destination, -1)
 
     def release(self, admission: Admission, result: AttemptResult | None, hung_up: bool) -> None:
-        """Ends a request's claim on its key's limits, and charges the tokens that it used."""
+        """Ends a request's claim on its limits, and charges the tokens that it used."""
         admission.release(_billable_tokens(result, hung_up) if result else 0)
         self._state.needs_publish.set()
 
@@ -114,6 +115,8 @@ class Recorder:
                     evidence, request, cache, result.route.uncached_tokens
                 )
         internal = is_internal(head.request_id)
+        alias = rules[0].model_alias if rules else ""
+        cost, saved = (None, 0) if internal else self._charge(head, alias, request, result, outcome)
         error = None if outcome.status == HUNG_UP else outcome.error
         waited_for = wait.destination if wait else ""
         seconds = time.monotonic() - head.began
@@ -127,7 +130,7 @@ class Recorder:
             tenant=head.key.tenant,
             api=head.path,
             model=model,
-            model_alias=rules[0].model_alias if rules else "",
+            model_alias=alias,
             destination=result.route.rule.destination if result else waited_for,
             endpoint=result.route.endpoint.url if result else "",
             replica=(result and result.route.endpoint.address.replica) or None,
@@ -138,6 +141,10 @@ class Recorder:
             prompt_tokens=counts.prompt,
             cached_tokens=counts.cached,
             completion_tokens=counts.completion,
+            cost=cost,
+            saved=saved,
+            tenant_id=head.tenant.id,
+            gateway=self._state.name,
             queue_ms=wait.seconds * 1000 if wait else 0.0,
             ttft_ms=None if first_byte_seconds is None else first_byte_seconds * 1000,
             duration_ms=seconds * 1000,
@@ -148,6 +155,26 @@ class Recorder:
             self._state.refusals.add(record)
         if not internal:
             self.counters.add(record)
+
+    def _charge(
+        self,
+        head: RequestHead,
+        alias: str,
+        request: ParsedRequest | None,
+        result: AttemptResult | None,
+        outcome: Outcome,
+    ) -> tuple[int | None, int]:
+        """Charges the budgets, at the prices on arrival. Returns the cost and the saving."""
+        prices = head.routing_table.prices.get(alias)
+        if prices is None:
+            return None, 0
+        if not (request and result and (result.first_byte_at or outcome.status == HUNG_UP)):
+            return 0, 0
+        cost, saved = _priced(prices, request, result)
+        if cost:
+            self._state.budgets.charge(head.key, cost, head.arrived_at)
+            self._state.budgets.charge(head.tenant, cost, head.arrived_at)
+        return cost, saved
 
     def _cache_name(self, request: ParsedRequest, rules: Sequence[Rule]) -> str:
         """The observer compares the prompts that have one cache name.
@@ -176,17 +203,33 @@ def _usage(request: ParsedRequest, result: AttemptResult, status: int) -> TokenC
     return TokenCounts(
         request.prompt.tokens if counts.prompt is None else counts.prompt,
         counts.cached,
-        (result.events or None) if counts.completion is None else counts.completion,
+        (result.estimated_output or None) if counts.completion is None else counts.completion,
     )
+
+
+def _priced(prices: Prices, request: ParsedRequest, result: AttemptResult) -> tuple[int, int]:
+    """By our own estimates where the engine gave no counts, so that no reply is free.
+
+    A reply that was cut short is credited with the reuse that routing expected.
+    """
+    counts = result.counts
+    output = result.estimated_output if counts.completion is None else counts.completion
+    if counts.prompt is None:
+        prompt = request.prompt.tokens
+        expected = 0 if result.complete else max(0, prompt - result.route.uncached_tokens)
+        return cost_of(prices, prompt, expected, output), 0
+    cached = counts.cached or 0
+    return cost_of(prices, counts.prompt, cached, output), saving_of(prices, counts.prompt, cached)
 
 
 def _billable_tokens(result: AttemptResult, hung_up: bool) -> int:
     """Uncached input plus output, by our own estimate where the engine gave no counts."""
     counts = result.counts
     if counts.prompt is not None:
-        output = result.events if counts.completion is None else counts.completion
+        output = result.estimated_output if counts.completion is None else counts.completion
         return max(0, counts.prompt - (counts.cached or 0)) + output
-    return result.route.uncached_tokens + result.events if result.first_byte_at or hung_up else 0
+    used = result.route.uncached_tokens + result.estimated_output
+    return used if result.first_byte_at or hung_up else 0
 
 
 def _miss_evidence(

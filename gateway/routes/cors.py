@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 from gateway.asgi import Message, Send
 from gateway.errors import ApiError
+from gateway.limits.headers import NAMES as LIMIT_HEADERS
 
-_EXPOSED = b"x-request-id, request-id, x-ace-endpoint, retry-after, x-should-retry"
+_EXPOSED = b"x-request-id, request-id, x-ace-endpoint, retry-after, x-should-retry, "
+_EXPOSED += b", ".join(LIMIT_HEADERS)
 
 
 def is_preflight(method: str, headers: dict[bytes, bytes]) -> bool:

@@ -3,7 +3,7 @@
 from urllib.parse import parse_qs
 
 from bus.cache import CloseSession
-from bus.catalog import DevKey
+from bus.catalog import DevKey, Tenant
 from bus.link import BusError, Link
 from bus.topics import COMMANDS
 from gateway.apis.responses import stored
@@ -26,28 +26,29 @@ class LocalRoutes:
         self._store = store
 
     async def answer(self, route: str, scope: Scope, key: DevKey, table: RoutingTable) -> object:
-        """The routes that call Redis count against the key's limits."""
+        """The routes that call Redis count against the key's and the tenant's limits."""
         kind, _, name = route.partition("/")
         if kind == "models" and name:
             return model_card(table, self._state, key, name[:MAX_MODEL_LENGTH])
         if kind == "models":
             return model_list(table, self._state, key)
-        admission = Admission(self._state.in_flight, key)
+        tenant = table.tenant(key)
+        admission = Admission(self._state.in_flight, key, tenant)
         try:
             admission.admit()
             if kind == "sessions":
-                return await self._close_session(key, sessions.checked(name, "session_id"))
+                return await self._close_session(tenant, sessions.checked(name, "session_id"))
             if scope["method"] == "DELETE":
-                return await stored.delete(self._store.of(key.tenant), name)
+                return await stored.delete(self._store.of(tenant.namespace), name)
             if parse_qs(scope["query_string"].decode("latin-1")).get("stream") == ["true"]:
                 raise unsupported("stream", "Fetch the stored response whole.")
-            return await stored.retrieve(self._store.of(key.tenant), name)
+            return await stored.retrieve(self._store.of(tenant.namespace), name)
         finally:
             admission.release(0)
 
-    async def _close_session(self, key: DevKey, session: str) -> dict[str, object]:
+    async def _close_session(self, tenant: Tenant, session: str) -> dict[str, object]:
         """Only engines know which sessions there are, so an unknown id gets the same answer."""
-        salt = self._state.secret.tenant_salt(key.tenant)
+        salt = self._state.secret.tenant_salt(tenant.namespace)
         try:
             command = CloseSession(name=sessions.hold_name(salt, session))
             await self._link.publish(COMMANDS, [command])

@@ -5,7 +5,7 @@ from hashlib import blake2b
 from itertools import product
 from math import inf, log
 
-from bus.catalog import Catalog, Destination, DevKey, Rule
+from bus.catalog import Catalog, Destination, DevKey, Rule, Tenant
 from bus.secret import credential_digest
 from gateway.errors import ApiError, BadRequest
 
@@ -15,13 +15,15 @@ _MODELS_IN_AN_ERROR = 50
 class RoutingTable:
     def __init__(self, catalog: Catalog) -> None:
         self._keys = {key.digest: key for key in catalog.keys}
+        self._tenants = {each.name: each for each in catalog.tenants}
+        self.prices = catalog.prices
         self.destinations = {each.name: each for each in catalog.destinations}
         self._rules: dict[str, list[Rule]] = defaultdict(list)
         for rule in catalog.rules:
             self._rules[rule.model_alias].append(rule)
         wildcards = (alias for alias in self._rules if "*" in alias)
         self._wildcards = sorted(wildcards, key=lambda alias: (-len(alias.replace("*", "")), alias))
-        self._tenants: dict[str, set[str]] = {}  # see `shares_engines`
+        self._reached_by: dict[str, set[str]] = {}  # see `shares_engines`
 
     def key(self, credential: str, now: float) -> DevKey:
         if not credential:
@@ -34,9 +36,14 @@ class RoutingTable:
             return key
         raise ApiError(401, "invalid_api_key", cause)
 
+    def tenant(self, key: DevKey) -> Tenant:
+        """A grant may name a tenant that has since been renamed, which then has no limits."""
+        return self._tenants.get(key.tenant) or Tenant(id=0, name=key.tenant, namespace=key.tenant)
+
     def aliases(self, key: DevKey) -> dict[str, list[Rule]]:
         """The names that this key may ask for, with the rules behind each."""
-        names = sorted({*self._rules, *(name for name in key.models if "*" not in name)})
+        listed = (*key.models, *self.tenant(key).models)
+        names = sorted({*self._rules, *(name for name in listed if "*" not in name)})
         return {name: rules for name in names if (rules := self.find(key, name))}
 
     def rules(self, key: DevKey, model: str) -> list[Rule]:
@@ -70,9 +77,9 @@ class RoutingTable:
 
     def shares_engines(self, destination: str, tenant: str) -> bool:
         """Whether a key of another tenant can reach one of this destination's engines."""
-        if destination not in self._tenants:
-            self._tenants[destination] = self._two_tenants_of(destination)
-        return bool(self._tenants[destination] - {tenant})
+        if destination not in self._reached_by:
+            self._reached_by[destination] = self._two_tenants_of(destination)
+        return bool(self._reached_by[destination] - {tenant})
 
     def _two_tenants_of(self, destination: str) -> set[str]:
         """Its tenants, up to two, with those of any destination that has one of its endpoints."""
@@ -97,8 +104,9 @@ class RoutingTable:
 
     def find(self, key: DevKey, model: str) -> list[Rule]:
         """As `rules`, but empty where that would refuse."""
-        if key.models and not any(matches(pattern, model) for pattern in key.models):
-            return []
+        for allowed in key.models, self.tenant(key).models:
+            if allowed and not any(matches(pattern, model) for pattern in allowed):
+                return []
         if rules := self._applicable(key, model):
             return rules
         for alias in self._wildcards:

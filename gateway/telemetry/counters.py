@@ -29,6 +29,8 @@ class Traffic:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    cost: int = 0
+    saved: int = 0
     first_token: Timings = field(default_factory=Timings)
     queue: Timings = field(default_factory=Timings)
     duration: Timings = field(default_factory=Timings)
@@ -49,6 +51,8 @@ class Counters:
         traffic.prompt_tokens += record.prompt_tokens or 0
         traffic.cached_tokens += record.cached_tokens or 0
         traffic.completion_tokens += record.completion_tokens or 0
+        traffic.cost += record.cost or 0
+        traffic.saved += record.saved
         if record.queue_ms:
             traffic.queue.add(record.queue_ms / 1000)
         if record.ttft_ms is not None:

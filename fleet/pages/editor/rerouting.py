@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from bus.catalog import Catalog, DevKey
 from fleet import models
-from fleet.catalog.publish import catalog_keys, catalog_rules
+from fleet.catalog.publish import catalog_keys, catalog_rules, catalog_tenants
 from fleet.endpoints.route_preview import shares
 from fleet.models.keys import EVERY_KEY
 from fleet.serializers.warnings import listed
@@ -53,7 +53,7 @@ class Routes:
     def __init__(self, keys: Q = EVERY_KEY) -> None:
         rules = catalog_rules()
         self._keys = {key.id: key for key in (_ANY_KEY, *catalog_keys(keys))}
-        self._table = RoutingTable(Catalog(rules=rules))
+        self._table = RoutingTable(Catalog(rules=rules, tenants=catalog_tenants()))
         running = models.Destination.objects.exclude(deployment__replicas=0)
         self._destination_ids = dict(running.values_list("name", "id"))
         self._rules = {(rule, rule.destination in self._destination_ids) for rule in rules}

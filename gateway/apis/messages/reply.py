@@ -1,5 +1,6 @@
 """Translates a chat reply, its stream and its errors to the Messages API."""
 
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -8,7 +9,10 @@ from gateway.apis.completion import Block, BlockDelta, BlockEvent, BlockStart, B
 from gateway.apis.conversation import Json, parse_arguments
 from gateway.apis.messages.request import OWN_FIELDS, thinks, to_chat
 from gateway.apis.translated import TranslatedApi
+from gateway.asgi import Headers
 from gateway.errors import ApiError, BadRequest, ContextLengthExceeded
+from gateway.limits.headers import anthropic_headers
+from gateway.limits.rate_limits import Allowance
 from gateway.prompt.fields import Fields
 from gateway.prompt.sessions import session_in_metadata
 
@@ -74,6 +78,10 @@ class Messages(TranslatedApi):
 
     def error_events(self, error: ApiError) -> Iterator[Json]:
         yield _error(error)
+
+    @staticmethod
+    def limit_headers(allowances: dict[str, Allowance]) -> Headers:
+        return anthropic_headers(allowances, time.time())
 
     @classmethod
     def error(cls, error: ApiError) -> bytes:
@@ -151,4 +159,6 @@ def _error(error: ApiError) -> Json:
             message += f": the maximum is {error.window} tokens"
     fallback = "api_error" if error.status >= 500 else "invalid_request_error"
     details = {"type": _ERROR_TYPES.get(error.status, fallback), "message": message}
+    if not error.should_retry:  # its type alone would read as a limit that soon passes
+        details["code"] = error.code
     return {"type": "error", "error": details}

@@ -13,7 +13,7 @@ from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.topics import USAGE, WORKERS
 from fleet.deployments.placement import AbsenceTimer
 from fleet.live.traffic import traffic
-from fleet.models import Pin, PinCopy
+from fleet.models import Pin, PinCopy, Tenant
 from fleet.pins import copies, status
 from tests.browser import assert_accessible
 from tests.fleet.control import BACKEND, ReportingEngine, announce, bus, commands, every_row
@@ -99,7 +99,7 @@ def test_a_pin_is_on_every_engine_again_after_a_restart_and_gone_when_deleted(ho
     assert (pin["status"], pin["guaranteed"], pin["tokens"] > 0) == ("pinned", True, True)
     [sent] = warm_ups(first)
     assert (sent.body["messages"][0], str(sent.body["tools"])) == (PIN["messages"][0], str(TOOLS))
-    assert sent.body["ace_cache"]["namespace"] == secret.tenant_salt("acme")
+    assert sent.body["ace_cache"]["namespace"] == secret.tenant_salt(Tenant.named("acme").namespace)
 
     second = hosted.join()
     wait_for(lambda: holds(second), 60)

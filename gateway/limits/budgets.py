@@ -1,0 +1,110 @@
+"""Holds requests to their budgets, and exchanges spending with control and the other gateways."""
+
+import asyncio
+import contextlib
+import time
+from datetime import UTC, datetime
+
+from bus.link import Link
+from bus.money import plain
+from bus.spending import DAY_SECONDS, day_of, days_of
+from bus.topics import SPENDING, STORED_SPENDING
+from gateway.errors import ApiError
+from gateway.limits.ledger import REPORT_SECONDS, Ledger
+from gateway.limits.rate_limits import Holder, subject
+
+CONFIRM_SECONDS = 10.0  # longer than it takes to drop a peer that has died
+
+
+class Budgets:
+    def __init__(self, gateway: str) -> None:
+        self._ledger = Ledger(gateway)
+        self._report_due = asyncio.Event()
+        self._news = asyncio.Event()  # set, and replaced, with each message that is read
+        self._asked = False  # the peers were asked to confirm every charge so far
+        self._urgent = False
+
+    async def check(self, holders: list[Holder], at: float) -> None:
+        """Refuses, with 429, if one of the holders has spent its budget.
+
+        Near a budget's end, it first waits until the other gateways know what was spent here.
+        """
+        if self._allow(holders, at):
+            return
+        try:
+            async with asyncio.timeout(CONFIRM_SECONDS):
+                while not self._allow(holders, at):
+                    self._ask_peers()
+                    await self._news.wait()
+        except TimeoutError:
+            message = (
+                "This gateway cannot reach the rest of the fleet to confirm what is left of the "
+                "budget. Try again, and check that Redis and control are up."
+            )
+            raise ApiError(429, "budget_unconfirmed", message, retry_after=1) from None
+
+    def charge(self, holder: Holder, cost: int, at: float) -> None:
+        """Spending is counted without a budget too, so that a new one holds at once."""
+        account = holder.account
+        self._ledger.charge(account, day_of(at), cost)
+        self._asked = False
+        if holder.budget is not None and not self._ledger.may_spend(
+            account, self._left(holder, at)
+        ):
+            self._ask_peers()
+
+    async def send_reports(self, link: Link) -> None:
+        while True:
+            self._report_due.clear()
+            urgent, self._urgent = self._urgent, False
+            await link.publish(SPENDING, [self._ledger.next_report(urgent=urgent)])
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(REPORT_SECONDS):
+                    await self._report_due.wait()
+
+    async def send_last_report(self, link: Link) -> None:
+        await link.publish(SPENDING, [self._ledger.next_report(last=True)])
+
+    async def follow_reports(self, link: Link) -> None:
+        async for reports in link.follow(SPENDING, replay=True):
+            if self._ledger.read_report(reports[0], time.monotonic()):
+                self._report_due.set()
+            self._wake_requests()
+
+    async def follow_stored(self, link: Link) -> None:
+        async for stored in link.follow(STORED_SPENDING, replay=True):
+            self._ledger.read_stored(stored[0])
+            self._wake_requests()
+
+    def _allow(self, holders: list[Holder], at: float) -> bool:
+        allowed = True
+        for holder in holders:
+            left = self._left(holder, at)
+            if left <= 0:
+                raise _exceeded(holder, at)
+            allowed &= self._ledger.may_spend(holder.account, left)
+        return allowed
+
+    def _left(self, holder: Holder, at: float) -> int:
+        spent = self._ledger.spent(holder.account, holder.budget_period, day_of(at))
+        return (holder.budget or 0) - spent
+
+    def _ask_peers(self) -> None:
+        if not self._asked:
+            self._asked = self._urgent = True
+            self._report_due.set()
+
+    def _wake_requests(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+
+def _exceeded(holder: Holder, at: float) -> ApiError:
+    """It has no `retry_after`, since some clients would sleep for the rest of the month."""
+    period = holder.budget_period
+    renewal = datetime.fromtimestamp(days_of(period, day_of(at)).stop * DAY_SECONDS, UTC)
+    message = (
+        f"{subject(holder)} has spent its budget of {plain(holder.budget or 0)} a {period}. "
+        f"It starts anew on {renewal:%Y-%m-%d} at 00:00 UTC, or an admin can raise it."
+    )
+    return ApiError(429, "budget_exceeded", message, should_retry=False)

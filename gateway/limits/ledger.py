@@ -1,0 +1,141 @@
+"""What every key and tenant has spent, as one gateway knows it. It does no I/O.
+
+Each gateway counts its own charges, and reports its totals until every other has confirmed them.
+Totals only grow, so a report may be lost or repeated. With N gateways, one admits a request only
+while its unconfirmed charges are below an Nth of what it last knew to be left. Together they
+thus pass a budget only by the requests in flight, however late the reports are.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from bus.spending import DayTotal, Period, SpendingReport, StoredSpending, days_of
+
+REPORT_SECONDS = 0.5
+# Counted only while this gateway's own reports come back, so an outage of Redis drops no peer.
+PEER_SILENCE_SECONDS = 5.0
+
+
+@dataclass(slots=True)
+class _Account:
+    totals: dict[tuple[int, str], int] = field(default_factory=dict)  # by day and gateway
+    days: range = range(0)  # the period that `spent` is the sum of
+    spent: int = 0
+
+
+@dataclass(slots=True)
+class _Peer:
+    heard_at: float  # by `Ledger._connected_seconds`
+    sequence: int = 0  # of its latest report
+    confirmed: int = 0  # the latest of our reports that it has read
+
+
+class Ledger:
+    def __init__(self, gateway: str) -> None:
+        self._gateway = gateway
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._stored: StoredSpending | None = None
+        self._peers: dict[str, _Peer] = {}
+        self._sequence = 0
+        self._unreported: defaultdict[str, int] = defaultdict(int)  # our charges, by account
+        self._reported: deque[tuple[int, dict[str, int]]] = deque()  # the same, by sequence
+        self._unconfirmed: dict[str, int] = {}  # the sum of those two
+        self._whole_from = 0  # until this report is confirmed, each one holds all totals
+        self._confirmed = 0
+        self._echoed_at: float | None = None  # None while earlier reports are being replayed
+        self._connected_seconds = 0.0
+
+    def charge(self, name: str, day: int, amount: int) -> None:
+        account, source = self._accounts[name], (day, self._gateway)
+        account.totals[source] = account.totals.get(source, 0) + amount
+        if day in account.days:
+            account.spent += amount
+        self._unreported[name] += amount
+        self._unconfirmed[name] = self._unconfirmed.get(name, 0) + amount
+
+    def spent(self, name: str, period: Period, today: int) -> int:
+        account, days = self._accounts[name], days_of(period, today)
+        if account.days != days:
+            account.days, account.spent = days, self._sum(name, period, days)
+        return account.spent
+
+    def may_spend(self, name: str, left: int) -> bool:
+        """Whether this gateway is within its share of what is left of an account's budget."""
+        if self._stored is None or self._connected_seconds < REPORT_SECONDS:
+            return False  # control and the peers have yet to tell a new gateway what was spent
+        return self._unconfirmed.get(name, 0) * len(self._peers) < left
+
+    def next_report(self, *, urgent: bool = False, last: bool = False) -> SpendingReport:
+        self._sequence += 1
+        if self._unreported:
+            self._reported.append((self._sequence, self._unreported))
+            self._unreported = defaultdict(int)
+        whole = last or self._confirmed < self._whole_from
+        totals = [
+            DayTotal(name, day, gateway, amount)
+            for name in (self._accounts if whole else self._unconfirmed)
+            for (day, gateway), amount in self._accounts[name].totals.items()
+            if whole or gateway == self._gateway
+        ]
+        seen = {name: peer.sequence for name, peer in self._peers.items()}
+        return SpendingReport(self._gateway, self._sequence, seen, totals, urgent, last)
+
+    def read_report(self, report: SpendingReport, now: float) -> bool:
+        """Takes each report in the stream, ours too. Returns whether its sender awaits ours."""
+        if report.gateway == self._gateway:
+            self._note_echo(report.sequence, now)
+            return False
+        self._merge(report.totals)
+        if report.last or self._echoed_at is None:
+            self._peers.pop(report.gateway, None)
+            return False
+        is_new = report.gateway not in self._peers
+        if is_new:
+            self._whole_from = self._sequence + 1
+        confirmed = report.seen.get(self._gateway, 0)
+        self._peers[report.gateway] = _Peer(self._connected_seconds, report.sequence, confirmed)
+        self._confirm(self._sequence)
+        return is_new or report.urgent
+
+    def read_stored(self, stored: StoredSpending) -> None:
+        before, self._stored = self._stored, stored
+        if before is None or (before.first_day, before.earlier) != (
+            stored.first_day,
+            stored.earlier,
+        ):
+            for account in self._accounts.values():
+                kept = (each for each in account.totals.items() if each[0][0] >= stored.first_day)
+                account.totals, account.days = dict(kept), range(0)
+        self._merge(stored.totals)
+
+    def _sum(self, name: str, period: Period, days: range) -> int:
+        spent = sum(n for (day, _), n in self._accounts[name].totals.items() if day in days)
+        if self._stored and self._stored.first_day - 1 in days:
+            spent += self._stored.earlier.get(period, {}).get(name, 0)
+        return spent
+
+    def _merge(self, totals: list[DayTotal]) -> None:
+        first_day = self._stored.first_day if self._stored else 0
+        for name, day, gateway, amount in totals:
+            account = self._accounts[name]
+            more = amount - account.totals.get((day, gateway), 0)
+            if more > 0 and day >= first_day:
+                account.totals[day, gateway] = amount
+                if day in account.days:
+                    account.spent += more
+
+    def _note_echo(self, sequence: int, now: float) -> None:
+        if self._echoed_at is not None:
+            self._connected_seconds += min(now - self._echoed_at, REPORT_SECONDS)
+        self._echoed_at = now
+        oldest = self._connected_seconds - PEER_SILENCE_SECONDS
+        self._peers = {name: peer for name, peer in self._peers.items() if peer.heard_at > oldest}
+        self._confirm(sequence)
+
+    def _confirm(self, at_most: int) -> None:
+        """Forgets the charges in the reports that every peer has read."""
+        self._confirmed = min([at_most, *(peer.confirmed for peer in self._peers.values())])
+        while self._reported and self._reported[0][0] <= self._confirmed:
+            for name, amount in self._reported.popleft()[1].items():
+                if left := self._unconfirmed.pop(name) - amount:
+                    self._unconfirmed[name] = left
