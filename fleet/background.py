@@ -12,6 +12,7 @@ from fleet.live.tree_mirrors import tree_mirrors
 from fleet.pins.reconciler import PinReconciler
 from fleet.usage.sharing import sample_forever
 from fleet.usage.spending import publish_forever
+from fleet.webhooks.alerts import check_alerts_forever
 
 Job = Callable[[], Awaitable[None]]
 
@@ -30,6 +31,7 @@ async def run_background(own_url: str) -> None:
             "spending publisher": lambda: publish_forever(link),
             "observer": lambda: observe(link, tree_mirrors),
             "pin reconciler": lambda: PinReconciler(link, tree_mirrors, gateway_url).run(),
+            "alert check": lambda: check_alerts_forever(link, tree_mirrors),
         }
         for name, job in jobs.items():
             tasks.create_task(_keep_running(name, job))

@@ -17,10 +17,18 @@ from fleet.planner import runner
 from fleet.playground import samples
 from fleet.usage.retention import prune
 from fleet.usage.store import store_waiting_usage
+from fleet.webhooks.delivery import send_due_messages
 
-SCHEDULE = {"fleet.store_usage": 1.0, "fleet.run_plans": 1.0, "fleet.prune_usage": 60.0}  # seconds
+# In seconds.
+SCHEDULE = {
+    "fleet.store_usage": 1.0,
+    "fleet.run_plans": 1.0,
+    "fleet.send_webhooks": 1.0,
+    "fleet.prune_usage": 60.0,
+}
 
 _storing = threading.Lock()
+_sending = threading.Lock()
 _database_away = threading.Event()  # so that an outage is logged once, and not each second
 
 log = logging.getLogger(__name__)
@@ -60,6 +68,19 @@ def run_plans() -> None:
     except DatabaseError as error:
         connection.close()
         log.debug("Plans wait for the database: %s", error)
+
+
+@shared_task(name="fleet.send_webhooks")
+def send_webhooks() -> None:
+    if not _sending.acquire(blocking=False):
+        return  # a receiver is slow, and its message must not go twice
+    try:
+        send_due_messages(time.time())
+    except DatabaseError as error:
+        connection.close()
+        log.debug("Webhooks wait for the database: %s", error)
+    finally:
+        _sending.release()
 
 
 @worker_shutting_down.connect

@@ -85,6 +85,7 @@ def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
         },
         "tenants": {"name": name, "rpm": 600},
         "users": {"username": name, "role": "read_only", "password": secrets.token_urlsafe()},
+        "webhooks": {"name": name, "url": f"{own_url}/example", "events": ["budget_100"]},
     }
 
 

@@ -25,6 +25,7 @@ from fleet.api import (
     routing,
     tenants,
     usage,
+    webhooks,
     workers,
 )
 
@@ -53,6 +54,7 @@ router.register("requests", requests.RequestViewSet)
 router.register("plans", plans.PlanViewSet)
 router.register("users", people.UserViewSet)
 router.register("api_tokens", people.ApiTokenViewSet)
+router.register("webhooks", webhooks.WebhookViewSet)
 router.register("audit_log", audit.AuditViewSet)
 
 app_name = "api"

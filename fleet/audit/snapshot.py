@@ -15,11 +15,16 @@ _BOOKKEEPING = {
     *("id", "created_at", "made_by_up", "placed_on", "resolved", "hint", "ref", "last_login")
 }
 _BOOKKEEPING |= {"last_replicas", "namespace"}
+_BOOKKEEPING |= {"last_delivery"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}
 _NAMED_BY: dict[object, str] = {models.User: "username", models.Deployment: "destination__name"}
-_LABELS = {"digest": "secret", "encrypted_queries": "endpoint_secrets"}
+_LABELS = {
+    "digest": "secret",
+    "encrypted_queries": "endpoint_secrets",
+    "encrypted_url": "url_secret",
+}
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ WATCHED = (
     Watched("pin", models.Pin.objects.all(), "{model_alias__name} for {tenant__name}"),
     Watched("settings", models.UsageSettings.objects.all(), "usage"),
     WatchedUsers("user", models.User.objects.all(), "{username}"),
+    Watched("webhook", models.Webhook.objects.all()),
     Watched("api_token", models.ApiToken.objects.all()),
 )
 

@@ -16,6 +16,7 @@ from fleet.models import (
     RoutingRule,
     Tenant,
     UsageSettings,
+    Webhook,
 )
 from fleet.serializers.deployments import DeploymentSerializer
 from fleet.serializers.destinations import HOSTED_FIELDS, DestinationSerializer
@@ -24,6 +25,7 @@ from fleet.serializers.keys import DevKeySerializer
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
 from fleet.serializers.tenants import TenantSerializer
 from fleet.serializers.usage import UsageSettingsSerializer
+from fleet.serializers.webhooks import WebhookSerializer, whole_url
 
 
 class Destinations(Section):
@@ -187,6 +189,20 @@ class Rules(Section):
         raise ValidationError({"dev_key": problem})
 
 
+class Webhooks(Section):
+    """An entry without a name is matched by its URL."""
+
+    title = "webhooks"
+    objects = Webhook.objects.all()
+    serializer = WebhookSerializer
+
+    def identity(self, entry: Entry) -> Hashable:
+        return super().identity(entry) or ("url", clean_name(entry.get("url")))
+
+    def index(self, entries: list[Entry]) -> dict[Hashable, Any]:
+        return super().index(entries) | {("url", whole_url(each)): each for each in self.stored}
+
+
 class Usage(Section):
     """The usage settings. An omitted field keeps its value: a default could shorten retention."""
 
@@ -204,4 +220,12 @@ class Usage(Section):
 
 
 # An object comes after those that it may refer to.
-LISTS: tuple[type[Section], ...] = (Destinations, Deployments, Aliases, Tenants, Keys, Rules)
+LISTS: tuple[type[Section], ...] = (
+    Destinations,
+    Deployments,
+    Aliases,
+    Tenants,
+    Keys,
+    Rules,
+    Webhooks,
+)

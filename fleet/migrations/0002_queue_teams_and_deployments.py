@@ -367,6 +367,60 @@ class Migration(migrations.Migration):
             field=models.PositiveIntegerField(default=1),
         ),
         migrations.RunPython(note_replica_counts),
+        migrations.CreateModel(
+            name="Webhook",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200, unique=True)),
+                ("url", models.CharField(max_length=300)),
+                ("encrypted_url", models.TextField(blank=True, default="")),
+                ("events", models.JSONField(default=list)),
+                ("last_delivery", models.JSONField(blank=True, null=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Alert",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("event", models.CharField(max_length=32)),
+                ("subject", models.CharField(max_length=1000)),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("event", "subject"), name="one_alert")
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="WebhookMessage",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("event", models.CharField(max_length=32)),
+                ("text", models.TextField()),
+                ("tries", models.IntegerField(default=0)),
+                ("due_at", models.FloatField(default=0)),
+                (
+                    "webhook",
+                    models.ForeignKey(on_delete=models.CASCADE, to="fleet.webhook"),
+                ),
+            ],
+        ),
         migrations.AddField(
             model_name="destination",
             name="encrypted_headers",

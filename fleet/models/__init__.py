@@ -14,8 +14,10 @@ from fleet.models.routing import ModelAlias, RoutingRule
 from fleet.models.submissions import Submission
 from fleet.models.tenants import Tenant
 from fleet.models.usage import PrefillFit, Rollup, Spending, UsageSettings
+from fleet.models.webhooks import Alert, Webhook, WebhookEvent, WebhookMessage
 
 __all__ = [
+    "Alert",
     "AllowedModel",
     "ApiToken",
     "AuditEntry",
@@ -42,4 +44,7 @@ __all__ = [
     "Tenant",
     "UsageSettings",
     "User",
+    "Webhook",
+    "WebhookEvent",
+    "WebhookMessage",
 ]

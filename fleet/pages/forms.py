@@ -43,6 +43,7 @@ class Input:
     choices: Mapping[str, str] = field(default_factory=dict)
     suggestions: Iterable[str] = ()
     splits: bool = True  # False: a comma is part of a list's entry
+    takes_others: bool = True  # False: `several` has only its checkboxes
 
     def read(self, posted: QueryDict) -> str:
         """The posted text, spelt as `format` would spell the same value."""

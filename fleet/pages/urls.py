@@ -24,6 +24,7 @@ from fleet.pages import (
     requests,
     routing,
     tenants,
+    webhooks,
     workers,
 )
 
@@ -80,6 +81,9 @@ urlpatterns = [
     *people.UserEditor.urls(),
     path("tokens/", people.tokens, name="tokens"),
     *people.TokenEditor.urls(),
+    path("webhooks/", webhooks.index, name="webhooks"),
+    path("webhooks/<int:pk>/test/", webhooks.test, name="webhooks-test"),
+    *webhooks.WebhookEditor.urls(),
     path("audit/", audit.index, name="audit"),
     path("reference/", reference.reference, name="reference"),
 ]

@@ -36,7 +36,7 @@ def refusal(
         status,
         "engine_error",
         message or f"The engine answered {status}.",
-        retry_after=_seconds_to_wait(retry_after, body) or (1 if status == 429 else None),
+        retry_after=seconds_to_wait(retry_after, body) or (1 if status == 429 else None),
         engine_body=body if error else None,
     )
 
@@ -46,7 +46,7 @@ def _is_accounts_fault(status: int, cloud: Cloud) -> bool:
     return status in (402, 408) or (status == 403 and not cloud.flags_input_with_403)
 
 
-def _seconds_to_wait(retry_after: bytes, body: bytes) -> int | None:
+def seconds_to_wait(retry_after: bytes, body: bytes = b"") -> int | None:
     seconds = re.fullmatch(rb"(\d{1,6})\d*(\.\d+)?", retry_after) or _RETRY_DELAY.search(body)
     return int(seconds[1]) if seconds else None
 

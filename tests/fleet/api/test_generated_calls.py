@@ -18,8 +18,8 @@ from fleet.models import ApiToken
 from tests.fleet.control import BACKEND, TOKEN
 
 LONG_ROUND = int(os.environ.get("ACE_FUZZ_EXAMPLES", "0"))
-# These reach out: to the endpoint named, a gateway, or a broker. Other tests cover them.
-OUTWARD = r"/destinations/test|/playground/"
+# These reach out: to the URL named, a gateway, or a broker. Other tests cover them.
+OUTWARD = r"/destinations/test|/webhooks/.*/test|/playground/"
 
 
 @pytest.fixture

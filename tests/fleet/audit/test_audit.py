@@ -17,6 +17,7 @@ from tests.fleet.people import add_user
 NOT_CONFIGURATION = {
     "AllowedModel",
     "SavedState",
+    *("Alert", "WebhookMessage"),
     "Submission",
     *("AuditEntry", "Installation", "PasswordAttempt", "PinCopy"),
     *("MissTally", "Plan", "PrefillFit", "RequestRecord", "Rollup", "Spending"),
