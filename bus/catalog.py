@@ -139,7 +139,23 @@ class ProgramOptions(Struct, frozen=True, kw_only=True):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     eager: bool = False
-    gpus: int | None = None  # that each replica spans, in tensor parallel
+    gpus: int | None = None  # that each replica spans
+    pipeline_parallel: int | None = None  # the stages among which those are shared
+    expert_parallel: bool | None = None
+    quantization: Quantization = "none"
+    kv_dtype: KVDType = "auto"
+    host_kv_tokens: int = 0
+    speculation: bool | None = None  # None: only with a draft model
+    draft_model: str | None = None
+    draft_tokens: int | None = None
+    lora_adapters: dict[str, str] = {}  # by name, a path or a hub id
+    chat_template: str | None = None  # its text
+    build: str | None = None  # which of the worker's executables of this runtime
+    extra_args: list[str] = []
+
+    @property
+    def tensor_parallel(self) -> int:
+        return max(1, (self.gpus or 1) // (self.pipeline_parallel or 1))
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -152,6 +168,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     options: EngineOptions = EngineOptions()
     runtime: str = "ace"
     program_options: ProgramOptions = ProgramOptions()
+    encrypted_env: str = ""
+    media_urls: MediaUrls = "none"  # its destination's, for a program that fetches them
     role: Role = "both"  # steers the gateway; any engine can do either
     idle_seconds: int | None = None  # without a request, before it sleeps. None: never
     needed_bytes: int = 0  # on each of its devices; 0 while it is not known

@@ -97,7 +97,8 @@ class WorkerHeartbeat(Struct, frozen=True, kw_only=True):
     driver: Driver | None = None
     gpu_problem: str = ""  # why its GPUs cannot be used, with the way out
     engines: tuple[HostedEngine, ...] = ()
-    runtimes: tuple[str, ...] = ("ace",)  # those that its own settings allow
+    runtimes: tuple[str, ...] = ("ace",)  # those that its own settings allow, by `build_name`
+    allows_extra_args: bool = False
     cores: int = 0
     memory_bytes: int = 0
     url: str = ""  # of its /metrics

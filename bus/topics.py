@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from bus.cache import EngineCommand, FinishedRequest, Flush, IndexEvent, TreeReport
 from bus.catalog import Catalog
 from bus.misses import MissEvidence, Verdict
+from bus.model_facts import ModelQuery, ModelReport
 from bus.presence import EngineLog, GatewayDemand, GatewayHeartbeat, WorkerHeartbeat
 from bus.spending import SpendingReport, StoredSpending
 from bus.usage import UsageRecord
@@ -53,12 +54,14 @@ USAGE: Stream[UsageRecord] = Stream("ace:usage", UsageRecord, max_entries=100_00
 USAGE_REFUSED: Stream[UsageRecord] = Stream("ace:usage:refused", UsageRecord, max_entries=1_000)
 SPENDING: Stream[SpendingReport] = Stream("ace:spending", SpendingReport, max_entries=2_000)
 STORED_SPENDING: Stream[StoredSpending] = Stream("ace:spent", StoredSpending, max_entries=1)
+MODEL_QUERIES: Stream[ModelQuery] = Stream("ace:model-queries", ModelQuery, max_entries=200)
 
 WORKERS = Heartbeats("ace:workers", WorkerHeartbeat, lifetime_seconds=10)
 GATEWAYS = Heartbeats("ace:gateways", GatewayHeartbeat, lifetime_seconds=5)
 DEMAND = Heartbeats("ace:demand", GatewayDemand, lifetime_seconds=5)  # small: workers read it often
 
 LOGS = ExpiringValues("ace:logs", EngineLog, lifetime_seconds=3600)  # by `log_name`
+MODEL_REPORTS = ExpiringValues("ace:model-reports", ModelReport, lifetime_seconds=60)
 
 STORED_RESPONSES = "ace:responses"  # the prefix of the keys that gateway/store/entries.lua keeps
 

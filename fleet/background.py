@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from fleet.clients.bus import open_link
 from fleet.clients.gateway import configured_gateway_url
 from fleet.deployments.reconcile import reconcile_forever
+from fleet.deployments.resolver import Resolver
 from fleet.live.observer import observe
 from fleet.live.tree_mirrors import tree_mirrors
 from fleet.pins.reconciler import PinReconciler
@@ -27,6 +28,7 @@ async def run_background(own_url: str) -> None:
     async with open_link() as link, asyncio.TaskGroup() as tasks:
         jobs: dict[str, Job] = {
             "reconciler": lambda: reconcile_forever(link),
+            "resolver": lambda: Resolver(link).run(),
             "sampler": lambda: sample_forever(tree_mirrors),
             "spending publisher": lambda: publish_forever(link),
             "observer": lambda: observe(link, tree_mirrors),

@@ -22,6 +22,7 @@ from workers.machine.devices import Devices, count_cores
 from workers.machine.kv_folders import KvFolders, has_disk_tier
 from workers.machine.ports import authority
 from workers.machine.unique_name import report_duplicate_name
+from workers.models.queries import answer_model_queries
 from workers.process.children import Children
 from workers.process.context import CannotStart, WorkerContext
 from workers.settings import WorkerSettings
@@ -43,7 +44,9 @@ class WorkerAgent:
         self._devices = Devices(settings.device)
         self._cores = count_cores()
         self._runtimes = (*([ACE] if find_spec("torch") else []), *settings.executables)
-        self._context = WorkerContext(Children(), link, secret, settings.executables, self._devices)
+        self._context = WorkerContext(
+            Children(), link, secret, settings.executables, self._devices, settings.allow_extra_args
+        )
         self._demand = FleetDemand(link)
         self._engines: dict[str, EngineSupervisor] = {}
         self._logs_sent: dict[EngineSupervisor, tuple[int, float]] = {}  # log version, time sent
@@ -56,6 +59,8 @@ class WorkerAgent:
             loops = (self._follow_catalog, self._announce, self._follow_demand)
             jobs = [tasks.create_task(loop()) for loop in loops]
             jobs.append(tasks.create_task(report_duplicate_name(self._link, self.heartbeat)))
+            queries = answer_model_queries(self._link, self._name, self._context.secret)
+            jobs.append(tasks.create_task(queries))
             await until.wait()
             await self._changing.acquire()  # never released, so that no engine starts after this
             await self._reconcile({})
@@ -211,6 +216,7 @@ class WorkerAgent:
             gpu_problem=self._devices.problem,
             engines=tuple(engine.describe() for engine in self._engines.values()),
             runtimes=self._runtimes,
+            allows_extra_args=self._settings.allow_extra_args,
             cores=self._cores,
             memory_bytes=psutil.virtual_memory().total,
             url=f"http://{authority(self._settings.advertise, self._settings.port)}",

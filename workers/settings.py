@@ -16,3 +16,4 @@ class WorkerSettings:
     port: int = 0  # of the worker's /metrics
     device: DeviceChoice = "auto"
     executables: Mapping[str, Path] = field(default_factory=dict)
+    allow_extra_args: bool = False  # whether a deployment's `extra_args` and `env` may be used

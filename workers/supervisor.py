@@ -196,7 +196,9 @@ class EngineSupervisor:
         launch = self._make_launch(self)
         self._threads = launch.threads
         self._report(EngineStatus(detail=f"{self.placement.model} on {launch.device}"))
-        run = RunContext(launch, self._context, self.log_tail, self._note_status)
+        env = self._context.permitted_env(self.placement)
+        self.log_tail.hide(env)
+        run = RunContext(launch, self._context, self.log_tail, self._note_status, env)
         return await (run_ace_engine if self.placement.runtime == ACE else run_external_engine)(run)
 
     def _note_status(self, status: EngineStatus) -> None:

@@ -74,11 +74,17 @@ def runtimes(command: Command) -> Command:
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--runtime or ACE_RUNTIMES") from None
 
+    command = click.option(
+        "--allow-extra-args",
+        is_flag=True,
+        envvar="ACE_ALLOW_EXTRA_ARGS",
+        help="Let deployments give `extra_args` and `env`. An admin can then run any code here.",
+    )(command)
     return click.option(
         "--runtime",
         "runtimes",
         multiple=True,
         callback=find,
-        metavar="NAME[=PATH]",
+        metavar="NAME[@BUILD][=PATH]",
         help="Let deployments run vllm, sglang or llamacpp, from this executable. Repeatable.",
     )(command)

@@ -91,6 +91,7 @@ def worker(
     port: int | None,
     data_dir: Path,
     runtimes: dict[str, Path],
+    allow_extra_args: bool,
 ) -> None:
     """Run a Celery worker that hosts the engines placed on it."""
     from workers.app import serve
@@ -112,6 +113,7 @@ def worker(
             advertise=advertise or from_the_fleet(host, redis_url),
             port=held.enter_context(listener).getsockname()[1],
             executables=runtimes,
+            allow_extra_args=allow_extra_args,
         )
         _print_address(name, settings.advertise, settings.port)
         sys.exit(serve(settings, listener, redis_url, secret))

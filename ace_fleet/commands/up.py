@@ -87,6 +87,7 @@ def up(
     engines: int,
     prefill_engines: int,
     runtimes: dict[str, Path],
+    allow_extra_args: bool,
     **engine_options: Any,
 ) -> None:
     """Run the whole fleet on this machine."""
@@ -103,6 +104,7 @@ def up(
     with suppress(OSError, RuntimeError):
         model = str(Path(model).expanduser().resolve(strict=True))
     os.environ["ACE_RUNTIMES"] = ",".join(f"{name}={path}" for name, path in runtimes.items())
+    os.environ["ACE_ALLOW_EXTRA_ARGS"] = str(allow_extra_args)
     run_up(
         UpConfig(
             host=host,

@@ -7,9 +7,12 @@ from rest_framework.response import Response
 
 from fleet.api.base import ConfigurationViewSet
 from fleet.deployments import actions
+from fleet.deployments.resolver import check_now
 from fleet.models import Deployment
 from fleet.serializers.deployments import (
+    CheckSerializer,
     DeploymentSerializer,
+    DraftSerializer,
     LogQuerySerializer,
     LogSerializer,
     RestartSerializer,
@@ -20,6 +23,13 @@ from fleet.serializers.fields import validated
 class DeploymentViewSet(ConfigurationViewSet):
     queryset = Deployment.objects.select_related("destination")
     serializer_class = DeploymentSerializer
+
+    @extend_schema(request=DraftSerializer, responses=CheckSerializer)
+    @action(detail=False, methods=["post"])
+    def check(self, request: Request) -> Response:
+        """Whether a deployment would fit, and what would be chosen for it. Stores nothing."""
+        draft = validated(DraftSerializer(data=request.data))
+        return Response(CheckSerializer(check_now(draft.unsaved())).data)
 
     @extend_schema(request=None, responses={202: RestartSerializer})
     @action(detail=True, methods=["post"])

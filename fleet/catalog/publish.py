@@ -12,6 +12,7 @@ from django.db.models import Q, QuerySet
 from bus import catalog as wire
 from bus.link import BusError
 from bus.money import to_nanos
+from bus.runtimes import AUTO
 from bus.topics import CATALOG
 from fleet import models
 from fleet.audit.changes import Change
@@ -162,7 +163,11 @@ def _destination(destination: models.Destination) -> wire.Destination:
 
 
 def placements(deployment: models.Deployment) -> list[wire.Placement]:
-    options = {name: value for name, value in deployment.options.items() if value is not None}
+    runtime, options = deployment.resolved_runtime, deployment.resolved_options
+    if runtime == AUTO:
+        return []
+    # A change of it restarts the engines, so only those that act on it are given it.
+    media_urls = deployment.destination.media_urls if runtime in ("vllm", "sglang") else "none"
     return [
         wire.Placement(
             name=deployment.engine_name(replica),
@@ -170,8 +175,10 @@ def placements(deployment: models.Deployment) -> list[wire.Placement]:
             worker=worker,
             model=deployment.model,
             options=msgspec.convert(options, wire.EngineOptions),
-            runtime=deployment.runtime,
+            runtime=runtime,
             program_options=msgspec.convert(options, wire.ProgramOptions),
+            encrypted_env=deployment.encrypted_env,
+            media_urls=cast(wire.MediaUrls, media_urls),
             role=deployment.role(replica),
             idle_seconds=deployment.idle_seconds,
             needed_bytes=deployment.needed_bytes,

@@ -28,17 +28,17 @@ def open_link() -> Link:
     return Link(settings.REDIS_URL, fleet_secret())
 
 
-def on_bus(call: Callable[[Link], Awaitable[T]]) -> T:
+def on_bus(call: Callable[[Link], Awaitable[T]], seconds: float = _TIMEOUT_SECONDS) -> T:
     """Runs a bus call on a separate event loop, so that it does not delay the gateway's."""
     with _opening:
         loop, link = _loop(), _link(settings.REDIS_URL, settings.SECRET_KEY)
 
     async def run() -> T:
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await call(link)
         except TimeoutError:
-            raise BusError(f"Redis did not answer within {_TIMEOUT_SECONDS} s.") from None
+            raise BusError(f"Redis did not answer within {seconds:g} s.") from None
 
     return asyncio.run_coroutine_threadsafe(run(), loop).result()
 

@@ -30,6 +30,7 @@ class Section:
         self.defaults = self._defaults(self._readable) | self.extras
         self.stored = list(self.objects.order_by("id"))
         self.new_keys: list[Entry] = []
+        self.missing_secrets: list[str] = []  # a warning for each that an export left out
         self._saved: list[Strict] = []
 
     def identity(self, entry: Entry) -> Hashable:
@@ -78,7 +79,7 @@ class Section:
 
     def warnings(self) -> list[str]:
         """Call it once every section is saved, since an entry may name what a later one creates."""
-        return [
+        return self.missing_secrets + [
             f"{self.title}: {each.instance}: {warning}"
             for each in self._saved
             for warning in each.find_warnings(each.instance)

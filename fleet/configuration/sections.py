@@ -35,13 +35,6 @@ class Destinations(Section):
     extras: ClassVar[Entry] = {"has_api_key": False, "has_headers": False}
     kept_if_omitted = ("media_urls",)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._missing_keys: list[str] = []
-
-    def warnings(self) -> list[str]:
-        return self._missing_keys + super().warnings()
-
     def describe(self, target: Destination) -> Entry:
         return super().describe(target) | {name: getattr(target, name) for name in self.extras}
 
@@ -53,7 +46,7 @@ class Destinations(Section):
         saved = super().save(target, entry)
         for name, title in (("api_key", "API key"), ("headers", "headers")):
             if str(entry[f"has_{name}"]).lower() == "true" and not getattr(saved, f"has_{name}"):
-                self._missing_keys.append(
+                self.missing_secrets.append(
                     f"Destination “{saved}” needs its {title}, which an export never holds. "
                     f"Use the console, or add `{name}` to the file."
                 )
@@ -64,12 +57,16 @@ class Deployments(Section):
     title = "deployments"
     objects = Deployment.objects.select_related("destination")
     serializer = DeploymentSerializer
-    extras: ClassVar[Entry] = {name: getattr(Destination(), name) for name in HOSTED_FIELDS}
+    extras: ClassVar[Entry] = {
+        **{name: getattr(Destination(), name) for name in HOSTED_FIELDS},
+        "has_env": False,
+    }
     kept_if_omitted = ("media_urls",)
 
     def describe(self, target: Deployment) -> Entry:
         destination = DestinationSerializer(target.destination).data
-        return super().describe(target) | {name: destination[name] for name in HOSTED_FIELDS}
+        hosted = {name: destination[name] for name in HOSTED_FIELDS}
+        return super().describe(target) | hosted | {"has_env": bool(target.encrypted_env)}
 
     def save(self, target: Deployment | None, entry: Entry) -> Any:
         saved = super().save(target, entry)
@@ -77,6 +74,11 @@ class Deployments(Section):
         destination = DestinationSerializer(saved.destination, fields, partial=True)
         destination.is_valid(raise_exception=True)
         destination.save()
+        if str(entry["has_env"]).lower() == "true" and not saved.encrypted_env:
+            self.missing_secrets.append(
+                f"Deployment “{saved}” needs its environment variables, which an export never "
+                "holds. Enter them in the console, or give them as `env` in its `options`."
+            )
         return saved
 
 

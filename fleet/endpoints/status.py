@@ -10,7 +10,7 @@ from django.http import Http404
 from bus.catalog import Role
 from bus.link import BusError, Link
 from bus.presence import EndpointStatus, GatewayHeartbeat, HostedEngine, WorkerHeartbeat
-from bus.runtimes import ACE
+from bus.runtimes import AUTO
 from bus.topics import GATEWAYS, WORKERS
 from fleet.clients.bus import on_bus
 from fleet.endpoints.model_names import missing_model
@@ -218,7 +218,9 @@ def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
             )
         else:
             detail = _waiting(deployment, worker, presence)
-            found.append(Replica(name, worker, detail=detail, role=role))
+            is_refused = deployment.resolved and deployment.resolved_runtime == AUTO
+            state = "failed" if is_refused else "pending"
+            found.append(Replica(name, worker, state, detail, role=role))
     return found + [
         Replica(name, worker, "stopping", url=engine.status.url, device=engine.device)
         for (worker, name), engine in running.items()
@@ -229,15 +231,17 @@ def replicas(deployment: Deployment, presence: Presence) -> list[Replica]:
 def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
     if not presence.known:
         return NO_REDIS
+    runtime = deployment.resolved_runtime
+    if runtime == AUTO and deployment.resolved:
+        return str(deployment.resolved["detail"])
     if worker:
         return f"Waiting for worker {worker} to start it."
     if not presence.workers:
         return "Waiting for a worker to join."
-    if deployment.runtime == ACE:
-        return "Waiting for a worker that has the `engine` extra installed."
-    count = deployment.options.get("gpus") or 1
-    gpus = f"has {count} GPUs and " if count > 1 else ""
-    return f"Waiting for a worker that {gpus}was started with --runtime {deployment.runtime}."
+    if runtime == AUTO:
+        return "A worker is reading the model's config."
+    gpus = f"has {deployment.gpus} GPUs and " if deployment.gpus > 1 else ""
+    return f"Waiting for a worker that {gpus}{deployment.requirement(runtime)}."
 
 
 def overall_state(replicas: Iterable[Replica]) -> str:

@@ -7,10 +7,10 @@ import msgspec
 from bus.catalog import EngineOptions
 from bus.runtimes import ACE
 from fleet.catalog.publish import config_transaction
+from fleet.deployments.options import non_default
 from fleet.deployments.placement import place
 from fleet.models import Deployment, Destination, DevKey, ModelAlias, RoutingRule, Tenant
 from fleet.models.tenants import DEFAULT_TENANT
-from fleet.serializers.options import chosen
 
 
 def first_dev_key() -> str | None:
@@ -41,7 +41,7 @@ def deploy_local(
             deployment = deployment or Deployment(destination=_new_destination(), made_by_up=True)
             deployment.model, deployment.replicas, deployment.worker = model, replicas, worker
             flags = msgspec.to_builtins(options) | {"prefill_replicas": prefill_replicas}
-            deployment.runtime, deployment.options = ACE, chosen(flags)
+            deployment.runtime, deployment.options = ACE, non_default(flags, ACE)
             deployment.save()
             _unroute(keeping=_route(alias.strip(), deployment.destination))
         place(live=())

@@ -439,6 +439,14 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="deployment", name="resolved", field=models.JSONField(default=dict)
         ),
+        migrations.AddField(
+            model_name="deployment",
+            name="encrypted_env",
+            field=models.TextField(blank=True, default=""),
+        ),
+        migrations.AddField(
+            model_name="deployment", name="env_names", field=models.JSONField(default=list)
+        ),
         migrations.CreateModel(
             name="Submission",
             fields=[

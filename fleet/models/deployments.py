@@ -1,11 +1,14 @@
 """Models that the fleet's own workers run."""
 
+import hashlib
+import json
 from typing import Any
 
 from django.db import models
 
 from bus.catalog import Role
 from bus.presence import WorkerHeartbeat
+from bus.runtimes import ACE, AUTO, build_name
 from fleet.models.destinations import Destination
 
 
@@ -19,7 +22,9 @@ class Deployment(models.Model):
     runtime = models.CharField(max_length=32, default="ace")
     worker = models.CharField(max_length=200, blank=True, default="")  # blank: any
     options = models.JSONField(default=dict)  # see fleet.serializers.options
-    resolved = models.JSONField(default=dict)  # what control worked out from the model's files
+    encrypted_env = models.TextField(blank=True, default="")
+    env_names = models.JSONField(default=list)
+    resolved = models.JSONField(default=dict)  # see fleet.deployments.resolver
     idle_seconds = models.PositiveIntegerField(null=True)  # before it sleeps; None: never
     placed_on = models.JSONField(default=list)  # the worker of each replica that has one
     made_by_up = models.BooleanField(default=False)
@@ -29,9 +34,14 @@ class Deployment(models.Model):
         return self.name
 
     def save(self, *args: Any, **kwargs: Any) -> None:
-        """Also notes the count to start with, and sets the destination's dialect."""
+        """Also notes the count to start with, and sets the destination's dialect.
+
+        An edit or a stop drops what was worked out from the model, which is then done again.
+        """
+        if not self.replicas or self.resolved.get("settings") != self.settings_digest:
+            self.resolved = {}
         self.last_replicas = self.replicas or self.last_replicas
-        self.destination.engine = self.runtime
+        self.destination.engine = self.resolved_runtime
         self.destination.save(update_fields=["engine"])
         super().save(*args, **kwargs)
 
@@ -48,14 +58,32 @@ class Deployment(models.Model):
         return f"{self.name}-{replica}"
 
     @property
+    def is_on_disk(self) -> bool:
+        return self.model.startswith(("/", "~", "."))
+
+    @property
+    def given_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if value is not None}
+
+    @property
+    def settings_digest(self) -> str:
+        settings = [self.model, self.runtime, self.worker, self.given_options, self.encrypted_env]
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def is_resolved(self) -> bool:
+        """A named runtime is sized once. With `auto` there is no runtime until one fits."""
+        return bool(self.resolved.get("fits" if self.runtime == AUTO else "needed_bytes"))
+
+    @property
     def resolved_runtime(self) -> str:
-        return self.resolved.get("runtime") or self.runtime
+        return str(self.resolved["runtime"]) if self.is_resolved else self.runtime
 
     @property
     def resolved_options(self) -> dict[str, Any]:
-        """The options that its replicas run with: those chosen for it, under those given."""
-        given = {name: value for name, value in self.options.items() if value is not None}
-        return {**self.resolved.get("options", {}), **given}
+        """What its replicas are given. With a named runtime, each worker fills in the rest."""
+        is_chosen = self.runtime == AUTO and self.is_resolved
+        return dict(self.resolved["options"]) if is_chosen else self.given_options
 
     @property
     def gpus(self) -> int:
@@ -65,11 +93,27 @@ class Deployment(models.Model):
     @property
     def needed_bytes(self) -> int:
         """The free memory that a replica needs on each of its devices. 0 while it is not known."""
-        return self.resolved.get("needed_bytes") or 0
+        return int(self.resolved["needed_bytes"]) if self.resolved.get("fits") else 0
 
     def is_allowed_on(self, worker: WorkerHeartbeat) -> bool:
-        """Whether the worker's own settings let it run a replica."""
-        return self.resolved_runtime in worker.runtimes
+        """Whether the worker has the model, and its own settings let it run a replica."""
+        has_model = worker.name not in self.resolved.get("workers_without_model", ())
+        return has_model and self.may_run_with(self.resolved_runtime, worker)
+
+    def may_run_with(self, runtime: str, worker: WorkerHeartbeat) -> bool:
+        has_build = build_name(runtime, self.options.get("build")) in worker.runtimes
+        return has_build and (worker.allows_extra_args or not self.has_extras)
+
+    def requirement(self, runtime: str) -> str:
+        """What `may_run_with` asks of a worker, in words."""
+        name = build_name(runtime, self.options.get("build"))
+        flags = [f"--runtime {name}"] * (runtime != ACE) + ["--allow-extra-args"] * self.has_extras
+        needs = ["has the `engine` extra installed"] * (runtime == ACE)
+        return " and ".join(needs + [f"was started with {' '.join(flags)}"] * bool(flags))
+
+    @property
+    def has_extras(self) -> bool:
+        return bool(self.encrypted_env or self.options.get("extra_args"))
 
     @property
     def prefill_replicas(self) -> int:

@@ -10,6 +10,7 @@ from fleet.pages import (
     cache,
     checks,
     clouds,
+    deployment_form,
     deployments,
     destinations,
     freshness,
@@ -27,6 +28,8 @@ from fleet.pages import (
     webhooks,
     workers,
 )
+
+_check_deployment = deployment_form.DeploymentCheck.as_view()
 
 urlpatterns = [
     path("", overview.index, name="overview"),
@@ -58,7 +61,9 @@ urlpatterns = [
     path("deployments/<int:pk>/engines/", deployments.detail, name="deployments-detail"),
     path("deployments/<int:pk>/scale/", deployments.scale, name="deployments-scale"),
     path("deployments/<int:pk>/restart/", deployments.restart, name="deployments-restart"),
-    *deployments.DeploymentEditor.urls(),
+    path("deployments/check/", _check_deployment, name="deployments-check"),
+    path("deployments/<int:pk>/check/", _check_deployment, name="deployments-check"),
+    *deployment_form.DeploymentEditor.urls(),
     path("destinations/", destinations.index, name="destinations"),
     *destinations.DestinationEditor.urls(),
     path("models/", models.index, name="models"),

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from bus.presence import HostedEngine, WorkerHeartbeat
-from bus.runtimes import RUNTIMES
+from bus.runtimes import build_title
 from fleet.endpoints.status import Presence
 from fleet.models import Deployment
 
@@ -18,7 +18,7 @@ class WorkerRow:
 
     @property
     def runtimes(self) -> list[str]:
-        return [runtime.title for name, runtime in RUNTIMES.items() if name in self.worker.runtimes]
+        return [build_title(name) for name in self.worker.runtimes]
 
     @property
     def devices(self) -> list[tuple[str, list[tuple[HostedEngine, int | None]]]]:

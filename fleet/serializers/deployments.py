@@ -1,5 +1,7 @@
 """Deployments, their replicas and their logs."""
 
+import copy
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, get_args
 
@@ -8,13 +10,17 @@ from rest_framework import serializers
 
 from bus.catalog import Role
 from bus.presence import EngineState
-from bus.runtimes import ACE, MODEL_SOURCE, RUNTIMES
+from bus.runtimes import ACE, AUTO, MODEL_SOURCE, RUNTIMES, build_name, build_title
+from bus.secret import SecretError
+from fleet.clients.bus import fleet_secret
+from fleet.deployments.options import non_default, option_problems
 from fleet.deployments.placement import place
 from fleet.endpoints.drains import delete_stale_drains
 from fleet.endpoints.status import Presence, overall_state, replicas
 from fleet.models import Deployment, Destination
 from fleet.serializers.fields import Choice, Name, Strict
-from fleet.serializers.options import OptionsSerializer, foreign_options, too_few_tokens
+from fleet.serializers.option_fields import NOT_A_SOURCE, model_name
+from fleet.serializers.options import OptionsSerializer, too_few_tokens
 from fleet.serializers.warnings import did_you_mean
 
 MAX_REPLICAS = 256
@@ -47,15 +53,35 @@ class ReplicaSerializer(Strict):
     url = serializers.CharField()
 
 
+class CheckSerializer(Strict):
+    """The figures are estimates for one replica. They are null if the model could not be read."""
+
+    fits = serializers.BooleanField()
+    runtime = serializers.CharField(allow_null=True)
+    options = OptionsSerializer(help_text="Those given, and those chosen.")
+    weight_bytes = serializers.IntegerField(allow_null=True)
+    kv_tokens = serializers.IntegerField(allow_null=True)
+    max_model_len = serializers.IntegerField(allow_null=True)
+    warm_conversations = serializers.IntegerField(
+        allow_null=True, help_text="Of 32,000 tokens each, or of the window if that is shorter."
+    )
+    needed_bytes = serializers.IntegerField(allow_null=True, help_text="Of each of its devices.")
+    worker = serializers.CharField(allow_null=True, help_text="For which the figures hold.")
+    detail = serializers.CharField()
+    notes = serializers.ListField(child=serializers.CharField())
+
+
 class DeploymentSerializer(Strict):
     id = serializers.IntegerField(read_only=True)
     name = Name()
     model = Name(max_length=1000)
     replicas = serializers.IntegerField(min_value=0, max_value=MAX_REPLICAS, required=False)
-    runtime = Choice(RUNTIMES)
+    runtime = Choice([*RUNTIMES, AUTO])
     worker = Name(required=False, allow_blank=True, allow_null=True)
     idle_seconds = IdleSeconds()
     options = OptionsSerializer(required=False)
+    env_names = serializers.ListField(child=serializers.CharField(), read_only=True)
+    check = serializers.SerializerMethodField()
     status = serializers.SerializerMethodField()
     engines = serializers.SerializerMethodField()
     created_at = serializers.DateTimeField(read_only=True)
@@ -63,6 +89,10 @@ class DeploymentSerializer(Strict):
     @cached_property
     def presence(self) -> Presence:
         return Presence.now()
+
+    @extend_schema_field(CheckSerializer(allow_null=True))
+    def get_check(self, deployment: Deployment) -> Any:
+        return CheckSerializer(deployment.resolved).data if deployment.resolved else None
 
     def get_status(self, deployment: Deployment) -> str:
         return overall_state(replicas(deployment, self.presence))
@@ -79,21 +109,23 @@ class DeploymentSerializer(Strict):
         return name
 
     def validate_model(self, model: str) -> str:
-        return model.removeprefix("https://huggingface.co/").rstrip("/") or model
+        return model_name(model)
 
     def validate_worker(self, worker: str | None) -> str:
         return worker or ""
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         before = self.instance or Deployment()
+        if "env" in attrs.get("options", {}):
+            attrs |= _stored_env(attrs["options"].pop("env") or {}, before.encrypted_env)
         runtime, model, count, options = (
             attrs.get(name, getattr(before, name))
             for name in ("runtime", "model", "replicas", "options")
         )
         if runtime != ACE and not MODEL_SOURCE.fullmatch(model):
-            problem = "Give a Hugging Face id such as Qwen/Qwen3-8B, or a full path on the worker."
-            raise serializers.ValidationError({"model": problem})
-        if errors := foreign_options(runtime, options):
+            raise serializers.ValidationError({"model": NOT_A_SOURCE})
+        if problems := option_problems(runtime, non_default(options, runtime)):
+            errors = {name: [problem] for name, problem in problems.items()}
             raise serializers.ValidationError({"options": errors})
         self._check_kv_tokens(options.get("kv_tokens"), before.options.get("kv_tokens"))
         prefilling = options.get("prefill_replicas") or 0
@@ -121,13 +153,18 @@ class DeploymentSerializer(Strict):
     def find_warnings(self, saved: Deployment) -> list[str]:
         found = too_few_tokens(self.validated_data.get("options", {}))
         live = {worker.name: worker for worker in self.presence.workers}
+        if saved.has_extras and live and not any(w.allows_extra_args for w in live.values()):
+            found.append(
+                "No live worker was started with --allow-extra-args, so no replica starts."
+            )
         if not saved.worker or not self.validated_data.keys() & {"worker", "runtime"}:
             return found
+        name = build_name(saved.runtime, saved.options.get("build"))
         if saved.worker not in live:
             problem = f"No live worker is named “{saved.worker}”, so its replicas will wait."
             found.append(problem + did_you_mean(saved.worker, live))
-        elif saved.runtime not in live[saved.worker].runtimes:
-            title = RUNTIMES[saved.runtime].title
+        elif saved.runtime != AUTO and name not in live[saved.worker].runtimes:
+            title = build_title(name)
             found.append(f"The worker “{saved.worker}” cannot run {title}, so no replica starts.")
         return found
 
@@ -142,6 +179,30 @@ class DeploymentSerializer(Strict):
         delete_stale_drains(self.presence.workers)
         instance.refresh_from_db()
         return instance
+
+
+class DraftSerializer(DeploymentSerializer):
+    """A deployment that is only checked, so it needs no name, and may have one that is taken."""
+
+    name = Name(required=False)
+
+    def validate_name(self, name: str) -> str:
+        return name
+
+    def unsaved(self) -> Deployment:
+        deployment = copy.copy(self.instance or Deployment())
+        for name in self.validated_data.keys() - {"name"}:
+            setattr(deployment, name, self.validated_data[name])
+        return deployment
+
+
+def _stored_env(variables: dict[str, str], encrypted_before: str) -> dict[str, Any]:
+    """The same variables keep their ciphertext, since a new one would restart the engines."""
+    secret = fleet_secret()
+    with suppress(SecretError):
+        if secret.decrypt_mapping(encrypted_before) == variables:
+            return {}
+    return {"encrypted_env": secret.encrypt_mapping(variables), "env_names": sorted(variables)}
 
 
 class RestartSerializer(Strict):

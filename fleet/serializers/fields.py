@@ -113,9 +113,10 @@ def unique_name(model: type[Model]) -> Name:
 class Choice(serializers.ChoiceField):
     """One of a few lower-case words, in any case: people write vLLM."""
 
-    def __init__(self, words: Collection[str]) -> None:
+    def __init__(self, words: Collection[str], **options: Any) -> None:
         problem = f"Choose one of: {', '.join(words)}."
-        super().__init__(list(words), required=False, error_messages={"invalid_choice": problem})
+        wording = {"invalid_choice": problem}
+        super().__init__(list(words), required=False, error_messages=wording, **options)
 
     def to_internal_value(self, data: Any) -> str:
         return super().to_internal_value(data.strip().lower() if isinstance(data, str) else data)

@@ -1,17 +1,24 @@
 """A deployment's `options`: the only settings that reach an engine's command line."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from msgspec.structs import asdict
 from rest_framework import serializers
 
-from bus.catalog import DType, EngineOptions, Eviction, KVDType, ProgramOptions, Quantization, Task
-from bus.runtimes import ACE, PARSER_NAME, RUNTIMES
+from bus.catalog import DType, Eviction, KVDType, Quantization, Task
+from bus.runtimes import PARSER_NAME, PLAIN_NAME
 from fleet.serializers.fields import MAX_COUNT, Choice, Limit, Strict
+from fleet.serializers.option_fields import (
+    Adapters,
+    Arguments,
+    ChatTemplate,
+    ModelSource,
+    Variables,
+)
 
-DEFAULTS = asdict(ProgramOptions()) | asdict(EngineOptions()) | {"prefill_replicas": 0}
+MAX_DRAFT_TOKENS = 64
 
 _LARGEST_SHARE = 0.9  # of the KV cache; running requests need the rest
 _FEW_TOKENS = 256
@@ -45,16 +52,20 @@ def _count() -> serializers.IntegerField:
     )
 
 
+def _word(pattern: re.Pattern[str], problem: str) -> serializers.RegexField:
+    whole = re.compile(rf"^{pattern.pattern}\Z", pattern.flags)
+    wording = {"invalid": problem}
+    return serializers.RegexField(whole, required=False, allow_null=True, error_messages=wording)
+
+
 def _parser() -> serializers.RegexField:
-    wording = {"invalid": "Give the parser's name, such as hermes."}
-    pattern = rf"^{PARSER_NAME.pattern}\Z"
-    return serializers.RegexField(pattern, required=False, allow_null=True, error_messages=wording)
+    return _word(PARSER_NAME, "Give the parser's name, such as hermes, or none.")
 
 
 class OptionsSerializer(Strict):
     """An option that is left out, or null, has its default."""
 
-    task = Choice(get_args(Task))
+    task = Choice(get_args(Task), allow_null=True)
     kv_tokens = Limit()
     kv_fraction = Fraction(0.01, 1)
     host_kv_tokens = _count()
@@ -65,7 +76,11 @@ class OptionsSerializer(Strict):
     dtype = Choice(get_args(DType))
     quantization = Choice(get_args(Quantization))
     kv_dtype = Choice(get_args(KVDType))
-    speculation = serializers.BooleanField(required=False)
+    speculation = serializers.BooleanField(required=False, allow_null=True)
+    draft_model = ModelSource()
+    draft_tokens = serializers.IntegerField(
+        min_value=1, max_value=MAX_DRAFT_TOKENS, required=False, allow_null=True
+    )
     prefill_replicas = _count()
     max_model_len = Limit()
     max_running = Limit()
@@ -73,20 +88,17 @@ class OptionsSerializer(Strict):
     tool_parser = _parser()
     reasoning_parser = _parser()
     gpus = Limit()
+    pipeline_parallel = Limit()
+    expert_parallel = serializers.BooleanField(required=False, allow_null=True)
     eager = serializers.BooleanField(required=False)
+    lora_adapters = Adapters()
+    chat_template = ChatTemplate()
+    build = _word(PLAIN_NAME, "Give the name after the @ in a worker's --runtime.")
+    extra_args = Arguments()
+    env = Variables(write_only=True, help_text="Left out, it is kept. Null removes it.")
 
     def to_representation(self, instance: dict[str, Any]) -> dict[str, Any]:
         return instance
-
-
-def options_of(runtime: str) -> tuple[str, ...]:
-    """The options that a runtime takes. `prefill_replicas` only affects routing."""
-    return (*RUNTIMES[runtime].options, *(["prefill_replicas"] if runtime == ACE else []))
-
-
-def chosen(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that differ from their defaults."""
-    return {name: value for name, value in options.items() if value not in (None, DEFAULTS[name])}
 
 
 def too_few_tokens(sizes: Mapping[str, Any]) -> list[str]:
@@ -97,10 +109,3 @@ def too_few_tokens(sizes: Mapping[str, Any]) -> list[str]:
         for name, title in _TOKEN_SIZES.items()
         if 0 < (sizes.get(name) or 0) < _FEW_TOKENS
     ]
-
-
-def foreign_options(runtime: str, options: dict[str, Any]) -> dict[str, list[str]]:
-    """An error for each option that is set, and that this runtime would ignore."""
-    known = options_of(runtime)
-    problem = f"{RUNTIMES[runtime].title} has no such option. It takes: {', '.join(known)}."
-    return {name: [problem] for name in chosen(options) if name not in known}

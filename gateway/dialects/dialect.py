@@ -35,6 +35,7 @@ class Dialect:
     cache_flag: str = ""  # the flag without which it has no prefix cache
     omits_zero: bool = False  # once it reports reuse, a missing count is a count of 0
     has_slots: bool = False  # it caches one prompt in each slot, so any other may replace it
+    prefixes_adapters: bool = False  # it serves the base model unless asked for `base:adapter`
     health_path: str = "/health"
     pool_path: str = ""  # the page that describes its KV cache; see POOL_READERS
     progress_counters: tuple[str, ...] = ()  # those in its /metrics that rise while it works

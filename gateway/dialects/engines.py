@@ -50,6 +50,7 @@ _ROWS = (
         reports_reuse_in=CACHED_TOKENS,
         report_flag="--enable-cache-report",
         omits_zero=True,
+        prefixes_adapters=True,
         health_path="/ready",  # its /health generates a token
         pool_path="/server_info",
         progress_counters=("sglang:realtime_tokens_total",),

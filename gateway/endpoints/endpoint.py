@@ -56,6 +56,7 @@ class Endpoint:
         self.dialect = GENERIC
         self.probed = asyncio.Event()  # set after the first try at detecting its dialect
         self.models: dict[str, int | None] = {}  # each with its window
+        self.adapters: dict[str, str] = {}  # the LoRA adapters among them, each with its base
         self.capacity_tokens = address.capacity_tokens
         self.max_input_tokens: int | None = None  # set where its pool limits a prompt
         self.slots: int | None = None  # set where it states how many requests it runs at once
@@ -123,10 +124,22 @@ class Endpoint:
     def lists(self, model: str) -> bool:
         return model in self.models or f"{model}:latest" in self.models  # Ollama's default tag
 
-    def model_name(self, asked: str) -> str:
-        if self.requires_own_model_name and len(self.models) == 1:
-            return next(iter(self.models))
-        return asked
+    @property
+    def base_models(self) -> list[str]:
+        return [name for name in self.models if name not in self.adapters]
+
+    def is_adapter(self, model: str) -> bool:
+        """SGLang's own name for an adapter is `base:adapter`."""
+        return model in self.adapters or model.rpartition(":")[2] in self.adapters
+
+    def model_name(self, asked: str, *, is_exact: bool = False) -> str:
+        """The name to send. `is_exact`: a rule gave it, so no other model may stand in."""
+        if asked in self.adapters and self.dialect.prefixes_adapters:
+            return f"{self.adapters[asked]}:{asked}"
+        if is_exact or not self.requires_own_model_name or asked in self.adapters:
+            return asked
+        bases = self.base_models
+        return bases[0] if len(bases) == 1 else asked
 
     def learn(self, counts: TokenCounts, decode_seconds: float | None) -> None:
         """Updates the running means from a finished chat or completions reply."""

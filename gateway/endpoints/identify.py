@@ -1,6 +1,7 @@
 """Finds out which engine or cloud an endpoint is, and where its API lies. It asks for no token."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gateway.dialects import DIALECTS, GENERIC, Cloud, Dialect, detect
@@ -19,20 +20,21 @@ class Identity(NamedTuple):
     dialect: Dialect | None  # None: its answers do not tell
     models: dict[str, int | None]
     api_paths: tuple[str, ...]  # one, if the list was found
+    adapters: Mapping[str, str] = MappingProxyType({})
 
 
 async def identify(address: Address, api_paths: tuple[str, ...], fetch: Fetch) -> Identity:
     """Raises what `fetch` does."""
     for api_path in api_paths:
         status, body = await fetch(f"{api_path}/models")
-        owners, models = read_listing(body if status == 200 else b"")
+        owners, models, adapters = read_listing(body if status == 200 else b"")
         if models:
             api_paths = (api_path,)
         if status not in NO_SUCH_PAGE:
             break
     dialect = DIALECTS.get(address.engine) or detect(owners)
     if dialect is not GENERIC:
-        return Identity(status, dialect, models, api_paths)
+        return Identity(status, dialect, models, api_paths, adapters)
     if status >= 500 and status not in NO_SUCH_PAGE:
         return Identity(status, None, models, api_paths)
     cloud = cloud_of(owners) or await _other_cloud(address, fetch)

@@ -122,6 +122,7 @@ class Prober:
         if found.status == 200:
             # A cloud serves names that it does not list, such as Azure's deployments.
             endpoint.models = {} if endpoint.is_cloud else found.models
+            endpoint.adapters = dict(found.adapters)
         if found.models:
             endpoint.api_paths = found.api_paths
         if endpoint.is_cloud and not endpoint.locked_pages:

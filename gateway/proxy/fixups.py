@@ -32,7 +32,8 @@ class RequestFixups:
         self._request = request
         self._rule = route.rule
         self._endpoint = route.endpoint
-        self.model = route.rule.upstream_model or route.endpoint.model_name(request.model)
+        exact = route.rule.upstream_model
+        self.model = route.endpoint.model_name(exact or request.model, is_exact=bool(exact))
         self.omitted_fields = route.endpoint.rejected_fields
         self.api_path, *self._other_api_paths = route.endpoint.api_paths
         self._not_found: ApiError | None = None  # at the first of those paths
@@ -115,7 +116,7 @@ class RequestFixups:
 
     def _use_engines_model_name(self) -> bool:
         endpoint, refused = self._endpoint, self.model
-        endpoint.requires_own_model_name = len(endpoint.models) == 1
+        endpoint.requires_own_model_name = len(endpoint.base_models) == 1
         self.model = endpoint.model_name(self._request.model)
         return self.model != refused
 

@@ -213,12 +213,15 @@ class Router:
 def cached_model(request: ParsedRequest, rule: Rule, endpoints: Sequence[Endpoint]) -> str:
     """The name that tells this request's model from the others that the endpoints cache.
 
-    It is empty if they serve one model, since every alias then leads to the same cache.
+    It is empty for their only base model, since every alias then leads to the same cache.
     """
     if not endpoints or endpoints[0].dialect.takes_directive:
         return ""
-    listed = {name for endpoint in endpoints for name in endpoint.models}
-    return "" if len(listed) == 1 else rule.upstream_model or request.model
+    asked = rule.upstream_model or request.model
+    if any(endpoint.adapters and endpoint.is_adapter(asked) for endpoint in endpoints):
+        return asked
+    listed = {name for endpoint in endpoints for name in endpoint.base_models}
+    return "" if len(listed) == 1 else asked
 
 
 def _why_unscored(

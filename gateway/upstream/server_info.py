@@ -21,6 +21,7 @@ _BLOCKS = re.compile(rb'\bnum_gpu_blocks="(\d{1,9})"')
 class Listing(NamedTuple):
     owners: list[str]
     models: dict[str, int | None]  # each with its window
+    adapters: dict[str, str]  # those of `models` that are LoRA adapters, each with its base model
 
 
 class Metrics(NamedTuple):
@@ -47,7 +48,7 @@ class _LlamaCppProps(msgspec.Struct):
 
 
 def read_listing(body: bytes) -> Listing:
-    listing = Listing([], {})
+    listing = Listing([], {}, {})
     try:
         cards = msgspec.json.decode(body, type=dict[str, Any]).get("data")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -56,6 +57,8 @@ def read_listing(body: bytes) -> Listing:
         if isinstance(card, dict) and isinstance(card.get("id"), str):
             listing.owners.append(_owner(card))
             listing.models[card["id"][:256]] = _window(card)
+            if isinstance(card.get("parent"), str) and card["parent"] not in ("", card["id"]):
+                listing.adapters[card["id"][:256]] = card["parent"][:256]
     return listing
 
 

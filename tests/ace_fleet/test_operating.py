@@ -24,7 +24,8 @@ def programs(tmp_path_factory):
 def environment(programs):
     runtimes = f"vllm={install(programs, 'vllm')}"
     with RedisServer(find_redis_server()) as redis:
-        yield {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY, "ACE_RUNTIMES": runtimes}
+        fleet = {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
+        yield fleet | {"ACE_RUNTIMES": runtimes, "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +89,8 @@ def test_a_model_is_deployed_watched_scaled_restarted_and_stopped(page, programs
     click(page, "Deploy a model", "link")
     page.get_by_label("Name").fill("hosted")
     page.get_by_label("Model", exact=True).fill("org/model")
-    expect(page.get_by_label("Window")).to_be_hidden()
     page.get_by_label("Runtime").select_option("vllm")
+    expect(page.get_by_label("Eviction")).to_be_hidden()
     page.get_by_label("Window").fill("many")
     click(page, "Create deployment")
     expect(page.get_by_label("Window")).to_have_attribute("aria-invalid", "true")

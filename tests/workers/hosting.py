@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest import mock
 
 from bus.catalog import Destination, Placement, ProgramOptions, log_name
 from bus.topics import LOGS, WORKERS
@@ -61,7 +62,8 @@ class RunningWorker:
 @asynccontextmanager
 async def hosting(rig, executables, **settings):
     await rig.start(engines=0)
-    with tempfile.TemporaryDirectory() as folder:
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # names are made up
+    with tempfile.TemporaryDirectory() as folder, offline:
         settings = WorkerSettings(
             name="w", data_dir=Path(folder), executables=executables, **settings
         )

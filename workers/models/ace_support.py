@@ -1,5 +1,9 @@
 """The models that the ACE engine serves. The engine and the runtime `auto` both read this table."""
 
+from collections.abc import Collection
+
+from workers.models.config import Config
+
 # By the name in a config's `architectures`: the class in `workers.engine.models.families`.
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama:Llama",
@@ -20,3 +24,31 @@ ARCHITECTURES = {
     "GraniteMoeSharedForCausalLM": "granite:GraniteMoe",
     "GraniteMoeHybridForCausalLM": "granite:GraniteHybrid",
 }
+
+# "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def ace_problem(checkpoint: Config, files: Collection[str]) -> str:
+    """Why the engine would refuse a model, or "". It may still refuse a rare setting at start."""
+    architecture = str(next(iter(checkpoint.items("architectures")), "unnamed"))
+    config = checkpoint.of_language_model()
+    rope = config.section("rope_parameters", "rope_scaling").text("rope_type", "type") or "default"
+    quantization = config.section("quantization_config")
+    if architecture not in ARCHITECTURES:
+        return f"does not serve the architecture {architecture:.80}"
+    if rope not in ROPE_TYPES:
+        return f"does not serve the RoPE type {rope:.40}"
+    if quantization.values and not _is_fp8(quantization):
+        return f"does not load checkpoints quantized with {quantization.text('quant_method'):.40}"
+    if "pytorch_model.bin" in files and not any(name.endswith(".safetensors") for name in files):
+        return "loads only safetensors"
+    return ""
+
+
+def _is_fp8(quantization: Config) -> bool:
+    if quantization.text("quant_method") != "compressed-tensors":
+        return quantization.text("quant_method") == "fp8"
+    groups = quantization.section("config_groups")
+    weights = (groups.section(name).section("weights") for name in groups.values)
+    return all((each.text("type"), each.count("num_bits")) == ("float", 8) for each in weights)

@@ -8,7 +8,7 @@ from bus.catalog import Placement
 from bus.engine import Launch
 from bus.link import Link
 from bus.presence import EngineStatus
-from bus.secret import Secret
+from bus.secret import Secret, SecretError
 from workers.machine.devices import Devices
 from workers.machine.kv_folders import has_disk_tier
 from workers.process.children import Children
@@ -32,6 +32,20 @@ class WorkerContext:
     secret: Secret
     executables: Mapping[str, Path]
     devices: Devices
+    allows_extra_args: bool = False
+
+    def permitted_env(self, placement: Placement) -> dict[str, str]:
+        """A deployment's variables. They and its `extra_args` can run any code as this user."""
+        has_extras = placement.encrypted_env or placement.program_options.extra_args
+        if has_extras and not self.allows_extra_args:
+            raise CannotStart(
+                f"Worker {placement.worker} takes no `extra_args` or `env`. "
+                "Remove them, or start it with --allow-extra-args."
+            )
+        try:
+            return self.secret.decrypt_mapping(placement.encrypted_env)
+        except SecretError as error:
+            raise CannotStart(f"Its `env` cannot be read. {error} Enter it again.") from None
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ class RunContext:
     worker: WorkerContext
     log_tail: LogTail
     report: Callable[[EngineStatus], None]
+    env: Mapping[str, str]  # the deployment's own variables
 
 
 class CannotStart(Exception):

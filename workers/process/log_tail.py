@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
@@ -16,6 +16,7 @@ from workers.process.exit_cause import exit_cause
 MAX_LINES = 500
 MAX_LINE_LENGTH = 500
 
+_SECRET_LENGTH = 6
 _READ_BYTES = 65_536
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
@@ -30,8 +31,16 @@ class LogTail:
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._of_this_run: deque[str] = deque(maxlen=MAX_LINES)
         self._unfinished = b""
-        self._hidden = hidden
+        self._hidden = {hidden: "[key]"}
         self._echo = echo
+
+    def hide(self, variables: Mapping[str, str]) -> None:
+        """Shows each variable's name in place of its value. A short value, like 1, is no secret."""
+        named = {
+            text: f"[{name}]" for name, text in variables.items() if len(text) >= _SECRET_LENGTH
+        }
+        longest_first = sorted((self._hidden | named).items(), key=lambda item: -len(item[0]))
+        self._hidden = dict(longest_first)
 
     def lines(self) -> tuple[str, ...]:
         return tuple(self._lines)
@@ -43,7 +52,9 @@ class LogTail:
 
     def note(self, text: str) -> None:
         """Adds a timestamped line from the worker itself."""
-        self._add(f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {text}"[:MAX_LINE_LENGTH])
+        self._add(
+            f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {self._masked(text)}"[:MAX_LINE_LENGTH]
+        )
 
     def feed(self, output: bytes) -> None:
         *finished, rest = (self._unfinished + output).split(b"\n")
@@ -52,7 +63,7 @@ class LogTail:
             self._of_this_run.append(line)
             self.latest = line
         if self._echo:
-            _echo(finished)
+            _echo(self._masked(line.decode(errors="replace")) for line in finished)
         self._unfinished = _after_carriage_return(rest)[:_READ_BYTES]
         self.latest = self._clean(self._unfinished) or self.latest
 
@@ -83,16 +94,21 @@ class LogTail:
 
     def _clean(self, line: bytes) -> str:
         text = _TERMINAL_CODES.sub("", _after_carriage_return(line).decode(errors="replace"))
-        return text.replace(self._hidden, "[key]").rstrip()[:MAX_LINE_LENGTH]
+        return self._masked(text).rstrip()[:MAX_LINE_LENGTH]
+
+    def _masked(self, text: str) -> str:
+        for secret, name in self._hidden.items():
+            text = text.replace(secret, name)
+        return text
 
     def _add(self, line: str) -> None:
         self._lines.append(line)
         self.version += 1
 
 
-def _echo(lines: list[bytes]) -> None:
+def _echo(lines: Iterable[str]) -> None:
     """Copies whole lines to the worker's stderr. In a JSON log, a plain line becomes a record."""
-    for line in (each.decode(errors="replace") for each in lines if each.strip()):
+    for line in filter(str.strip, lines):
         if log_format() == "json" and not line.startswith('{"time"'):
             log.warning("An engine printed: %s", line)
         else:

@@ -13,7 +13,7 @@ from workers.process.watchdog import Watchdog
 
 
 async def run_ace_engine(run: RunContext) -> int:
-    environment = {**os.environ, **run.worker.devices.environment([run.launch.device])}
+    environment = {**os.environ, **run.env, **run.worker.devices.environment([run.launch.device])}
     own_device = CPU if run.launch.device == CPU else "cuda:0"  # the only one that it sees
     launch = msgspec.structs.replace(run.launch, device=own_device)
     command = python_module("workers.engine", msgspec.json.encode(launch).decode())

@@ -17,21 +17,21 @@ import psutil
 from bus.cache import Restarted
 from bus.link import BusError
 from bus.presence import EngineStatus
-from bus.runtimes import MODEL_SOURCE, PARSER_NAME, RUNTIMES
 from bus.topics import INDEX
 from workers.kv_events.reporter import KVEventReporter
-from workers.machine.ports import authority, bind_preferring, from_this_machine
+from workers.machine.ports import authority, from_this_machine
 from workers.process.children import describe_exit
 from workers.process.context import CannotStart, RunContext
 from workers.process.watchdog import Watchdog
 from workers.runtimes import llamacpp, sglang, vllm
+from workers.runtimes.arguments import find_executable, server_args
 from workers.runtimes.command import Command, ServerArgs
 
 # One row for each external runtime of `bus.runtimes.RUNTIMES`.
 COMMANDS = {"llamacpp": llamacpp.command, "sglang": sglang.command, "vllm": vllm.command}
 
 _POLL_SECONDS = 0.25
-_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)  # SGLang's check generates a token
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _DRAIN_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 _FLEET_VARIABLES = ("ACE_", "REDIS_URL", "DATABASE_URL")
@@ -39,9 +39,9 @@ _PROGRESS_BAR = re.compile(r"\b(100|\d\d?)%(?: Completed )?\|")
 
 
 async def run_external_engine(run: RunContext) -> int:
-    executable, server = _executable(run), _server_args(run)
+    executable, server = find_executable(run), await server_args(run)
     command = COMMANDS[run.launch.placement.runtime](server)
-    arguments = [str(executable), *command.arguments]
+    arguments = [str(executable), *command.arguments, *server.options.extra_args]
     run.log_tail.note(shlex.join(arguments))
     with _working_directory(command.files) as folder, run.log_tail.recording() as log:
         async with run.worker.children.run(
@@ -53,7 +53,7 @@ async def run_external_engine(run: RunContext) -> int:
             env=_environment(run, executable, command),
         ) as program:
             try:
-                if await _await_health(run, program, server):
+                if await _await_health(run, program, server, command.ready_path):
                     with Watchdog(program, server.host, run.log_tail) as watchdog:
                         watchdog.watch(f"http://{authority(server.host, server.port)}")
                         return await _serve(run, program, server, Path(folder))
@@ -62,47 +62,6 @@ async def run_external_engine(run: RunContext) -> int:
                 raise
     ending = f"{executable.name} {describe_exit(await program.wait())} while starting"
     raise CannotStart(f"{ending}. {run.log_tail.explain_exit()}")
-
-
-def _executable(run: RunContext) -> Path:
-    placement = run.launch.placement
-    if placement.runtime in run.worker.executables:
-        return run.worker.executables[placement.runtime]
-    known = RUNTIMES.get(placement.runtime)
-    raise CannotStart(
-        f"Worker {placement.worker} may not run {known.title if known else placement.runtime}. "
-        f"Start it with --runtime {placement.runtime}=PATH."
-    )
-
-
-def _server_args(run: RunContext) -> ServerArgs:
-    launch, placement = run.launch, run.launch.placement
-    options = placement.program_options
-    parsers = filter(None, (options.tool_parser, options.reasoning_parser))
-    if not MODEL_SOURCE.fullmatch(placement.model) or not all(map(PARSER_NAME.fullmatch, parsers)):
-        raise CannotStart("Its model or a parser is not a plain name. Edit the deployment.")
-    if len(launch.device.split(",")) < (options.gpus or 1):
-        raise CannotStart(
-            f"It needs {options.gpus} GPUs, and worker {placement.worker} has only "
-            f"{launch.device}. Lower `gpus`, or give it another worker."
-        )
-    model = str(Path(placement.model).expanduser())
-    if model.startswith("/") and not Path(model).exists():
-        raise CannotStart(f"Worker {placement.worker} has no {model}. Give a path on that worker.")
-    return ServerArgs(
-        model=model,
-        options=options,
-        host=launch.host,
-        port=_free_port(launch.host, launch.port),
-        on_cpu=launch.device == "cpu",
-        threads=launch.threads,
-        api_key=run.worker.secret.program_key(placement.deployment),
-    )
-
-
-def _free_port(host: str, preferred: int) -> int:
-    with bind_preferring(host, preferred) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextmanager
@@ -121,17 +80,18 @@ def _environment(run: RunContext, executable: Path, command: Command) -> dict[st
             name: text for name, text in os.environ.items() if not name.startswith(_FLEET_VARIABLES)
         },
         "PATH": os.pathsep.join([str(executable.parent), *os.get_exec_path()]),  # for its own tools
-        **run.worker.devices.environment(run.launch.device.split(",")),
         "OMP_NUM_THREADS": str(run.launch.threads),
+        **run.env,
+        **run.worker.devices.environment(run.launch.device.split(",")),
         **command.environment,
     }
 
 
-async def _await_health(run: RunContext, program: Process, server: ServerArgs) -> bool:
+async def _await_health(run: RunContext, program: Process, server: ServerArgs, path: str) -> bool:
     """Reports progress until the server is healthy. Returns False if the process exits first."""
     from_here = f"http://{authority(from_this_machine(server.host), server.port)}"
     async with aiohttp.ClientSession(timeout=_HEALTH_TIMEOUT) as session:
-        while not await _is_healthy(session, from_here):
+        while not await _is_healthy(session, from_here, path):
             if program.returncode is not None:
                 return False
             line = run.log_tail.latest
@@ -165,9 +125,11 @@ async def _serve(run: RunContext, program: Process, server: ServerArgs, folder: 
     return code
 
 
-async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
+async def _is_healthy(session: aiohttp.ClientSession, url: str, path: str) -> bool:
     with suppress(aiohttp.ClientError, TimeoutError):
-        async with session.get(f"{url}/health", allow_redirects=False) as reply:
+        async with session.get(url + path, allow_redirects=False) as reply:
+            if reply.status == 404 and path != "/health":  # an older SGLang has no /ready
+                return await _is_healthy(session, url, "/health")
             return reply.status == 200
     return False
 

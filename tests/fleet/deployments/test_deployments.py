@@ -14,9 +14,10 @@ from bus.runtimes import RUNTIMES
 from bus.secret import credential_digest
 from bus.tasks import celery_settings
 from bus.topics import LOGS, RESTART_ENGINES_TASK, WORKERS, worker_queue
+from fleet.deployments.options import options_of
 from fleet.deployments.placement import AbsenceTimer, choose_workers
 from fleet.models import Deployment
-from fleet.serializers.options import OptionsSerializer, options_of
+from fleet.serializers.options import OptionsSerializer
 from tests.fleet.control import OUTSIDE, TOKEN, announce, bus, catalog, flushes, worker_runs
 from tests.parts import wait_for
 
@@ -250,7 +251,10 @@ def test_a_bad_option_is_refused_by_name(api):
         ("ace", "host_kv_tokens", -1),
         ("ace", "eviction", "belady"),
         ("ace", "prefill_replicas", 2),
-        ("vllm", "speculation", False),
+        ("vllm", "quantization", "int8"),
+        ("vllm", "pipeline_parallel", 2),
+        ("ace", "task", "embed"),
+        ("llamacpp", "lora_adapters", {"a": "org/a"}),
         ("vllm", "prefill_replicas", 1),
     ):
         body = {"name": "d", "model": "m", "replicas": 2, "runtime": runtime}

@@ -32,6 +32,7 @@ WORDS = "the river bank opens at nine and a ferry leaves for every island 42 tim
 def fleet_of(folder, redis, *worker_flags):
     shared = clean_environment() | {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
     shared |= {"ACE_DATA_DIR": str(folder / "data"), "GLOO_SOCKET_IFNAME": "lo"}
+    shared["HF_HUB_OFFLINE"] = "1"  # a model is either made up or in a folder
     gateway = Role("gateway", "127.0.0.1", folder, shared, "gateway")
     worker = Role("worker", "127.0.0.1", folder, shared, "worker", "--name=w", *worker_flags)
     own = {"ACE_ADMIN_TOKEN": TOKEN, "ACE_ADMIN_PASSWORD": PASSWORD, "ACE_GATEWAY_URL": gateway.url}

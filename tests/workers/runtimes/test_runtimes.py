@@ -9,10 +9,9 @@ from tests.messages import user
 from tests.parts import SECRET_KEY, eventually
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import placement
+from tests.workers.runtimes.command_lines import command
 from workers.machine.executables import allowed_executables
 from workers.process.log_tail import MAX_LINE_LENGTH, MAX_LINES, LogTail
-from workers.runtimes.command import ServerArgs
-from workers.runtimes.external import COMMANDS
 
 EVERY_OPTION = {
     "task": "embed",
@@ -24,7 +23,17 @@ EVERY_OPTION = {
     "tool_parser": "hermes",
     "reasoning_parser": "qwen3",
     "eager": True,
-    "gpus": 2,
+    "gpus": 4,
+    "pipeline_parallel": 2,
+    "expert_parallel": True,
+    "quantization": "fp8",
+    "kv_dtype": "fp8",
+    "host_kv_tokens": 100_000,
+    "speculation": False,
+    "draft_model": "org/draft",
+    "draft_tokens": 5,
+    "lora_adapters": {"sql": "org/sql"},
+    "chat_template": "{{ messages }}",
 }
 
 
@@ -75,16 +84,15 @@ async def test_what_may_not_run_is_refused_by_the_worker(worker, tmp_path, wante
 
 
 @pytest.mark.parametrize("runtime", sorted(RUNTIMES.keys() - {ACE}))
-def test_an_option_changes_the_command_only_if_the_table_lists_it(runtime):
-    def command(**options):
-        where = {"host": "127.0.0.1", "port": 1, "on_cpu": False, "threads": 1, "api_key": "k"}
-        return COMMANDS[runtime](ServerArgs(model="m", options=ProgramOptions(**options), **where))
+def test_each_option_that_the_table_lists_changes_the_command(runtime):
+    def changes_it(name):
+        options = {"speculation": True, name: EVERY_OPTION[name]}
+        return command(runtime, **options) != command(runtime, speculation=True)
 
-    assert EVERY_OPTION.keys() == set(ProgramOptions.__struct_fields__)
-    acted_on = {
-        name for name, value in EVERY_OPTION.items() if command(**{name: value}) != command()
-    }
-    assert acted_on == set(RUNTIMES[runtime].options)
+    of_the_worker = {"build", "extra_args"}
+    assert EVERY_OPTION.keys() | of_the_worker == set(ProgramOptions.__struct_fields__)
+    listed = set(RUNTIMES[runtime].options)
+    assert set(filter(changes_it, listed - of_the_worker)) | of_the_worker == listed
 
 
 def test_a_setting_names_an_executable_by_path_or_by_name(tmp_path, monkeypatch):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
 from workers.engine.errors import StartupError
 from workers.engine.text.vocabulary import TEMPLATE_FILES
+from workers.models.files import explain_hub_error
 
 ProgressCallback = Callable[[str, float], None]  # takes a status line and the fraction done
 
@@ -86,7 +87,7 @@ class ModelSource:
         except StartupError:
             raise
         except Exception as error:  # which errors its HTTP library raises varies by version
-            raise StartupError(_explain(self._model, error)) from error
+            raise StartupError(explain_hub_error(self._model, error)) from error
 
 
 class _DownloadProgress:
@@ -124,19 +125,3 @@ def _weight_names(folder: Path) -> list[str]:
     if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
         return [_WEIGHTS]
     return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-
-
-def _explain(model: str, error: Exception) -> str:
-    if isinstance(error, errors.GatedRepoError):
-        return f"{model} is gated; accept its terms on huggingface.co and set HF_TOKEN."
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return (
-            f"The model {model} is neither a folder nor on the Hugging Face hub; check its "
-            "spelling, or set HF_TOKEN if it is private."
-        )
-    cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    return (
-        f"{model} could not be downloaded ({cause}); check the network and the free disk space, "
-        "or give a model's folder."
-    )
