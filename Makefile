@@ -2,11 +2,11 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python deploy/install.py
 
 .PHONY: up install test test-clients test-engines lint
 
-up: install
+up: $(if $(filter --no-engine,$(ARGS)),.venv/installed-no-engine,install)
 	@exec $(BIN)/ace-fleet up $(ARGS)
 
 install: .venv/installed
@@ -36,10 +36,14 @@ $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "ACE Fleet needs Python 3.11 or later on PATH." >&2; exit 1; }
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[engine,plot]'
+.venv/installed-no-engine: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL)
 	@touch $@
 
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) engine plot
+	@touch .venv/installed-no-engine $@
+
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[engine,dev]'
-	@touch .venv/installed $@
+	$(INSTALL) engine dev
+	@touch .venv/installed-no-engine .venv/installed $@
