@@ -17,6 +17,7 @@ MAX_LINES = 500
 MAX_LINE_LENGTH = 500
 
 _SECRET_LENGTH = 6
+_SEARCHED_LINES = 4_000  # for a cause: each of a server's processes prints a traceback after it
 _READ_BYTES = 65_536
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
@@ -29,7 +30,7 @@ class LogTail:
         self.version = 0  # incremented for each new line
         self.latest = ""  # the last line of the program now running, finished or not
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
-        self._of_this_run: deque[str] = deque(maxlen=MAX_LINES)
+        self._of_this_run: deque[str] = deque(maxlen=_SEARCHED_LINES)
         self._unfinished = b""
         self._hidden = {hidden: "[key]"}
         self._echo = echo
@@ -58,7 +59,7 @@ class LogTail:
 
     def feed(self, output: bytes) -> None:
         *finished, rest = (self._unfinished + output).split(b"\n")
-        for line in filter(None, map(self._clean, finished[-MAX_LINES:])):
+        for line in filter(None, map(self._clean, finished[-_SEARCHED_LINES:])):
             self._add(line)
             self._of_this_run.append(line)
             self.latest = line
