@@ -172,6 +172,10 @@ class WorkerAgent:
         return [device for engine in running for device in engine.devices]
 
     def _make_launch(self, engine: EngineSupervisor) -> Launch:
+        for name in engine.devices:
+            problem = self._devices.latest[name].problem
+            if problem or (engine.placement.runtime == ACE and self._devices.ace_problem(name)):
+                raise CannotStart(problem or self._devices.ace_problem(name))
         sharing = [each for each in self._engines.values() if _shares_with(each, engine)]
         devices = [device for each in sharing for device in each.devices]
         return Launch(
@@ -213,7 +217,7 @@ class WorkerAgent:
             devices=self._devices.names,
             device_details=tuple(self._devices.latest.values()),
             driver=self._devices.driver,
-            gpu_problem=self._devices.problem,
+            gpu_problem=self._devices.gpu_problem(),
             engines=tuple(engine.describe() for engine in self._engines.values()),
             runtimes=self._runtimes,
             allows_extra_args=self._settings.allow_extra_args,

@@ -28,6 +28,11 @@ _BY_TIER = {
     "kv_used_tokens": "Tokens that a tier of the KV cache holds.",
     "kv_capacity_tokens": "Tokens that a tier of the KV cache can hold.",
 }
+_OF_DEVICES = {
+    "total_bytes": "The device's memory.",
+    "free_bytes": "The part of it that no program holds.",
+    "load": "The part of the time, from 0 to 1, in which it worked.",
+}
 
 Labelled = list[tuple[list[str], HostedEngine]]
 
@@ -39,6 +44,7 @@ def worker_families(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
         for engine in worker.engines
     ]
     yield from _worker_metrics(workers)
+    yield from _device_metrics(workers)
     yield from _process_metrics(engines)
     yield from _stats_metrics(engines)
 
@@ -57,6 +63,16 @@ def _worker_metrics(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
         for reason in get_args(Reason):  # export 0, or `increase` misses the first count
             ignored.add_metric([worker.name, reason], worker.ignored_messages.get(reason, 0))
     yield from (engines, ignored)
+
+
+def _device_metrics(workers: Sequence[WorkerHeartbeat]) -> Iterator[Metric]:
+    for field, meaning in _OF_DEVICES.items():
+        family = GaugeMetricFamily(f"ace_device_{field}", meaning, labels=["worker", "device"])
+        for worker in workers:
+            for device in worker.device_details:
+                if getattr(device, field) is not None:
+                    family.add_metric([worker.name, device.name], getattr(device, field))
+        yield family
 
 
 def _process_metrics(engines: Labelled) -> Iterator[Metric]:

@@ -75,7 +75,9 @@ class EngineSupervisor:
             name=self.placement.name,
             deployment=self.placement.deployment,
             model=self.placement.model,
-            device=",".join(self.devices),
+            device=",".join(self.devices)
+            if self.phase != "down" or status.state == "failed"
+            else "",
             status=status,
             runtime=self.placement.runtime,
             threads=0 if self.cannot_start or self.phase == "down" else self._threads,

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
 from ace_fleet.data_folder import default_data_dir
 from fleet.numbers import NumberError, parse_float, parse_int
+from workers.machine.devices import DeviceChoice, Devices, NoGpu
 from workers.machine.executables import allowed_executables
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -65,6 +66,26 @@ def data_dir(help: str) -> Callable[[Command], Command]:
         callback=resolve,
         help=help,
     )
+
+
+def device(command: Command) -> Command:
+    def check(context: click.Context, option: click.Parameter, choice: DeviceChoice) -> str:
+        try:
+            problem = Devices(choice).problem
+        except NoGpu as error:
+            raise click.ClickException(str(error)) from None
+        if problem and context.info_name == "worker":  # `up` starts one, which says it
+            click.echo(f"{problem} Until then, engines run on the CPU.", err=True)
+        return choice
+
+    return click.option(
+        "--device",
+        default="auto",
+        envvar="ACE_DEVICE",
+        type=click.Choice(get_args(DeviceChoice), case_sensitive=False),
+        callback=check,
+        help="Where engines run. auto: on the NVIDIA GPUs, if there are any.",
+    )(command)
 
 
 def runtimes(command: Command) -> Command:

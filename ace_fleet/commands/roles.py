@@ -11,6 +11,7 @@ import click
 from ace_fleet.commands import options
 from ace_fleet.environment import require_redis_url, require_secret
 from ace_fleet.launch.listener import listen
+from workers.machine.devices import DeviceChoice
 from workers.machine.ports import LOOPBACK_NAMES, default_host, from_the_fleet
 
 WORKER_PORT = 9840
@@ -83,6 +84,7 @@ def _reachable(context: click.Context, option: click.Parameter, value: str | Non
     help="For /healthz, /readyz and /metrics.",
 )
 @options.data_dir("Holds the engines' disk tiers.")
+@options.device
 @options.runtimes
 def worker(
     name: str | None,
@@ -90,6 +92,7 @@ def worker(
     advertise: str | None,
     port: int | None,
     data_dir: Path,
+    device: DeviceChoice,
     runtimes: dict[str, Path],
     allow_extra_args: bool,
 ) -> None:
@@ -112,6 +115,7 @@ def worker(
             host=host,
             advertise=advertise or from_the_fleet(host, redis_url),
             port=held.enter_context(listener).getsockname()[1],
+            device=device,
             executables=runtimes,
             allow_extra_args=allow_extra_args,
         )

@@ -12,6 +12,7 @@ from ace_fleet.commands import options
 from ace_fleet.commands.options import Count, Fraction
 from ace_fleet.installation import install_engine_extra
 from bus.catalog import DType, EngineOptions, Eviction, KVDType, Quantization
+from workers.machine.devices import DeviceChoice
 from workers.machine.engine_extra import missing_engine_modules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -76,6 +77,7 @@ def _share(name: str, help: str) -> Callable[[options.Command], options.Command]
     default=_DEFAULTS.speculation,
     help="Draft tokens from the prompt and the cache.",
 )
+@options.device
 @options.runtimes
 def up(
     host: str,
@@ -86,6 +88,7 @@ def up(
     no_engine: bool,
     engines: int,
     prefill_engines: int,
+    device: DeviceChoice,
     runtimes: dict[str, Path],
     allow_extra_args: bool,
     **engine_options: Any,
@@ -103,6 +106,7 @@ def up(
     # Not a local path: a hub id, or the engine will report it.
     with suppress(OSError, RuntimeError):
         model = str(Path(model).expanduser().resolve(strict=True))
+    os.environ["ACE_DEVICE"] = device
     os.environ["ACE_RUNTIMES"] = ",".join(f"{name}={path}" for name, path in runtimes.items())
     os.environ["ACE_ALLOW_EXTRA_ARGS"] = str(allow_extra_args)
     run_up(

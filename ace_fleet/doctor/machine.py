@@ -12,6 +12,7 @@ import psutil
 from click import ClickException
 
 from ace_fleet.doctor.findings import CheckOptions, Finding, fail, ok, refused, warn
+from ace_fleet.environment import setting
 from ace_fleet.installation import DISTRIBUTION, install_engine_extra
 from ace_fleet.launch.listener import listen
 from workers.machine.devices import Devices, count_cores
@@ -51,13 +52,17 @@ def _compiler() -> Finding:
 
 
 def _gpu() -> Finding:
-    devices = Devices().names
+    found = Devices("cpu" if setting("ACE_DEVICE") == "cpu" else "auto")
+    devices = found.names
+    if found.gpu_problem():
+        detail, _, fix = found.gpu_problem().partition(". ")
+        return fail("gpu", f"{detail}.", fix)
     if devices == ("cpu",):
         return ok("gpu", f"None is visible, so engines share {count_cores()} CPU cores.")
     import torch
 
     if not torch.cuda.is_available():
-        fix = "Install a CUDA build of torch that fits the driver, or set CUDA_VISIBLE_DEVICES=."
+        fix = "Run `nvidia-modprobe -u -c=0` as root, or start with --device cpu."
         return fail("gpu", f"torch {torch.__version__} cannot use {', '.join(devices)}.", fix)
     return ok("gpu", f"{', '.join(devices)}, with CUDA {torch.version.cuda}.")
 

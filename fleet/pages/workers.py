@@ -5,10 +5,29 @@ from dataclasses import dataclass
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from bus.presence import HostedEngine, WorkerHeartbeat
+from bus.presence import CPU, Device, HostedEngine, WorkerHeartbeat
 from bus.runtimes import build_title
 from fleet.endpoints.status import Presence
 from fleet.models import Deployment
+
+_DRIVER_BYTES = 1 << 30
+
+LinkedEngine = tuple[HostedEngine, int | None]  # with its deployment's id
+
+
+@dataclass(frozen=True)
+class DeviceRow:
+    device: Device
+    engines: list[LinkedEngine]
+
+    @property
+    def used_bytes(self) -> int:
+        return self.device.total_bytes - self.device.free_bytes
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other programs hold more of a GPU than its driver does."""
+        return self.device.name != CPU and self.device.other_bytes > _DRIVER_BYTES
 
 
 @dataclass(frozen=True)
@@ -21,11 +40,23 @@ class WorkerRow:
         return [build_title(name) for name in self.worker.runtimes]
 
     @property
-    def devices(self) -> list[tuple[str, list[tuple[HostedEngine, int | None]]]]:
-        engines = [(each, self.deployment_ids.get(each.deployment)) for each in self.worker.engines]
+    def devices(self) -> list[DeviceRow]:
+        details = {each.name: each for each in self.worker.device_details}
         return [
-            (d, [pair for pair in engines if d in pair[0].device.split(",")])
-            for d in self.worker.devices
+            DeviceRow(details.get(name) or Device(name=name), self._engines_on(name))
+            for name in self.worker.devices
+        ]
+
+    @property
+    def without_device(self) -> list[LinkedEngine]:
+        """The engines that sleep, or wait for room."""
+        return self._engines_on("")
+
+    def _engines_on(self, device: str) -> list[LinkedEngine]:
+        return [
+            (each, self.deployment_ids.get(each.deployment))
+            for each in self.worker.engines
+            if device in each.device.split(",")
         ]
 
     @property

@@ -1,4 +1,4 @@
-"""One request's way through the stages: parse, admit, route, queue, send, relay and record."""
+"""One request's stages: parse, admit, route, wake, queue, send, relay and record."""
 
 import logging
 from collections.abc import Callable

@@ -13,6 +13,7 @@ from tests.parts import eventually
 from tests.workers.fake_nvml import Card
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import hosting, placement
+from workers.machine.torch_build import TorchBuild
 
 HELLO = {"model": "chat", "messages": [user("Hello there, " * 40)]}
 
@@ -128,3 +129,13 @@ async def test_each_replica_sees_gpus_of_its_own(rig, tmp_path, monkeypatch, nvm
         await worker.want(placement(0, gpus=gpus), placement(1, gpus=gpus))
         await eventually(lambda: len(starts(tmp_path)) == 2)
     assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in starts(tmp_path)} == seen
+
+
+async def test_a_driver_that_is_too_old_stops_only_ace_engines(rig, tmp_path, monkeypatch, nvml):
+    monkeypatch.setattr("workers.machine.devices.installed_torch", lambda: TorchBuild("2.13.0", 13))
+    nvml.install(Card(), Card(), driver="550.54.15", cuda=12040)
+    async with hosting(rig, {"vllm": install(tmp_path, "vllm")}) as worker:
+        await worker.want(placement(0, runtime="ace"), placement(1))
+        failed, _ = await worker.reach("failed", "ready")
+        assert "driver 550.54.15 is too old" in failed.status.detail
+        assert worker.agent.heartbeat().gpu_problem == failed.status.detail

@@ -13,6 +13,7 @@ from pynvml import NVMLError
 from bus.presence import CPU, Device
 from workers.machine.memory import available_host_bytes
 from workers.machine.nvml import DriverError, Gpu, Inventory, read_inventory
+from workers.machine.torch_build import installed_torch, torch_problem
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
@@ -42,6 +43,7 @@ class Devices:
         self.driver = self._inventory.driver
         self._gpus = {f"cuda:{index}": gpu for index, gpu in enumerate(gpus)}
         self.names = tuple(self._gpus) or (CPU,)
+        self._torch = installed_torch() if gpus else None
         self.latest: dict[str, Device] = {}
         self.read()
 
@@ -77,11 +79,20 @@ class Devices:
         try:
             memory, load = gpu.memory(), gpu.load()
         except NVMLError as error:
-            return structs.replace(device, problem=f"{name} does not answer ({error}).")
+            return structs.replace(
+                device, problem=f"{name} does not answer ({error}). See what nvidia-smi says."
+            )
         total, free = memory or _host_memory()
         return structs.replace(
             device, total_bytes=total, free_bytes=free, load=load, unified_memory=not memory
         )
+
+    def ace_problem(self, name: str) -> str:
+        """Why an ACE engine cannot run on this device. Other runtimes have a torch of their own."""
+        return torch_problem(self._torch, self.driver, self.latest[name])
+
+    def gpu_problem(self) -> str:
+        return self.problem or next(filter(None, map(self.ace_problem, self.names)), "")
 
     def environment(self, names: Sequence[str]) -> dict[str, str]:
         """The variables under which a child process sees these devices and no other.

@@ -69,6 +69,7 @@ def full_fleet(api):
     deploy_local(model="org/m", alias="default", replicas=1, worker="local", options=options)
     api.patch(f"destinations/{Destination.objects.get().pk}", allowed_fields=["chat_template"])
     api.patch(f"destinations/{Destination.objects.get().pk}", max_in_flight=3, max_queue_seconds=9)
+    api.patch(f"deployments/{api.list('deployments')[0]['id']}", idle_seconds=600)
     api.create("destinations", name="gpus", endpoints=[OUTSIDE], api_key="upstream-secret")
     api.patch("usage/settings", price_per_million_tokens=1e-7, currency="€")
     for name in AWKWARD:

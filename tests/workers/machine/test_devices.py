@@ -2,9 +2,10 @@ import psutil
 import pynvml
 import pytest
 
-from bus.presence import Driver
+from bus.presence import Device, Driver
 from tests.workers.fake_nvml import GB, Card
 from workers.machine.devices import Devices, NoGpu
+from workers.machine.torch_build import TorchBuild, torch_problem
 
 
 def seen_by_child(devices, *names):
@@ -89,3 +90,31 @@ def test_device_cpu_leaves_the_gpus_alone(nvml):
     nvml.install(Card())
     devices = Devices("cpu")
     assert (devices.names, seen_by_child(devices, "cpu")) == (("cpu",), "")
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "capability", "cause", "ways_out"),
+    [
+        (13, Driver("580.65", (13, 0)), (7, 5), "", []),
+        (12, Driver("525.60", (12, 0)), (7, 0), "", []),
+        (
+            13,
+            Driver("550.54", (12, 4)),
+            (9, 0),
+            "550.54 is too old",
+            ["Update the driver", "cu126"],
+        ),
+        (13, Driver("470.10", (11, 4)), (8, 0), "580 or later", ["Update the driver"]),
+        (13, Driver("580.65", (13, 0)), (7, 0), "capability 7.0, not 7.5", ["cu126"]),
+        (None, Driver("550.54", (12, 4)), (9, 0), "CPU build", ["cu126"]),
+        (None, Driver("580.65", (13, 0)), (9, 0), "CPU build", ["torch==2.13.0`"]),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_one_line(cuda, driver, capability, cause, ways_out):
+    gpu = Device(name="cuda:0", product="card", capability=capability)
+    line = torch_problem(TorchBuild("2.13.0", cuda), driver, gpu)
+    assert cause in line
+    assert line.endswith("--device cpu.") == bool(cause)
+    assert [
+        way for way in ("Update the driver", "cu126", "torch==2.13.0`") if way in line
+    ] == ways_out
