@@ -166,6 +166,11 @@ class ReferenceOperations:
         return torch.from_numpy(indices).to(self.device)
 
 
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error in a row, relative to that row. It is NaN if any number is."""
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
 def _norm(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
 

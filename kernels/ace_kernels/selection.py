@@ -1,34 +1,39 @@
 """Pick the fastest back end that works for a device and a dtype, and estimate its memory."""
 
 import logging
-from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Literal, get_args
 
 import torch
 
 from ace_kernels.batch import PAGE_TOKENS
+from ace_kernels.checking import TOLERANCES, SelfCheck, problem_with
 from ace_kernels.cpu.backend import NativeBackend
-from ace_kernels.cpu.compiler import BuildError, find_compiler
+from ace_kernels.cpu.compiler import BuildError, cache_folder, find_compiler
 from ace_kernels.cpu.pools import page_bytes
 from ace_kernels.cpu.prepacked import torch_backend
 from ace_kernels.cpu.weights import packed_bytes
 from ace_kernels.interface import Backend
 from ace_kernels.quantization import KVDType, Quantization, quantized_bytes
 from ace_kernels.reference import ReferenceBackend
-from ace_kernels.shapes import Shape, StateShape
+from ace_kernels.shapes import AttentionShape, Shape, StateShape
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
-# Runs a back end, and gives its relative error against the reference.
-SelfCheck = Callable[[Backend[Any, Any]], float]
-
-# Several times the rounding error of each format, and far below that of a wrong kernel.
-TOLERANCES = {"float32": 1e-3, "fixed point": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}
-
-_Candidates = Iterator[tuple[str, Callable[[], Backend[Any, Any]]]]
+_NO_ATTENTION = AttentionShape(0, 1, 1, 2)
+_Choice = tuple[Backend[Any, Any] | None, list[str]]  # With what was passed over, and why.
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a model asks of a back end, besides a dtype."""
+
+    matrices: Quantization = "none"
+    kv_dtype: KVDType = "auto"
+    attention: AttentionShape = _NO_ATTENTION  # Of its full layers. A GPU is tuned for it.
 
 
 def select_backend(
@@ -36,9 +41,9 @@ def select_backend(
     threads: int,
     device: str | None = None,
     self_check: SelfCheck | None = None,
-    kv_dtype: KVDType = "auto",
+    needs: Needs | None = None,
 ) -> Backend[Any, Any]:
-    """The first back end that builds and passes `self_check`. Its description lists any failures.
+    """The fastest back end that builds and passes `self_check`. Its description lists any failures.
 
     It also sets torch's thread count, which is shared by the whole process.
     """
@@ -48,26 +53,19 @@ def select_backend(
         raise ValueError(f"A model needs at least one thread, not {threads}.")
     # Torch's idle threads spin, and would take the cores from ours.
     torch.set_num_threads(1)
-    problems: list[str] = []
+    needs = needs or Needs()
     if _kind(device) == "cpu":
-        fixed_point = dtype != "float32"
-        tolerance = TOLERANCES["fixed point" if fixed_point else "float32"]
-        backend = _first_working(
-            _native(fixed_point, threads, kv_dtype, problems), self_check, tolerance, problems
-        )
+        backend, problems = _native(dtype != "float32", threads, needs, self_check)
         if backend is None:
             torch.set_num_threads(threads)
             # Torch's 16-bit multiplies are slower than float32 on most CPUs.
-            backend = torch_backend(
-                getattr(torch, "float32" if dtype == "auto" else dtype), kv_dtype
-            )
+            numbers = getattr(torch, "float32" if dtype == "auto" else dtype)
+            backend = torch_backend(numbers, needs.kv_dtype)
     else:
         device = device or "cuda"
         name = _gpu_dtype(dtype, device)
-        backend = _first_working(
-            _triton(name, device, kv_dtype), self_check, TOLERANCES[name], problems
-        )
-        backend = backend or ReferenceBackend(getattr(torch, name), device, kv_dtype)
+        backend, problems = _triton(name, device, needs, self_check)
+        backend = backend or ReferenceBackend(getattr(torch, name), device, needs.kv_dtype)
     if problems:
         backend.description += f" (a slower fallback: {'; '.join(dict.fromkeys(problems))})"
         log.warning("The model runs on %s", backend.description)
@@ -108,47 +106,39 @@ def slot_bytes(
     return shape.layers * shape.kv_heads * head
 
 
-def _first_working(
-    candidates: _Candidates, self_check: SelfCheck | None, tolerance: float, problems: list[str]
-) -> Backend[Any, Any] | None:
-    for name, make in candidates:
-        try:
-            backend = make()
-            if self_check is None or self_check(backend) <= tolerance:
-                return backend
-            problems.append(f"the {name} disagree with the reference")
-        except BuildError as error:
-            problems.append(str(error))
-        except Exception as error:  # An operation is missing, or one of Triton's stages failed.
-            log.warning("The %s failed", name, exc_info=True)
-            problems.append(f"the {name} failed with {error!r:.200}")
-    return None
-
-
-def _native(fixed_point: bool, threads: int, kv_dtype: KVDType, problems: list[str]) -> _Candidates:
-    if kv_dtype == "fp8":
-        problems.append("the native CPU kernels have no fp8 KV; set kv_dtype to auto")
-        return
+def _native(fixed_point: bool, threads: int, needs: Needs, self_check: SelfCheck | None) -> _Choice:
+    if needs.kv_dtype == "fp8":
+        return None, ["the native CPU kernels have no fp8 KV; set kv_dtype to auto"]
     try:
         compiler = find_compiler()
     except BuildError as error:
-        problems.append(str(error))
-        return
+        return None, [str(error)]
+    tolerance, problems = TOLERANCES["fixed point" if fixed_point else "float32"], []
     for isa in compiler.isas():
-        make = partial(NativeBackend, compiler, isa, fixed_point=fixed_point, threads=threads)
-        yield f"{isa.name} kernels", make
-
-
-def _triton(dtype: str, device: str, kv_dtype: KVDType) -> _Candidates:
-    def make(graphs: bool) -> Backend[Any, Any]:
-        from ace_kernels.gpu.backend import (
-            TritonBackend,  # Triton may be absent, or fail to import.
+        make = cache(
+            partial(NativeBackend, compiler, isa, fixed_point=fixed_point, threads=threads)
         )
+        try:
+            make()
+        except BuildError as error:
+            problems.append(str(error))
+            continue
+        problem = problem_with(make, self_check, tolerance)
+        if not problem:
+            return make(), problems
+        problems.append(f"the {isa.name} kernels {problem}")
+    return None, problems
 
-        return TritonBackend(getattr(torch, dtype), device, kv_dtype, graphs=graphs)
 
-    yield "CUDA graphs", partial(make, graphs=True)
-    yield "Triton kernels", partial(make, graphs=False)
+def _triton(dtype: str, device: str, needs: Needs, self_check: SelfCheck | None) -> _Choice:
+    try:
+        from ace_kernels.gpu import features, trial
+        from ace_kernels.gpu.attention_case import Setting
+    except ImportError as error:
+        return None, [f"Triton cannot be imported ({error})"]
+    setting = Setting(device, getattr(torch, dtype), needs.kv_dtype, needs.attention)
+    winner = trial.fastest_prefill(setting, cache_folder()) if needs.attention.layers else None
+    return features.tuned_backend(setting, needs.matrices, winner, self_check)
 
 
 def _gpu_dtype(dtype: DType, device: str) -> str:

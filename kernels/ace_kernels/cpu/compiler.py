@@ -44,7 +44,7 @@ class Compiler:
         for source in (main, *sorted(SOURCES.glob("*.h"))):
             key.update(source.read_bytes())
         try:
-            library = _cache_folder() / f"{isa.name}-{key.hexdigest()[:20]}.so"
+            library = cache_folder() / f"{isa.name}-{key.hexdigest()[:20]}.so"
             if not library.exists():
                 _build_once(library, *self.command, *flags, f"-I{SOURCES}", str(main))
         except OSError as error:
@@ -80,7 +80,7 @@ def _probe(command: tuple[str, ...]) -> Compiler:
     return Compiler(command, _run(*command, *native, "-dM", "-E", "-x", "c++", os.devnull))
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     import platformdirs  # The GPU check imports this module on machines that lack it.
 
     folder = platformdirs.user_cache_path("ace-fleet") / "kernels"

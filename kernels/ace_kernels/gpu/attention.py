@@ -3,24 +3,31 @@
 A program takes one KV head, a tile of one sequence's queries, and a split of the tokens that they
 see. Queries count through the heads that share the KV head, then through the rows, so even a
 single decoded row reads each page once for all of its heads.
+
+Decodes that share a prefix skip it here. `attend_shared` has read it for all of them, and they add
+its results to their own.
 """
 
 import triton
 import triton.language as tl
 
+from ace_kernels.gpu import sharing
 from ace_kernels.gpu.e4m3 import _widen
 
 MIN_SPLIT = tl.constexpr(256)  # Tokens
+SPAN_FIELDS, TILE_FIELDS = tl.constexpr(sharing.SPAN_FIELDS), tl.constexpr(sharing.TILE_FIELDS)
 
 
 @triton.jit
-def _tile(tiles, window, splits, Q_PER_KV: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
-    """A tile's query range, first and last positions, oldest visible token and splits in use."""
+def _tile(tiles, spans, window, splits, Q_PER_KV: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """A tile's query range, first and last positions, oldest token to read and splits in use."""
     fields = tiles + 4 * tl.program_id(0)
     first, shift = tl.load(fields), tl.load(fields + 2)
     end = tl.minimum(tl.load(fields + 1), first + BLOCK_QUERIES)
     earliest, latest = first // Q_PER_KV + shift, (end - 1) // Q_PER_KV + shift
     oldest = tl.maximum(earliest - window + 1, 0)
+    if spans is not None:
+        oldest = tl.load(spans + first // Q_PER_KV * SPAN_FIELDS)
     used = tl.minimum(splits, tl.cdiv(latest + 1 - oldest, MIN_SPLIT))
     return first, end, earliest, latest, oldest, used
 
@@ -29,6 +36,31 @@ def _tile(tiles, window, splits, Q_PER_KV: tl.constexpr, BLOCK_QUERIES: tl.const
 def _head(query, KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr):
     row = (query // Q_PER_KV).to(tl.int64)
     return (row * KV_HEADS + tl.program_id(1)) * Q_PER_KV + query % Q_PER_KV
+
+
+@triton.jit
+def _load_queries(queries, offsets, present, layer_kv):
+    q = tl.load(queries + offsets, mask=present, other=0.0)
+    if layer_kv.dtype.element_ty.primitive_bitwidth == 8:
+        q = q.to(tl.float16)  # FP8 widens to this in one instruction.
+    return q
+
+
+@triton.jit
+def _empty_sums(BLOCK_QUERIES: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Each query's largest score, the total of its weights, and its weighted values."""
+    return (
+        tl.full([BLOCK_QUERIES], -1e30, tl.float32),  # Finite, as a query may see none of a split.
+        tl.zeros([BLOCK_QUERIES], tl.float32),
+        tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
+    )
+
+
+@triton.jit
+def _shared_slot(spans, query, part, KV_HEADS: tl.constexpr, Q_PER_KV: tl.constexpr):
+    """Where a query's result for one part of its shared prefix goes."""
+    slot = tl.load(spans + query // Q_PER_KV * SPAN_FIELDS + 2) + part
+    return (slot * KV_HEADS + tl.program_id(1)) * Q_PER_KV + query % Q_PER_KV
 
 
 @triton.jit
@@ -86,8 +118,11 @@ def attend(
     partials,  # float32 [tiles, KV_HEADS, BLOCK_QUERIES, splits, DIM]
     lses,  # The log-sum-exp of each partial, in base 2. Shaped as `partials`, without DIM.
     tiles,  # [tiles, 4]: first query; end of its sequence's; position less row; page table.
+    spans,  # As `sharing.Sharing` has them. If it is None, so are the `shared` results.
     window,
     splits,
+    shared_partials,  # float32 [slots, KV_HEADS, Q_PER_KV, DIM]
+    shared_lses,
     layer_kv,  # One layer of the pool: [pages, KV_HEADS, PAGE, 2, DIM], `page_stride` apart.
     page_tables,  # [sequences, pages, TABLES]
     page_stride,
@@ -104,7 +139,7 @@ def attend(
 ):
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, end, earliest, latest, oldest, used = _tile(
-        tiles, window, splits, Q_PER_KV, BLOCK_QUERIES
+        tiles, spans, window, splits, Q_PER_KV, BLOCK_QUERIES
     )
     if (first >= end) | (split >= used):
         return
@@ -112,9 +147,7 @@ def attend(
     query = tl.minimum(first + lane, end - 1)  # Spare lanes repeat the last query.
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     offsets = _head(query, KV_HEADS, Q_PER_KV)[:, None] * DIM + dims
-    q = tl.load(queries + offsets, mask=dims < DIM, other=0.0)
-    if layer_kv.dtype.element_ty.primitive_bitwidth == 8:
-        q = q.to(tl.float16)  # FP8 widens to this in one instruction.
+    q = _load_queries(queries, offsets, dims < DIM, layer_kv)
     query_state = q, earliest + query // Q_PER_KV - first // Q_PER_KV, scale, window, oldest, latest
     table = page_tables + tl.load(tiles + 4 * tile + 3) * TABLES + (1 if WINDOWED else 0)
     pages = layer_kv + kv_head * PAGE * 2 * DIM, table, page_stride
@@ -123,11 +156,7 @@ def attend(
     length = tl.cdiv(latest + 1 - start, used * BLOCK_TOKENS) * BLOCK_TOKENS
     start += split * length
     stop = tl.minimum(start + length, latest + 1)
-    sums = (
-        tl.full([BLOCK_QUERIES], -1e30, tl.float32),  # Finite, as a query may see none of a split.
-        tl.zeros([BLOCK_QUERIES], tl.float32),
-        tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
-    )
+    sums = _empty_sums(BLOCK_QUERIES, BLOCK_DIM)
     # Only the blocks at the window's far edge and on the diagonal need masks.
     if WINDOWED:
         edge = tl.cdiv(tl.maximum(latest - window + 1, 0), BLOCK_TOKENS) * BLOCK_TOKENS
@@ -145,6 +174,18 @@ def attend(
     )
 
     row_max, total, weighted = sums
+    if spans is not None:  # The splits take turns to add the parts of the shared prefix.
+        for shared in range(split, tl.load(spans + first // Q_PER_KV * SPAN_FIELDS + 1), used):
+            slot = _shared_slot(spans, query, shared, KV_HEADS, Q_PER_KV)
+            lse = tl.load(shared_lses + slot)
+            result = tl.load(
+                shared_partials + slot[:, None] * DIM + dims, mask=dims < DIM, other=0.0
+            )
+            new_max = tl.maximum(row_max, lse)
+            rescale, share = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
+            total = total * rescale + share
+            weighted = weighted * rescale[:, None] + result * share[:, None]
+            row_max = new_max
     total = tl.maximum(total, 1e-30)
     weighted /= total[:, None]
     present = first + lane < end
@@ -158,12 +199,67 @@ def attend(
         )
 
 
+@triton.jit
+def attend_shared(
+    queries,
+    partials,  # float32 [slots, KV_HEADS, Q_PER_KV, DIM]
+    lses,
+    tiles,  # These four are as `sharing.Sharing` has them.
+    tile_count,
+    members,  # Negative for a row that `queries` leaves out.
+    spans,
+    layer_kv,
+    page_tables,
+    page_stride,
+    scale,
+    KV_HEADS: tl.constexpr,
+    Q_PER_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLES: tl.constexpr,
+):
+    """The queries of many sequences attend to one part of a prefix that all of them see whole.
+
+    Programs take tiles in turn, so a graph's grid is small however many tiles a step has.
+    """
+    lane, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
+    head_kv = layer_kv + tl.program_id(1) * PAGE * 2 * DIM
+    for tile in range(tl.program_id(0), tl.load(tile_count), tl.num_programs(0)):
+        fields = tiles + tile * TILE_FIELDS
+        listed = tl.load(fields) + lane
+        row = tl.load(members + listed // Q_PER_KV, mask=listed < tl.load(fields + 1), other=-1)
+        query = tl.maximum(row, 0) * Q_PER_KV + listed % Q_PER_KV
+        present = (row >= 0)[:, None] & (dims < DIM)
+        offsets = _head(query, KV_HEADS, Q_PER_KV)[:, None] * DIM + dims
+        q = _load_queries(queries, offsets, present, layer_kv)
+        row_max, total, weighted = _online_softmax(
+            _empty_sums(BLOCK_QUERIES, BLOCK_DIM),
+            (q, lane, scale, 0, 0, 0),  # Without masks, only the queries and the scale count.
+            (head_kv, page_tables + tl.load(fields + 4) * TABLES, page_stride),
+            tl.load(fields + 2),
+            tl.load(fields + 3),
+            False,
+            TABLES,
+            DIM,
+            PAGE,
+            BLOCK_DIM,
+            BLOCK_TOKENS,
+        )
+        slot = _shared_slot(spans, query, tl.load(fields + 5), KV_HEADS, Q_PER_KV)
+        tl.store(lses + slot, row_max + tl.log2(total), mask=row >= 0)
+        tl.store(partials + slot[:, None] * DIM + dims, weighted / total[:, None], mask=present)
+
+
 @triton.jit(do_not_specialize=["window", "splits"])
 def merge_splits(
     output,
     partials,
     lses,
     tiles,
+    spans,
     window,
     splits,
     KV_HEADS: tl.constexpr,
@@ -175,7 +271,7 @@ def merge_splits(
 ):
     """A program takes one query, of a tile that `attend` took in several splits."""
     tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, end, _, _, _, used = _tile(tiles, window, splits, Q_PER_KV, BLOCK_QUERIES)
+    first, end, _, _, _, used = _tile(tiles, spans, window, splits, Q_PER_KV, BLOCK_QUERIES)
     if (first + lane >= end) | (used == 1):
         return
     split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from ace_kernels.batch import PAGE_TOKENS, Batch, Indices
+from ace_kernels.gpu import sharing
 from ace_kernels.gpu.stream import Stream
 from ace_kernels.pools import KVPool, Pools
 from ace_kernels.shapes import FULL, STATE, WINDOW
@@ -18,6 +19,10 @@ SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes 
 TABLES = "tables"  # Page tables, [entries, paged pools]. They stay on the device between steps.
 CHANGES = "changes"  # To what stays on the device. They come last, so their size moves no other.
 DRAWS = "draws"
+LONG_CHUNKS = "long chunks"  # As `_runs` describes them.
+LONG_CHUNKS_ON_HOST = "long chunks on the host"  # Only in a step that runs without a graph.
+SHARED_TILES, SHARED_TILE_COUNT = "shared tiles", "shared tile count"
+SHARED_MEMBERS, SHARED_SPANS = "shared members", "shared spans"  # Each goes with `sampled_only`.
 ALIGNMENT = 4  # In int32s. Triton recompiles a kernel for a pointer that is less aligned.
 
 Metadata = Mapping[Hashable, Tensor]
@@ -37,6 +42,7 @@ class Tiling(NamedTuple):
     tokens: int
     warps: int
     registers: int | None = None  # The most for a thread. By default, ptxas chooses.
+    stages: int = 3  # The blocks of tokens whose loads are in flight.
 
 
 class TilesKey(NamedTuple):
@@ -66,6 +72,12 @@ def tiling(pool: KVPool, *, short: bool) -> Tiling:
     return Tiling(128 if head_bytes <= 256 else 32, tokens, 8)
 
 
+def shared_tiling(pool: KVPool) -> Tiling:
+    """Half as tall as a prefill's, since only a few streams may share a prefix."""
+    long = tiling(pool, short=False)
+    return long._replace(queries=64, warps=4) if long.queries > 64 else long
+
+
 def tiles_key(pool: KVPool, *, sampled_only: bool, short: bool) -> TilesKey:
     q_per_kv = pool.shape.heads // pool.shape.kv_heads
     return TilesKey(sampled_only, short, q_per_kv, tiling(pool, short=short).queries)
@@ -92,11 +104,14 @@ def build_metadata(batch: Batch, pools: Pools, tables: PageTables) -> dict[Hasha
                 name = tiles_key(pools[component], sampled_only=kept, short=short)
                 if name not in arrays:
                     arrays[name] = _cut(runs[kept], name)
+    is_long = runs[False][:, 1] - runs[False][:, 0] > SHORT_ROWS
+    arrays[LONG_CHUNKS] = runs[False][is_long]
+    if pools[FULL].shape.layers:
+        arrays |= _shared_prefixes(batch, pools[FULL], runs[False][~is_long])
     if STATE in pools:
         spans = np.hstack([runs[False][:, :2], batch.state_slots()])
-        is_short = spans[:, 1] - spans[:, 0] <= SHORT_ROWS
         arrays["sequences"], arrays["spans"] = batch.sequences, spans
-        arrays["short spans"], arrays["long spans"] = spans[is_short], spans[~is_short]
+        arrays["short spans"], arrays["long spans"] = spans[~is_long], spans[is_long]
     return arrays
 
 
@@ -106,6 +121,28 @@ def _runs(batch: Batch, tables: PageTables) -> Indices:
     first = bounds[:-1]
     starts = tables.starts[batch.sequences[first]]
     return np.stack([first, bounds[1:], batch.positions[first] - first, starts], axis=1)
+
+
+def _shared_prefixes(batch: Batch, pool: KVPool, short_runs: Indices) -> dict[Hashable, Indices]:
+    """The arrays of `sharing.Sharing`, for all rows and for the sampled ones. They may be empty."""
+    chunks = [batch.chunks[index] for index in batch.sequences[short_runs[:, 0]].tolist()]
+    decodes = [
+        sharing.Decode.of(chunk.pages, chunk.start, first, end, table)
+        for chunk, (first, end, _, table) in zip(chunks, short_runs.tolist(), strict=True)
+    ]
+    rows, shape = len(batch.tokens), pool.shape
+    sizes = shape.kv_heads, shape.heads // shape.kv_heads, shared_tiling(pool).queries
+    members, spans, tiles = sharing.plan_sharing(decodes, rows, *sizes)
+    among_sampled = np.full(rows, -1, np.int32)
+    among_sampled[batch.sampled] = np.arange(len(batch.sampled))
+    return {
+        SHARED_TILES: tiles,
+        SHARED_TILE_COUNT: np.array([len(tiles)], np.int32),
+        (SHARED_MEMBERS, False): members,
+        (SHARED_MEMBERS, True): among_sampled[members],
+        (SHARED_SPANS, False): spans,
+        (SHARED_SPANS, True): spans[batch.sampled],
+    }
 
 
 def _cut(runs: Indices, name: TilesKey) -> Indices:
@@ -126,9 +163,11 @@ def capacity(name: Hashable, size: GraphSize) -> int:
         chunks = min(size.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
         most = chunks + rows * name.q_per_kv // name.queries if chunks else 0
         return min(most, rows * -(-name.q_per_kv // name.queries))
-    if name == "long spans":
+    if name in ("long spans", LONG_CHUNKS):
         return min(size.chunks, size.rows // (SHORT_ROWS + 1))
-    if name == "num changes":
+    if name == SHARED_TILES:
+        return sharing.MAX_PROGRAMS + size.rows if size.chunks > 1 else 0
+    if name in ("num changes", SHARED_TILE_COUNT):
         return 1
     return size.chunks if name in ("sampled", DRAWS, "spans", "short spans") else size.rows
 
@@ -172,7 +211,7 @@ def upload(arrays: Mapping[Hashable, Indices], stream: Stream) -> dict[Hashable,
     layout = Layout(arrays, lengths | dict.fromkeys(("sampled", DRAWS), max(lengths["sampled"], 1)))
     buffer = torch.empty(layout.size, dtype=torch.int32, device=stream.device)
     layout.upload(arrays, buffer, stream)
-    return layout.views(buffer)
+    return layout.views(buffer) | {LONG_CHUNKS_ON_HOST: torch.from_numpy(arrays[LONG_CHUNKS])}
 
 
 def metadata_on(device: str, batch: Batch, pools: Pools) -> dict[Hashable, Tensor]:

@@ -1,6 +1,5 @@
 """Launch the Triton kernels. Nothing here reads a batch's values, so a graph can replay it."""
 
-import math
 from collections.abc import Hashable, Mapping
 
 import torch
@@ -8,20 +7,16 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ace_kernels.batch import PAGE_TOKENS
-from ace_kernels.gpu import attention as paged
 from ace_kernels.gpu import rowwise
 from ace_kernels.gpu.expert_layer import add_experts
+from ace_kernels.gpu.layer_attention import LayerAttention
 from ace_kernels.gpu.matrices import BLOCK, Matrix, gather_rows, whole_row
-from ace_kernels.gpu.metadata import TABLES, tiles_key, tiling
 from ace_kernels.gpu.recurrent_layer import recur
 from ace_kernels.gpu.tuning import Tuning
 from ace_kernels.interface import Attention, DeltaNet, Experts, Mamba, Norm
 from ace_kernels.pools import KVPool, Pools
-from ace_kernels.shapes import STATE, WINDOW
+from ace_kernels.shapes import STATE
 
-TARGET_PROGRAMS = 512  # About four for each multiprocessor of a large GPU.
-MAX_SPLITS = 64
-NO_WINDOW = 1 << 30
 ROTATED_HEADS = 8  # The heads that one program rotates.
 
 
@@ -84,55 +79,8 @@ class TritonOperations:
         return queries
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        output = torch.empty_like(queries)
-        for short in (False, True):
-            self._attend_tiles(queries, output, attention, short=short)
-        return output
-
-    def _attend_tiles(
-        self, queries: Tensor, output: Tensor, attention: Attention, *, short: bool
-    ) -> None:
-        pool: KVPool = self._pools[attention.component]
-        tiles = self._metadata[tiles_key(pool, sampled_only=self.sampled_only, short=short)]
-        if not len(tiles):
-            return
-        shape, cut = pool.shape, tiling(pool, short=short)
-        layer_kv, grid = pool.storage[:, attention.layer], (len(tiles), shape.kv_heads)
-        if pool.is_fp8 and self._tuning.fp8_conversions:
-            layer_kv = layer_kv.view(torch.float8_e4m3fn)
-        # Few tiles over a long context would leave most of the GPU idle.
-        useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.MIN_SPLIT.value)
-        splits = min(cdiv(TARGET_PROGRAMS, math.prod(grid)), useful, MAX_SPLITS)
-        parts = math.prod(grid) * cut.queries * splits if splits > 1 else 1
-        partials = queries.new_empty(parts, shape.head_dim, dtype=torch.float32)
-        shared = (
-            output,
-            partials,
-            partials.new_empty(parts),
-            tiles,
-            shape.window or NO_WINDOW,
-            splits,
-        )
-        sizes = {
-            "KV_HEADS": shape.kv_heads,
-            "Q_PER_KV": shape.heads // shape.kv_heads,
-            "DIM": shape.head_dim,
-            "BLOCK_DIM": max(16, next_power_of_2(shape.head_dim)),
-            "BLOCK_QUERIES": cut.queries,
-        }
-        paged.attend[*grid, splits](
-            *(queries, *shared, layer_kv, self._metadata[TABLES], layer_kv.stride(0)),
-            attention.scale * math.log2(math.e),
-            **sizes,
-            BLOCK_TOKENS=cut.tokens,
-            PAGE=PAGE_TOKENS,
-            TABLES=1 + (WINDOW in self._pools),
-            WINDOWED=attention.component == WINDOW,
-            num_warps=cut.warps,
-            maxnreg=cut.registers,
-        )
-        if splits > 1:
-            paged.merge_splits[*grid, cut.queries](*shared, **sizes, BLOCK_SPLITS=MAX_SPLITS)
+        step = self._metadata, self._pools, self._tuning
+        return LayerAttention(attention, *step, sampled_only=self.sampled_only)(queries)
 
     def scan(self, projected: Tensor, mamba: Mamba) -> Tensor:
         return recur(projected, projected, mamba, self._pools[STATE], self._metadata)

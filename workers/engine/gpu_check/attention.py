@@ -11,9 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
 from ace_kernels.gpu.metadata import metadata_on
 from ace_kernels.gpu.operations import TritonOperations
-from ace_kernels.reference import ReferenceOperations
+from ace_kernels.reference import ReferenceOperations, relative_error
 from workers.engine.gpu_check.rig import Rig, Rows, milliseconds, page_tables
-from workers.engine.models.self_check import relative_error
 
 PREFILL_COLUMNS = ("Model", "Tokens", "Error", "Ours, ms", "Flash, ms", "Share of its speed")
 DECODE_COLUMNS = ("Model", "Streams", "Context", "Error", "GB/s of KV", "GB/s of a copy", "Share")

@@ -6,10 +6,10 @@ from torch import Tensor
 from ace_kernels import STATE
 from ace_kernels.pools import synchronize
 from ace_kernels.quantization import Quantization
-from ace_kernels.reference import ReferenceBackend
+from ace_kernels.reference import ReferenceBackend, relative_error
 from workers.engine.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
 from workers.engine.models import Model
-from workers.engine.models.self_check import error_against_reference, relative_error
+from workers.engine.models.self_check import error_against_reference
 
 COLUMNS = ("Model", "Weights", "Self-check", "At full width", "After a load-back")
 LAYERS = 8  # Enough for each model to have every kind.

@@ -14,9 +14,9 @@ from triton.testing import do_bench_cudagraph
 
 from ace_kernels import PAGE_TOKENS, STATE, Backend, Pools
 from ace_kernels.batch import Indices
+from ace_kernels.checking import TOLERANCES
 from ace_kernels.gpu.backend import TritonBackend
 from ace_kernels.quantization import Quantization
-from ace_kernels.selection import TOLERANCES
 from workers.engine.models import Model, ModelConfig
 from workers.engine.models.random_tensors import RandomTensors
 

@@ -7,6 +7,7 @@ from typing import get_args
 
 from ace_kernels import DType, select_backend
 from ace_kernels.quantization import KVDType, Quantization
+from ace_kernels.selection import Needs
 from workers.engine.models.checkpoint import Checkpoint
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES, read_config
@@ -40,13 +41,9 @@ def load_model(
     if kv_dtype not in get_args(KVDType):
         raise ValueError(f"The KV dtype must be auto or fp8, not {kv_dtype!r}.")
     config = read_checkpoint_config(folder)
-    config.matrix_format(quantization)  # Refuses here what would fail each back end's self-check.
+    needs = Needs(config.matrix_format(quantization), kv_dtype, config.attention())
     dtype = config.safe_dtype(dtype, device)
     checkpoint = Checkpoint(Path(folder))
-    self_check = partial(error_against_reference, config, quantization)
-    return Model(
-        config,
-        checkpoint,
-        select_backend(dtype, threads, device, self_check, kv_dtype),
-        quantization,
-    )
+    self_check = partial(error_against_reference, config, quantization, kv_dtype=kv_dtype)
+    backend = select_backend(dtype, threads, device, self_check, needs)
+    return Model(config, checkpoint, backend, quantization)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend
-from ace_kernels.quantization import Quantization
-from ace_kernels.reference import ReferenceBackend
+from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Chunk
+from ace_kernels.batch import Indices
+from ace_kernels.quantization import KVDType, Quantization
+from ace_kernels.reference import ReferenceBackend, relative_error
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.model import Model
 from workers.engine.models.random_tensors import RandomTensors
@@ -26,22 +27,23 @@ STEPS = (
     ((1, 1, 1), (0, 1, 1)),
 )
 PAGES = 18  # For each sequence.
+# In a last step, this many more sequences decode on the first one's prefix, which they read once.
+BRANCHES, SHARED_PAGES = 9, 16
 
 
 def error_against_reference(
-    config: ModelConfig, quantization: Quantization, backend: Backend[Any, Any]
+    config: ModelConfig,
+    quantization: Quantization,
+    backend: Backend[Any, Any],
+    kv_dtype: KVDType = "auto",
 ) -> float:
-    small, tensors = (
-        miniature(config),
-        RandomTensors(biases=True, norm_offset=config.norm_offset, fp8=config.fp8),
+    small = miniature(config)
+    tensors = RandomTensors(biases=True, norm_offset=config.norm_offset, fp8=config.fp8)
+    actual, expected = (
+        _logits(Model(small, tensors, each, quantization))
+        for each in (backend, ReferenceBackend(kv_dtype=kv_dtype))
     )
-    actual = _logits(Model(small, tensors, backend, quantization))
-    return relative_error(actual, _logits(Model(small, tensors, ReferenceBackend(), quantization)))
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest error in a row of logits, relative to that row. It is NaN if any logit is."""
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    return relative_error(actual, expected)
 
 
 def miniature(config: ModelConfig) -> ModelConfig:
@@ -74,8 +76,8 @@ def miniature(config: ModelConfig) -> ModelConfig:
 
 
 def _logits(model: Model) -> Tensor:
-    sizes = {name: 2 if name == STATE else 2 * PAGES * PAGE_TOKENS for name in model.config.shapes}
-    pools = model.new_pools(sizes)
+    slots = dict.fromkeys(model.config.shapes, (2 * PAGES + BRANCHES) * PAGE_TOKENS)
+    pools = model.new_pools(slots | {STATE: 2 + BRANCHES})
     random = np.random.default_rng(0)
     tables = random.permutation(2 * PAGES).astype(np.int32).reshape(2, PAGES)
     lengths, rows = [0, 0], []
@@ -88,4 +90,11 @@ def _logits(model: Model) -> Tensor:
             )
             lengths[sequence] += count
         rows.append(model.forward(chunks, pools).cpu())
-    return torch.cat(rows)
+    branches = [_branch(model, tables[0], number) for number in range(BRANCHES)]
+    return torch.cat([*rows, model.forward(branches, pools).cpu()])
+
+
+def _branch(model: Model, trunk: Indices, number: int) -> Chunk:
+    pages = np.array([*trunk[:SHARED_PAGES], 2 * PAGES + number], np.int32)
+    chunk = model.chunk(np.array([number], np.int32), SHARED_PAGES * PAGE_TOKENS, pages, 1)
+    return replace(chunk, state=chunk.state and (0, 2 + number))

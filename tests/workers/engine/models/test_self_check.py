@@ -3,24 +3,26 @@
 Plain torch on the CPU, in bfloat16, stands in for the kernels, with faults that they might have.
 """
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import pytest
 import torch
 
 from ace_kernels import select_backend
-from ace_kernels.reference import ReferenceBackend, ReferenceOperations
-from ace_kernels.selection import TOLERANCES
+from ace_kernels.checking import TOLERANCES
+from ace_kernels.quantization import dequantize, quantize
+from ace_kernels.reference import Dense, ReferenceBackend, ReferenceOperations
+from ace_kernels.selection import Needs
 from tests.workers.engine.models.tiny import save_chat_model
 from workers.engine.models import read_config
 from workers.engine.models.self_check import error_against_reference
 
 
 class StandIn(ReferenceBackend):
-    def __init__(self, operations=ReferenceOperations, name="stand-in"):
+    def __init__(self, operations=ReferenceOperations, name="stand-in", kv_dtype="auto"):
         self.name, self.operations = name, operations
-        super().__init__(torch.bfloat16)
+        super().__init__(torch.bfloat16, "cpu", kv_dtype)
 
     def compile(self, forward):
         return lambda batch, pools: forward(self.operations(batch, pools, "cpu")).float()
@@ -71,33 +73,97 @@ def test_the_self_check_tells_a_fault_from_rounding(tmp_path, family, fault):
     assert 3 * self_check(StandIn()) < TOLERANCES["bfloat16"] < self_check(StandIn(fault))
 
 
+class UnsharedPrefix(ReferenceOperations):
+    """As if decodes that share a prefix had skipped it, and never added its attention."""
+
+    def attend(self, queries, attention):
+        if len(self.batch.chunks) > 2:
+            pool = self.pools["full"]
+            self.pools = {"full": replace(pool, shape=replace(pool.shape, window=1))}
+        return super().attend(queries, attention)
+
+
+class RoundsInputs(Dense):
+    """As torch's scaled multiply is used."""
+
+    def __call__(self, x):
+        return super().__call__(dequantize(quantize(x, "fp8")).to(x.dtype))
+
+
+class Fp8StandIn(StandIn):
+    def pack(self, weight, bias=None, **options):
+        dense = super().pack(weight, bias, **options)
+        return (
+            RoundsInputs(dense.weight, dense.bias)
+            if options.get("quantization") == "fp8"
+            else dense
+        )
+
+
 @pytest.mark.parametrize(
-    ("with_graphs", "without", "description"),
+    ("family", "fault"),
+    [("llama", UnsharedPrefix), ("gemma3", NoWindow), ("granite", ForgottenState)],
+)
+def test_the_self_check_tells_a_fault_from_rounding_to_fp8(tmp_path, family, fault):
+    config = read_config(save_chat_model(tmp_path, family))
+    rounding, faulty = (
+        error_against_reference(config, "fp8", Fp8StandIn(each, kv_dtype="fp8"), "fp8")
+        for each in (ReferenceOperations, fault)
+    )
+    assert 2 * rounding < TOLERANCES["fp8 inputs"] < faulty
+
+
+EVERYTHING = "graphs shared_prefixes flash widened_multiplies fp8_conversions scaled_multiplies"
+NO_COMPILER = "failed with RuntimeError('Failed to find C compiler.')"
+
+
+@pytest.mark.parametrize(
+    ("faults", "capability", "left_out", "problems"),
     [
-        (ReferenceOperations, NoLaunch, "graphs on cpu, bfloat16"),
+        ({}, (9, 0), "", ""),
+        ({}, (8, 0), "fp8_conversions scaled_multiplies", ""),
+        ({"graphs": NotANumber}, (9, 0), "graphs", "the CUDA graphs disagree with the reference"),
         (
-            StalePositions,
-            ReferenceOperations,
-            "kernels on cpu, bfloat16 (a slower fallback: the CUDA graphs disagree with the "
-            "reference)",
+            {"shared_prefixes": UnsharedPrefix, "scaled_multiplies": NoLaunch},
+            (9, 0),
+            "shared_prefixes scaled_multiplies",
+            f"the shared prefixes disagree with the reference; the FP8 multiplies {NO_COMPILER}",
         ),
         (
-            NotANumber,
-            NoLaunch,
-            "plain torch on cuda, bfloat16 (a slower fallback: the CUDA graphs disagree with the "
-            "reference; the Triton kernels failed with RuntimeError('Failed to find C compiler.'))",
+            {"flash": NoLaunch},
+            (9, 0),
+            "flash",
+            f"the prefill kernels (torch's flash) {NO_COMPILER}",
         ),
+        ({"plainest": NoLaunch}, (9, 0), EVERYTHING, f"the Triton kernels {NO_COMPILER}"),
     ],
 )
-def test_graphs_give_way_to_kernels_and_kernels_to_plain_torch(
-    tmp_path, monkeypatch, caplog, with_graphs, without, description
+def test_a_feature_that_fails_costs_only_itself_and_the_status_says_so(
+    tmp_path, monkeypatch, caplog, faults, capability, left_out, problems
 ):
-    def backend(dtype, device, kv_dtype, graphs):
-        return StandIn(with_graphs, "graphs") if graphs else StandIn(without, "kernels")
-
     pytest.importorskip("triton")
-    self_check = self_check_of(tmp_path, "llama")
-    monkeypatch.setattr("ace_kernels.gpu.backend.TritonBackend", backend)
-    monkeypatch.setattr("ace_kernels.selection._gpu_dtype", lambda *_: "bfloat16")
-    assert select_backend("auto", 1, "cuda", self_check).description == description
-    assert (description in caplog.text) == ("fallback" in description)
+    from ace_kernels.gpu import features, trial
+    from ace_kernels.gpu.tuning import Prefill
+
+    def backend(dtype, device, kv_dtype, tuning, graphs):
+        flags = asdict(tuning) | {"graphs": graphs, "flash": tuning.prefill.kernel == "flash"}
+        used = [name for name in EVERYTHING.split() if flags[name]]
+        faulty = (faults[name] for name in (*used, "plainest") if name in faults)
+        stand_in = StandIn(next(faulty, ReferenceOperations), " ".join(used))
+        stand_in.tuning = tuning
+        return stand_in
+
+    config = read_config(save_chat_model(tmp_path))
+    monkeypatch.setattr(features, "TritonBackend", backend)
+    monkeypatch.setattr(trial, "fastest_prefill", lambda *_: trial.Outcome(Prefill("flash"), 321))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    self_check = partial(error_against_reference, config, "fp8")
+    needs = Needs("fp8", "auto", config.attention())
+    description = select_backend("auto", 1, "cuda", self_check, needs).description
+
+    kept = " ".join(name for name in EVERYTHING.split() if name not in left_out.split())
+    expected = f"{kept} on cpu, bfloat16" if kept else "plain torch on cuda, bfloat16"
+    expected += ", prefill by torch's flash (321 TFLOP/s)" * ("flash" in kept)
+    assert description == expected + f" (a slower fallback: {problems})" * bool(problems)
+    assert (description in caplog.text) == bool(problems)
