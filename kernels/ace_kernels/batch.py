@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ Indices = NDArray[np.int32]
 class Chunk:
     """Consecutive tokens of one sequence: a piece of a prompt, or one decoded token."""
 
-    tokens: NDArray[np.integer[Any]]
+    tokens: Indices
     start: int  # The position of tokens[0]. Every earlier position is already in the cache.
     pages: Indices  # The sequence's page table: position p lives in pages[p // PAGE_TOKENS].
     logits: int = 0  # How many of the last tokens need logits.

@@ -105,8 +105,8 @@ class KVPool(Pool):
         return self.pages * PAGE_TOKENS
 
     def copy_page(self, source: int, target: int) -> None:
+        """On a GPU the copy is queued, and has been made by the end of the next step."""
         self.storage[target] = self.storage[source]
-        synchronize(self.storage)
 
     def _gather(self, slots: Tensor) -> Tensor:
         tokens = self.storage[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS]

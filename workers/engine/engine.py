@@ -1,21 +1,20 @@
 """The engine's loop: schedule, run, record.
 
-All bookkeeping happens on the event loop, so none of it needs a lock. The model and the samplers
-run on a thread of their own. Meanwhile the loop sends the last step's tokens, takes new requests
-and, in steady decoding, plans the next step, so that the model goes straight on to it.
+All bookkeeping happens on the event loop, so none of it needs a lock. While one step runs, the
+loop plans and launches the next, sends the last one's tokens and takes new requests. So the device
+goes straight from one step to the next.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from ace_kernels.sampling.top_k_top_p import Logits
+from ace_kernels.sampling import Logits
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.errors import RequestError
 from workers.engine.gc_control import GcController
-from workers.engine.runner import ModelRunner
+from workers.engine.runner import Launched, ModelRunner
 from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.scheduler import Scheduler
@@ -23,7 +22,6 @@ from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.scheduling.step import Step, StepOutput
 
 Output = tuple[SampledToken, FinishReason | None]
-Launched = tuple[Step, Future[StepOutput]]
 
 # A step takes every core. This pause lets a first token reach the client before the next step.
 FIRST_TOKEN_HEAD_START_SECONDS = 0.002
@@ -42,8 +40,7 @@ class Engine:
         self.on_change: Callable[[], None] = lambda: None  # called when the cache may have changed
         self._outputs: dict[Sequence, asyncio.Queue[Output | RequestError]] = {}
         self._work = asyncio.Event()
-        self._model_thread = ThreadPoolExecutor(1, "model")
-        self._ahead: Launched | None = None
+        self._next: Launched | None = None
         cache.on_ready = self._work.set
 
     async def run(self) -> None:
@@ -55,30 +52,26 @@ class Engine:
                 self.cache.idle()
                 self.gc.collect(idle=True)
             self._work.clear()
-            while await self.step():
-                self.on_change()
-                if self._only_request_has_one_token():
+            is_busy = True
+            while is_busy:
+                if self._only_first_token_is_on_its_way():
                     await asyncio.sleep(FIRST_TOKEN_HEAD_START_SECONDS)
-            self.on_change()
+                is_busy = await self.step()
+                self.on_change()
 
     async def step(self) -> bool:
-        """Runs one step. False if there was nothing to do."""
-        began = time.perf_counter()
-        if self._ahead:
-            step, future = self._ahead
-        else:
-            self.gc.collect()
-            step = self.scheduler.schedule()
-            started = self._start_cached_prompts()
-            if not step.chunks:
-                step.copies()
-                return started
-            future = self._model_thread.submit(self.runner.run, step)
-        self._ahead = self._launch_ahead(step, future)
-        self._record(await asyncio.wrap_future(future))
+        """Completes a step, with the next launched behind it. False if there was nothing to do."""
+        began, generated = time.perf_counter(), self.scheduler.generated_tokens
+        current = self._next or self._launch(None)
+        if current is None:
+            return self.scheduler.generated_tokens > generated
+        self._next = self._launch(current)
+        self.gc.collect()
+        self._record(current.step, await asyncio.wrap_future(current.output))
         self.num_steps += 1
-        prefilled = sum(len(chunk.tokens) - chunk.logits for chunk in step.chunks.values())
-        self.cache.record_step(prefilled, time.perf_counter() - began)
+        if current.step.has_prefill:
+            prefilled = sum(len(each.tokens) - each.logits for each in current.step.chunks.values())
+            self.cache.record_step(prefilled, time.perf_counter() - began)
         return True
 
     @contextmanager
@@ -87,7 +80,7 @@ class Engine:
         self.scheduler.add(sequence)
         outputs = self._outputs[sequence] = asyncio.Queue()
         if sampled := self.scheduler.first_token_from_cache(sequence):
-            outputs.put_nowait((sampled, None))
+            self._emit(sequence, sampled)
         self._work.set()
 
         async def next_output() -> Output:
@@ -112,39 +105,39 @@ class Engine:
         while self.scheduler.running:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
-    def _launch_ahead(self, step: Step, future: Future[StepOutput]) -> Launched | None:
-        if self.gc.due or not (ahead := self.scheduler.schedule_ahead(step)):
-            return None
-        return ahead, self._model_thread.submit(
-            lambda: self.runner.run(ahead.after(future.result()))
-        )
+    def _launch(self, running: Launched | None) -> Launched | None:
+        step = self.scheduler.schedule(running.step if running else None)
+        launched = self.runner.launch(step, running) if step else None
+        for sequence, logits in self.scheduler.take_repeats().items():
+            self._begin_replies(sequence, sequence.sample_from(logits), logits)
+        return launched
 
-    def _start_cached_prompts(self) -> bool:
-        cached = [sequence for sequence in self.scheduler.running if not sequence.pending]
-        for sequence in cached:
-            assert sequence.first_logits is not None, "Only a repeat has its last token cached."
-            self._emit_first_tokens(sequence, sequence.first_logits)
-        return bool(cached)
-
-    def _record(self, results: StepOutput) -> None:
-        for sequence, result in results.items():
-            if result is None:
+    def _record(self, step: Step, output: StepOutput) -> None:
+        for sequence, chunk in step.chunks.items():
+            if sequence not in output:
+                self.scheduler.skip(sequence)
+            elif (result := output[sequence]) is None:
                 self._emit(sequence, None)
-                continue
-            for sampled in result.samples:
-                self._emit(sequence, sampled)
-            self.scheduler.advance(sequence, result)
-            if result.first_logits is not None:
-                self._emit_first_tokens(sequence, result.first_logits)
+            elif result.first_logits is None:
+                for sampled in result.samples:
+                    self._emit(sequence, sampled)
+                self.scheduler.advance(sequence, chunk, result)
+            else:
+                self.scheduler.advance(sequence, chunk, result)
+                self._begin_replies(sequence, result.samples[0], result.first_logits)
 
-    def _emit_first_tokens(self, sequence: Sequence, logits: Logits) -> None:
+    def _begin_replies(
+        self, sequence: Sequence, first: SampledToken | None, logits: Logits
+    ) -> None:
+        """At the end of a prompt, gives its first token to the sequence and to each fork."""
         try:
-            sequences = self.scheduler.prompt_done(sequence, logits)
+            forks = self.scheduler.prompt_done(sequence, logits)
         except RequestError as refusal:
+            forks = []
             self._fail(sequence, refusal)
-        else:
-            for each in sequences:
-                self._emit(each, each.first_token or each.sampler.sampled(logits))
+        self._emit(sequence, first)
+        for fork in forks:
+            self._emit(fork, fork.sample_from(logits))
 
     def _emit(self, sequence: Sequence, sampled: SampledToken | None) -> None:
         if sampled is None:
@@ -152,9 +145,8 @@ class Engine:
             self._fail(sequence, error, failed=True)
             return
         wanted = not sequence.ended  # the request may have been aborted while the step ran.
-        sent = sampled is sequence.first_token and not sequence.first_token_is_last
         reason = self.scheduler.append(sequence, sampled)
-        if wanted and not sent:
+        if wanted:
             self._outputs[sequence].put_nowait((sampled, reason))
 
     def _fail(self, sequence: Sequence, error: RequestError, *, failed: bool = False) -> None:
@@ -162,5 +154,7 @@ class Engine:
             self._outputs[sequence].put_nowait(error)
         self.scheduler.end(sequence, failed=failed)
 
-    def _only_request_has_one_token(self) -> bool:
-        return [sequence.num_output_tokens for sequence in self._outputs] == [1]
+    def _only_first_token_is_on_its_way(self) -> bool:
+        if self._next or len(self._outputs) != 1:
+            return False
+        return next(iter(self._outputs)).num_output_tokens == 1

@@ -1,4 +1,4 @@
-"""Run Python's cycle collector between steps, so that it never pauses one."""
+"""Run Python's cycle collector just after a step is launched, so that no device waits for it."""
 
 import gc
 
@@ -16,12 +16,8 @@ class GcController:
         gc.freeze()
         gc.disable()
 
-    @property
-    def due(self) -> bool:
-        return gc.get_count()[0] > _YOUNG_OBJECTS
-
     def collect(self, *, idle: bool = False) -> None:
-        if self.due:
+        if gc.get_count()[0] > _YOUNG_OBJECTS:
             gc.collect(1)
             self._since_full += 1
         if self._since_full >= (1 if idle else _YOUNG_PER_FULL):

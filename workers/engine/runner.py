@@ -1,86 +1,188 @@
-"""Run one step on the model, and sample its tokens. All of it happens on the model's thread."""
+"""Run steps on the model, in the order given, and turn what it samples into each one's results.
+
+The model's thread launches a step. On a GPU it goes straight on to the next, and a second thread
+waits for the results. Each sequence's grammar is used by one of the two at a time.
+"""
 
 import logging
-from functools import cached_property
-
-from torch import Tensor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 
 from ace_kernels import Chunk, Pools
-from ace_kernels.sampling.top_k_top_p import Logits
+from ace_kernels.sampling import DISCARDED, Masks, Samples
+from ace_kernels.steps import Steps, sampled_in
 from workers.engine.models import Model
-from workers.engine.sampling.sampler import SampledToken, Sampler
+from workers.engine.models.sampling_check import checked_steps
+from workers.engine.sampling.sampler import empty_masks
 from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.step import SequenceResult, Step, StepOutput
+
+Chunks = dict[Sequence, Chunk]
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class Launched:
+    step: Step
+    output: Future[StepOutput] = field(default_factory=Future)
+    last_rows: dict[Sequence, int] = field(default_factory=dict)  # of logits, for those who sample
+
+
 class ModelRunner:
-    def __init__(self, model: Model, pools: Pools) -> None:
+    def __init__(self, model: Model, pools: Pools, steps: Steps | None = None) -> None:
         self.model = model
         self.pools = pools
+        self._steps = steps or checked_steps(model, pools)
+        self._vocab_size = model.config.vocab_size
+        self._model_thread = ThreadPoolExecutor(1, "model")
+        self._results_thread = ThreadPoolExecutor(1, "results")
 
-    def run(self, step: Step) -> StepOutput:
-        step.copies()
-        return self._forward(step.chunks) if step.chunks else {}
+    def launch(self, step: Step, before: Launched | None) -> Launched:
+        """`before` is the step that was running when this one was planned."""
+        launched = Launched(step)
+        launched.output.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._model_thread.submit(_reporting_errors, launched, self._run, before)
+        return launched
 
-    def _forward(self, chunks: dict[Sequence, Chunk]) -> StepOutput:
+    def _run(self, launched: Launched, before: Launched | None) -> None:
+        launched.step.copies()
+        chunks = _with_first_tokens(launched.step, before)
+        read = self._queue(launched, chunks, before)
+        if read is None:
+            launched.output.set_result(self._run_one_by_one(launched, before))
+        elif self._steps.queued:
+            self._results_thread.submit(_reporting_errors, launched, _deliver, read)
+        else:
+            _deliver(launched, read)
+
+    def _run_one_by_one(self, launched: Launched, before: Launched | None) -> StepOutput:
+        """So that only the request at fault fails."""
+        _output_of(before)  # The device will no longer hold its tokens.
+        output: StepOutput = {}
+        for sequence, chunk in _with_first_tokens(launched.step, before).items():
+            read = self._queue(launched, {sequence: chunk}, before)
+            output |= read() if read else {sequence: None}
+        return output
+
+    def _queue(
+        self, launched: Launched, chunks: Chunks, before: Launched | None
+    ) -> Callable[[], StepOutput] | None:
+        """Returns a function that waits for the results, or None if the chunks should run apart."""
+        if not chunks:
+            return dict
+        step, draws, prompt_ends, rows = launched.step, [], [], 0
+        for sequence, chunk in chunks.items():
+            if chunk.logits:
+                draws.append(step.draws[sequence])
+                rows += chunk.logits
+                launched.last_rows[sequence] = rows - 1
+                if chunk.start < sequence.prompt_tokens:
+                    prompt_ends.append(rows - 1)
+        has_begun = False
         try:
-            rows = _Rows(self.model.forward(list(chunks.values()), self.pools))
+            self._steps.forward(list(chunks.values()), draws)
+            has_begun = True
+            samples = self._steps.sample(self._masks(step, chunks, before), prompt_ends)
         except Exception as error:
             log.exception("A step of %d requests failed", len(chunks))
-            # KV can be computed twice, but not a recurrent state; a ValueError precedes any work.
-            repeatable = isinstance(error, ValueError) or not any(c.state for c in chunks.values())
-            if len(chunks) == 1 or not repeatable:
-                return dict.fromkeys(chunks)
-            return {each: self._forward({each: chunk})[each] for each, chunk in chunks.items()}
-        results: StepOutput = {}
-        row = 0
-        for sequence, chunk in chunks.items():
-            if not chunk.logits:
-                results[sequence] = SequenceResult(chunk.end)
-            elif chunk.end == sequence.prompt_tokens:
-                results[sequence] = SequenceResult(chunk.end, first_logits=rows[row])
-            else:
-                results[sequence] = _verify(sequence, chunk, rows, row)
-            row += chunk.logits
-        return results
+            self._steps.drain()
+            # KV can be computed twice, but not a recurrent state.
+            has_begun |= not isinstance(error, ValueError)
+            if len(chunks) > 1 and not (has_begun and any(c.state for c in chunks.values())):
+                return None
+            return lambda: dict.fromkeys(chunks)
+        return partial(_results, step, chunks, samples, before)
+
+    def _masks(self, step: Step, chunks: Chunks, before: Launched | None) -> Masks | None:
+        """A grammar needs the last step's tokens. The forward pass runs while this waits."""
+        masked = [each for each in chunks if each.sampler.rules.masked and chunks[each].logits]
+        if not masked:
+            return None
+        earlier, row = _output_of(before), 0
+        masks = empty_masks(sum(chunks[each].logits for each in masked), self._vocab_size)
+        for sequence in masked:
+            latest = step.draws[sequence].latest
+            if not _is_void(sequence, step, earlier):
+                sequence.sampler.fill_masks(masks[row : row + len(latest)], latest[1:].tolist())
+            row += len(latest)
+        return masks
 
 
-class _Rows:
-    """A step's logits. From a GPU, a row is copied only if its sampler needs more than the best."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self._logits = logits
-
-    def __getitem__(self, row: int) -> Logits:
-        return self._logits[row].cpu().numpy()
-
-    def sampled(self, row: int, sampler: Sampler) -> SampledToken | None:
-        if self._logits.is_cpu or not sampler.argmax_only or self._best[row] < 0:
-            return sampler.sampled(self[row])
-        return sampler.take(self._best[row])
-
-    @cached_property
-    def _best(self) -> list[int]:
-        """Each row's likeliest token, or -1 if its logit is not a number."""
-        peaks, tokens = self._logits.max(dim=1)
-        return tokens.where(peaks.isfinite(), -1).tolist()
+def _reporting_errors(launched: Launched, work: Callable[..., None], argument: object) -> None:
+    """An error outside a step's own handling, such as a lost device, ends the engine's loop."""
+    try:
+        work(launched, argument)
+    except BaseException as error:
+        launched.output.set_exception(error)
 
 
-def _verify(sequence: Sequence, chunk: Chunk, rows: _Rows, first_row: int) -> SequenceResult | None:
-    """Verifies a draft: samples row after row, for as long as the samples match it.
+def _deliver(launched: Launched, read: Callable[[], StepOutput]) -> None:
+    launched.output.set_result(read())
 
-    Each token is the one that plain decoding would sample with the same random numbers, so a draft
-    changes neither the distribution nor a seeded reply.
+
+def _output_of(launched: Launched | None) -> StepOutput:
+    return launched.output.result() if launched else {}
+
+
+def _is_void(sequence: Sequence, step: Step, earlier: StepOutput) -> bool:
+    if sequence not in step.follows:
+        return False
+    result = earlier.get(sequence)
+    return not (result and result.as_expected)
+
+
+def _with_first_tokens(step: Step, before: Launched | None) -> Chunks:
+    """Gives each chunk that follows another the token that the other samples.
+
+    Once that step has ended, as it always has on a CPU, void chunks are known and left out.
+    Until then, the device takes each token from its own memory.
     """
-    known = len(chunk.tokens) - chunk.logits + 1
-    samples: list[SampledToken] = []
-    for row, drafted in enumerate([*chunk.tokens[known:].tolist(), None], first_row):
-        sampled = rows.sampled(row, sequence.sampler)
+    if before is None:
+        return step.chunks
+    if not before.output.done():
+        for sequence in step.follows & before.last_rows.keys():
+            step.chunks[sequence].tokens[0] = sampled_in(before.last_rows[sequence])
+        return step.chunks
+    earlier = before.output.result()
+    chunks = {s: chunk for s, chunk in step.chunks.items() if not _is_void(s, step, earlier)}
+    for sequence in step.follows & chunks.keys():
+        if (result := earlier[sequence]) and result.samples:
+            chunks[sequence].tokens[0] = result.samples[-1].token
+    return chunks
+
+
+def _results(
+    step: Step, chunks: Chunks, wait: Callable[[], Samples], before: Launched | None
+) -> StepOutput:
+    samples, earlier = wait(), _output_of(before)
+    output: StepOutput = {}
+    row = 0
+    for sequence, chunk in chunks.items():
+        if not _is_void(sequence, step, earlier):
+            output[sequence] = _result(sequence, chunk, samples, row)
+        elif (result := earlier.get(sequence)) and result.num_computed_tokens == chunk.start:
+            # The reply had ended. Its last token now has KV, and a recurrent state stands after it.
+            output[sequence] = SequenceResult(chunk.start + 1, [], as_expected=False)
+        row += chunk.logits
+    return output
+
+
+def _result(
+    sequence: Sequence, chunk: Chunk, samples: Samples, first_row: int
+) -> SequenceResult | None:
+    """Takes the chunk's tokens, up to the first that ends the reply or differs from the draft."""
+    taken, stops = [], False
+    for row in range(first_row, first_row + chunk.logits):
+        if stops or samples.tokens[row] == DISCARDED:
+            break
+        sampled = sequence.sampler.take(samples, row)
         if sampled is None:
             return None
-        samples.append(sampled)
-        if sampled.token != drafted or sequence.stops_at(sampled):
-            break
-    return SequenceResult(chunk.start + known + len(samples) - 1, samples)
+        taken.append(sampled)
+        stops = sequence.stops_at(sampled)
+    unused = chunk.logits - len(taken)
+    logits = samples.logits.get(first_row) if taken else None
+    return SequenceResult(chunk.end - unused, taken, not (stops or unused), logits)

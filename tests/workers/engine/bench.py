@@ -7,6 +7,7 @@ all of them back on every step. Its next token depends on the whole prefix, as a
 import asyncio
 import sys
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -14,8 +15,10 @@ import numpy as np
 import torch
 
 from ace_kernels import PAGE_TOKENS
+from ace_kernels.steps import HostSteps
 from bus.cache import Flow
 from radix_cache import FULL, STATE, WINDOW
+from tests.workers.engine.queued import QueuedSteps
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.cache.reuse_limits import ReuseLimits
@@ -77,15 +80,16 @@ def slots_of(table, positions):
 
 
 class DigestModel:
-    config = SimpleNamespace(vocab_size=1000, max_model_len=100_000)
-
     def __init__(self, window=None):
-        self.window = window
+        self.config = SimpleNamespace(vocab_size=1000, max_model_len=100_000, window=window)
         self.computed = self.steps = 0
 
-    def forward(self, chunks, pools):
+    def refuse_poison(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
             raise ValueError("poisoned")
+
+    def forward(self, chunks, pools):
+        self.refuse_poison(chunks)
         self.steps += 1
         samples = [token for chunk in chunks for token in self._compute(chunk, pools)]
         logits = np.zeros((len(samples), self.config.vocab_size), np.float32)
@@ -102,7 +106,7 @@ class DigestModel:
         if STATE in pools and chunk.start:
             assert pools[STATE].cells[chunk.state[0], 1] == digest, "another prefix's state"
         if WINDOW in pools:
-            seen = range(max(0, chunk.start - self.window + 1), chunk.start)
+            seen = range(max(0, chunk.start - self.config.window + 1), chunk.start)
             in_window = pools[WINDOW].cells[slots_of(chunk.window_pages, seen)].tolist()
             assert in_window == cells[seen.start :], "a window page holds another prefix's KV"
 
@@ -119,14 +123,24 @@ class DigestModel:
 
 class Job:
     def __init__(
-        self, engine, prompt, max_tokens, reuse, *, flow=None, parent=None, ends=(), **sampling
+        self,
+        engine,
+        prompt,
+        max_tokens,
+        reuse,
+        *,
+        flow=None,
+        parent=None,
+        ends=(),
+        grammar=None,
+        **sampling,
     ):
         self.prompt, self.max_tokens = list(prompt), max_tokens
         self.sequence = Sequence(
             np.array(prompt, np.int32),
             max_tokens=max_tokens,
             end_tokens=frozenset(ends),
-            sampler=Sampler(SamplingParams(**{"temperature": 0} | sampling)),
+            sampler=Sampler(SamplingParams(**{"temperature": 0} | sampling), ends, grammar),
             reuse=reuse,
             flow=flow or Flow(),
             parent=parent and parent.sequence,
@@ -149,7 +163,10 @@ class Job:
 
 
 class Bench:
-    """`window` and `states` add those components; `config` takes other CacheConfig fields."""
+    """`window` and `states` add those components; `config` takes other CacheConfig fields.
+
+    `queued` runs steps as on a GPU.
+    """
 
     def __init__(self, pages, *, window=None, window_pages=None, states=0, config=None, **limits):
         slots = {FULL: pages * PAGE_TOKENS}
@@ -161,13 +178,19 @@ class Bench:
         config = CacheConfig(slots, window, **{"eviction": "lru"} | (config or {}))
         self._assemble(DigestModel(window), pools, config, **limits)
 
-    def _assemble(self, model, pools, config, **limits):
+    def _assemble(self, model, pools, config, queued=False, **limits):
         self.model = model
         self.cache = PrefixCache(pools, config)
-        limits = SchedulerConfig(**{"max_draft_tokens": 0} | limits)
-        self.engine = Engine(ModelRunner(model, pools), self.cache, limits)
+        limits = SchedulerConfig(**{"max_draft_tokens": 0, "plans_beside_prefill": queued} | limits)
+        steps = self.steps_for(model, pools, queued)
+        self.engine = Engine(ModelRunner(model, pools, steps), self.cache, limits)
         self.scheduler = self.engine.scheduler
         self._jobs = []  # a job that nobody refers to would be collected, and so aborted
+
+    def steps_for(self, model, pools, queued):
+        if queued:
+            return QueuedSteps(model, pools)
+        return HostSteps(partial(model.forward, pools=pools))
 
     def submit(self, prompt, max_tokens=1, reuse=EVERYTHING, **options):
         self._jobs.append(Job(self.engine, prompt, max_tokens, reuse, **options))
@@ -176,7 +199,21 @@ class Bench:
     async def step(self):
         busy = await self.engine.step()
         self.cache.audit()
+        if launched := self.engine._next:
+            self._check_pages_are_held(launched.step)
         return busy
+
+    def _check_pages_are_held(self, step):
+        """Or a load from another tier could be given a page that the step is using."""
+        for sequence, chunk in step.chunks.items():
+            held = {
+                refs.name: set(refs.pages) for refs in self.scheduler.running[sequence].all_refs
+            }
+            assert held[FULL] >= set(chunk.pages)
+            assert held.get(STATE, set()) >= set(chunk.state or ())
+            if WINDOW in held:
+                oldest = max(0, chunk.start - self.model.config.window + 1)
+                assert held[WINDOW] >= set(chunk.window_pages[oldest // PAGE_TOKENS :])
 
     async def finish(self):
         async with asyncio.timeout(60):

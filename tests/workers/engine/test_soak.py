@@ -46,15 +46,20 @@ def random_prompt(rng, earlier):
     return prompt + rng.choices(endings, [20, 10, 1])[0]
 
 
-@pytest.mark.parametrize("tiers", [(), ("host",), ("host", "disk")], ids=lambda t: "+".join(t))
+@pytest.mark.parametrize(
+    ("tiers", "queued"),
+    [((), False), (("host",), True), (("host", "disk"), False)],
+    ids=["cpu", "gpu+host", "cpu+host+disk"],
+)
 @pytest.mark.parametrize("model", MODELS)
-async def test_soak(model, tiers, tmp_path):
+async def test_soak(model, tiers, queued, tmp_path):
     rng = random.Random(f"{model}{tiers}")
     config = dict.fromkeys(tiers, LOWER_TIER) | {"folder": tmp_path}
     bench = Bench(
         pages=rng.choice([6, 12, 24]),
         config=config | {"eviction": rng.choice(["lru", "adaptive"])},
         max_prefill_tokens=rng.choice([8, 40]),
+        queued=queued,
         max_running=6,
         max_draft_tokens=7,
         **MODELS[model],

@@ -156,7 +156,7 @@ class Preprocessor:
                 prompt.tokens,
                 max_tokens=max_tokens,
                 end_tokens=ends,
-                sampler=Sampler(sampling, prompt.tokens, ends, matcher),
+                sampler=Sampler(sampling, ends, matcher),
                 reuse=reuse,
                 flow=flow,
                 parent=choices[0].sequence if choices else None,

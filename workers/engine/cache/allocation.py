@@ -1,5 +1,6 @@
 """The KV of one running request: a lease in the tree, and its pages in each pool."""
 
+import itertools
 import sys
 from bisect import bisect_right, insort
 from contextlib import suppress
@@ -13,6 +14,8 @@ from workers.engine.cache.config import CacheConfig, window_span
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.cache.tables import PageTable, StateSlots, StepSetup
 from workers.engine.clock import steady_time
+
+_ids = itertools.count()
 
 
 class KVAllocation:
@@ -36,7 +39,8 @@ class KVAllocation:
         self._allocator = allocator
         self._config = config
         self._checkpoints: list[int] = []  # depths of the checkpoints still to store
-        self._computed = 0
+        self._id = next(_ids)
+        self._scheduled = 0  # the end of the latest chunk, which may still be running
         self._paged = {FULL: PageTable(allocator, FULL)}
         if config.window:
             span = window_span(config.window, config.step_tokens)
@@ -62,7 +66,7 @@ class KVAllocation:
         tree = self._allocator.tree
         self.lease = tree.acquire(prefix, steady_time())
         self.attached, self.length = True, self.lease.length
-        self._computed = self.length
+        self._scheduled = self.length
         for name, table in self._tables.items():
             table.open(tree.slots(self.lease, name), self.length)
         if not self._config.resumes_anywhere:
@@ -78,7 +82,7 @@ class KVAllocation:
     def fork_from(self, parent: Self, length: int) -> bool:
         """Shares the parent's first `length` tokens, whether or not the tree has them."""
         self.lease = self._allocator.tree.acquire(self.prefix.head(0), steady_time(), hit=False)
-        self.attached, self.length, self._computed = True, length, length
+        self.attached, self.length, self._scheduled = True, length, length
         if self._state and parent._state and not self._state.share(parent._state, length):
             return False
         return all(table.share(parent._paged[name], length) for name, table in self._paged.items())
@@ -89,7 +93,7 @@ class KVAllocation:
 
     def branch_at(self, depth: int) -> None:
         """Adds a checkpoint at `depth`, where another request's prompt branches off."""
-        wanted = self._computed < depth <= self.reuse.limit and not self._config.resumes_anywhere
+        wanted = self._scheduled < depth <= self.reuse.limit and not self._config.resumes_anywhere
         if wanted and depth not in self._checkpoints:
             insort(self._checkpoints, depth)
 
@@ -100,15 +104,30 @@ class KVAllocation:
             return min(stop, ahead[0])
         return stop
 
+    def can_follow(self, start: int, end: int) -> bool:
+        """Whether a chunk may be planned while the one that ends at `start` is still running.
+
+        Not if a checkpoint is to keep the state at `start`, or the window has to slide first.
+        """
+        if self._state and (start == self.total or start in self._checkpoints):
+            return False
+        return WINDOW not in self._paged or end <= self._paged[WINDOW].end
+
+    def take_back(self, computed: int) -> None:
+        """Forgets a chunk that followed another and did not run."""
+        if self._state:
+            self._state.position = computed
+
     def chunk(self, tokens: Tokens, start: int, logits: int, setup: StepSetup) -> Chunk:
-        end = start + len(tokens)
+        end = self._scheduled = start + len(tokens)
         pages = {name: table.write(start, end, setup) for name, table in self._paged.items()}
         state = self._state.write(end, setup) if self._state else None
-        return Chunk(tokens, start, pages[FULL], logits, pages.get(WINDOW), state)
+        return Chunk(tokens, start, pages[FULL], logits, pages.get(WINDOW), state, self._id)
 
     def advance(self, computed: Tokens) -> None:
         """Stores checkpoints and slides the window. Keeps the pages that the next step reads."""
-        self._computed = len(computed)
+        for table in self._paged.values():
+            table.release_replaced()
         while self._checkpoints and self._checkpoints[0] <= len(computed):
             self.store(computed[: self._checkpoints.pop(0)], adopt=False)
         window = self._paged.get(WINDOW)
@@ -132,7 +151,9 @@ class KVAllocation:
             Insert(self.reuse.prefix(computed), slots, steady_time(), lease=lease)
         )
         for name, table in self._paged.items():
-            table.follow(tree.slots(lease, name), length, adopt=adopt)
+            table.follow(
+                tree.slots(lease, name), length, adopt=adopt, in_use=self._scheduled > len(computed)
+            )
         if self._state:
             with suppress(LookupError):  # no slot could be spared for a checkpoint
                 self._state.follow(tree.slots(lease, STATE))

@@ -44,6 +44,7 @@ class PageTable:
         self._leased = NO_PAGES
         self._shared_page: int | None = None  # the index of a page to copy before it is written
         self._copy = NO_PAGES  # the page to copy it to
+        self._replaced = NO_PAGES  # duplicates that the running step still reads
 
     @property
     def end(self) -> int:
@@ -101,14 +102,27 @@ class PageTable:
         start = self._first * PAGE_TOKENS if self.is_half_free else self._start(length)
         return self._pool.slots_at(self.pages, np.arange(max(stored, start), length))
 
-    def follow(self, leased: Slots, length: int, *, adopt: bool) -> None:
-        """Follows the lease's new end. `adopt` switches to the tree's pages, freeing duplicates."""
+    def follow(self, leased: Slots, length: int, *, adopt: bool, in_use: bool) -> None:
+        """Follows the lease's new end. `adopt` switches to the tree's pages, freeing duplicates.
+
+        If a running step has this table `in_use`, they are held until `release_replaced`.
+        """
         self._leased = self._pool.pages_of(leased)
         if adopt:
             first, whole = (length - len(leased)) // PAGE_TOKENS, length // PAGE_TOKENS
             theirs = _table_of(leased)[: whole - first]
+            if in_use:
+                ours = self.pages[first:whole]
+                self._replaced = np.concatenate(
+                    [self._replaced, ours[(ours != theirs) & (ours >= 0)]]
+                )
             self.pages = np.concatenate([self.pages[:first], theirs, self.pages[whole:]])
         self._hold()
+
+    def release_replaced(self) -> None:
+        if len(self._replaced):
+            self._replaced = NO_PAGES
+            self._hold()
 
     def should_slide(self, computed: int) -> bool:
         return self._start(computed) - self._first * PAGE_TOKENS >= SLIDE_TOKENS
@@ -123,7 +137,7 @@ class PageTable:
         return len(slots) % PAGE_TOKENS > 0 and not self._pool.is_open_after(int(slots[-1]))
 
     def _hold(self) -> None:
-        held = np.concatenate([self._leased, self.pages[self._first :], self._copy])
+        held = np.concatenate([self._leased, self.pages[self._first :], self._copy, self._replaced])
         self.refs.replace(np.unique(held))
 
 
@@ -134,7 +148,7 @@ class StateSlots:
     def __init__(self, allocator: PageAllocator) -> None:
         self.refs = PageRefs(allocator, STATE)
         self._pool = self.refs.pool
-        self._position = 0  # the tokens that `_current` has seen
+        self.position = 0  # the tokens that `_current` has seen
         self._current = self._own = self._leased = NO_PAGES  # each is one slot, or none
 
     def room_left(self, reused: Slots, length: int, total: int) -> int:
@@ -142,13 +156,13 @@ class StateSlots:
 
     def open(self, reused: Slots, length: int) -> None:
         self._current = self._leased = self._pool.pages_of(reused)
-        self._position = length
+        self.position = length
         self._hold()
 
     def share(self, other: Self, length: int) -> bool:
-        if other._position != length or not other.freeze():
+        if other.position != length or not other.freeze():
             return False
-        self._current, self._position = other._current, length
+        self._current, self.position = other._current, length
         self._hold()
         return self.grow(length)
 
@@ -160,7 +174,7 @@ class StateSlots:
     def write(self, end: int, setup: StepSetup) -> tuple[int, int]:
         setup.before_writing(self.refs, self._own)
         read = self._current if len(self._current) else self._own
-        self._current, self._position = self._own, end
+        self._current, self.position = self._own, end
         return int(read[0]), int(self._own[0])
 
     def freeze(self) -> bool:
@@ -174,7 +188,7 @@ class StateSlots:
 
     def slots_to_store(self, length: int, *, last: bool) -> Slots:
         """A checkpoint of `length` tokens, if the state stands there and can be spared."""
-        if self._position == length and (last or self.freeze()):
+        if self.position == length and (last or self.freeze()):
             return self._current.astype(np.int64)
         return NO_SLOTS
 

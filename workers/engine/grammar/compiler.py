@@ -1,6 +1,7 @@
 """Compile a grammar, and follow a reply through it token by token."""
 
 import json
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
@@ -24,9 +25,15 @@ class Matcher:
     def copy(self) -> Self:
         return type(self)(self._matcher.deep_copy(), self._param)
 
-    def allowed(self) -> NDArray[np.bool_]:
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
-        return np.zeros_like(mask) if self._matcher.is_error() else mask
+    def masks(self, draft: list[int]) -> Iterator[NDArray[np.int32]]:
+        matcher = self._matcher.deep_copy() if draft else self._matcher
+        for token in (None, *draft):
+            if token is not None:
+                matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                return
+            yield np.frombuffer(mask, np.int32)
 
     def advance(self, token: int) -> bool:
         return self._matcher.consume_token(token) and self._matcher.is_stopped()
@@ -72,6 +79,6 @@ class GrammarCompiler:
         if self._trie is None:
             raise RequestError.unsupported(f"'{param}' with this model's tokenizer", param)
         matcher = Matcher(LLMatcher(self._trie, lark, log_level=0, limits=_LIMITS), param)
-        matcher.allowed()  # some grammars fail only here
+        list(matcher.masks([]))  # some grammars fail only here
         matcher.raise_if_failed()
         return matcher

@@ -126,8 +126,9 @@ class Admission:
             return False
         if self._waiting.steps - reservation.due_since < GRACE_STEPS:
             return False
+        started = self._preempt_for(sequence, passers)
         reservation.due_since = None
-        return self._preempt_for(sequence, passers)
+        return started
 
     def _fits_without(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
         staying = [kv for each, kv in self._running.items() if each not in leaving]

@@ -1,5 +1,6 @@
 """How much an engine takes on at once, and how a step's prefill is shared out."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,10 +18,18 @@ class SchedulerConfig:
     max_waiting: int = 1024
     max_draft_tokens: int = 7  # per request and step
     rows_per_step: float = 3.0  # what an empty step costs, in rows: the time to read the weights
+    max_rows_with_drafts: int = sys.maxsize  # on a GPU, the most that a graph takes
+    # Whether the next step is planned while a prefill runs. On a CPU that would save little of a
+    # long step, and make a new request wait for two of them.
+    plans_beside_prefill: bool = False
 
     @classmethod
     def of(cls, device: str, *, speculation: bool) -> Self:
-        config = cls() if device == "cpu" else cls(4096, max_running=256, rows_per_step=32)
+        config = cls()
+        if device != "cpu":
+            config = cls(
+                4096, 256, rows_per_step=32, max_rows_with_drafts=256, plans_beside_prefill=True
+            )
         return config if speculation else replace(config, max_draft_tokens=0)
 
     def break_even(self, decoding: int) -> float:

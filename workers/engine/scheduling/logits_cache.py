@@ -3,7 +3,7 @@
 import hashlib
 from collections import OrderedDict
 
-from ace_kernels.sampling.top_k_top_p import Logits
+from ace_kernels.sampling import Logits
 from workers.engine.scheduling.sequence import Sequence
 
 MAX_BYTES = 32 << 20

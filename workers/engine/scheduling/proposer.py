@@ -36,7 +36,7 @@ class DraftProposer:
         if self._on_tree:
             self._expected, self._source, self._run = continuation, "tree", num_output_tokens + 1
 
-    def observe(self, tokens: Tokens) -> None:
+    def observe(self, tokens: Tokens, *, search: bool = True) -> None:
         """Scores the proposal against the newest token. Call it after every output token."""
         if len(self._expected):
             hit = bool(self._expected[0] == tokens[-1])
@@ -47,7 +47,8 @@ class DraftProposer:
             self._run += 1
         if not len(self._expected):
             self._source = "text"
-            self._expected, self._run = _ngram_lookup(tokens)
+            if search:
+                self._expected, self._run = _ngram_lookup(tokens)
 
     def draft(self, most: int, break_even: float) -> Tokens:
         """The expected tokens, for as long as the chance that all are right beats `break_even`."""

@@ -1,24 +1,24 @@
-"""Decide what each step computes: continuous batching, chunked prefill, drafts and preemption."""
+"""Decide who runs in each step: continuous batching, with admission and preemption."""
 
 from collections.abc import Callable, Container
 
-import numpy as np
-
 from ace_kernels import Chunk
-from ace_kernels.sampling.top_k_top_p import Logits
-from workers.engine.cache.prefix_cache import KVAllocation, PrefixCache, Tokens
+from ace_kernels.sampling import Logits
+from workers.engine.cache.prefix_cache import KVAllocation, PrefixCache
 from workers.engine.errors import RequestError
 from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.admission import Admission
-from workers.engine.scheduling.config import SchedulerConfig, chunk_sizes
+from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.logits_cache import LogitsCache
+from workers.engine.scheduling.planner import Planner
 from workers.engine.scheduling.queue import WaitingQueue
 from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.scheduling.shares import Shares
 from workers.engine.scheduling.step import SequenceResult, Step
 
-_CONTINUATION_TOKENS = 256  # read from the tree at a time
-_PLACEHOLDER = np.zeros(1, np.int32)  # stands for the token that the running step will sample
+
+class _StepIsRunningError(Exception):
+    """Someone must be preempted, which has to wait until no step is using their pages."""
 
 
 class Scheduler:
@@ -37,9 +37,11 @@ class Scheduler:
         self._refuse = refuse
         self._cache = cache
         self._config = config
-        self._max_draft_tokens = config.max_draft_tokens if cache.can_rewind else 0
+        self._planner = Planner(cache, config)
+        self._is_ahead = False  # whether a step is running beside the one being planned
         self._loading: set[Sequence] = set()  # running sequences whose prefix is being fetched
         self._failed: set[Sequence] = set()  # running sequences whose KV must not be cached
+        self._first_logits: dict[Sequence, Logits] = {}  # of admitted prompts that were seen before
         self._logits_cache = LogitsCache()
         self._admission = Admission(
             cache,
@@ -68,22 +70,25 @@ class Scheduler:
                 raise error
             self._refuse(refused, error)
         self.waiting.add(sequence)
+        sequence.in_stats = bool(first and first.num_output_tokens)
         if sequence.reuse.session and not first:
             self._cache.retention.begin_turn(sequence.reuse.session)
 
     def first_token_from_cache(self, sequence: Sequence) -> SampledToken | None:
-        """Samples the first token of a fully cached prompt, so that it can be sent at once."""
+        """Samples the first token of a fully cached prompt on arrival, without waiting for a step.
+
+        A token that would end the reply is left until admission, which records the hit.
+        """
         has_room = len(self.waiting) == 1 and self._admission.has_place
-        if not has_room or sequence.parent or sequence.reuse.pin:
+        may_end = sequence.max_length == sequence.length + 1 or sequence.sampler.rules.masked
+        if not has_room or may_end or sequence.parent or sequence.reuse.pin:
             return None
         logits = self._logits_cache.get(sequence)
-        if logits is None:
-            return None
-        if not self._cache.has_whole(sequence.tokens, sequence.reuse):
+        if logits is None or not self._cache.has_whole(sequence.tokens, sequence.reuse):
             return None
         sequence.cached_tokens = min(sequence.length, sequence.reuse.max_cached)
-        sequence.first_token = sequence.sampler.sampled(logits)
-        return None if sequence.first_token_is_last else sequence.first_token
+        sampled = sequence.sample_from(logits)
+        return None if sampled is None or sequence.stops_at(sampled) else sampled
 
     def end(self, sequence: Sequence, *, failed: bool = False) -> None:
         """Marks a sequence as ended. Its KV stays cached, unless the model `failed` on it."""
@@ -94,80 +99,69 @@ class Scheduler:
         for fork in reversed(_take_forks(sequence)):
             self.waiting.requeue(fork)
 
-    def schedule(self) -> Step:
-        """Plans the next step while none runs. A fully cached prompt gets no chunk."""
-        self.waiting.steps += 1
-        self._free_ended(busy=())
+    def schedule(self, running: Step | None) -> Step | None:
+        """Plans the next step. None if it has nothing to compute, or must wait for `running`."""
+        self._free_ended(busy=running.chunks if running else ())
+        if running and running.has_prefill and not self._config.plans_beside_prefill:
+            return None
+        self._is_ahead = running is not None
         self._start_loaded()
-        self._make_room()
-        self._admission.run()
-        stalled = self._make_room()
-        idle = self._loading | stalled
-        active = [sequence for sequence in self.running if sequence not in idle]
-        pending = [sequence.pending for sequence in active]
-        flows = [sequence.flow for sequence in active]
-        sizes = chunk_sizes(pending, flows, self._config.max_prefill_tokens)
-        # Beside a prefill, the step has no idle arithmetic for drafts to use.
-        break_even = self._config.break_even(sum(sizes))
-        chunks = {
-            sequence: self._chunk(sequence, size, break_even)
-            for sequence, size in zip(active, sizes, strict=True)
-            if size
-        }
-        return Step(self._cache.take_copies(), chunks)
+        try:
+            active, admissions = self._make_room(), (self.waiting.admissions, self.preemptions)
+            self._admission.run()
+            if admissions != (self.waiting.admissions, self.preemptions):
+                active = self._make_room()
+        except _StepIsRunningError:
+            return None
+        step = self._planner.plan(active, ahead=self._is_ahead)
+        self.waiting.steps += bool(step or not running)
+        return step
 
-    def schedule_ahead(self, step: Step) -> Step | None:
-        """Plans the next step while `step` runs, if both are pure decode steps."""
-        if not self._cache.can_rewind:
-            return None
-        self._free_ended(busy=step.chunks)
-        if self._admission.may_admit():
-            return None
-        break_even, chunks = self._config.break_even(len(self.running)), {}
-        for sequence, allocation in self.running.items():
-            chunk = step.chunks.get(sequence)
-            if not (
-                chunk and sequence.num_output_tokens and len(chunk.tokens) == chunk.logits == 1
-            ):
-                return None
-            if sequence.ended or chunk.end + 1 == sequence.max_length:
-                continue
-            if len(self._draft(sequence, break_even)) or not allocation.grow(chunk.end + 1):
-                return None
-            chunks[sequence] = self._cache.chunk(allocation, _PLACEHOLDER, chunk.end, 1)
-        self.waiting.steps += 1
-        return Step(self._cache.take_copies(), chunks) if chunks else None
+    def take_repeats(self) -> dict[Sequence, Logits]:
+        """The admitted prompts that need no chunk, since their KV and last logits are cached."""
+        ready = [each for each in self._first_logits if each not in self._loading]
+        repeats = {each: self._first_logits.pop(each) for each in ready}
+        return {each: repeats[each] for each in ready if each.num_computed_tokens == each.length}
 
     def append(self, sequence: Sequence, sampled: SampledToken) -> FinishReason | None:
         self.generated_tokens += 1
         if reason := sequence.append(sampled):
             self.end(sequence)
-        elif self._max_draft_tokens:
-            sequence.proposer.observe(sequence.tokens)
+        else:
+            self._planner.observe(sequence, len(self.running))
         return reason
 
-    def advance(self, sequence: Sequence, result: SequenceResult) -> None:
+    def advance(self, sequence: Sequence, chunk: Chunk, result: SequenceResult) -> None:
         """Records computed tokens. Append the sampled ones first: accepted drafts have KV."""
-        self.accepted_tokens += len(result.samples[1:])
-        sequence.num_computed_tokens = result.num_computed_tokens
-        self.running[sequence].advance(sequence.tokens[: sequence.num_computed_tokens])
+        if chunk.logits > 1 and result.samples:
+            self.drafted_tokens += chunk.logits - 1
+            self.accepted_tokens += len(result.samples) - 1
+        if result.as_expected:
+            sequence.num_computed_tokens = result.num_computed_tokens
+        else:
+            sequence.resume_at(result.num_computed_tokens)
+        self.running[sequence].advance(sequence.tokens[: result.num_computed_tokens])
+
+    def skip(self, sequence: Sequence) -> None:
+        """Records that the sequence's chunk was void."""
+        self.running[sequence].take_back(sequence.num_computed_tokens)
 
     def prompt_done(self, sequence: Sequence, logits: Logits) -> list[Sequence]:
-        """Caches the prompt and forks it. Returns the sequences that sample from its logits."""
+        """Caches the prompt and forks it. Returns the forks, which sample from its logits too."""
         allocation = self.running[sequence]
         self._cache.prompt_done(allocation, sequence.tokens)
-        if logits is not sequence.first_logits:
+        if allocation.length < sequence.length:
             self._logits_cache.put(sequence, logits)
-        sequence.first_logits = None
         forks = _take_forks(sequence)
         for fork in forks:
             fork.in_stats = True
             forked = self._admission.has_place and self._cache.fork(allocation, sequence.length)
             if forked:
-                self.running[fork], fork.num_computed_tokens = forked, sequence.length
+                self.running[fork] = forked
+                fork.resume_at(sequence.length)
             else:
                 self.waiting.requeue(fork)
-        return [sequence, *forks]
+        return forks
 
     def _free_ended(self, busy: Container[Sequence]) -> None:
         for sequence in [each for each in self.running if each.ended and each not in busy]:
@@ -181,24 +175,31 @@ class Scheduler:
             self._cache.finish(allocation, sequence.tokens[: sequence.num_computed_tokens])
         self._loading.discard(sequence)
         self._failed.discard(sequence)
+        self._first_logits.pop(sequence, None)
 
-    def _make_room(self) -> set[Sequence]:
+    def _make_room(self) -> dict[Sequence, KVAllocation]:
         """Grows each allocation. When pages run out, whoever holds the most places loses one.
 
-        Returns the sequences that skip this step, because a fetch holds the pages they need.
+        Returns the sequences that can run. One skips this step if a fetch holds the pages it needs.
         """
-        stalled = set()
+        active = {}
         for sequence, allocation in list(self.running.items()):
-            if sequence in self._loading:
+            length = sequence.scheduled_length
+            if sequence.ended or length == sequence.max_length or sequence in self._loading:
                 continue
-            while sequence in self.running and not allocation.grow(sequence.length):
-                if self._cache.is_fetching:
-                    stalled.add(sequence)
+            while sequence in self.running:
+                if allocation.grow(length):
+                    active[sequence] = allocation
                     break
-                self._preempt(Shares(self.running).newest_of_largest())
-        return stalled
+                if self._cache.is_fetching:
+                    break
+                self._preempt(victim := Shares(self.running).newest_of_largest())
+                active.pop(victim, None)
+        return active
 
     def _preempt(self, sequence: Sequence) -> None:
+        if self._is_ahead:
+            raise _StepIsRunningError
         self.preemptions += 1
         self._free(sequence)
         self.waiting.requeue(sequence)
@@ -218,7 +219,9 @@ class Scheduler:
             return sequence.ended
         self.waiting.admit(sequence)
         self.running[sequence] = allocation
-        sequence.num_computed_tokens, sequence.first_logits = 0, logits
+        sequence.resume_at(0)
+        if logits is not None:
+            self._first_logits[sequence] = logits
         if self._cache.ready(allocation):
             self._start(sequence)
         else:
@@ -231,34 +234,17 @@ class Scheduler:
             self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:
-        sequence.num_computed_tokens = self.running[sequence].length
-        if not sequence.in_stats:
-            sequence.in_stats = True
-            sequence.cached_tokens = min(sequence.num_computed_tokens, sequence.reuse.max_cached)
-            if not sequence.reuse.pin:  # Warming a pin is nobody's miss.
-                self.prompt_tokens += sequence.prompt_tokens
-                self.cached_tokens += sequence.cached_tokens
-
-    def _chunk(self, sequence: Sequence, size: int, break_even: float) -> Chunk:
-        allocation, start = self.running[sequence], sequence.num_computed_tokens
-        if sequence.num_output_tokens and sequence.pending == 1:
-            draft = self._draft(sequence, break_even)
-            if len(draft) and allocation.grow(sequence.length + len(draft)):
-                draft = draft[: allocation.stop_at(start) - sequence.length]
-                self.drafted_tokens += len(draft)
-                tokens = np.concatenate([sequence.tokens[start:], draft])
-                return self._cache.chunk(allocation, tokens, start, len(tokens))
-        end = min(start + size, allocation.stop_at(start))
-        wants_logits = end == sequence.length
-        return self._cache.chunk(allocation, sequence.tokens[start:end], start, int(wants_logits))
-
-    def _draft(self, sequence: Sequence, break_even: float) -> Tokens:
-        proposer, tokens = sequence.proposer, sequence.tokens
-        if self._max_draft_tokens and sequence.keeps_prompt and proposer.needs_tree_lookup:
-            after = self._cache.continuation(self.running[sequence], tokens, _CONTINUATION_TOKENS)
-            proposer.follow(after, sequence.num_output_tokens)
-        room = sequence.max_length - sequence.length - 1
-        return proposer.draft(min(self._max_draft_tokens, room), break_even)
+        allocation = self.running[sequence]
+        sequence.resume_at(allocation.length)
+        if sequence.in_stats:
+            return
+        sequence.in_stats = True
+        sequence.cached_tokens = min(allocation.length, sequence.reuse.max_cached)
+        if not sequence.reuse.pin:  # Warming a pin is nobody's miss.
+            self.prompt_tokens += sequence.prompt_tokens
+            self.cached_tokens += sequence.cached_tokens
+        if sequence.num_output_tokens and allocation.length == sequence.prompt_tokens:
+            self._cache.prompt_done(allocation, sequence.tokens[:-1])  # It was answered on arrival.
 
 
 def _take_forks(sequence: Sequence) -> list[Sequence]:

@@ -4,11 +4,12 @@ from typing import Literal, Self
 
 import numpy as np
 
-from ace_kernels.sampling.top_k_top_p import Logits
+from ace_kernels import Chunk
+from ace_kernels.sampling import Draw, Logits, sample
 from bus.cache import Flow
 from workers.engine.cache.prefix_cache import Tokens
 from workers.engine.cache.reuse_limits import ReuseLimits
-from workers.engine.sampling.sampler import SampledToken, Sampler
+from workers.engine.sampling.sampler import SampledToken, Sampler, empty_masks
 from workers.engine.scheduling.proposer import DraftProposer
 
 FinishReason = Literal["stop", "length"]
@@ -35,10 +36,11 @@ class Sequence:
         self.prompt_tokens = self.length = len(prompt)
         self.max_length = len(prompt) + max_tokens
         self.num_computed_tokens = 0
+        # What those two will be, if every step that has been launched goes as expected.
+        self.scheduled_length = self.length
+        self.num_scheduled_tokens = 0
         self.cached_tokens = 0  # set at first admission: resuming after preemption is no hit
         self.in_stats = False
-        self.first_logits: Logits | None = None  # from the logits cache, for a repeated prompt
-        self.first_token: SampledToken | None = None  # sampled from those logits on arrival
         self.ended = False
         self._end_tokens = end_tokens
         self._buffer = np.empty(self.max_length, np.int32)
@@ -54,21 +56,44 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """The tokens to compute before the next can be sampled. One, while decoding."""
-        return self.length - self.num_computed_tokens
+        """The tokens to schedule before the next can be sampled. One, while decoding."""
+        return self.scheduled_length - self.num_scheduled_tokens
 
     @property
     def keeps_prompt(self) -> bool:
         return self.reuse.limit >= self.prompt_tokens
 
-    @property
-    def first_token_is_last(self) -> bool:
-        """Whether the first token also ends the reply. If so, it is sent only after admission,
-        so that the hit is recorded."""
-        sampled = self.first_token
-        return (
-            sampled is None or self.stops_at(sampled) or self.max_length == self.prompt_tokens + 1
-        )
+    def resume_at(self, num_computed_tokens: int) -> None:
+        """Schedules from there on, whatever has been launched."""
+        self.num_scheduled_tokens = self.num_computed_tokens = num_computed_tokens
+        self.scheduled_length = self.length
+
+    def schedule(self, end: int, draft: Tokens | None = None) -> Tokens:
+        """Takes the next tokens up to `end`, and then the draft, for a chunk of their own.
+
+        One that the running step has yet to sample has no meaning until the runner fills it in.
+        """
+        start, samples = self.num_scheduled_tokens, end == self.scheduled_length
+        if draft is not None:
+            self._buffer[end : end + len(draft)] = draft  # where penalties will look for it
+            end += len(draft)
+        self.num_scheduled_tokens = end
+        if samples:
+            self.scheduled_length = end + 1
+        return self._buffer[start:end].copy()
+
+    def draw(self, chunk: Chunk) -> Draw:
+        last = chunk.end - chunk.logits
+        latest, outputs = chunk.tokens[-chunk.logits :], last + 1 - self.prompt_tokens
+        return self.sampler.draw(self._buffer[:last], latest, outputs)
+
+    def sample_from(self, logits: Logits) -> SampledToken | None:
+        """Samples the next token on the host, from logits that another sequence's step gave."""
+        sampler, masks = self.sampler, None
+        if sampler.rules.masked:
+            sampler.fill_masks(masks := empty_masks(1, len(logits)), [])
+        draw = sampler.draw(self.tokens[:-1], self.tokens[-1:], self.num_output_tokens)
+        return sampler.take(sample(logits[None], [draw], masks), 0)
 
     def stops_at(self, sampled: SampledToken) -> bool:
         return sampled.ends or sampled.token in self._end_tokens
@@ -76,6 +101,7 @@ class Sequence:
     def append(self, sampled: SampledToken) -> FinishReason | None:
         self._buffer[self.length] = sampled.token
         self.length += 1
+        self.scheduled_length = max(self.scheduled_length, self.length)
         if self.stops_at(sampled):
             return "stop"
         return "length" if self.length == self.max_length else None

@@ -10,9 +10,15 @@ from workers.engine.scheduling.sequence import Sequence
 def awaits_shared_prefix(
     sequence: Sequence, running: dict[Sequence, KVAllocation], cache: PrefixCache
 ) -> bool:
-    """Whether another request is prefilling a page or more that this one could then reuse."""
+    """Whether another request is about to store KV that this one could then reuse.
+
+    It is prefilling a page or more of this prompt. Or this is its next turn, and it has ended but
+    is still in the running step.
+    """
     for earlier, allocation in running.items():
         if earlier.num_computed_tokens >= earlier.prompt_tokens:
+            if earlier.ended and _shared_tokens(sequence, earlier) == earlier.prompt_tokens:
+                return True
             continue
         shared = _shared_tokens(sequence, earlier)
         if shared - cache.reusable(sequence.tokens, sequence.reuse) >= PAGE_TOKENS:

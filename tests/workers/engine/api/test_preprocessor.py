@@ -60,7 +60,7 @@ class Scripted:
         for token in [*self.vocabulary.tokenizer.encode(text).ids, 2]:
             logits = np.zeros(VOCAB_SIZE, np.float32)
             logits[token] = 1
-            if (sampled := choice.sequence.sampler.sampled(logits)).token != token:
+            if (sampled := choice.sequence.sample_from(logits)).token != token:
                 return None
             deltas.append(choice.read(sampled, choice.sequence.append(sampled)))
             if deltas[-1].finish_reason:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from bus.cache import Flow
-from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, POISON, Bench, words
+from tests.workers.engine.bench import EVERYTHING, KINDS, POISON, Bench, words
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.errors import RequestError
 from workers.engine.scheduling.config import chunk_sizes
@@ -207,17 +207,3 @@ async def test_a_repeat_is_computed_for_another_tenant_a_lower_reuse_limit_or_af
         bench.cache.flush(None)
     job = await bench.run(words(1, 50), reuse=reuse or EVERYTHING)
     assert bench.model.computed == 100 - job.cached >= 80
-
-
-async def test_the_next_decode_is_planned_while_this_one_runs_and_stops_at_an_end_token():
-    bench = Bench(pages=16)
-    stops = bench.submit([COUNTING[0]], 50, ends={COUNTING[20]})
-    goes_on = bench.submit(words(2, 5), 50)
-    planned = []
-    schedule = bench.scheduler.schedule
-    bench.scheduler.schedule = lambda: planned.append(None) or schedule()
-    await bench.finish()
-    assert stops.reply == list(COUNTING[1:21])
-    assert goes_on.is_right
-    assert bench.model.computed == 1 + 19 + 5 + 49
-    assert len(planned) <= 3
