@@ -15,7 +15,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ace_kernels import FULL, AttentionShape
+from ace_kernels import FULL
 from ace_kernels.gpu.backend import TritonBackend
 from ace_kernels.gpu.stream import Recorder, Stream
 from workers.engine.gpu_check.shapes import REAL
@@ -37,7 +37,7 @@ class StandInStream(Stream):
     """A step starts once the last has ended and the host has queued all of it."""
 
     def __init__(self, vocab_size: int) -> None:
-        super().__init__("cpu")
+        super().__init__("meta")
         self.gaps: list[tuple[float, float]] = []  # When each step began, and the idle time before.
         self._words = random_words(1 << 20, vocab_size)
         self._random = np.random.default_rng(0)
@@ -51,9 +51,9 @@ class StandInStream(Stream):
         return record
 
     def download(self, sources: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
-        results, first = sources[0].numpy(), self._random.integers(len(self._words) // 2)
-        results[:] = self._words[first : first + len(results)]
-        return super().download(sources)
+        first = self._random.integers(len(self._words) // 2)
+        tokens = torch.from_numpy(self._words[first : first + len(sources[0])])
+        return super().download([tokens, *(torch.zeros(each.shape) for each in sources[1:])])
 
     def mark(self) -> Callable[[], None]:
         began = max(time.monotonic(), self._busy_until)
@@ -63,12 +63,10 @@ class StandInStream(Stream):
 
 
 def stand_in_model(vocab_size: int) -> tuple[Model, StandInStream]:
-    """It has one narrow layer. From here on, this process launches no Triton kernel."""
+    """It has the heads of Llama 8B. From here on, this process launches no Triton kernel."""
     triton.JITFunction.run = lambda *_, **__: None
     torch.set_num_threads(1)
-    backend = TritonBackend(torch.float32, "cpu", graphs=True)
+    backend = TritonBackend(torch.bfloat16, "meta", graphs=True)
     backend.stream = stream = StandInStream(vocab_size)
-    heads = AttentionShape(layers=1, heads=4, kv_heads=1, head_dim=16)
-    narrow = miniature(REAL["Llama 8B"]).with_layers((FULL,))
-    config = replace(narrow, vocab_size=vocab_size, shapes={FULL: heads})
+    config = replace(miniature(REAL["Llama 8B"]).with_layers((FULL,)), vocab_size=vocab_size)
     return Model(config, RandomTensors(), backend), stream

@@ -17,7 +17,7 @@ from workers.engine.tools.call_format import ToolCallDelta
 from workers.engine.tools.parser import ToolCallParser
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     """What one token added to one choice."""
 

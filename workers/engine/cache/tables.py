@@ -28,7 +28,7 @@ class StepSetup:
     copies: list[tuple[str, int, int]] = field(default_factory=list)  # pool, page, its copy
 
     def before_writing(self, refs: PageRefs, pages: Pages) -> None:
-        self.fence = max(self.fence, int(refs.pool.fences[pages].max()))
+        self.fence = max(self.fence, *map(refs.pool.fences.item, pages.tolist()))
 
 
 class PageTable:

@@ -14,6 +14,8 @@ class StopStrings:
 
     def add(self, text: str, num_tokens: int, *, flush: bool = False) -> str:
         """The text that is now safe to send. `num_tokens` is the length of the reply so far."""
+        if not self._stops:
+            return text
         text = self._withheld + text
         stops = self._stops if num_tokens > self._min_tokens else ()
         found = [(text.index(stop), stop) for stop in stops if stop in text]

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from ace_kernels.reference import ReferenceBackend
+from tests.workers.engine.model_bench import ModelBench
 from tests.workers.engine.models.tiny import save_chat_model
+from tests.workers.engine.test_overlap import NoRepeats
 from workers.engine.models import Model, read_config
 from workers.engine.models.checkpoint import Checkpoint
+from workers.engine.models.sampling_check import checked_steps
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
@@ -49,3 +52,47 @@ def test_a_model_runs_through_the_triton_kernels(tmp_path, family):
     folder = save_chat_model(tmp_path, family, num_key_value_heads=1, **SETTINGS[family])
     actual = list(logits(folder, TritonBackend(torch.float32, "cpu", graphs=True)))
     torch.testing.assert_close(actual, list(logits(folder, ReferenceBackend())), atol=5e-5, rtol=0)
+
+
+class TritonBench(ModelBench):
+    def steps_for(self, model, pools, queued):
+        steps = checked_steps(model, pools)
+        assert steps.queued == queued, model.backend
+        return steps
+
+
+def small_model(folder, backend):
+    settings = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = save_chat_model(folder, "llama", **settings)
+    return Model(read_config(folder), Checkpoint(folder), backend)
+
+
+async def test_the_engine_gives_the_same_replies_through_the_triton_kernels(tmp_path):
+    from ace_kernels.gpu.backend import TritonBackend
+
+    async def replies(backend, queued):
+        bench = TritonBench(small_model(tmp_path, backend), 256, {}, queued=queued)
+        sampled = {"temperature": 0.8, "top_p": 0.9, "seed": 1, "frequency_penalty": 1}
+        jobs = [bench.submit([3] * 14, 5, grammar=NoRepeats(4)), bench.submit([4], 6, **sampled)]
+        await bench.finish()
+        return [job.reply for job in jobs]
+
+    expected = await replies(ReferenceBackend(), queued=False)
+    assert await replies(TritonBackend(torch.float32, "cpu", graphs=True), queued=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "problem"),
+    [
+        ("gpu.draws._BELOW_ONE", 0.0, "disagrees with the reference"),
+        ("gpu.draws.kernels.report_tokens", None, "failed with TypeError"),
+    ],
+)
+def test_faulty_sampling_falls_back_to_the_host(tmp_path, monkeypatch, target, fault, problem):
+    from ace_kernels.gpu.backend import TritonBackend
+
+    monkeypatch.setattr(f"ace_kernels.{target}", fault)
+    model = small_model(tmp_path, TritonBackend(torch.float32, "cpu"))
+    assert not checked_steps(model, model.new_pools({"full": 16})).queued
+    assert model.backend.startswith("Triton")
+    assert f"a slower fallback: sampling on the device {problem}" in model.backend

@@ -29,6 +29,11 @@ SCHEMA = {
 }
 
 
+def allowed_by(matcher):
+    (mask,) = matcher.masks([])
+    return np.unpackbits(mask.view(np.uint8), bitorder="little")
+
+
 def xml(name="f", **values):
     inner = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
@@ -100,7 +105,7 @@ def compile_call(vocabulary):
 def accepts(matcher, vocabulary, text):
     ended = False
     for token in vocabulary.tokenizer.encode(text, add_special_tokens=False).ids:
-        if not matcher.allowed()[token]:
+        if not allowed_by(matcher)[token]:
             return False
         ended = matcher.advance(token)
     return ended
@@ -134,7 +139,7 @@ def test_what_the_grammar_allows_parses_into_valid_arguments(compile_call, vocab
     for seed in range(10):
         random, matcher, tokens = np.random.default_rng(seed), compile_call(schema), []
         while not tokens or not matcher.advance(tokens[-1]):
-            tokens.append(int(random.choice(np.flatnonzero(matcher.allowed()))))
+            tokens.append(int(random.choice(np.flatnonzero(allowed_by(matcher)))))
         _, [(_, arguments)] = parsed([vocabulary.tokenizer.decode(tokens)])
         jsonschema.validate(arguments, schema)
 
