@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ace_kernels import Pools
+from ace_kernels.reference import relative_error
 from ace_kernels.sampling import Draw, Masks, Rules, Samples, SamplingParams, sample
 from ace_kernels.steps import Steps, sampled_in
 from workers.engine.models.model import Model
-from workers.engine.models.self_check import relative_error
 
 _PENALTIES = SamplingParams(0, presence_penalty=30, frequency_penalty=30, repetition_penalty=1.5)
 # Each case's rules and draft. In the first, the biases and penalties make the draft partly right.
