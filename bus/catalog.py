@@ -197,4 +197,5 @@ class Catalog(Struct, frozen=True, kw_only=True):
     destinations: tuple[Destination, ...] = ()
     draining: tuple[str, ...] = ()  # endpoint URLs
     placements: tuple[Placement, ...] = ()
+    hash_end_users: bool = False
     token_digests: tuple[str, ...] = ()  # of the API tokens, each of which may read /metrics

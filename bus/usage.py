@@ -37,6 +37,8 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     ttft_ms: float | None = None
     duration_ms: float = 0.0
     user_agent: str = ""
+    end_user: str | None = None  # personal data, unless it is a hash: see `bus.end_users`
+    client_request_id: str | None = None
     cost: int | None = None  # in the units of `bus.money`. None: its alias had no price
     saved: int = 0  # how much more it would have cost with nothing cached
     tenant_id: int = 0  # this and `gateway` say which `bus.spending.DayTotal` it adds to

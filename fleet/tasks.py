@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 import msgspec
 from celery import shared_task
@@ -15,6 +16,7 @@ from bus.catalog import DevKey
 from bus.link import BusError
 from fleet.planner import runner
 from fleet.playground import samples
+from fleet.usage.end_users import hash_stored_names
 from fleet.usage.retention import prune
 from fleet.usage.store import store_waiting_usage
 from fleet.webhooks.delivery import send_due_messages
@@ -24,11 +26,13 @@ SCHEDULE = {
     "fleet.store_usage": 1.0,
     "fleet.run_plans": 1.0,
     "fleet.send_webhooks": 1.0,
+    "fleet.hash_end_users": 5.0,
     "fleet.prune_usage": 60.0,
 }
 
 _storing = threading.Lock()
 _sending = threading.Lock()
+_hashing = threading.Lock()
 _database_away = threading.Event()  # so that an outage is logged once, and not each second
 
 log = logging.getLogger(__name__)
@@ -72,15 +76,25 @@ def run_plans() -> None:
 
 @shared_task(name="fleet.send_webhooks")
 def send_webhooks() -> None:
-    if not _sending.acquire(blocking=False):
-        return  # a receiver is slow, and its message must not go twice
+    _run_alone(_sending, lambda: send_due_messages(time.time()))
+
+
+@shared_task(name="fleet.hash_end_users")
+def hash_end_users() -> None:
+    _run_alone(_hashing, hash_stored_names)
+
+
+def _run_alone(running: threading.Lock, work: Callable[[], None]) -> None:
+    """Does nothing while an earlier run is still at the work."""
+    if not running.acquire(blocking=False):
+        return
     try:
-        send_due_messages(time.time())
+        work()
     except DatabaseError as error:
         connection.close()
-        log.debug("Webhooks wait for the database: %s", error)
+        log.debug("A task waits for the database: %s", error)
     finally:
-        _sending.release()
+        running.release()
 
 
 @worker_shutting_down.connect

@@ -18,7 +18,7 @@ from gateway.dialects.dialect import CHAT
 from gateway.errors import BadRequest
 from gateway.limits.uploads import QUICK_BODY_BYTES
 from gateway.prompt import sessions
-from gateway.prompt.end_users import end_user_hash
+from gateway.prompt.end_users import end_user_hash, end_user_in
 from gateway.prompt.fields import Fields, parse, raw, read
 from gateway.prompt.json_limits import MAX_VALUES, is_light
 from gateway.prompt.repairs import repaired
@@ -64,6 +64,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True, weakref=True):
     reusable_segments: int  # the head of the prompt that the key's skills let an engine reuse
     salt: str
     flow: Flow
+    end_user: str
     session: Hold | None
     pin: Hold | None = None
     only_endpoint: str = ""  # a grant may name the one endpoint to use
@@ -152,7 +153,8 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
         prompt = segment(key.tenant, api.route, fields)
     reusable = reusable_segments(prompt, key.skills)
     salt, session = _tenant_salt(secret, head.tenant.namespace), None
-    flow = Flow(key.priority, key.tenant, key.id, end_user_hash(api.end_user, head.headers, salt))
+    end_user = api.end_user or end_user_in(head.headers)
+    flow = Flow(key.priority, key.tenant, key.id, end_user_hash(end_user, salt))
     if api.session and reusable:
         session = Hold(sessions.hold_name(salt, api.session), sessions.IDLE_SECONDS)
     if clients_salt := read(fields, "cache_salt", str):
@@ -168,6 +170,7 @@ def parse_request(head: RequestHead, api: ClientApi, model: str, secret: Secret)
         reusable_segments=reusable,
         salt=salt,
         flow=flow,
+        end_user=end_user,
         session=session,
     )
     return _apply_grant(request, head.grant) if head.grant else request

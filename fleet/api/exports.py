@@ -19,7 +19,7 @@ from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
 class UsageExport(APIView):
     @extend_schema(parameters=[BreakdownQuery], responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
-        """A row for each alias, endpoint, tenant or key, and each step of the window."""
+        """A row for each alias, endpoint, tenant, key or end user, and each step of the window."""
         query = validated(BreakdownQuery(data=request.query_params))
         return _download("usage.csv", usage_rows(query.report(), query.validated_data["by"]))
 

@@ -8,6 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from fleet.api.base import published
 from fleet.catalog.publish import config_transaction
 from fleet.models import UsageSettings
 from fleet.serializers.fields import validated
@@ -24,7 +25,7 @@ from fleet.serializers.usage import (
 class UsageView(APIView):
     @extend_schema(parameters=[ScopeQuery], responses=UsageSerializer)
     def get(self, request: Request) -> Response:
-        """Totals and a series, for the fleet or for one alias, endpoint, tenant or key."""
+        """Totals and a series, for the fleet or one alias, endpoint, tenant, key or end user."""
         query = validated(ScopeQuery(data=request.query_params))
         return Response(UsageSerializer(query.report().history(query.scope())).data)
 
@@ -39,7 +40,7 @@ class BreakdownView(APIView):
 
     @extend_schema(parameters=[BreakdownQuery], responses=UsageMemberSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """Every alias, endpoint, tenant or key that had requests, most prompt tokens first."""
+        """Every member of a dimension that had requests, most prompt tokens first."""
         query = validated(BreakdownPageQuery(data=request.query_params))
         report, dimension, pages = query.report(), query.validated_data["by"], MemberPages()
         ranking: Any = report.ranking(dimension)
@@ -57,4 +58,5 @@ class UsageSettingsView(APIView):
         with config_transaction():
             change = validated(UsageSettingsSerializer(UsageSettings.locked(), request.data))
             change.save()
-        return Response(change.data)
+        response = Response(change.data)
+        return published(response) if "hash_end_users" in change.validated_data else response

@@ -15,7 +15,7 @@ _BOOKKEEPING = {
     *("id", "created_at", "made_by_up", "placed_on", "resolved", "hint", "ref", "last_login")
 }
 _BOOKKEEPING |= {"last_replicas", "namespace"}
-_BOOKKEEPING |= {"last_delivery"}
+_BOOKKEEPING |= {"last_delivery", "is_all_hashed"}
 _PIN_TEXT = {"encrypted_prefix", "fingerprint"}  # large, and it never changes
 _UNUSED = {"date_joined", "is_active", "is_staff", "is_superuser"}
 _SECRET_WORDS = {"digest", "encrypted", "password", "secret"}

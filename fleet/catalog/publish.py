@@ -65,6 +65,7 @@ def build_catalog(version: str = "") -> wire.Catalog:
         destinations=tuple(map(_destination, destinations.order_by("id"))),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
         placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
+        hash_end_users=models.UsageSettings.current().hash_end_users,
         token_digests=token_digests(),
     )
 

@@ -422,6 +422,42 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.AddField(
+            model_name="requestrecord",
+            name="client_request_id",
+            field=models.CharField(max_length=300, null=True),
+        ),
+        migrations.AddField(
+            model_name="requestrecord",
+            name="end_user",
+            field=models.CharField(max_length=300, null=True),
+        ),
+        migrations.AddField(
+            model_name="usagesettings",
+            name="hash_end_users",
+            field=models.BooleanField(default=False),
+        ),
+        migrations.AddField(
+            model_name="usagesettings",
+            name="is_all_hashed",
+            field=models.BooleanField(default=False),
+        ),
+        migrations.AddIndex(
+            model_name="requestrecord",
+            index=models.Index(
+                condition=models.Q(("end_user__isnull", False)),
+                fields=["end_user", "at"],
+                name="request_by_end_user",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="requestrecord",
+            index=models.Index(
+                condition=models.Q(("client_request_id__isnull", False)),
+                fields=["client_request_id", "at"],
+                name="request_by_client_request_id",
+            ),
+        ),
+        migrations.AddField(
             model_name="destination",
             name="encrypted_headers",
             field=models.TextField(blank=True, default=""),

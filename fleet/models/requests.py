@@ -1,8 +1,9 @@
-"""The request log, the tally of its misses, and the observer's saved state. None holds text."""
+"""The request log, the tally of its misses, and the observer's saved state: no prompt text."""
 
 from django.db import models
 
 _FILTERED = ("dev_key", "tenant", "model_alias", "endpoint", "status", "miss_reason")
+_OFTEN_NULL = ("error_code", "replica", "end_user", "client_request_id")
 
 
 class RequestRecord(models.Model):
@@ -34,6 +35,8 @@ class RequestRecord(models.Model):
     error_code = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "served"
     replica = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is an outside engine
     error_detail = models.CharField(max_length=300, null=True)  # noqa: DJ001 - as `error_code`
+    end_user = models.CharField(max_length=300, null=True)  # noqa: DJ001 - null is "not given"
+    client_request_id = models.CharField(max_length=300, null=True)  # noqa: DJ001 - as `end_user`
     cost = models.BigIntegerField(null=True)  # as in bus.usage.UsageRecord
     saved = models.BigIntegerField(default=0)
 
@@ -45,15 +48,13 @@ class RequestRecord(models.Model):
         indexes = (
             *(models.Index(fields=[name, "at"], name=f"request_by_{name}") for name in _FILTERED),
             models.Index(fields=["dev_key", "miss_reason", "at"], name="request_by_key_and_reason"),
-            models.Index(
-                fields=["error_code", "at"],
-                name="request_by_error_code",
-                condition=models.Q(error_code__isnull=False),
-            ),
-            models.Index(
-                fields=["replica", "at"],
-                name="request_by_replica",
-                condition=models.Q(replica__isnull=False),
+            *(
+                models.Index(
+                    fields=[name, "at"],
+                    name=f"request_by_{name}",
+                    condition=models.Q(**{f"{name}__isnull": False}),
+                )
+                for name in _OFTEN_NULL
             ),
         )
 

@@ -78,6 +78,8 @@ class UsageSettings(models.Model):
     currency = models.CharField(max_length=8, default="$")
     kv_bytes_per_token = models.PositiveBigIntegerField(null=True, blank=True)
     retention_days = models.PositiveIntegerField(default=30)
+    hash_end_users = models.BooleanField(default=False)
+    is_all_hashed = models.BooleanField(default=False)  # no name is left from before that
 
     class Meta:
         verbose_name = "usage settings"

@@ -38,9 +38,15 @@ _SETTINGS = (
     forms.Input(
         "retention_days",
         "Days to keep requests",
-        "Older ones leave the log for good. Their sums stay.",
+        "Older ones leave the log for good. Their sums stay, except those by end user.",
         "number",
         required=True,
+    ),
+    forms.Input(
+        "hash_end_users",
+        "Keep only a hash of each end user",
+        "Their names are personal data. A filter by name still finds their requests.",
+        "checkbox",
     ),
 )
 
@@ -103,8 +109,11 @@ class SettingsPage(FormPage):
         older = RequestRecord.objects.filter(at__lt=timezone.now() - timedelta(days=days))
         if days < target.retention_days and older.exists():
             return [f"The log has requests from over {days} days ago. They will be deleted."]
+        if change.get("hash_end_users") and RequestRecord.objects.exclude(end_user=None).exists():
+            return ["The names of past end users will be replaced too. That cannot be undone."]
         return []
 
     def saved(self, target: UsageSettings, serializer: Strict) -> HttpResponse:
-        announce(self.request, "Saved the price and retention.", in_catalog=False)
+        in_catalog = "hash_end_users" in serializer.validated_data
+        announce(self.request, "Saved the price and retention.", in_catalog)
         return redirect("overview")

@@ -141,6 +141,7 @@ def open_webui(to: Connection) -> str:
         "OPENAI_API_KEY": to.secret,
         "DEFAULT_MODELS": to.model,
         "ENABLE_OLLAMA_API": "false",
+        "ENABLE_FORWARD_USER_INFO_HEADERS": "true",
     }
     return _command(variables, "open-webui serve")
 

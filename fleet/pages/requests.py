@@ -1,6 +1,7 @@
 """The request log, and each request's page: what it reused, where it went, why it missed."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -9,6 +10,7 @@ from rest_framework.exceptions import NotFound
 from bus.grant import COMPARISON_PREFIX
 from bus.misses import Span
 from bus.usage import HUNG_UP
+from fleet.access.visibility import visible_to
 from fleet.misses import wording
 from fleet.misses.causes import ranked
 from fleet.misses.explanation import explanation_of
@@ -32,7 +34,11 @@ _STATES = {
 
 
 def index(request: HttpRequest) -> HttpResponse:
-    if wanted := request.GET.get("id", "").strip().replace("/", "").replace("\0", ""):
+    typed_id = request.GET.get("id", "").strip().replace("\0", "")
+    records = visible_to(request.user).rows(RequestRecord.objects.all())
+    if typed_id and records.filter(client_request_id=typed_id).exists():
+        return redirect(f"{request.path}?{urlencode({'client_request_id': typed_id})}")
+    if wanted := typed_id.replace("/", ""):
         return redirect("request", wanted)
     query = LogQuery(data=request.GET)
     try:

@@ -10,6 +10,7 @@ from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
 from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL, Name
 from fleet.serializers.money import StoredMoney
+from fleet.serializers.usage import EndUser
 from fleet.usage.request_log import FILTERS, Cursor, LogPage, read_log, url_of
 from gateway.upstream.url import without_secrets
 
@@ -92,6 +93,8 @@ class LogQuery(serializers.Serializer[Any]):
     status = serializers.IntegerField(required=False, min_value=100, max_value=599)
     miss_reason = serializers.ChoiceField((*get_args(Reason), NO_MISS), required=False)
     error_code = serializers.CharField(required=False, max_length=300)
+    end_user = EndUser()
+    client_request_id = serializers.CharField(required=False, max_length=300)
     before = serializers.DateTimeField(required=False)
     cursor = serializers.CharField(required=False)
     limit = serializers.IntegerField(required=False, min_value=1)

@@ -7,9 +7,20 @@ from typing import Any
 from rest_framework import serializers
 
 from fleet.serializers.fields import Limit, Name, Strict
+from fleet.usage.end_users import as_stored
 from fleet.usage.reports import Report
 from fleet.usage.request_log import replica_at
 from fleet.usage.windows import DIMENSIONS, FLEET, WINDOWS, Scope
+
+
+class EndUser(Name):
+    """A name, or its hash. Where only hashes are stored, a name is looked for as its hash."""
+
+    def __init__(self) -> None:
+        super().__init__(max_length=300, required=False, help_text="A name, or its hash.")
+
+    def to_internal_value(self, data: Any) -> str:
+        return as_stored(super().to_internal_value(data))
 
 
 class WindowQuery(Strict):
@@ -24,6 +35,7 @@ class ScopeQuery(WindowQuery):
     endpoint = Name(max_length=300, required=False, help_text="A URL, or a replica's name.")
     tenant = Name(max_length=300, required=False)
     dev_key = serializers.IntegerField(min_value=0, max_value=2**40, required=False)
+    end_user = EndUser()
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         given = [name for name in DIMENSIONS if name in attrs]
@@ -102,6 +114,12 @@ class UsageSettingsSerializer(Strict):
     currency = Name(max_length=8, required=False)
     kv_bytes_per_token = Limit()
     retention_days = serializers.IntegerField(min_value=1, max_value=400, required=False)
+    hash_end_users = serializers.BooleanField(
+        required=False, help_text="Stores a keyed hash in place of each name, also of past ones."
+    )
+
+    def update(self, instance: Any, validated_data: dict[str, Any]) -> Any:
+        return super().update(instance, validated_data | {"is_all_hashed": False})
 
     def validate_price_per_million_tokens(self, price: float | None) -> float | None:
         if price is not None and math.isnan(price):

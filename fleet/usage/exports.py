@@ -35,7 +35,8 @@ _REQUEST_COLUMNS = (
     *("queue_ms", "error_code", "error_detail", "replica", "tokens_estimated", "count"),
     "dev_key_name",
 )
-_MONEY_COLUMNS = ("cost", "saved")  # these come last, and are written with every digit
+_MONEY_COLUMNS = ("cost", "saved")  # these follow, and are written with every digit
+_CLIENT_COLUMNS = ("end_user", "client_request_id")
 
 
 def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
@@ -52,7 +53,7 @@ def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
 
 def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
     """CSV rows of requests, oldest first. One query per batch, so no cursor stays open."""
-    yield [_REQUEST_COLUMNS + _MONEY_COLUMNS]
+    yield [_REQUEST_COLUMNS + _MONEY_COLUMNS + _CLIENT_COLUMNS]
     records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
     records = records.exclude(request_id__startswith=COMPARISON_PREFIX)  # as in the usage figures
     if scope.dimension == "endpoint" and url_of(scope.member):
@@ -80,7 +81,8 @@ async def as_csv(batches: Iterator[list[Row]]) -> AsyncIterator[str]:
 
 def _request_row(record: RequestRecord) -> Row:
     cost = None if record.cost is None else plain(record.cost)
-    return *attrgetter(*_REQUEST_COLUMNS)(record), cost, plain(record.saved)
+    client = attrgetter(*_CLIENT_COLUMNS)(record)
+    return *attrgetter(*_REQUEST_COLUMNS)(record), cost, plain(record.saved), *client
 
 
 def _flat(figures: Figures) -> dict[str, object]:

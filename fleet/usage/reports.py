@@ -14,7 +14,7 @@ from fleet.models import DevKey, Rollup, UsageSettings
 from fleet.usage.figures import Figures, figures, has_only_whole_replies
 from fleet.usage.request_log import url_of
 from fleet.usage.totals import COLUMNS, Totals
-from fleet.usage.windows import FLEET, Scope, Window
+from fleet.usage.windows import END_USER, FLEET, Scope, Window
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,8 @@ class Report:
 
 
 def names_of(dimension: str, members: Iterable[str]) -> dict[str, str]:
+    if dimension == END_USER:
+        return {member: member or "No end user" for member in members}
     if dimension != "dev_key":
         return {member: member or "Not routed" for member in members}
     names = {member: "Console" if member == str(NO_KEY) else f"Key {member}" for member in members}

@@ -12,6 +12,8 @@ from fleet.models import RequestRecord
 
 # Each filter has an index. With several, SQL applies the first, and `_scan` the others.
 FILTERS = (
+    "client_request_id",
+    "end_user",
     "error_code",
     "status",
     "miss_reason",

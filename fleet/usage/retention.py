@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from bus.spending import day_of
 from fleet.models import MissTally, PrefillFit, RequestRecord, Rollup, Spending, UsageSettings
 from fleet.usage.spending import KEPT_DAYS
-from fleet.usage.windows import DAY, DIMENSIONS, FLEET, WINDOWS
+from fleet.usage.windows import DAY, DIMENSIONS, END_USER, FLEET, WINDOWS
 
 WRITERS_GAP_SECONDS = 0.1  # a pause for other writers, which SQLite does not queue
 
@@ -30,6 +30,13 @@ def _expired(now: float) -> list[QuerySet[Any]]:
     rollups = Rollup.objects.filter(dimension__in=[FLEET.dimension, *DIMENSIONS])  # for its index
     return [
         *(rollups.filter(step=each.step, start__lt=now - each.kept) for each in WINDOWS.values()),
+        # A name is personal data, so its sums last no longer than its requests.
+        *(
+            rollups.filter(
+                step=each.step, dimension=END_USER, start__lt=oldest.timestamp() - each.step
+            )
+            for each in WINDOWS.values()
+        ),
         PrefillFit.objects.filter(updated_at__lt=oldest),
         MissTally.objects.filter(hour__lt=oldest),
         Spending.objects.filter(day__lt=day_of(now) - KEPT_DAYS),

@@ -18,6 +18,7 @@ from fleet.clients.bus import on_bus
 from fleet.misses.causes import count_misses
 from fleet.misses.verdicts import Verdicts
 from fleet.models import RequestRecord, UsageSettings
+from fleet.usage.end_users import hash_names
 from fleet.usage.retention import WRITERS_GAP_SECONDS
 from fleet.usage.rollups import roll_up
 from fleet.usage.spending import add_spending
@@ -52,7 +53,9 @@ def store(rows: Sequence[RequestRecord]) -> None:
     """Writes the records that are new, and adds them to the rollups: both, or neither."""
     by_id = {row.request_id: row for row in rows}
     with transaction.atomic():
-        UsageSettings.locked()  # or two tasks could both find a record new
+        settings = UsageSettings.locked()  # or two tasks could both find a record new
+        if settings.hash_end_users:
+            hash_names(rows)  # a gateway may not have had that setting yet
         stored = RequestRecord.objects.filter(request_id__in=by_id)
         known = set(stored.values_list("request_id", flat=True))
         new = [row for request_id, row in by_id.items() if request_id not in known]
@@ -73,7 +76,8 @@ def _store_or_set_aside(classified: Sequence[tuple[UsageRecord, dict[str, object
             _store_or_set_aside(classified[half:])
             return
         record = classified[0][0]
-        log.error("Set aside in %s, as SQL refuses it: %r: %s", USAGE_REFUSED.key, record, error)
+        shown = msgspec.structs.replace(record, end_user=None)
+        log.error("Set aside in %s, as SQL refuses it: %r: %s", USAGE_REFUSED.key, shown, error)
         on_bus(lambda link: link.publish(USAGE_REFUSED, [record]))
         on_bus(lambda link: link.count(USAGE_SET_ASIDE))
 

@@ -36,8 +36,17 @@ WINDOWS = {
     )
 }
 
+END_USER = "end_user"
+NO_END_USER, OTHER_END_USERS = "", "(others)"  # two members of that dimension
+
 # Each names a field of a request's record.
-DIMENSIONS = {"model_alias": "Alias", "endpoint": "Endpoint", "tenant": "Tenant", "dev_key": "Key"}
+DIMENSIONS = {
+    "model_alias": "Alias",
+    "endpoint": "Endpoint",
+    "tenant": "Tenant",
+    "dev_key": "Key",
+    END_USER: "End user",
+}
 
 
 class Scope(NamedTuple):

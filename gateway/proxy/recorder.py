@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from bus.cache import Answered, Dispatched, FinishedRequest
 from bus.catalog import Prices, Rule
+from bus.end_users import hashed_end_user
 from bus.grant import is_internal
 from bus.misses import MissEvidence
 from bus.usage import HUNG_UP, HUNG_UP_CODE, NO_KEY, UsageRecord
 from gateway.limits.admission import Admission
+from gateway.prompt.end_users import end_user_in
 from gateway.proxy.client import Outcome
 from gateway.proxy.cost import cost_of, saving_of
 from gateway.proxy.isolation import isolation_of
@@ -19,6 +21,7 @@ from gateway.proxy.wait import Wait
 from gateway.request import ParsedRequest, RequestHead
 from gateway.state import GatewayState
 from gateway.telemetry.request_log import log_request
+from gateway.tracing import client_request_id
 from gateway.upstream.token_counts import TokenCounts
 
 
@@ -149,6 +152,8 @@ class Recorder:
             ttft_ms=None if first_byte_seconds is None else first_byte_seconds * 1000,
             duration_ms=seconds * 1000,
             user_agent=head.headers.get(b"user-agent", b"")[:256].decode(errors="replace"),
+            end_user=self._end_user(head, request),
+            client_request_id=client_request_id(head.headers),
         )
         log_request(record, head.trace, outcome.error)
         if not (head.grant and head.grant.pin):  # the request log omits pins' warm-ups
@@ -175,6 +180,12 @@ class Recorder:
             self._state.budgets.charge(head.key, cost, head.arrived_at)
             self._state.budgets.charge(head.tenant, cost, head.arrived_at)
         return cost, saved
+
+    def _end_user(self, head: RequestHead, request: ParsedRequest | None) -> str | None:
+        name = request.end_user if request else end_user_in(head.headers)
+        if name and head.routing_table.hash_end_users:
+            return hashed_end_user(self._state.secret, name)
+        return name or None
 
     def _cache_name(self, request: ParsedRequest, rules: Sequence[Rule]) -> str:
         """The observer compares the prompts that have one cache name.

@@ -17,6 +17,7 @@ class RoutingTable:
         self._keys = {key.digest: key for key in catalog.keys}
         self._tenants = {each.name: each for each in catalog.tenants}
         self.prices = catalog.prices
+        self.hash_end_users = catalog.hash_end_users
         self.destinations = {each.name: each for each in catalog.destinations}
         self._rules: dict[str, list[Rule]] = defaultdict(list)
         for rule in catalog.rules:

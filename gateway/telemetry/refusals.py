@@ -34,6 +34,8 @@ class RefusalSampler:
             self._keep(record)
         else:
             first, count = self._merged.get(kind, (record, 0))
+            if first.end_user and first.end_user != record.end_user:
+                first = structs.replace(first, end_user=None)  # it stands for several people
             self._merged[kind] = first, count + 1
 
     async def flush(self) -> None:

@@ -118,6 +118,7 @@ def test_a_released_versions_export_is_applied_whole(cli, version):
     cli("apply", "-", text=text)
     without_secrets = text.replace("    has_api_key: true\n", "")
     given, exported = yaml.safe_load(without_secrets), yaml.safe_load(cli("export"))
+    assert exported["usage"].pop("hash_end_users") is False
     assert {title: exported[title] for title in given} == given
 
 
