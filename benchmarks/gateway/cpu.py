@@ -83,7 +83,7 @@ async def main(options: argparse.Namespace) -> None:
     ]
     async with contextlib.AsyncExitStack() as stack:
         engines = await stack.enter_async_context(canned_engines(2))
-        fleet = await stack.enter_async_context(routers.ace(engines))
+        fleet = await stack.enter_async_context(routers.ace(engines, keys=options.keys))
         contenders = {"ACE Fleet": fleet.routers[0]}
         for name, start, venv in [
             ("sglang-router", routers.sglang_router, options.sglang_router),
@@ -92,8 +92,8 @@ async def main(options: argparse.Namespace) -> None:
             if venv:
                 contenders[name] = await stack.enter_async_context(start(venv, engines))
         if options.before:
-            earlier = await stack.enter_async_context(routers.ace(engines, checkout=options.before))
-            contenders["ACE before"] = earlier.routers[0]
+            earlier = routers.ace(engines, checkout=options.before, keys=options.keys)
+            contenders["ACE before"] = (await stack.enter_async_context(earlier)).routers[0]
 
         print(f"{'CPU ms a request':22}", *(f"{name:>14}" for name in contenders), "  ÷ the second")
         for each in cases:
@@ -113,6 +113,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     routers.add_peer_arguments(parser, "sglang-router", "litellm")
     parser.add_argument("--before", type=Path, metavar="CHECKOUT", help="another version of ours")
+    parser.add_argument("--keys", type=int, default=0, help="spread the requests over this many")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each router and round")

@@ -5,13 +5,16 @@ import asyncio
 import contextlib
 import json
 import os
+import random
 import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 from msgspec import structs
@@ -19,15 +22,18 @@ from msgspec import structs
 from ace_fleet.launch.redis_server import find_redis_server
 from benchmarks.rig.canned_engine import MODEL
 from benchmarks.rig.process import free_port
-from bus.catalog import Catalog, Destination, DevKey, Rule
+from bus.catalog import Catalog, Destination, DevKey, Prices, Rule, Tenant
 from bus.link import Link
+from bus.money import NANOS
 from bus.secret import Secret, credential_digest
-from bus.topics import CATALOG
+from bus.spending import StoredSpending, day_of
+from bus.topics import CATALOG, STORED_SPENDING
 from gateway.upstream import Transport, UpstreamError, transport_for
 from tests.parts import RedisServer
 
 KEY = f"sk-{secrets.token_hex(16)}"
 SECRET_KEY = secrets.token_hex(32)
+KEYS_A_TENANT = 100
 CHAT = "/v1/chat/completions"
 
 
@@ -38,6 +44,7 @@ class Router:
     process: psutil.Process
     client: Transport
     url: str = ""
+    keys: Sequence[str] = ()  # each request takes one of these at random, in place of KEY
 
     def cpu_seconds(self) -> float:
         family = [self.process, *self.process.children(recursive=True)]
@@ -47,7 +54,8 @@ class Router:
         return self.process.memory_info().rss / 1e6
 
     async def post(self, body: bytes) -> tuple[int, bytes]:
-        call = self.client.call(CHAT, body, "benchmark")
+        key = (("authorization", f"Bearer {random.choice(self.keys)}"),) if self.keys else ()
+        call = self.client.call(CHAT, body, "benchmark", key)
         await call.start()
         reply = await call.read_rest()
         return call.status, reply
@@ -76,12 +84,36 @@ def chat_body(messages: Sequence[object], **fields: object) -> bytes:
 
 @contextlib.asynccontextmanager
 async def ace(
-    engines: Sequence[str], replicas: int = 1, engine: str = "auto", checkout: Path = Path()
+    engines: Sequence[str],
+    replicas: int = 1,
+    engine: str = "auto",
+    checkout: Path = Path(),
+    keys: int = 0,
 ) -> AsyncIterator[Fleet]:
-    """The key has every limit set, too high to be met, so that all metering runs."""
-    key = DevKey(id=1, name="benchmark", digest=credential_digest(KEY), tenant="default")
+    """Each key has every limit set, too high to be met, so that all metering runs.
+
+    With `keys`, requests are spread over that many, and they and their tenants have budgets.
+    """
+    credentials = [f"{KEY}-{number}" for number in range(keys)]
+    limits: dict[str, Any] = {"rpm": 10**9, "tpm": 10**12, "budget": 10**18 if keys else None}
+    names = [f"team-{number}" for number in range(keys // KEYS_A_TENANT)] or ["default"]
     catalog = Catalog(
-        keys=(structs.replace(key, rpm=10**9, tpm=10**12, max_concurrent=10**6),),
+        keys=tuple(
+            DevKey(
+                id=number,
+                name="benchmark",
+                digest=credential_digest(credential),
+                tenant=names[number % len(names)],
+                max_concurrent=10**6,
+                **limits,
+            )
+            for number, credential in enumerate([KEY, *credentials], 1)
+        ),
+        tenants=tuple(
+            Tenant(id=number, name=name, namespace=name, **limits if keys else {})
+            for number, name in enumerate(names, 1)
+        ),
+        prices={MODEL: Prices(NANOS, NANOS // 10, 5 * NANOS)} if keys else {},
         rules=(Rule(id=1, model_alias=MODEL, destination="pool"),),
         destinations=(Destination(name="pool", endpoints=tuple(engines), engine=engine),),
     )
@@ -89,9 +121,12 @@ async def ace(
         redis = stack.enter_context(RedisServer(find_redis_server()))
         link = await stack.enter_async_context(Link(redis.url, Secret(SECRET_KEY)))
         await link.publish(CATALOG, [catalog])
+        await link.publish(STORED_SPENDING, [StoredSpending(day_of(time.time()) - 1)])
         environment = {"REDIS_URL": redis.url, "ACE_SECRET_KEY": SECRET_KEY}
         environment["PYTHONPATH"] = str(checkout)
         routers = [await stack.enter_async_context(gateway(environment)) for _ in range(replicas)]
+        for router in routers:
+            router.keys = credentials
         yield Fleet(routers, link, catalog)
 
 

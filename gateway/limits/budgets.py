@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from datetime import UTC, datetime
 
@@ -13,24 +14,50 @@ from gateway.errors import ApiError
 from gateway.limits.ledger import REPORT_SECONDS, Ledger
 from gateway.limits.rate_limits import Holder, subject
 
+NEAR_END_REQUESTS = 128  # a budget is near its end when it pays for fewer than this many
+ANSWER_SECONDS = 1.0
 CONFIRM_SECONDS = 10.0  # longer than it takes to drop a peer that has died
+# A gateway that is killed takes its unreported charges with it. These two limits keep them small.
+UNREPORTED_SECONDS = 0.05
+UNREPORTED_SHARE = 0.01  # of what is left of a budget
 
 
 class Budgets:
     def __init__(self, gateway: str) -> None:
         self._ledger = Ledger(gateway)
         self._report_due = asyncio.Event()
+        self._report_timer: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()  # set, and replaced, with each message that is read
         self._asked = False  # the peers were asked to confirm every charge so far
         self._urgent = False
+        self._overdue = 0  # a report that the peers did not answer in time
+        self._last_costs: dict[str, float] = {}  # by account
 
-    async def check(self, holders: list[Holder], at: float) -> None:
+    async def check(self, holders: list[Holder], at: float, *, is_priced: bool) -> None:
         """Refuses, with 429, if one of the holders has spent its budget.
 
-        Near a budget's end, it first waits until the other gateways know what was spent here.
+        Only near a budget's end does it wait for the other gateways.
         """
-        if self._allow(holders, at):
+        if is_priced and self._ledger.has_peers and self._is_near_end(holders, at):
+            await self._hear_from_peers()
+        if not self._allow(holders, at):
+            await self._wait_for_share(holders, at)
+
+    async def _hear_from_peers(self) -> None:
+        """A client's last request may have ended elsewhere, and is then no longer in flight."""
+        ledger = self._ledger
+        if ledger.confirmed < self._overdue:
             return
+        wanted, self._urgent = ledger.sequence + 1, True
+        self._report_due.set()
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                while ledger.confirmed < wanted:
+                    await self._news.wait()
+        except TimeoutError:
+            self._overdue = wanted
+
+    async def _wait_for_share(self, holders: list[Holder], at: float) -> None:
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
                 while not self._allow(holders, at):
@@ -48,15 +75,22 @@ class Budgets:
         account = holder.account
         self._ledger.charge(account, day_of(at), cost)
         self._asked = False
-        if holder.budget is not None and not self._ledger.may_spend(
-            account, self._left(holder, at)
-        ):
+        if holder.budget is None:
+            return
+        self._last_costs[account] = cost
+        left = self._left(holder, at)
+        if not self._ledger.may_spend(account, left):
             self._ask_peers()
+        elif self._ledger.unreported(account) > UNREPORTED_SHARE * left:
+            self._report_due.set()
+        elif not self._report_timer:
+            loop = asyncio.get_running_loop()
+            self._report_timer = loop.call_later(UNREPORTED_SECONDS, self._report_due.set)
 
     async def send_reports(self, link: Link) -> None:
         while True:
             self._report_due.clear()
-            urgent, self._urgent = self._urgent, False
+            urgent, self._urgent, self._report_timer = self._urgent, False, None
             await link.publish(SPENDING, [self._ledger.next_report(urgent=urgent)])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_SECONDS):
@@ -75,6 +109,19 @@ class Budgets:
         async for stored in link.follow(STORED_SPENDING, replay=True):
             self._ledger.read_stored(stored[0])
             self._wake_requests()
+
+    def _is_near_end(self, holders: list[Holder], at: float) -> bool:
+        """While an account's first request runs, any other may be the last that it can pay for."""
+        is_near = False
+        for holder in holders:
+            left, cost = self._left(holder, at), self._last_costs.get(holder.account)
+            if left <= 0:
+                return False
+            if cost is None:
+                self._last_costs[holder.account] = math.inf
+            else:
+                is_near |= left < NEAR_END_REQUESTS * cost
+        return is_near
 
     def _allow(self, holders: list[Holder], at: float) -> bool:
         allowed = True

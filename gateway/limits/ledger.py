@@ -32,18 +32,22 @@ class _Peer:
 
 class Ledger:
     def __init__(self, gateway: str) -> None:
+        self.sequence = 0  # of our latest report
+        self.confirmed = 0  # the latest of our reports that every peer has answered
         self._gateway = gateway
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
         self._stored: StoredSpending | None = None
         self._peers: dict[str, _Peer] = {}
-        self._sequence = 0
         self._unreported: defaultdict[str, int] = defaultdict(int)  # our charges, by account
         self._reported: deque[tuple[int, dict[str, int]]] = deque()  # the same, by sequence
         self._unconfirmed: dict[str, int] = {}  # the sum of those two
         self._whole_from = 0  # until this report is confirmed, each one holds all totals
-        self._confirmed = 0
         self._echoed_at: float | None = None  # None while earlier reports are being replayed
         self._connected_seconds = 0.0
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._peers)
 
     def charge(self, name: str, day: int, amount: int) -> None:
         account, source = self._accounts[name], (day, self._gateway)
@@ -52,6 +56,9 @@ class Ledger:
             account.spent += amount
         self._unreported[name] += amount
         self._unconfirmed[name] = self._unconfirmed.get(name, 0) + amount
+
+    def unreported(self, name: str) -> int:
+        return self._unreported.get(name, 0)
 
     def spent(self, name: str, period: Period, today: int) -> int:
         account, days = self._accounts[name], days_of(period, today)
@@ -66,11 +73,11 @@ class Ledger:
         return self._unconfirmed.get(name, 0) * len(self._peers) < left
 
     def next_report(self, *, urgent: bool = False, last: bool = False) -> SpendingReport:
-        self._sequence += 1
+        self.sequence += 1
         if self._unreported:
-            self._reported.append((self._sequence, self._unreported))
+            self._reported.append((self.sequence, self._unreported))
             self._unreported = defaultdict(int)
-        whole = last or self._confirmed < self._whole_from
+        whole = last or self.confirmed < self._whole_from
         totals = [
             DayTotal(name, day, gateway, amount)
             for name in (self._accounts if whole else self._unconfirmed)
@@ -78,7 +85,7 @@ class Ledger:
             if whole or gateway == self._gateway
         ]
         seen = {name: peer.sequence for name, peer in self._peers.items()}
-        return SpendingReport(self._gateway, self._sequence, seen, totals, urgent, last)
+        return SpendingReport(self._gateway, self.sequence, seen, totals, urgent, last)
 
     def read_report(self, report: SpendingReport, now: float) -> bool:
         """Takes each report in the stream, ours too. Returns whether its sender awaits ours."""
@@ -91,10 +98,10 @@ class Ledger:
             return False
         is_new = report.gateway not in self._peers
         if is_new:
-            self._whole_from = self._sequence + 1
+            self._whole_from = self.sequence + 1
         confirmed = report.seen.get(self._gateway, 0)
         self._peers[report.gateway] = _Peer(self._connected_seconds, report.sequence, confirmed)
-        self._confirm(self._sequence)
+        self._confirm(self.sequence)
         return is_new or report.urgent
 
     def read_stored(self, stored: StoredSpending) -> None:
@@ -134,8 +141,8 @@ class Ledger:
 
     def _confirm(self, at_most: int) -> None:
         """Forgets the charges in the reports that every peer has read."""
-        self._confirmed = min([at_most, *(peer.confirmed for peer in self._peers.values())])
-        while self._reported and self._reported[0][0] <= self._confirmed:
+        self.confirmed = min([at_most, *(peer.confirmed for peer in self._peers.values())])
+        while self._reported and self._reported[0][0] <= self.confirmed:
             for name, amount in self._reported.popleft()[1].items():
                 if left := self._unconfirmed.pop(name) - amount:
                     self._unconfirmed[name] = left

@@ -82,7 +82,8 @@ class RequestHandler:
         if answer is not None:
             return Outcome(200, answer)
         if budgeted := [each for each in self._holders if each.budget is not None]:
-            await self._state.budgets.check(budgeted, self._head.arrived_at)
+            is_priced = rules[0].model_alias in routing_table.prices
+            await self._state.budgets.check(budgeted, self._head.arrived_at, is_priced=is_priced)
         rules = routing_table.allowing(rules, steering_fields(request.fields))
         if request.prompt.media_references:
             request, rules = await with_allowed_media(request, rules, self._state.secret)
