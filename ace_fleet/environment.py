@@ -6,6 +6,7 @@ import redis
 from click import ClickException
 
 from bus.secret import Secret, SecretError
+from fleet.sso.settings import SsoSettings, read_sso_settings
 
 _UNQUOTED = "write redis://:PASSWORD@host:6379/0, with any / ? # [ ] in the password %-encoded."
 
@@ -33,6 +34,13 @@ def require_redis_url() -> str:
         raise ClickException(f"REDIS_URL is not valid: {cause}") from None
     os.environ["REDIS_URL"] = url
     return url
+
+
+def sso_settings() -> SsoSettings | None:
+    try:
+        return read_sso_settings(setting)
+    except ValueError as error:
+        raise ClickException(str(error)) from None
 
 
 def start_django() -> None:

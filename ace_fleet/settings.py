@@ -12,7 +12,7 @@ from django.http.request import split_domain_port
 
 import templates
 from ace_fleet.data_folder import default_data_dir
-from ace_fleet.environment import setting
+from ace_fleet.environment import setting, sso_settings
 
 django_stubs_ext.monkeypatch()  # lets Django's classes take type parameters
 
@@ -53,15 +53,17 @@ SECRET_KEY = setting("ACE_SECRET_KEY")
 REDIS_URL = setting("REDIS_URL")
 GATEWAY_URL = setting("ACE_GATEWAY_URL")
 GATEWAY_INTERNAL_URL = setting("ACE_GATEWAY_INTERNAL_URL")  # where control itself reaches it
+SSO = sso_settings()
 DATA_DIR = default_data_dir().expanduser()
 DATABASES = {"default": _database()}
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]"]
 ALLOWED_HOSTS += setting("ACE_ALLOWED_HOSTS").replace(",", " ").split()
 
 _CONSOLE = _console()
+CONSOLE_URL = _CONSOLE.geturl()
 if _CONSOLE.netloc:
     ALLOWED_HOSTS.append(split_domain_port(_CONSOLE.netloc)[0])
-    CSRF_TRUSTED_ORIGINS = [_CONSOLE.geturl()]
+    CSRF_TRUSTED_ORIGINS = [CONSOLE_URL]
 if _CONSOLE.scheme == "https":
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = True
     SECURE_SSL_HOST = _CONSOLE.netloc

@@ -20,6 +20,10 @@ Priority = Literal["interactive", "normal", "batch"]
 PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 25, "normal": 5, "batch": 1}
 
 
+def lower_priority(one: str, other: str) -> Priority:
+    return next(each for each in reversed(PRIORITY_WEIGHTS) if each in (one, other))
+
+
 class Skills(Struct, frozen=True):
     prefix_kv_cache: bool = True
     radix_cache_attention: bool = True

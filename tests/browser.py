@@ -11,7 +11,7 @@ NAMES = (os.environ.get("ACE_TEST_BROWSER", ""), "chromium", "chromium-browser",
 
 
 @contextmanager
-def signed_in(url, password, username="admin"):
+def browser_page(url):
     """Any error in the browser's console fails the test."""
     executable = next(filter(None, map(shutil.which, NAMES)), None)
     expect.set_options(timeout=30_000)
@@ -21,14 +21,20 @@ def signed_in(url, password, username="admin"):
         page.errors = []
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
+        yield page
+        browser.close()
+    assert page.errors == []
+
+
+@contextmanager
+def signed_in(url, password, username="admin"):
+    with browser_page(url) as page:
         page.goto("/")
         page.get_by_label("Username").fill(username)
         page.get_by_label("Password").fill(password)
         page.get_by_role("button", name="Sign in").click()
         page.wait_for_url(lambda url: "login" not in url)
         yield page
-        browser.close()
-    assert page.errors == []
 
 
 def assert_accessible(page, schemes=("light", "dark")):

@@ -8,7 +8,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from click import ClickException
 
 from ace_fleet.data_folder import DataFolder, Running
-from ace_fleet.doctor import machine, running, stored
+from ace_fleet.doctor import machine, running, sso, stored
 from ace_fleet.doctor.findings import CheckOptions, Finding, fail, ok, refused, warn
 from ace_fleet.environment import require_redis_url, setting
 from ace_fleet.launch.redis_server import installed_redis_server
@@ -40,6 +40,8 @@ def _fleet(options: CheckOptions, folder: DataFolder) -> Iterator[Finding]:
         yield machine.port(options)
     if role == "control":
         yield _gateway_url()
+    if role in ("up", "control", "fleet"):
+        yield from sso.identity_provider()
     secret = yield from stored.secret(folder if of_up else None)
     if secret and (of_up or role == "control" or (role == "fleet" and setting("DATABASE_URL"))):
         yield from stored.database(folder)

@@ -25,7 +25,8 @@ from fleet.usage.store import store
 from fleet.usage.windows import DAY
 
 DAYS = 30
-KEYS, TENANTS, ALIASES, DESTINATIONS, ENDPOINTS_EACH = 200, 20, 12, 8, 4
+KEYS, MEMBERS, TENANTS = 5000, 500, 20
+ALIASES, DESTINATIONS, ENDPOINTS_EACH = 12, 8, 4
 _BATCH = 1000
 _POPULARITY = list(accumulate(1 / rank for rank in range(1, KEYS + 1)))  # Zipf's law
 _CAUSES = {"evicted": "evicted", "rerouted": "rerouted", "time_or_id": "prompt_changed"}
@@ -61,11 +62,19 @@ def _configure() -> None:
             for number in range(DESTINATIONS)
         ]
         for number in range(ALIASES):
-            alias = models.ModelAlias.objects.create(name=f"model-{number}")
+            alias = models.ModelAlias.objects.create(name=f"model-{number}", input_price=0.2)
             alias.rules.create(destination=destinations[number % DESTINATIONS])
+        tenants = [
+            models.Tenant.objects.create(name=f"team-{number}", budget=1000)
+            for number in range(TENANTS)
+        ]
+        members = []
+        for number in range(MEMBERS):
+            members.append(models.User.objects.create(username=f"dev-{number}", role="member"))
+            members[-1].tenants.add(tenants[number % TENANTS])
         for number in range(1, KEYS + 1):
-            tenant = models.Tenant.named(f"team-{number % TENANTS}")
-            models.DevKey.issue(pk=number, name=f"service-{number}", tenant=tenant)
+            tenant, owner = tenants[number % TENANTS], members[number % MEMBERS]
+            models.DevKey.issue(pk=number, name=f"key-{number}", tenant=tenant, owner=owner)
 
 
 def _deploy_and_plan() -> None:

@@ -1,7 +1,7 @@
-"""How long each console page takes with millions of requests recorded, and its SQL queries.
+"""How long each console page takes with 5,000 keys, 500 members and millions of requests.
 
-Pages are found by following links from the overview, and fetched over a socket. The exit status
-is 1 if any answer, the first included, takes longer than the limit.
+Pages are found by following links, as an admin and as a member, and fetched over a socket. The
+exit status is 1 if any answer, the first included, takes longer than the limit.
 """
 
 import argparse
@@ -13,11 +13,12 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, urljoin, urlsplit
+from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
+from uuid import uuid4
 
 import django
 from django.db import connection
@@ -31,17 +32,23 @@ LIMIT_MS = 300
 FETCHES = 5
 _LINK = re.compile(r'(?:href|hx-get)="([/?][^"#]*)')
 _OTHER_VIEWS = ("window", "by")  # each value of these makes another page
-# The log's worst cases, which no link leads to: filters that little or nothing matches.
+# Worst cases, which no link leads to: filters that little or nothing matches.
 _SEARCHES = (
     "/requests/?dev_key=200&status=502",
     "/requests/?dev_key=1&tenant=team-2",
     "/requests/?model_alias=model-1&status=200&miss_reason=skill_off",
     "/requests/?tenant=nobody",
+    "/keys/?q=nobody",
+    "/keys/?model=model-1",
 )
+
+
+Form = dict[str, str]
 
 
 class Timing(NamedTuple):
     path: str
+    label: str
     median_ms: float
     worst_ms: float
     queries: int
@@ -53,59 +60,92 @@ def kind_of(link: str) -> tuple[object, ...]:
     return resolve(parts.path).route, *sorted(query.items())
 
 
-def crawl(client: Client, port: int) -> Iterator[Timing]:
-    socket = HTTPConnection("127.0.0.1", port)
-    cookie = "; ".join(f"{name}={morsel.value}" for name, morsel in client.cookies.items())
-    waiting, seen = deque(["/", *_SEARCHES]), {kind_of("/")}
-    while waiting:
-        path, times = waiting.popleft(), []
+class Browser:
+    def __init__(self, username: str, port: int) -> None:
+        from fleet.models import User
+
+        self._client = Client(headers={"host": "localhost"})
+        self._client.force_login(User.objects.get(username=username))
+        self._client.get("/keys/new/")  # sets the CSRF cookie; and a process loads its modules once
+        self._socket = HTTPConnection("127.0.0.1", port)
+
+    def time(self, path: str, form: Callable[[], Form] | None = None) -> tuple[Timing, str]:
+        """Fetches a page, or posts a form to it, and returns the last answer too."""
+        cookies = self._client.cookies
+        headers = {
+            "Cookie": "; ".join(f"{name}={morsel.value}" for name, morsel in cookies.items()),
+            "X-CSRFToken": cookies["csrftoken"].value,
+            "Content-Type": "application/x-www-form-urlencoded",
+        }
+        times = []
         for _ in range(FETCHES):
+            body = urlencode(form()) if form else None
             started = time.perf_counter()
-            socket.request("GET", path, headers={"Cookie": cookie})
-            reply = socket.getresponse()
+            self._socket.request("POST" if form else "GET", path, body, headers)
+            reply = self._socket.getresponse()
             page = reply.read().decode()
             times.append(1000 * (time.perf_counter() - started))
-            if reply.status != 200:
-                sys.exit(f"{path} answered {reply.status}.")
+            if reply.status != 200 or "Nothing is saved yet" in page:
+                sys.exit(f"{path} answered {reply.status}, or refused its form.")
         with CaptureQueriesContext(connection) as queries:
-            client.get(path)
-        yield Timing(path, statistics.median(times), max(times), len(queries))
+            self._client.post(path, form()) if form else self._client.get(path)
+        label = f"{path} (POST)" if form else path
+        return Timing(path, label, statistics.median(times), max(times), len(queries)), page
+
+
+def crawl(browser: Browser) -> Iterator[Timing]:
+    waiting, seen = deque(["/", *_SEARCHES]), {kind_of("/")}
+    while waiting:
+        path = waiting.popleft()
+        timing, page = browser.time(path)
+        yield timing
         for link in (urljoin(path, html.unescape(found)) for found in _LINK.findall(page)):
             if not link.startswith(("/static/", "/api/")) and kind_of(link) not in seen:
                 seen.add(kind_of(link))
                 waiting.append(link)
 
 
+def change_keys(browser: Browser) -> Iterator[Timing]:
+    """Makes keys and flips a skill. Each of these publishes the whole catalog."""
+    from fleet.models import DevKey
+
+    yield browser.time("/keys/new/", lambda: {"name": f"new-{uuid4()}", "tenant": "team-1"})[0]
+    yield browser.time("/keys/1/skills/", lambda: {"skill": "prefix_kv_cache", "on": "on"})[0]
+    DevKey.objects.filter(name__startswith="new-").delete()
+
+
 def report(timings: list[Timing]) -> None:
     """A line for each route, with its slowest view."""
     routes: dict[object, list[Timing]] = {}
     for timing in timings:
-        routes.setdefault(kind_of(timing.path)[0], []).append(timing)
+        routes.setdefault((kind_of(timing.path)[0], timing.label == timing.path), []).append(timing)
     print(f"{'views':>5}{'median ms':>11}{'worst ms':>10}{'queries':>9}  slowest")
     for views in routes.values():
         slowest = max(views, key=lambda view: view.median_ms)
         worst, queries = max(view.worst_ms for view in views), max(view.queries for view in views)
         print(
-            f"{len(views):>5}{slowest.median_ms:>11.0f}{worst:>10.0f}{queries:>9}  {slowest.path}"
+            f"{len(views):>5}{slowest.median_ms:>11.0f}{worst:>10.0f}{queries:>9}  {slowest.label}"
         )
 
 
 def run(arguments: Any) -> int:
     from benchmarks.console.history import fill
     from fleet.maintenance.bootstrap import prepare
-    from fleet.models import RequestRecord, User
+    from fleet.models import RequestRecord
     from tests.fleet.control import PASSWORD, TOKEN, Server
 
     prepare(PASSWORD, TOKEN)
     fill(arguments.requests)
     if arguments.fill_only:
         return 0
-    client = Client(headers={"host": "localhost"})
-    client.force_login(User.objects.get(username="admin"))
-    client.get("/people/")  # a process loads its modules once
+    timings = []
     with Server() as server:
-        timings = list(crawl(client, server.port))
-    report(timings)
+        for username in ("admin", "dev-1"):  # the member who has the busiest key
+            browser = Browser(username, server.port)
+            theirs = [*crawl(browser), *change_keys(browser)]
+            print(f"\nAs {username}:")
+            report(theirs)
+            timings += theirs
     worst = max(timing.worst_ms for timing in timings)
     stored = RequestRecord.objects.count()
     print(f"\n{len(timings)} pages, {stored:,} requests: at worst {worst:.0f} of {LIMIT_MS} ms.")

@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils.deprecation import MiddlewareMixin
+from rest_framework.exceptions import Throttled
 from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
+from rest_framework.throttling import UserRateThrottle
 
 if TYPE_CHECKING:  # importing it would import this module, by way of the settings
     from rest_framework.views import APIView
 
 View = TypeVar("View", bound=Callable[..., Any])  # a function or a class
+
+MEMBER_CHANGES_AN_HOUR = 300
 
 _OWN_ACCOUNT: set[object] = set()
 _OPEN_TO_MEMBERS: set[object] = set()
@@ -66,13 +70,36 @@ def _permitted(request: HttpRequest, view: object) -> bool:
     return request.method in SAFE_METHODS or can_edit(request)
 
 
+class MemberChanges(UserRateThrottle):
+    """Each change publishes the catalog and takes room in the audit log, which all users share."""
+
+    rate = f"{MEMBER_CHANGES_AN_HOUR}/hour"
+
+    def get_cache_key(self, request: Any, view: Any) -> str:
+        return f"changes:{request.user.pk}:{request.user.date_joined.timestamp()}"
+
+
+def _too_many_changes(request: Any, view: Any) -> Throttled | None:
+    if request.method in SAFE_METHODS or not (is_member(request) and is_open_to_members(view)):
+        return None
+    throttle = MemberChanges()
+    if throttle.allow_request(request, view):
+        return None
+    return Throttled(
+        throttle.wait(), f"A member may send {MEMBER_CHANGES_AN_HOUR} changes an hour."
+    )
+
+
 class PageRoles(MiddlewareMixin):
     def process_view(self, request: HttpRequest, view: object, *route: Any) -> HttpResponse | None:
         if not getattr(view, "login_required", True):
             return None  # the login page, and REST, which has `ApiRoles`
-        if _permitted(request, view) or _permitted(request, getattr(view, "view_class", None)):
-            return None
-        return render(request, "403.html", status=403)
+        marked = view if is_open_to_members(view) else getattr(view, "view_class", None)
+        if not _permitted(request, marked):
+            return render(request, "403.html", status=403)
+        if refusal := _too_many_changes(request, marked):
+            return render(request, "429.html", {"refusal": refusal.detail}, status=429)
+        return None
 
 
 class ApiRoles(BasePermission):
@@ -80,4 +107,6 @@ class ApiRoles(BasePermission):
         self.message = _NOT_FOR_MEMBERS if is_member(request) else _READ_ONLY
         handler = getattr(type(view), getattr(view, "action", None) or "", None)
         marked = handler if hasattr(handler, "mapping") else type(view)  # `@action` sets `mapping`
+        if refusal := _too_many_changes(request, marked):
+            raise refusal
         return request.user.is_authenticated and _permitted(request, marked)

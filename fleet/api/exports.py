@@ -9,6 +9,8 @@ from rest_framework.exceptions import NotFound
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from fleet.access.roles import open_to_members
+from fleet.access.visibility import visible_to
 from fleet.planner.recording import as_trace
 from fleet.serializers.fields import validated
 from fleet.serializers.plans import NO_TRAFFIC, TraceQuery
@@ -16,20 +18,24 @@ from fleet.serializers.usage import BreakdownQuery, ScopeQuery
 from fleet.usage.exports import Row, as_csv, request_rows, usage_rows
 
 
+@open_to_members
 class UsageExport(APIView):
     @extend_schema(parameters=[BreakdownQuery], responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
         """A row for each alias, endpoint, tenant, key or end user, and each step of the window."""
         query = validated(BreakdownQuery(data=request.query_params))
-        return _download("usage.csv", usage_rows(query.report(), query.validated_data["by"]))
+        report = query.report(visible_to(request.user))
+        return _download("usage.csv", usage_rows(report, query.dimension(report.visible)))
 
 
+@open_to_members
 class RequestsExport(APIView):
     @extend_schema(parameters=[ScopeQuery], responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
         """A row for each request of the window."""
         query = validated(ScopeQuery(data=request.query_params))
-        return _download("requests.csv", request_rows(query.report().since, query.scope()))
+        report = query.report(visible_to(request.user))
+        return _download("requests.csv", request_rows(report, query.scope()))
 
 
 class TraceExport(APIView):

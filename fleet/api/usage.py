@@ -8,6 +8,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from fleet.access.roles import open_to_members
+from fleet.access.visibility import visible_to
 from fleet.api.base import published
 from fleet.catalog.publish import config_transaction
 from fleet.models import UsageSettings
@@ -19,15 +21,19 @@ from fleet.serializers.usage import (
     UsageMemberSerializer,
     UsageSerializer,
     UsageSettingsSerializer,
+    require_summed,
 )
 
 
+@open_to_members
 class UsageView(APIView):
     @extend_schema(parameters=[ScopeQuery], responses=UsageSerializer)
     def get(self, request: Request) -> Response:
         """Totals and a series, for the fleet or one alias, endpoint, tenant, key or end user."""
         query = validated(ScopeQuery(data=request.query_params))
-        return Response(UsageSerializer(query.report().history(query.scope())).data)
+        report, scope = query.report(visible_to(request.user)), query.scope()
+        require_summed(scope.dimension, report.visible)
+        return Response(UsageSerializer(report.history(scope)).data)
 
 
 class MemberPages(LimitOffsetPagination):
@@ -35,6 +41,7 @@ class MemberPages(LimitOffsetPagination):
     max_limit = 1000
 
 
+@open_to_members
 class BreakdownView(APIView):
     pagination_class = MemberPages
 
@@ -42,7 +49,8 @@ class BreakdownView(APIView):
     def get(self, request: Request) -> Response:
         """Every member of a dimension that had requests, most prompt tokens first."""
         query = validated(BreakdownPageQuery(data=request.query_params))
-        report, dimension, pages = query.report(), query.validated_data["by"], MemberPages()
+        report, pages = query.report(visible_to(request.user)), MemberPages()
+        dimension = query.dimension(report.visible)
         ranking: Any = report.ranking(dimension)
         members = report.members(dimension, pages.paginate_queryset(ranking, request) or [])
         return pages.get_paginated_response(UsageMemberSerializer(members, many=True).data)

@@ -65,6 +65,8 @@ def _caller() -> dict[str, str]:
     request = _request.get()
     if request is None:
         return {"via": "command"}
+    if not request.user.is_authenticated:
+        return {"via": "sso"}  # only a single sign-on changes anything without a login
     token = getattr(request, "auth", None)  # REST framework sets it, and `user`
     via = "api" if token else "console"
     return {"user": request.user.get_username(), "token": token.name if token else "", "via": via}

@@ -18,7 +18,7 @@ from fleet import models
 from fleet.audit.changes import Change
 from fleet.audit.log import audited
 from fleet.clients.bus import on_bus
-from fleet.models.keys import EVERY_KEY
+from fleet.models.keys import EVERY_KEY, effective_priority
 
 NOT_IN_FORCE = (
     "Saved, but not yet in force: Redis cannot be reached. "
@@ -91,8 +91,9 @@ def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
     """Reads plain rows, since building the model objects takes several times as long."""
     allowed = models.AllowedModel.names_by_holder(stored)
     limits = ("rpm", "tpm", "max_concurrent", "budget_period")
-    as_stored = ("id", "name", "digest", "priority", *limits)
+    as_stored = ("id", "name", "digest", *limits)
     skills = ("prefix_kv_cache", "radix_cache_attention")
+    priorities = ("priority", "owner__role", "tenant__max_priority")
     return tuple(
         wire.DevKey(
             **{name: row[name] for name in as_stored},
@@ -100,9 +101,12 @@ def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
             skills=wire.Skills(**{name: row[name] for name in skills}),
             models=tuple(allowed[row["id"]]),
             budget=_budget(row["budget"]),
+            priority=effective_priority(*(row[name] for name in priorities)),
             expires_at=row["expires_at"] and row["expires_at"].timestamp(),
         )
-        for row in stored.values(*as_stored, *skills, "tenant__name", "budget", "expires_at")
+        for row in stored.values(
+            *as_stored, *skills, *priorities, "tenant__name", "budget", "expires_at"
+        )
     )
 
 

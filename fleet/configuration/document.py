@@ -13,7 +13,7 @@ from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import InUse, remove
 from fleet.configuration.section import Entry, Section, same_value
 from fleet.configuration.sections import LISTS, Rules, Usage
-from fleet.models import Deployment, DevKey, Installation, Tenant, UsageSettings
+from fleet.models import Deployment, DevKey, Installation, Tenant, UsageSettings, User
 from fleet.models.tenants import DEFAULT_TENANT
 
 VERSION = 1
@@ -166,8 +166,11 @@ class _Apply:
                     self._note_references(place, target, entry)
                 elif isinstance(target, DevKey):
                     self._implied.add(target.tenant)
+                elif isinstance(target, User):
+                    self._implied.update(target.tenants.all())
         staying = set(kept.values())
-        self._unlisted += [(section.title, t) for t in section.stored if t not in staying]
+        prunable = filter(section.is_prunable, section.stored)
+        self._unlisted += [(section.title, t) for t in prunable if t not in staying]
         self.outcome.new_keys += section.new_keys
 
     def _note_references(self, place: str, rule: Any, entry: Entry) -> None:

@@ -41,6 +41,12 @@ class Section:
         """The object as an entry of the document, without its secrets."""
         return {name: _read(field, target) for name, field in self._readable.items()}
 
+    def is_exported(self, target: Any) -> bool:
+        return True
+
+    def is_prunable(self, target: Any) -> bool:
+        return True
+
     def export(self) -> list[Entry]:
         return [
             {
@@ -48,7 +54,7 @@ class Section:
                 for name, value in self.describe(target).items()
                 if name in self.always_written or value != self.defaults.get(name)
             }
-            for target in self.stored
+            for target in filter(self.is_exported, self.stored)
         ]
 
     def index(self, entries: list[Entry]) -> dict[Hashable, Any]:

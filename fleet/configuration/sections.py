@@ -8,6 +8,7 @@ from rest_framework.exceptions import ValidationError
 
 from fleet.clients.bus import fleet_secret
 from fleet.configuration.section import Entry, Section, clean_name
+from fleet.configuration.users import Users
 from fleet.models import (
     Deployment,
     Destination,
@@ -102,7 +103,10 @@ class Tenants(Section):
 
 class Keys(Section):
     """Dev keys may share a name, and are then told apart by `ref`. An id would differ between
-    fleets, and a position would change when the file is edited."""
+    fleets, and a position would change when the file is edited.
+
+    A name means a key only together with its owner, since a member may choose any name.
+    """
 
     title = "dev_keys"
     objects = DevKey.unrevoked()
@@ -112,24 +116,36 @@ class Keys(Section):
 
     def __init__(self) -> None:
         super().__init__()
-        self._name_counts = Counter(key.name for key in self.stored)
+        self._name_counts = Counter(key.name for key in self.stored if not key.owner)
         self._ambiguous: set[Hashable] = set()
 
     def identity(self, entry: Entry) -> Hashable:
-        by = "ref" if entry["ref"] else "name"
-        return by, clean_name(entry.get(by))
+        if entry["ref"]:
+            return "ref", clean_name(entry["ref"])
+        return _by_name(clean_name(entry.get("name")), clean_name(entry["owner"]))
+
+    def is_prunable(self, target: DevKey) -> bool:
+        return target.owner is None  # its owner may have made it after the file was written
 
     def describe(self, target: DevKey) -> Entry:
-        ref = target.ref if self._name_counts[target.name] > 1 else None
+        ref = target.ref if target.owner or self._name_counts[target.name] > 1 else None
         return {"name": target.name, "ref": ref} | super().describe(target)
 
     def index(self, entries: list[Entry]) -> dict[Hashable, Any]:
         found: dict[Hashable, DevKey] = {("ref", key.ref): key for key in self.stored}
         claimed = set(map(self.identity, entries))
         for key in self.stored:
-            if ("ref", key.ref) not in claimed and found.setdefault(("name", key.name), key) != key:
-                self._ambiguous.add(("name", key.name))
-        return {name: key for name, key in found.items() if name not in self._ambiguous}
+            name: Hashable = _by_name(key.name, key.owner.username if key.owner else None)
+            if ("ref", key.ref) not in claimed and found.setdefault(name, key) != key:
+                self._ambiguous.add(name)
+        found = {name: key for name, key in found.items() if name not in self._ambiguous}
+        for entry in entries:  # an entry may give an owner to a key that has none
+            ownerless = _by_name(clean_name(entry.get("name")), None)
+            name = self.identity(entry)
+            is_new = not (entry["ref"] or name in found or name in self._ambiguous)
+            if is_new and ownerless in found and ownerless not in claimed:
+                found[name] = found.pop(ownerless)
+        return found
 
     def save(self, target: DevKey | None, entry: Entry) -> Any:
         if self.identity(entry) in self._ambiguous:
@@ -146,6 +162,10 @@ class Keys(Section):
         return key
 
 
+def _by_name(name: str | None, owner: str | None) -> Hashable:
+    return "name", name, owner and owner.casefold()
+
+
 class Rules(Section):
     """Ids differ between fleets, so a rule gives its dev key by name, or else by `ref`."""
 
@@ -156,10 +176,11 @@ class Rules(Section):
     def __init__(self) -> None:
         super().__init__()
         self._keys: dict[str | None, list[int]] = defaultdict(list)
-        keys = DevKey.unrevoked().values_list("id", "name", "ref")
-        for pk, name, _ in keys:
-            self._keys[name].append(pk)
-        self._keys |= {ref: [pk] for pk, _, ref in keys}
+        keys = DevKey.unrevoked().values_list("id", "name", "ref", "owner")
+        for pk, name, _, owner in keys:
+            if owner is None:  # or a member could draw a rule to their key by its name
+                self._keys[name].append(pk)
+        self._keys |= {ref: [pk] for pk, _, ref, _ in keys}
 
     def identity(self, entry: Entry) -> Hashable:
         parts = ("model_alias", "destination", "upstream_model", "tenant")
@@ -185,7 +206,9 @@ class Rules(Section):
             case [pk]:
                 return pk
             case []:
-                problem = "No dev key has this name or `ref`."
+                problem = (
+                    "No dev key has this name or `ref`. One that has an owner needs its `ref`."
+                )
             case _:
                 problem = "Several dev keys have this name. Give the `ref` of one."
         raise ValidationError({"dev_key": problem})
@@ -227,6 +250,7 @@ LISTS: tuple[type[Section], ...] = (
     Deployments,
     Aliases,
     Tenants,
+    Users,
     Keys,
     Rules,
     Webhooks,

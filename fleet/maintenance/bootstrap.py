@@ -12,8 +12,7 @@ from fleet.catalog.publish import config_transaction
 from fleet.clients.bus import fleet_secret
 from fleet.db.schema import Schema
 from fleet.models import ApiToken, Installation, Role, UsageSettings, User
-
-ADMIN = "admin"
+from fleet.models.people import ADMIN
 
 
 class BootstrapError(Exception):

@@ -6,7 +6,7 @@ from rest_framework.exceptions import ValidationError
 from fleet.catalog.publish import config_transaction
 from fleet.db.schema import Schema
 from fleet.models import PasswordAttempt, Role, User
-from fleet.serializers.people import UserSerializer
+from fleet.serializers.people import NO_PASSWORD, UserSerializer
 
 
 class Refused(Exception):
@@ -20,8 +20,10 @@ def set_password(username: str, password: str) -> None:
     with config_transaction():
         user = User.named(username)
         if user is None:
-            admins = ", ".join(map(str, User.objects.filter(role=Role.ADMIN)[:10]))
+            admins = ", ".join(map(str, User.objects.filter(role=Role.ADMIN, issuer="")[:10]))
             raise Refused(f"There is no user {username!r}. The admins are: {admins}.")
+        if user.issuer:
+            raise Refused(NO_PASSWORD.format(user))
         try:
             user.set_password(UserSerializer().fields["password"].run_validation(password))
         except ValidationError as error:

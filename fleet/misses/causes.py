@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from django.db.models import Sum
 from django.utils import timezone
 
+from fleet.access.visibility import EVERYTHING, Visible
 from fleet.misses.wording import ADVICE, TITLES
 from fleet.models import MissTally, RequestRecord
 
@@ -75,9 +76,12 @@ def count_misses(records: Iterable[RequestRecord]) -> None:
     )
 
 
-def ranked(dev_key: int | None = None, since: datetime | None = None) -> list[Cause]:
+def ranked(
+    dev_key: int | None = None, since: datetime | None = None, visible: Visible = EVERYTHING
+) -> list[Cause]:
     """The miss causes of one key or of all, worst first. `since` is rounded down to the hour."""
-    rows = MissTally.objects.filter(hour__gte=_hour(since or timezone.now() - DEFAULT_PERIOD))
+    first_hour = _hour(since or timezone.now() - DEFAULT_PERIOD)
+    rows = visible.rows(MissTally.objects.filter(hour__gte=first_hour))
     if dev_key is not None:
         rows = rows.filter(dev_key=dev_key)
     sums = rows.values_list("cause", "reason", "user_agent").annotate(

@@ -9,7 +9,7 @@ class AuditEntry(models.Model):
     at = models.DateTimeField(db_index=True)
     user = models.CharField(max_length=150, blank=True)  # blank: a command on the fleet's machine
     token = models.CharField(max_length=200, blank=True)
-    via = models.CharField(max_length=16)  # console, api or command
+    via = models.CharField(max_length=16)  # console, api, sso or command
     action = models.CharField(max_length=16)
     kind = models.CharField(max_length=32)
     name = models.TextField()

@@ -6,6 +6,7 @@ from typing import Any
 from django.db import models as db
 from django.utils import timezone
 
+from bus.catalog import Priority, lower_priority
 from bus.secret import credential_digest
 from fleet.models.tenants import Limited, Tenant
 
@@ -14,6 +15,11 @@ EVERY_KEY = db.Q()
 
 def new_ref() -> str:
     return f"key-{secrets.token_hex(5)}"
+
+
+def effective_priority(priority: str, owner_role: str | None, max_priority: str) -> Priority:
+    """A key whose owner is not an admin runs at no more than its tenant's highest priority."""
+    return lower_priority(priority, priority if owner_role in (None, "admin") else max_priority)
 
 
 class DevKey(Limited):
@@ -58,6 +64,11 @@ class DevKey(Limited):
     def owned_by(cls, user: int | str | None) -> db.Q:
         """A filter for one user's keys. None is a user who is yet to be created, and has none."""
         return db.Q(owner=user) if user else db.Q(pk__in=[])
+
+    @property
+    def effective_priority(self) -> str:
+        owner_role = self.owner.role if self.owner else None
+        return effective_priority(self.priority, owner_role, self.tenant.max_priority)
 
     @property
     def expired(self) -> bool:

@@ -8,7 +8,10 @@ from django.contrib.auth.models import AbstractUser
 from django.db import models
 
 from bus.secret import credential_digest
-from fleet.models.keys import DevKey, Tenant
+from fleet.models.keys import DevKey
+from fleet.models.tenants import Tenant
+
+ADMIN = "admin"  # the local user that the first start creates
 
 
 class Role(models.TextChoices):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth.forms import AuthenticationForm
 from django.contrib.auth.views import LoginView, LogoutView
@@ -42,6 +43,13 @@ class ThrottledLogin(AuthenticationForm):
 class SignIn(LoginView):
     template_name = "login.html"
     form_class = ThrottledLogin
+
+    def get_context_data(self, **context: Any) -> dict[str, Any]:
+        return super().get_context_data(sso=bool(settings.SSO), **context)
+
+    def form_valid(self, form: AuthenticationForm) -> HttpResponse:
+        self.request.session.set_expiry(None)  # an attempt at single sign-on shortens it
+        return super().form_valid(form)
 
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         try:

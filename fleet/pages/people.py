@@ -85,8 +85,7 @@ class UserEditor(Editor):
         named = change.get("tenant_names", ())
         return [warning for name in named for warning in likely_typo(Tenant, name)]
 
-    @classmethod
-    def removal_warnings(cls, target: User) -> list[str]:
+    def removal_warnings(self, target: User) -> list[str]:
         found = []
         if keys := target.live_keys:
             found.append(f"These dev keys are revoked: {listed(keys)}.")

@@ -10,6 +10,7 @@ from rest_framework.exceptions import NotFound
 from bus.grant import COMPARISON_PREFIX
 from bus.misses import Span
 from bus.usage import HUNG_UP
+from fleet.access.roles import open_to_members
 from fleet.access.visibility import visible_to
 from fleet.misses import wording
 from fleet.misses.causes import ranked
@@ -33,6 +34,7 @@ _STATES = {
 }
 
 
+@open_to_members
 def index(request: HttpRequest) -> HttpResponse:
     typed_id = request.GET.get("id", "").strip().replace("\0", "")
     records = visible_to(request.user).rows(RequestRecord.objects.all())
@@ -40,14 +42,17 @@ def index(request: HttpRequest) -> HttpResponse:
         return redirect(f"{request.path}?{urlencode({'client_request_id': typed_id})}")
     if wanted := typed_id.replace("/", ""):
         return redirect("request", wanted)
-    query = LogQuery(data=request.GET)
+    query, visible = LogQuery(data=request.GET), visible_to(request.user)
     try:
-        page = query.read(ROWS) if query.is_valid() else LogPage([], None)
+        page = query.read(ROWS, visible) if query.is_valid() else LogPage([], None)
     except NotFound:
         raise Http404 from None
     dev_key = query.validated_data.get("dev_key")
-    keys = dict(DevKey.objects.order_by("name").values_list("pk", "name")[:_KEYS_OFFERED])
-    shown = {record.dev_key for record in page.records} | ({dev_key} - {None})
+    offered = visible.keys(DevKey.objects.order_by("name"))
+    keys = dict(offered.values_list("pk", "name")[:_KEYS_OFFERED])
+    shown = {record.dev_key for record in page.records}
+    if dev_key is not None and (visible.key_ids is None or dev_key in visible.key_ids):
+        shown.add(dev_key)
     keys |= {int(pk): name for pk, name in names_of("dev_key", set(map(str, shown))).items()}
     context = {
         "section": "requests",
@@ -62,17 +67,22 @@ def index(request: HttpRequest) -> HttpResponse:
         "shows_cost": any(record.cost for record in page.records),
         "currency": UsageSettings.current().currency,
         "older": page.next and str(page.next),
-        "causes": ranked(dev_key) if dev_key is not None and "cursor" not in request.GET else [],
     }
+    if dev_key is not None and "cursor" not in request.GET:
+        context["causes"] = ranked(dev_key, visible=visible)
     return render(request, "requests/index.html", context, status=400 if query.errors else 200)
 
 
+@open_to_members
 def detail(request: HttpRequest, request_id: str) -> HttpResponse:
-    record = RequestRecord.objects.filter(request_id=request_id.replace("\0", "")).first()
+    visible = visible_to(request.user)
+    record = visible.rows(
+        RequestRecord.objects.filter(request_id=request_id.replace("\0", ""))
+    ).first()
     context: dict[str, Any] = {"section": "requests", "request_id": request_id}
     if record is None:
         return render(request, "requests/absent.html", context, status=404)
-    diagnosis = explanation_of(record)
+    diagnosis = explanation_of(record, visible)
     context |= row_of(record) | {
         "key": names_of("dev_key", [str(record.dev_key)])[str(record.dev_key)],
         "diagnosis": diagnosis,

@@ -64,8 +64,7 @@ class AliasEditor(Editor):
                 )
         return found
 
-    @classmethod
-    def removal_warnings(cls, target: ModelAlias) -> list[str]:
+    def removal_warnings(self, target: ModelAlias) -> list[str]:
         return [
             f"These {noun} keep its name among their models: {listed(keeping)}."
             for noun, holders in _holders().items()

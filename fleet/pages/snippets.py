@@ -7,7 +7,8 @@ from django.conf import settings
 from django.http import HttpRequest
 
 from bus import catalog
-from fleet.catalog.publish import build_catalog, catalog_rules
+from fleet.catalog.publish import catalog_key, catalog_rules
+from fleet.catalog.routes import routing_table
 from fleet.endpoints.status import Presence
 from fleet.models import DevKey
 from fleet.pages import recipes
@@ -16,6 +17,7 @@ from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
 
 ASSUMED_WINDOW = 32_768  # for a model whose engines report none
+PLACEHOLDER_KEY = "YOUR_KEY"
 PLACEHOLDER_MODEL = "YOUR_MODEL"
 
 
@@ -28,18 +30,19 @@ def curl_snippet(request: HttpRequest, alias: str | None = None) -> str:
 
 def key_snippets(request: HttpRequest, key: DevKey) -> dict[str, Any]:
     """A template's `snippets` by caption, and the `connection` that they make."""
-    root, secret, published = _root(request), key.secret or "", build_catalog()
-    own = [each for each in published.keys if each.id == key.pk]
-    aliases = _aliases(RoutingTable(published), own[0]) if own else {}
-    model, window = PLACEHOLDER_MODEL, None
+    root, secret = _root(request), key.secret or PLACEHOLDER_KEY
+    aliases = _aliases(routing_table(), catalog_key(key))
+    alias, model, window = "", PLACEHOLDER_MODEL, None
     if aliases:
         alias = min(aliases, key=lambda name: ("*" in name, min(rule.id for rule in aliases[name])))
+        alias = request.GET["model"] if request.GET.get("model") in aliases else alias
         model, window = _example(alias), _window(aliases[alias])
     connection = Connection(root, secret, model, window or ASSUMED_WINDOW)
     return {
         "snippets": {caption: recipe(connection) for caption, recipe in RECIPES.items()},
         "connection": connection,
-        "has_model": bool(aliases),
+        "models": list(aliases),
+        "alias": alias,
         "window_is_known": window is not None,
     }
 

@@ -1,4 +1,4 @@
-"""The console's paths. All but the login page need a login."""
+"""The console's paths. All but those under /login/ need a login."""
 
 from django.urls import path
 from django.views.generic import RedirectView
@@ -14,7 +14,9 @@ from fleet.pages import (
     deployments,
     destinations,
     freshness,
+    key_editor,
     keys,
+    member,
     models,
     overview,
     people,
@@ -24,6 +26,7 @@ from fleet.pages import (
     reference,
     requests,
     routing,
+    sso,
     tenants,
     webhooks,
     workers,
@@ -32,13 +35,15 @@ from fleet.pages import (
 _check_deployment = deployment_form.DeploymentCheck.as_view()
 
 urlpatterns = [
-    path("", overview.index, name="overview"),
+    path("", member.home, name="overview"),
     path("overview/models/", overview.models, name="overview-models"),
     path("settings/usage/", overview.SettingsPage.as_view(), name="usage-settings"),
     path("planner/", planner.PlannerPage.as_view(), name="planner"),
     path("planner/<int:pk>/", planner.plan, name="planner-plan"),
     path("planner/<int:pk>/delete/", planner.delete, name="planner-delete"),
     path("login/", account.SignIn.as_view(), name="login"),
+    path("login/sso/", sso.start, name="sso"),
+    path("login/sso/callback/", sso.callback, name="sso-callback"),
     path("logout/", account.SignOut.as_view(), name="logout"),
     path("password/", account.PasswordPage.as_view(), name="password"),
     path("freshness/", freshness.check, name="freshness"),
@@ -77,8 +82,9 @@ urlpatterns = [
     path("keys/", keys.index, name="keys"),
     path("keys/<int:pk>/skills/", keys.switch, name="keys-switch"),
     path("keys/<int:pk>/usage/", keys.usage, name="keys-usage"),
+    path("keys/<int:pk>/recipes/", keys.recipes, name="keys-recipes"),
     path("keys/<int:pk>/rotate/", keys.Rotation.as_view(), name="keys-rotate"),
-    *keys.KeyEditor.urls(),
+    *key_editor.KeyEditor.urls(),
     path("tenants/", tenants.index, name="tenants"),
     path("tenants/<int:pk>/usage/", tenants.usage, name="tenants-usage"),
     *tenants.TenantEditor.urls(),

@@ -1,11 +1,14 @@
 """Dev keys and their skills."""
 
+from collections.abc import Collection
 from typing import Any, get_args
 
+from django.db.models import QuerySet
 from rest_framework import serializers
 
 from bus.catalog import Priority
 from bus.spending import Period
+from fleet.access.visibility import visible_to
 from fleet.models import AllowedModel, DevKey, Tenant, User
 from fleet.models.tenants import DEFAULT_TENANT
 from fleet.serializers.fields import Choice, DevKeyId, Distinct, Limit, Money, Name, Strict
@@ -55,7 +58,7 @@ class DevKeySerializer(Strict):
         shown = super().to_representation(instance)
         if instance.secret is None:
             del shown["key"]
-        return shown
+        return shown | {"priority": instance.effective_priority}
 
     def create(self, validated_data: dict[str, Any]) -> DevKey:
         tenant = Tenant.named(validated_data["tenant"] or DEFAULT_TENANT)
@@ -72,8 +75,17 @@ class DevKeySerializer(Strict):
         super().update(instance, fields)
         return instance
 
+    def known_models(self, saved: DevKey) -> Collection[str] | None:
+        """The aliases that a warning may name. None is all."""
+        return None
+
     def find_warnings(self, saved: DevKey) -> list[str]:
-        found = unknown_models(self.validated_data.get("models", []))
+        found = unknown_models(self.validated_data.get("models", []), self.known_models(saved))
+        if saved.effective_priority != saved.priority and "priority" in self.validated_data:
+            found.append(
+                f"It runs at {saved.effective_priority} priority, the highest that "
+                f"“{saved.tenant}” allows for a member's key."
+            )
         found += budget_without_prices(self.validated_data.get("budget"))
         if "expires_at" in self.validated_data and saved.expired:
             found.append(
@@ -83,8 +95,13 @@ class DevKeySerializer(Strict):
         return found
 
 
+class VisibleKeyId(DevKeyId):
+    def get_queryset(self) -> QuerySet[DevKey]:
+        return visible_to(self.context["request"].user).keys()
+
+
 class KeyChoice(Strict):
-    dev_key = DevKeyId()
+    dev_key = VisibleKeyId()
 
 
 class SkillsChange(KeyChoice):

@@ -6,6 +6,7 @@ from rest_framework import serializers
 from rest_framework.exceptions import NotFound
 
 from bus.misses import CandidateStatus, ChangeKind, Reason, SpanState
+from fleet.access.visibility import Visible, visible_to
 from fleet.misses.explanation import explanation_of
 from fleet.models import RequestRecord
 from fleet.serializers.fields import INVALID_CURSOR, MAX_PAGE_SIZE, EndpointURL, Name
@@ -52,7 +53,7 @@ class DiagnosisSerializer(serializers.Serializer[Any]):
     why_chosen = serializers.CharField()
 
     def get_attribute(self, instance: Any) -> Any:
-        return explanation_of(instance)
+        return explanation_of(instance, visible_to(self.context["request"].user))
 
 
 class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
@@ -99,7 +100,7 @@ class LogQuery(serializers.Serializer[Any]):
     cursor = serializers.CharField(required=False)
     limit = serializers.IntegerField(required=False, min_value=1)
 
-    def read(self, page_size: int) -> LogPage:
+    def read(self, page_size: int, visible: Visible) -> LogPage:
         given = self.validated_data
         filters = {name: given[name] for name in FILTERS if name in given}
         if "endpoint" in filters and url_of(filters["endpoint"]):
@@ -112,7 +113,7 @@ class LogQuery(serializers.Serializer[Any]):
         except (ValueError, OverflowError):
             raise NotFound(INVALID_CURSOR) from None
         limit = min(given.get("limit", page_size), MAX_PAGE_SIZE)
-        return read_log(filters, cursor, limit)
+        return read_log(filters, cursor, limit, visible)
 
 
 class CauseQuery(serializers.Serializer[Any]):

@@ -5,7 +5,9 @@ import time
 from typing import Any
 
 from rest_framework import serializers
+from rest_framework.exceptions import PermissionDenied
 
+from fleet.access.visibility import EVERYTHING, Visible
 from fleet.serializers.fields import Limit, Name, Strict
 from fleet.usage.end_users import as_stored
 from fleet.usage.reports import Report
@@ -23,11 +25,19 @@ class EndUser(Name):
         return as_stored(super().to_internal_value(data))
 
 
+def require_summed(dimension: str, visible: Visible) -> None:
+    """The sums of an alias, an endpoint or a tenant hold other people's requests too."""
+    if visible.member and dimension not in (FLEET.dimension, "dev_key"):
+        raise PermissionDenied(
+            "A member's usage is summed only by dev_key. exports/requests.csv has each request."
+        )
+
+
 class WindowQuery(Strict):
     window = serializers.ChoiceField(list(WINDOWS), default="1h")
 
-    def report(self) -> Report:
-        return Report(WINDOWS[self.validated_data["window"]], time.time())
+    def report(self, visible: Visible = EVERYTHING) -> Report:
+        return Report(WINDOWS[self.validated_data["window"]], time.time(), visible)
 
 
 class ScopeQuery(WindowQuery):
@@ -51,7 +61,14 @@ class ScopeQuery(WindowQuery):
 
 
 class BreakdownQuery(WindowQuery):
-    by = serializers.ChoiceField(list(DIMENSIONS), default="model_alias")
+    by = serializers.ChoiceField(
+        list(DIMENSIONS), required=False, help_text="By default model_alias; for a member, dev_key."
+    )
+
+    def dimension(self, visible: Visible) -> str:
+        by: str = self.validated_data.get("by", "dev_key" if visible.member else "model_alias")
+        require_summed(by, visible)
+        return by
 
 
 class BreakdownPageQuery(BreakdownQuery):

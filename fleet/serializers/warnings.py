@@ -48,8 +48,10 @@ def tenant_without_keys(tenant: Tenant, consequence: str) -> list[str]:
     return [f"The tenant “{tenant}” has no dev key, so {consequence}.{suggestion}"]
 
 
-def unknown_models(names: list[str]) -> list[str]:
-    aliases = ModelAlias.objects.values_list("name", flat=True)
+def unknown_models(names: list[str], aliases: Collection[str] | None = None) -> list[str]:
+    """`aliases` are the only ones that its reader may know of. By default, all are."""
+    if aliases is None:
+        aliases = ModelAlias.objects.values_list("name", flat=True)
     return [
         f"No alias matches “{name}”, so requests for it will get 404.{did_you_mean(name, aliases)}"
         for name in names

@@ -51,17 +51,17 @@ def usage_rows(report: Report, dimension: str) -> Iterator[list[Row]]:
         ]
 
 
-def request_rows(since: datetime, scope: Scope) -> Iterator[list[Row]]:
+def request_rows(report: Report, scope: Scope) -> Iterator[list[Row]]:
     """CSV rows of requests, oldest first. One query per batch, so no cursor stays open."""
     yield [_REQUEST_COLUMNS + _MONEY_COLUMNS + _CLIENT_COLUMNS]
-    records = RequestRecord.objects.filter(at__lte=datetime.now(UTC))
+    records = report.visible.rows(RequestRecord.objects.filter(at__lte=datetime.now(UTC)))
     records = records.exclude(request_id__startswith=COMPARISON_PREFIX)  # as in the usage figures
     if scope.dimension == "endpoint" and url_of(scope.member):
         records = records.filter(replica=scope.member)
     elif scope != FLEET:
         records = records.filter(**{scope.dimension: scope.member})
     ordered = records.order_by("at", "id").defer("diagnosis")
-    rest = Q(at__gte=since)
+    rest = Q(at__gte=report.since)
     while batch := list(ordered.filter(rest)[:_REQUESTS_AT_ONCE]):
         key_names = names_of("dev_key", {str(record.dev_key) for record in batch})
         for record in batch:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet, Sum
 
 from bus.usage import NO_KEY
+from fleet.access.visibility import EVERYTHING, Visible
 from fleet.models import DevKey, Rollup, UsageSettings
 from fleet.usage.figures import Figures, figures, has_only_whole_replies
 from fleet.usage.request_log import url_of
@@ -42,10 +43,11 @@ class _OverTime(NamedTuple):
 
 
 class Report:
-    """The usage figures of one window, at one moment."""
+    """The usage figures of one window, at one moment. For a member, their keys are the fleet."""
 
-    def __init__(self, window: Window, now: float) -> None:
+    def __init__(self, window: Window, now: float, visible: Visible = EVERYTHING) -> None:
         self.window = window
+        self.visible = visible
         self.settings = UsageSettings.current()
         self._starts = window.starts(now)
         self.since = datetime.fromtimestamp(self._starts[0], UTC)
@@ -102,7 +104,9 @@ class Report:
     def _rollups(self, dimension: str) -> QuerySet[Any]:
         # A list of starts, unlike a range, lets the index go on to the member.
         starts = list(self._starts)
-        return Rollup.objects.filter(step=self.window.step, dimension=dimension, start__in=starts)
+        rows = Rollup.objects.filter(step=self.window.step, dimension=dimension, start__in=starts)
+        own = self.visible.key_ids
+        return rows if own is None else rows.filter(dimension="dev_key", member__in=own)
 
     @cached_property
     def _fleet(self) -> _OverTime:
@@ -111,6 +115,8 @@ class Report:
     def _over_time(self, scope: Scope) -> _OverTime:
         whole, steps = Totals(), defaultdict[int, Totals](Totals)
         rows = self._rollups(scope.dimension).filter(member=scope.member)
+        if scope == FLEET and self.visible.member:
+            rows = self._rollups("dev_key")
         for row in rows.values("start", *COLUMNS):
             whole.add_row(row)
             steps[row["start"]].add_row(row)

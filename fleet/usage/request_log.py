@@ -8,6 +8,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
+from fleet.access.visibility import EVERYTHING, Visible
 from fleet.models import RequestRecord
 
 # Each filter has an index. With several, SQL applies the first, and `_scan` the others.
@@ -55,10 +56,14 @@ class LogPage:
     next: Cursor | None  # a page may be short, or empty, and still have one
 
 
-def read_log(filters: Mapping[str, Any], cursor: Cursor | None, limit: int) -> LogPage:
+def read_log(
+    filters: Mapping[str, Any], cursor: Cursor | None, limit: int, visible: Visible = EVERYTHING
+) -> LogPage:
     names = [name for name in FILTERS if name in filters]
     indexed = _INDEXED_PAIR if all(name in names for name in _INDEXED_PAIR) else names[:1]
-    rows = RequestRecord.objects.filter(**{name: filters[name] for name in indexed})
+    if visible.member:  # the index of their keys is the one to use
+        indexed = [name for name in names if name in _INDEXED_PAIR]
+    rows = visible.rows(RequestRecord.objects.filter(**{name: filters[name] for name in indexed}))
     if cursor:
         rows = rows.filter(at__lte=cursor.at).exclude(at=cursor.at, pk__gte=cursor.pk)
     rows = rows.order_by("-at", "-pk")

@@ -16,8 +16,9 @@ def sign_in(username, password=PASSWORD, **options):
     return browser
 
 
-def add_user(api, username, role):
-    return f"users/{api.create('users', username=username, role=role, password=PASSWORD)['id']}"
+def add_user(api, username, role, **fields):
+    user = api.create("users", username=username, role=role, password=PASSWORD, **fields)
+    return f"users/{user['id']}"
 
 
 def signed_out(browser):

@@ -52,6 +52,9 @@ class FormPage(View):
     def find(self) -> Any:
         return None
 
+    def serializer_class(self) -> type[Strict]:
+        return self.serializer
+
     def inputs(self, target: Any) -> Sequence[Input]:
         raise NotImplementedError
 
@@ -110,7 +113,7 @@ class FormPage(View):
         context = {"request": self.request, "create_only": True}
         body = self.payload(target, form)
         return target, validated(
-            self.serializer(target, body, partial=bool(target), context=context)
+            self.serializer_class()(target, body, partial=bool(target), context=context)
         )
 
     def _form(self, target: Any, typed: QueryDict | None) -> Form:

@@ -11,6 +11,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
 from django.views import View
 
+from fleet.access.roles import is_open_to_members, open_to_members
 from fleet.catalog.publish import config_transaction
 from fleet.catalog.removal import InUse, remove
 from fleet.pages.editor.form_page import FormPage, Unaccepted, announce, require_accepted
@@ -32,14 +33,15 @@ class Editor(FormPage):
     @classmethod
     def urls(cls) -> list[URLPattern]:
         edit, removal = cls.as_view(), Removal.as_view(editor=cls)
+        if is_open_to_members(cls):
+            open_to_members(removal)
         return [
             path(f"{cls.section}/new/", edit, name=f"{cls.section}-new"),
             path(f"{cls.section}/<int:pk>/", edit, name=f"{cls.section}-edit"),
             path(f"{cls.section}/<int:pk>/delete/", removal, name=f"{cls.section}-delete"),
         ]
 
-    @classmethod
-    def removal_warnings(cls, target: Any) -> list[str]:
+    def removal_warnings(self, target: Any) -> list[str]:
         """What else deleting this object would change, apart from where requests go."""
         return []
 
@@ -76,17 +78,22 @@ class Removal(View):
 
     editor: type[Editor] = Editor
 
+    def setup(self, request: HttpRequest, *args: Any, **route: Any) -> None:
+        super().setup(request, *args, **route)
+        self._editor = self.editor()
+        self._editor.setup(request, *args, **route)
+
     def get(self, request: HttpRequest, pk: int) -> HttpResponse:
         context = {
             "noun": self.editor.noun,
             "verb": self.editor.removal_verb,
             "effect": self.editor.removal_effect,
             "section": self.editor.section,
-            "target": self._find(pk),
+            "target": self._editor.find(),
         }
         try:
             with transaction.atomic():
-                context["warnings"] = self._remove(self._find(pk))
+                context["warnings"] = self._remove(self._editor.find())
                 transaction.set_rollback(True)
         except InUse as refusal:
             context["refusal"] = str(refusal)
@@ -94,8 +101,8 @@ class Removal(View):
 
     def post(self, request: HttpRequest, pk: int) -> HttpResponse:
         try:
-            with config_transaction():
-                target = self._find(pk)
+            with config_transaction(self._editor.keys_touched()):
+                target = self._editor.find()
                 done = f"{self.editor.removal_verb}d {target}."
                 require_accepted(request, self._remove(target))
         except (InUse, Unaccepted):
@@ -107,10 +114,8 @@ class Removal(View):
         announce(request, done, self.editor.in_catalog)
         return redirect(self.editor.section)
 
-    def _find(self, pk: int) -> Any:
-        return get_object_or_404(self.editor.objects, pk=pk)
-
     def _remove(self, target: Any) -> list[str]:
-        warnings, before = self.editor.removal_warnings(target), Routes()
+        keys = self._editor.keys_touched()
+        warnings, before = self._editor.removal_warnings(target), Routes(keys)
         remove(target)
-        return before.differences(Routes()) + warnings
+        return before.differences(Routes(keys)) + warnings

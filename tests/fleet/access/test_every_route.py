@@ -1,4 +1,4 @@
-"""Walks the URLconf and the sockets as stranger, dev key, viewer and admin. New routes join in."""
+"""Walks the URLconf and the sockets as stranger, dev key, two members, viewer and admin."""
 
 import json
 import re
@@ -15,13 +15,13 @@ from websockets.exceptions import InvalidStatus
 
 from fleet.asgi import application
 from fleet.live.consumer import UnknownSocket
+from tests.fleet.access.audiences import MEMBERS_TOO, NO_MEMBERS, OWN_ACCOUNT, PUBLIC
 from tests.fleet.access.test_websocket_auth import cookie, socket
 from tests.fleet.control import TOKEN
 from tests.fleet.people import add_user, client, sign_in
 
 UNSAFE = ("POST", "PUT", "PATCH", "DELETE")
-PUBLIC = {"/login/"}
-OWN_ACCOUNT = {"/logout/", "/password/", "/api/v1/password"}
+NOBODY = ("stranger", "dev key", "member's token")
 ADMITTED = 299
 
 
@@ -37,6 +37,11 @@ def routes(patterns, prefix="/"):
 
 
 ROUTES = dict(routes(get_resolver().url_patterns))
+SOCKETS = [
+    path
+    for path, view in routes(application.application_mapping["websocket"].routes)
+    if view.consumer_class is not UnknownSocket
+]
 
 
 class Admitted(APIException):
@@ -66,12 +71,18 @@ def harmless(monkeypatch):
 def callers(api, server):
     host = f"127.0.0.1:{server.port}"
     add_user(api, "viewer", "read_only")
-    browsers = {name: sign_in(name, host=host) for name in ("viewer", "admin")}
+    add_user(api, "member", "member", tenants=["research"])
+    demoted = add_user(api, "other-member", "admin", tenants=["shop"])
+    names = ("viewer", "member", "other-member", "admin")
+    browsers = {name: sign_in(name, host=host) for name in names}
+    earlier = browsers["other-member"].post("/api/v1/api_tokens", {"name": "m"}, "application/json")
+    api.patch(demoted, role="member")
     for browser in browsers.values():
         browser.handler._middleware_chain = None  # to be built again, with `StopPages`
     return browsers | {
         "stranger": client(host),
         "dev key": client(host, api.create("dev_keys", name="k")["key"]),
+        "member's token": client(host, earlier.json()["token"]),
         "viewer's token": client(host, api.create("api_tokens", name="t")["token"]),
         "admin's token": client(host, TOKEN),
     }
@@ -90,15 +101,17 @@ def expected(caller, path, method):
     is_api = path.startswith("/api/")
     if path in PUBLIC:
         return "admitted"
-    if caller in ("stranger", "dev key") or ("token" in caller and not is_api):
+    if caller in NOBODY or ("token" in caller and not is_api):
         return "401" if is_api else "login"
+    if "member" in caller:
+        return "admitted" if path in MEMBERS_TOO | OWN_ACCOUNT else "403"
     if method == "GET" or "admin" in caller or (caller == "viewer" and path in OWN_ACCOUNT):
         return "admitted"
     return "403"
 
 
 def outcome(reply):
-    if reply.status_code == 302 and reply.url.startswith("/login/"):
+    if reply.status_code == 302 and reply.url.startswith("/login/?next="):
         return "login"
     return str(reply.status_code) if reply.status_code in (401, 403, 500) else "admitted"
 
@@ -107,6 +120,11 @@ def test_the_walk_reaches_every_view():
     assert {"/", "/people/1/delete/", "/api/v1/dev_keys/1", "/api/v1/cache/flush"} <= ROUTES.keys()
     assert len(ROUTES) == len(list(routes(get_resolver().url_patterns)))
     assert [path for path, view in ROUTES.items() if resolve(path).func is not view] == []
+
+
+def test_every_route_and_socket_declares_who_may_see_it():
+    declared = [*PUBLIC, *OWN_ACCOUNT, *MEMBERS_TOO, *NO_MEMBERS]
+    assert sorted(declared) == sorted([*ROUTES, *SOCKETS]), "List each once, in audiences.py."
 
 
 def test_each_caller_gets_what_their_role_allows(callers, harmless):
@@ -138,7 +156,7 @@ def test_a_login_changes_nothing_without_the_csrf_token(callers, harmless):
 
 
 def test_every_reply_forbids_foreign_code_and_framing(callers):
-    for name in ("stranger", "admin"):
+    for name in ("stranger", "member", "admin"):
         for path in ROUTES:
             reply = callers[name].get(path)
             assert reply.status_code < 500, path
@@ -152,7 +170,7 @@ def test_the_paths_in_front_of_django(server, callers):
     for name, caller in callers.items():
         proof = {"Authorization": caller.defaults.get("HTTP_AUTHORIZATION", "")}
         statuses = [server.get(path, proof).status for path in ("/healthz", "/readyz", "/metrics")]
-        assert statuses == [200, 200, 200 if "token" in name else 401], name
+        assert statuses == [200, 200, 200 if "token" in name and name not in NOBODY else 401], name
 
 
 def test_a_viewer_is_shown_no_control_that_would_be_refused(api, callers):
@@ -176,16 +194,13 @@ def test_a_viewer_is_shown_no_control_that_would_be_refused(api, callers):
     assert offered == []
 
 
-def test_each_socket_admits_both_roles_and_nobody_else(server, callers):
-    sockets = routes(application.application_mapping["websocket"].routes)
-    paths = [path for path, view in sockets if view.consumer_class is not UnknownSocket]
-    assert "/ws/cache" in paths
-    for path in paths:
+def test_each_socket_admits_admins_and_viewers_and_nobody_else(server, callers):
+    for path in SOCKETS:
         for name, caller in callers.items():
             proof = {"Authorization": caller.defaults.get("HTTP_AUTHORIZATION", "")}
             if "ace_session" in caller.cookies:
                 proof = {"Cookie": cookie(caller)}
-            if name in ("stranger", "dev key"):
+            if name in NOBODY or "member" in name:
                 with pytest.raises(InvalidStatus, match="403"):
                     socket(server, server.url, path, **proof).close()
             else:
