@@ -27,6 +27,7 @@ CASES: tuple[tuple[Rules, list[int]], ...] = (
     (Rules(SamplingParams(temperature=2, min_p=0.3)), []),
 )
 ROUNDING = 2e-3  # Of a random number, or of a log probability.
+OTHER_INPUT = 0.1  # Logits that differ by this much came from another token.
 _PAGE = np.zeros(1, np.int32)
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def _agrees_with_host(steps: Steps, model: Model, pools: Pools) -> bool:
         samples, draw.latest[0] = wait(), token
         logits = model.forward([model.chunk(draw.latest, 0, _PAGE, len(draw.latest))], pools).cpu()
         kept = torch.from_numpy(np.stack([*samples.logits.values()]))
-        if relative_error(kept, logits) > ROUNDING or not _agrees(samples, draw, masks):
+        if relative_error(kept, logits) > OTHER_INPUT or not _agrees(samples, draw, masks):
             return False
         token = max(samples.tokens[0], 0)
     return True
