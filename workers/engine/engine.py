@@ -14,14 +14,13 @@ from ace_kernels.sampling import Logits
 from workers.engine.cache.prefix_cache import PrefixCache
 from workers.engine.errors import RequestError
 from workers.engine.gc_control import GcController
+from workers.engine.outputs import WAKES_AT_ONCE, Delivery, Output, OutputQueue
 from workers.engine.runner import Launched, ModelRunner
 from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.config import SchedulerConfig
 from workers.engine.scheduling.scheduler import Scheduler
-from workers.engine.scheduling.sequence import FinishReason, Sequence
+from workers.engine.scheduling.sequence import Sequence
 from workers.engine.scheduling.step import Step, StepOutput
-
-Output = tuple[SampledToken, FinishReason | None]
 
 # A step takes every core. This pause lets a first token reach the client before the next step.
 FIRST_TOKEN_HEAD_START_SECONDS = 0.002
@@ -38,7 +37,8 @@ class Engine:
         self.vocab_size = runner.model.config.vocab_size
         self.max_model_len = min(runner.model.config.max_model_len, cache.capacity)
         self.on_change: Callable[[], None] = lambda: None  # called when the cache may have changed
-        self._outputs: dict[Sequence, asyncio.Queue[Output | RequestError]] = {}
+        self._outputs: dict[Sequence, OutputQueue] = {}
+        self._delivery = Delivery()
         self._work = asyncio.Event()
         self._next: Launched | None = None
         cache.on_ready = self._work.set
@@ -64,8 +64,10 @@ class Engine:
         began, generated = time.perf_counter(), self.scheduler.generated_tokens
         current = self._next or self._launch(None)
         if current is None:
+            self._delivery.wake(len(self._delivery))
             return self.scheduler.generated_tokens > generated
         self._next = self._launch(current)
+        await self._deliver_during(current)
         self.gc.collect()
         self._record(current.step, await asyncio.wrap_future(current.output))
         self.num_steps += 1
@@ -78,18 +80,12 @@ class Engine:
     def submit(self, sequence: Sequence) -> Iterator[Callable[[], Awaitable[Output]]]:
         """Yields a function that waits for the next token. Leaving the block aborts the request."""
         self.scheduler.add(sequence)
-        outputs = self._outputs[sequence] = asyncio.Queue()
+        outputs = self._outputs[sequence] = OutputQueue()
         if sampled := self.scheduler.first_token_from_cache(sequence):
             self._emit(sequence, sampled)
         self._work.set()
-
-        async def next_output() -> Output:
-            if isinstance(output := await outputs.get(), RequestError):
-                raise output
-            return output
-
         try:
-            yield next_output
+            yield outputs.get
         finally:
             del self._outputs[sequence]
             self.scheduler.end(sequence)
@@ -111,6 +107,15 @@ class Engine:
         for sequence, logits in self.scheduler.take_repeats().items():
             self._begin_replies(sequence, sequence.sample_from(logits), logits)
         return launched
+
+    async def _deliver_during(self, current: Launched) -> None:
+        """Lets requests send their tokens, until all have or the step has ended."""
+        if len(self._delivery) > WAKES_AT_ONCE:  # They would keep the GIL from the launch.
+            await asyncio.wrap_future((self._next or current).has_started)
+        self._delivery.wake(WAKES_AT_ONCE)
+        while self._delivery and not current.output.done():
+            await asyncio.sleep(0)
+            self._delivery.wake(WAKES_AT_ONCE)
 
     def _record(self, step: Step, output: StepOutput) -> None:
         for sequence, chunk in step.chunks.items():
@@ -147,11 +152,12 @@ class Engine:
         wanted = not sequence.ended  # the request may have been aborted while the step ran.
         reason = self.scheduler.append(sequence, sampled)
         if wanted:
-            self._outputs[sequence].put_nowait((sampled, reason))
+            at_once = reason is not None or sequence.num_output_tokens == 1
+            self._delivery.put(self._outputs[sequence], (sampled, reason), at_once=at_once)
 
     def _fail(self, sequence: Sequence, error: RequestError, *, failed: bool = False) -> None:
         if not sequence.ended:
-            self._outputs[sequence].put_nowait(error)
+            self._delivery.put(self._outputs[sequence], error, at_once=True)
         self.scheduler.end(sequence, failed=failed)
 
     def _only_first_token_is_on_its_way(self) -> bool:

@@ -5,10 +5,12 @@ waits for the results. Each sequence's grammar is used by one of the two at a ti
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from ace_kernels import Chunk, Pools
 from ace_kernels.sampling import DISCARDED, Masks, Samples
@@ -24,11 +26,28 @@ Chunks = dict[Sequence, Chunk]
 log = logging.getLogger(__name__)
 
 
+# A thread that wants the GIL from the busy event loop gets it after this long. Python's 5 ms would
+# be half of a step.
+GIL_SWITCH_SECONDS = 0.0005
+
+
+def _running_future() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()  # so that no waiter can cancel it
+    return future
+
+
 @dataclass(slots=True)
 class Launched:
     step: Step
-    output: Future[StepOutput] = field(default_factory=Future)
+    # Done once the model's thread has little more Python to run for this step, or must wait.
+    has_started: Future[None] = field(default_factory=_running_future)
+    output: Future[StepOutput] = field(default_factory=_running_future)
     last_rows: dict[Sequence, int] = field(default_factory=dict)  # of logits, for those who sample
+
+    def mark_started(self) -> None:
+        if not self.has_started.done():
+            self.has_started.set_result(None)
 
 
 class ModelRunner:
@@ -39,11 +58,13 @@ class ModelRunner:
         self._vocab_size = model.config.vocab_size
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._results_thread = ThreadPoolExecutor(1, "results")
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
     def launch(self, step: Step, before: Launched | None) -> Launched:
         """`before` is the step that was running when this one was planned."""
         launched = Launched(step)
-        launched.output.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        if not self._steps.queued:
+            launched.mark_started()
         self._model_thread.submit(_reporting_errors, launched, self._run, before)
         return launched
 
@@ -51,6 +72,7 @@ class ModelRunner:
         launched.step.copies()
         chunks = _with_first_tokens(launched.step, before)
         read = self._queue(launched, chunks, before)
+        launched.mark_started()
         if read is None:
             launched.output.set_result(self._run_one_by_one(launched, before))
         elif self._steps.queued:
@@ -85,7 +107,7 @@ class ModelRunner:
         try:
             self._steps.forward(list(chunks.values()), draws)
             has_begun = True
-            samples = self._steps.sample(self._masks(step, chunks, before), prompt_ends)
+            samples = self._steps.sample(self._masks(launched, chunks, before), prompt_ends)
         except Exception as error:
             log.exception("A step of %d requests failed", len(chunks))
             self._steps.drain()
@@ -96,12 +118,13 @@ class ModelRunner:
             return lambda: dict.fromkeys(chunks)
         return partial(_results, step, chunks, samples, before)
 
-    def _masks(self, step: Step, chunks: Chunks, before: Launched | None) -> Masks | None:
+    def _masks(self, launched: Launched, chunks: Chunks, before: Launched | None) -> Masks | None:
         """A grammar needs the last step's tokens. The forward pass runs while this waits."""
         masked = [each for each in chunks if each.sampler.rules.masked and chunks[each].logits]
         if not masked:
             return None
-        earlier, row = _output_of(before), 0
+        launched.mark_started()
+        step, earlier, row = launched.step, _output_of(before), 0
         masks = empty_masks(sum(chunks[each].logits for each in masked), self._vocab_size)
         for sequence in masked:
             latest = step.draws[sequence].latest
@@ -117,6 +140,7 @@ def _reporting_errors(launched: Launched, work: Callable[..., None], argument: o
         work(launched, argument)
     except BaseException as error:
         launched.output.set_exception(error)
+        launched.mark_started()
 
 
 def _deliver(launched: Launched, read: Callable[[], StepOutput]) -> None:

@@ -7,9 +7,18 @@ import numpy as np
 import pytest
 
 from radix_cache import Prefix
-from tests.workers.engine.bench import COUNTING, EVERYTHING, KINDS, POISON, Bench, words
+from tests.workers.engine.bench import (
+    COUNTING,
+    EVERYTHING,
+    KINDS,
+    POISON,
+    Bench,
+    expected_reply,
+    words,
+)
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.errors import RequestError
+from workers.engine.outputs import WAKES_AT_ONCE
 
 both_devices = pytest.mark.parametrize("queued", [False, True], ids=["cpu", "gpu"])
 
@@ -143,3 +152,19 @@ async def test_a_device_that_is_lost_ends_the_loop():
     bench.model.forward = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         await asyncio.wait_for(bench.finish(), 30)
+
+
+@both_devices
+async def test_every_reader_of_a_large_batch_gets_its_tokens_in_order(queued):
+    bench = Bench(pages=200, queued=queued)
+    jobs = [bench.submit([n], 10) for n in range(3 * WAKES_AT_ONCE)]
+    seen_midway = []
+
+    async def read(job):
+        tokens = [(await job.next_output())[0].token for _ in range(2)]
+        seen_midway.append(len(job.reply))
+        return tokens + [(await job.next_output())[0].token for _ in range(8)]
+
+    *replies, _ = await asyncio.gather(*map(read, jobs), bench.finish())
+    assert replies == [expected_reply(job.prompt, 10) for job in jobs]
+    assert max(seen_midway) <= 5  # Each step wakes a third of them at least.

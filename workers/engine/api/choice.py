@@ -5,9 +5,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 
-from workers.engine.engine import Engine, Output
+from workers.engine.engine import Engine
 from workers.engine.errors import RequestError
 from workers.engine.grammar.compiler import Matcher
+from workers.engine.outputs import Output
 from workers.engine.sampling.sampler import SampledToken
 from workers.engine.scheduling.sequence import FinishReason, Sequence
 from workers.engine.text.detokenizer import Detokenizer
@@ -53,16 +54,21 @@ class Choice:
     def stop(self) -> None:
         self._running.close()
 
-    async def next_delta(self) -> Delta:
+    async def next_deltas(self) -> list[Delta]:
+        """Waits for a token, and takes with it those that have come since."""
         try:
-            delta = self.read(*await self._next_output())
+            deltas, sequence = [self.read(*await self._next_output())], self.sequence
+            while self.tokens < sequence.num_output_tokens and not (
+                deltas[-1].finish_reason or sequence.ended
+            ):
+                deltas.append(self.read(*await self._next_output()))
         except RequestError as error:
             if self.matcher and error.status == 500:
                 self.matcher.raise_if_failed()
             raise
-        if delta.finish_reason:
+        if deltas[-1].finish_reason:
             self.stop()
-        return delta
+        return deltas
 
     def read(self, sampled: SampledToken, finish: FinishReason | None) -> Delta:
         self.tokens += 1
@@ -92,24 +98,24 @@ class Choice:
         )
 
 
-async def generate(engine: Engine, choices: list[Choice]) -> AsyncGenerator[Delta]:
+async def generate(engine: Engine, choices: list[Choice]) -> AsyncGenerator[list[Delta]]:
     """Yields every choice's deltas as they come. Closing the generator aborts the rest."""
-    pending: set[asyncio.Task[Delta]] = set()
+    pending: set[asyncio.Task[list[Delta]]] = set()
     try:
         for choice in choices:  # no await in this loop, so that all share one prefill
             choice.start(engine)
         if len(choices) == 1:
-            while not (delta := await choices[0].next_delta()).finish_reason:
-                yield delta
-            yield delta
+            while not (deltas := await choices[0].next_deltas())[-1].finish_reason:
+                yield deltas
+            yield deltas
             return
-        pending = {asyncio.create_task(choice.next_delta()) for choice in choices}
+        pending = {asyncio.create_task(choice.next_deltas()) for choice in choices}
         while pending:
             done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for delta in sorted((task.result() for task in done), key=lambda each: each.index):
-                if not delta.finish_reason:
-                    pending.add(asyncio.create_task(choices[delta.index].next_delta()))
-                yield delta
+            for deltas in sorted((task.result() for task in done), key=lambda each: each[0].index):
+                if not deltas[-1].finish_reason:
+                    pending.add(asyncio.create_task(choices[deltas[0].index].next_deltas()))
+                yield deltas
             pending -= done
     finally:
         for task in pending:

@@ -126,14 +126,17 @@ class Service:
             extras["ace_pinned_tokens"] = self._engine.cache.pinned_tokens(directive.pin.name)
         writer = ReplyWriter(prepared, self._model, self._preprocessor.compiler.token_bytes, extras)
         if prepared.request.stream:
-            return Reply(Head(200, _EVENTS), writer.events(first), _events(deltas, writer))
-        return Reply(Head(200, _JSON), writer.whole([first, *[delta async for delta in deltas]]))
+            return Reply(
+                Head(200, _EVENTS), b"".join(map(writer.events, first)), _events(deltas, writer)
+            )
+        rest = [delta async for each in deltas for delta in each]
+        return Reply(Head(200, _JSON), writer.whole([*first, *rest]))
 
 
-async def _events(deltas: AsyncIterator[Delta], writer: ReplyWriter) -> AsyncIterator[bytes]:
+async def _events(deltas: AsyncIterator[list[Delta]], writer: ReplyWriter) -> AsyncIterator[bytes]:
     try:
-        async for delta in deltas:
-            if events := writer.events(delta):
+        async for each in deltas:
+            if events := b"".join(map(writer.events, each)):
                 yield events
     except Exception as error:
         yield replies.event(replies.error_body(_request_error(error)))

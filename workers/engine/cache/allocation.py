@@ -6,11 +6,12 @@ from bisect import bisect_right, insort
 from contextlib import suppress
 from typing import Self
 
-from ace_kernels import Chunk
+from ace_kernels import PAGE_TOKENS, Chunk
 from radix_cache import FULL, STATE, WINDOW, Insert, Lease, Match, Prefix
 from workers.engine.cache.allocator import PageAllocator, PageRefs
 from workers.engine.cache.checkpoints import checkpoints
 from workers.engine.cache.config import CacheConfig, window_span
+from workers.engine.cache.pages import pages_for
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.cache.tables import PageTable, StateSlots, StepSetup
 from workers.engine.clock import steady_time
@@ -40,11 +41,14 @@ class KVAllocation:
         self._config = config
         self._checkpoints: list[int] = []  # depths of the checkpoints still to store
         self._id = next(_ids)
+        self._reserved = 0  # tokens that every table has room for
+        self._writable = 0  # tokens whose pages a step may write with no copy or wait before it
         self._scheduled = 0  # the end of the latest chunk, which may still be running
         self._paged = {FULL: PageTable(allocator, FULL)}
         if config.window:
             span = window_span(config.window, config.step_tokens)
             self._paged[WINDOW] = PageTable(allocator, WINDOW, span)
+        self._window = self._paged.get(WINDOW)
         self._state = StateSlots(allocator) if STATE in config.device else None
         self._tables: dict[str, PageTable | StateSlots] = {**self._paged}
         if self._state:
@@ -89,7 +93,11 @@ class KVAllocation:
 
     def grow(self, length: int) -> bool:
         """Makes room for `length` tokens, evicting if need be. False if too much is in use."""
-        return all(table.grow(length) for table in self._tables.values())
+        if length > self._reserved:
+            if not all(table.grow(length) for table in self._tables.values()):
+                return False
+            self._reserved = min(table.end for table in self._paged.values())
+        return True
 
     def branch_at(self, depth: int) -> None:
         """Adds a checkpoint at `depth`, where another request's prompt branches off."""
@@ -99,7 +107,7 @@ class KVAllocation:
 
     def stop_at(self, start: int) -> int:
         """The position that a chunk from `start` must not pass."""
-        stop = self._paged[WINDOW].end if WINDOW in self._paged else sys.maxsize
+        stop = self._window.end if self._window else sys.maxsize
         if self._state and (ahead := self._checkpoints[bisect_right(self._checkpoints, start) :]):
             return min(stop, ahead[0])
         return stop
@@ -111,7 +119,7 @@ class KVAllocation:
         """
         if self._state and (start == self.total or start in self._checkpoints):
             return False
-        return WINDOW not in self._paged or end <= self._paged[WINDOW].end
+        return not self._window or end <= self._window.end
 
     def take_back(self, computed: int) -> None:
         """Forgets a chunk that followed another and did not run."""
@@ -120,9 +128,13 @@ class KVAllocation:
 
     def chunk(self, tokens: Tokens, start: int, logits: int, setup: StepSetup) -> Chunk:
         end = self._scheduled = start + len(tokens)
-        pages = {name: table.write(start, end, setup) for name, table in self._paged.items()}
+        if end > self._writable:
+            for table in self._paged.values():
+                table.write(start, end, setup)
+            self._writable = pages_for(end) * PAGE_TOKENS
+        window = self._window.pages if self._window else None
         state = self._state.write(end, setup) if self._state else None
-        return Chunk(tokens, start, pages[FULL], logits, pages.get(WINDOW), state, self._id)
+        return Chunk(tokens, start, self._paged[FULL].pages, logits, window, state, self._id)
 
     def advance(self, computed: Tokens) -> None:
         """Stores checkpoints and slides the window. Keeps the pages that the next step reads."""
@@ -130,7 +142,7 @@ class KVAllocation:
             table.release_replaced()
         while self._checkpoints and self._checkpoints[0] <= len(computed):
             self.store(computed[: self._checkpoints.pop(0)], adopt=False)
-        window = self._paged.get(WINDOW)
+        window = self._window
         if window and window.should_slide(len(computed)):
             if window.is_half_free:
                 self.store(computed, adopt=False)

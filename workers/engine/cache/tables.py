@@ -88,14 +88,13 @@ class PageTable:
             self.pages = np.concatenate([self.pages, pages])
         return True
 
-    def write(self, start: int, end: int, setup: StepSetup) -> Pages:
+    def write(self, start: int, end: int, setup: StepSetup) -> None:
         index = self._shared_page
         if index is not None:
             setup.copies += [(self.refs.name, int(self.pages[index]), int(self._copy[0]))]
             self.pages = np.concatenate([self.pages[:index], self._copy, self.pages[index + 1 :]])
             self._shared_page, self._copy = None, NO_PAGES
         setup.before_writing(self.refs, self.pages[start // PAGE_TOKENS : pages_for(end)])
-        return self.pages
 
     def slots_to_store(self, stored: int, length: int) -> Slots:
         """The slots to give the tree, which has the first `stored` of `length` tokens."""

@@ -53,8 +53,9 @@ class Planner:
     def observe(self, sequence: Sequence, batch_size: int) -> None:
         """Call it after every output token."""
         if self._max_draft_tokens:
-            interval = 1 + batch_size // _SEQUENCES_PER_SEARCH
-            sequence.proposer.observe(sequence.tokens, search=sequence.length % interval == 0)
+            search = sequence.length % (1 + batch_size // _SEQUENCES_PER_SEARCH) == 0
+            if search or sequence.proposer.has_proposal:
+                sequence.proposer.observe(sequence.tokens, search=search)
 
     def _chunk(
         self, sequence: Sequence, allocation: KVAllocation, size: int, draft: Tokens | None

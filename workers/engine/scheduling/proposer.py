@@ -30,6 +30,10 @@ class DraftProposer:
     def needs_tree_lookup(self) -> bool:
         return self._on_tree and self._source != "tree"
 
+    @property
+    def has_proposal(self) -> bool:
+        return len(self._expected) > 0
+
     def follow(self, continuation: Tokens, num_output_tokens: int) -> None:
         """Takes the tree's continuation as the proposal. An empty one ends the lookups."""
         self._on_tree = len(continuation) > 0
