@@ -1,6 +1,6 @@
 """Describe one step's work: which tokens run, at which positions, over which pages and states."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -28,6 +28,7 @@ class Chunk:
     # Names the sequence, so that a device can keep its tables. They must then never be edited:
     # the same array means the same pages.
     owner: int | None = None
+    groups: Mapping[str, Indices] | None = None  # By compressed component: each group's slot.
 
     @property
     def end(self) -> int:

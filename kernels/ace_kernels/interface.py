@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -73,6 +73,30 @@ class Experts(Generic[Matrix_co]):
     renormalized: bool  # Whether the softmax is over the chosen experts, rather than over all.
 
 
+@dataclass(frozen=True, slots=True)
+class Compressor:
+    """Pools each group of `ratio` tokens into one vector, by a softmax for each channel."""
+
+    part: str  # Its name in the compressed pool, and that of its tokens' inputs in the window pool.
+    ratio: int
+    overlaps: bool  # If so, inputs are twice as wide, and their first half goes to the next group.
+    position_bias: Tensor  # [ratio, an input's width], added to the gates
+    norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class CompressedAttention:
+    """All heads attend to the same vectors, which are keys and values at once."""
+
+    part: str  # The name of its recent tokens' vectors in the window pool.
+    window: int
+    sinks: Tensor  # [heads] A logit that takes part in each softmax, and brings no value.
+    frequencies: Tensor  # They rotate adjacent pairs at the end of a head.
+    compressor: Compressor | None = None
+    indexer: Compressor | None = None  # Its vectors choose `selected` of the compressor's.
+    selected: int = 0
+
+
 class Operations(Protocol[Rows, Matrix_contra]):
     """The fused operations of one step, over that step's batch and pools."""
 
@@ -138,6 +162,25 @@ class Operations(Protocol[Rows, Matrix_contra]):
         """Drop the rows whose logits are not wanted, here and for the rest of the step."""
 
 
+class CompressedOperations(Operations[Tensor, Matrix_contra], Protocol):
+    """What compressed attention needs besides. Its models do their other arithmetic in torch."""
+
+    def token_ids(self) -> Tensor: ...
+
+    def compress(self, inputs: Tensor, compressor: Compressor, frequencies: Tensor) -> None:
+        """Store each token's values and gates, and the vector of each group that is now whole."""
+
+    def attend_compressed(
+        self, queries: Tensor, keys: Tensor, layer: CompressedAttention, index: Tensor | None
+    ) -> Tensor:
+        """Rotate and store `keys`, then attend to the window and to the whole groups so far.
+
+        `index` is [rows, heads, size + 1]: each of the indexer's queries, and then its weight.
+        """
+
+
+COMPRESSED_OPERATIONS = frozenset({"token_ids", "compress", "attend_compressed"})
+
 # A model's forward pass, as `Backend.compile` returns it.
 CompiledModel = Callable[[Batch, Pools], Tensor]
 
@@ -148,6 +191,7 @@ class Backend(Protocol[Rows, Matrix]):
     description: str
     format: str  # Equal between two back ends only if each can use the slots that the other wrote.
     device: str
+    lacks: ClassVar[frozenset[str]]  # Operations. It is passed over for a model that needs one.
 
     def pack(
         self,

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ace_kernels.batch import PAGE_TOKENS
-from ace_kernels.shapes import AttentionShape, StateShape
+from ace_kernels.shapes import AttentionShape, LatentShape, StateShape
 
 
 class Pool:
@@ -125,7 +125,29 @@ class StatePool(Pool):
     storage: Tensor  # float32 [slots, layers, layer_floats]; the inner layout is the back end's.
 
 
-# By component: a KVPool for "full" and "window", a StatePool for "state".
+@dataclass(frozen=True, eq=False)
+class LatentPool(Pool):
+    """Compressed attention's vectors. Where a slot is one token's, slots come in pages."""
+
+    shape: LatentShape
+    storage: Tensor  # float32 [slots, floats]
+
+    @property
+    def pages(self) -> int:
+        return self.slots // PAGE_TOKENS
+
+    def part(self, name: str) -> Tensor:
+        """A view of one named vector in every slot."""
+        names, widths = zip(*self.shape.parts, strict=True)
+        return torch.split(self.storage, list(widths), dim=1)[names.index(name)]
+
+    def copy_page(self, source: int, target: int) -> None:
+        pages = self.storage.view(self.pages, -1)
+        pages[target] = pages[source]
+        synchronize(self.storage)
+
+
+# By component: the pool that suits its shape.
 Pools = Mapping[str, Any]
 
 

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ace_kernels import recurrences
+from ace_kernels import compressed_attention, recurrences
 from ace_kernels.batch import PAGE_TOKENS, ZERO_STATE, Batch, Indices
 from ace_kernels.interface import (
     Attention,
     CompiledModel,
+    CompressedAttention,
+    Compressor,
     DeltaNet,
     Experts,
     Mamba,
@@ -157,6 +160,17 @@ class ReferenceOperations:
                 output[rows] = block(pool.shape, projected[rows].float(), state)
         return output
 
+    def token_ids(self) -> Tensor:
+        return self._tensor(self.batch.tokens)
+
+    def compress(self, inputs: Tensor, compressor: Compressor, frequencies: Tensor) -> None:
+        compressed_attention.compress(self.batch, self.pools, inputs, compressor, frequencies)
+
+    def attend_compressed(
+        self, queries: Tensor, keys: Tensor, layer: CompressedAttention, index: Tensor | None
+    ) -> Tensor:
+        return compressed_attention.attend(self.batch, self.pools, queries, keys, layer, index)
+
     def keep_sampled(self, *activations: Tensor) -> list[Tensor]:
         rows = self._tensor(self.batch.sampled)
         self.batch = self.batch.only_sampled()
@@ -211,6 +225,7 @@ class TorchPools:
 
 class ReferenceBackend(TorchPools):
     name = "plain torch"
+    lacks: ClassVar[frozenset[str]] = frozenset()
 
     def pack(
         self,

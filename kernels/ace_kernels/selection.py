@@ -17,7 +17,7 @@ from ace_kernels.cpu.weights import packed_bytes
 from ace_kernels.interface import Backend
 from ace_kernels.quantization import KVDType, Quantization, quantized_bytes
 from ace_kernels.reference import ReferenceBackend
-from ace_kernels.shapes import AttentionShape, Shape, StateShape
+from ace_kernels.shapes import AttentionShape, LatentShape, Shape, StateShape
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -34,6 +34,7 @@ class Needs:
     matrices: Quantization = "none"
     kv_dtype: KVDType = "auto"
     attention: AttentionShape = _NO_ATTENTION  # Of its full layers. A GPU is tuned for it.
+    operations: frozenset[str] = frozenset()  # Those that a back end may lack.
 
 
 def select_backend(
@@ -100,6 +101,8 @@ def slot_bytes(
     """The size of one token's KV, or of one state checkpoint."""
     if isinstance(shape, StateShape):
         return shape.layers * shape.layer_floats * torch.float32.itemsize
+    if isinstance(shape, LatentShape):
+        return shape.floats * torch.float32.itemsize
     size = 1 if kv_dtype == "fp8" else _element_bytes(dtype, device, kv_dtype)
     native = _is_native(device, kv_dtype)
     head = page_bytes(shape.head_dim, size) // PAGE_TOKENS if native else 2 * shape.head_dim * size
@@ -107,6 +110,8 @@ def slot_bytes(
 
 
 def _native(fixed_point: bool, threads: int, needs: Needs, self_check: SelfCheck | None) -> _Choice:
+    if lacking := sorted(needs.operations & NativeBackend.lacks):
+        return None, [f"the native CPU kernels lack {', '.join(lacking)}"]
     if needs.kv_dtype == "fp8":
         return None, ["the native CPU kernels have no fp8 KV; set kv_dtype to auto"]
     try:
@@ -134,8 +139,11 @@ def _triton(dtype: str, device: str, needs: Needs, self_check: SelfCheck | None)
     try:
         from ace_kernels.gpu import features, trial
         from ace_kernels.gpu.attention_case import Setting
+        from ace_kernels.gpu.backend import TritonBackend
     except ImportError as error:
         return None, [f"Triton cannot be imported ({error})"]
+    if lacking := sorted(needs.operations & TritonBackend.lacks):
+        return None, [f"the Triton kernels lack {', '.join(lacking)}"]
     setting = Setting(device, getattr(torch, dtype), needs.kv_dtype, needs.attention)
     winner = trial.fastest_prefill(setting, cache_folder()) if needs.attention.layers else None
     return features.tuned_backend(setting, needs.matrices, winner, self_check)

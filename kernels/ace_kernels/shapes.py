@@ -49,5 +49,26 @@ class StateShape:
         return self.inner * self.state_dim + (self.taps - 1) * self.channels
 
 
-Shape = AttentionShape | StateShape
+@dataclass(frozen=True, slots=True)
+class LatentShape:
+    """What compressed attention caches: named vectors of float32, side by side in each slot.
+
+    So a side pool, such as an indexer's keys, follows its slot to every tier and every engine.
+    """
+
+    parts: tuple[tuple[str, int], ...]  # Each with its width.
+    ratio: int = 1  # The tokens that a slot stands for.
+    window: int | None = None
+
+    @property
+    def floats(self) -> int:
+        return sum(width for _, width in self.parts)
+
+
+def compressed(ratio: int) -> str:
+    """The name of the component that keeps one slot for so many tokens."""
+    return f"compressed{ratio}"
+
+
+Shape = AttentionShape | StateShape | LatentShape
 Shapes = Mapping[str, Shape]

@@ -23,6 +23,7 @@ ARCHITECTURES = {
     "GraniteMoeForCausalLM": "granite:GraniteMoe",
     "GraniteMoeSharedForCausalLM": "granite:GraniteMoe",
     "GraniteMoeHybridForCausalLM": "granite:GraniteHybrid",
+    "DeepseekV4ForCausalLM": "deepseek:DeepSeekV4",
 }
 
 # "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.

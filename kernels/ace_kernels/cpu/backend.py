@@ -4,6 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ace_kernels.cpu.memory import Arena, reserve
 from ace_kernels.cpu.pools import NativeKVPool, describe_kv, describe_state, page_bytes
 from ace_kernels.cpu.program import Node, Program, Recorder
 from ace_kernels.cpu.weights import Packed, Packer, stack
-from ace_kernels.interface import CompiledModel, Operations
+from ace_kernels.interface import COMPRESSED_OPERATIONS, CompiledModel, Operations
 from ace_kernels.pools import KVPool, Pools, StatePool
 from ace_kernels.quantization import Quantization, Weight
 from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
@@ -24,6 +25,7 @@ from ace_kernels.shapes import STATE, AttentionShape, Shape, StateShape
 
 class NativeBackend:
     device = "cpu"
+    lacks: ClassVar[frozenset[str]] = COMPRESSED_OPERATIONS
 
     def __init__(self, compiler: Compiler, isa: Isa, *, fixed_point: bool, threads: int) -> None:
         numbers = "16-bit fixed point" if fixed_point else "float32"

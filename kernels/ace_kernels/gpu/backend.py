@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ace_kernels.gpu.model import TritonModel
 from ace_kernels.gpu.operations import TritonOperations
 from ace_kernels.gpu.stream import Stream
 from ace_kernels.gpu.tuning import Tuning
-from ace_kernels.interface import CompiledModel, Operations
+from ace_kernels.interface import COMPRESSED_OPERATIONS, CompiledModel, Operations
 from ace_kernels.pools import Pools
 from ace_kernels.quantization import KVDType, Quantization, Weight, quantize, stack
 from ace_kernels.reference import TorchPools
@@ -22,6 +23,8 @@ Forward = Callable[[Operations[Tensor, Matrix]], Tensor]
 
 
 class TritonBackend(TorchPools):
+    lacks: ClassVar[frozenset[str]] = COMPRESSED_OPERATIONS
+
     def __init__(
         self,
         dtype: torch.dtype,

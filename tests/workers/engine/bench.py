@@ -17,7 +17,7 @@ import torch
 from ace_kernels import PAGE_TOKENS
 from ace_kernels.steps import HostSteps
 from bus.cache import Flow
-from radix_cache import FULL, STATE, WINDOW
+from radix_cache import COMPRESSED, FULL, STATE, WINDOW
 from tests.workers.engine.queued import QueuedSteps
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.prefix_cache import PrefixCache
@@ -32,7 +32,7 @@ VOCABULARY = 5
 COUNTING = range(200, 400)  # after one of these the model says the next, so it can copy a prompt
 POISON = 666  # the model raises on a batch that holds this token
 EVERYTHING = ReuseLimits("a:a", limit=sys.maxsize)
-KINDS = {"full": {}, "window": {"window": 20}, "state": {"states": 24}}
+KINDS = {"full": {}, "window": {"window": 20}, "state": {"states": 24}, "compressed": {"ratio": 5}}
 
 
 def extend(digest, token):
@@ -80,8 +80,9 @@ def slots_of(table, positions):
 
 
 class DigestModel:
-    def __init__(self, window=None):
+    def __init__(self, window=None, ratio=0):
         self.config = SimpleNamespace(vocab_size=1000, max_model_len=100_000, window=window)
+        self.ratio = ratio
         self.computed = self.steps = 0
 
     def refuse_poison(self, chunks):
@@ -117,8 +118,18 @@ class DigestModel:
             pools[WINDOW].cells[slots_of(chunk.window_pages, positions)] = new
         if STATE in pools:
             pools[STATE].cells[chunk.state[1]] = new[-1]
+        if COMPRESSED in pools:
+            self._compress(chunk, pools[COMPRESSED].cells, [*cells, *map(list, new)])
         self.computed += len(new)
         return [next_token(*cell) for cell in new[len(new) - chunk.logits :]]
+
+    def _compress(self, chunk, pool, cells):
+        """A group's slot holds the cell of its last token."""
+        groups, earlier = cells[self.ratio - 1 :: self.ratio], chunk.start // self.ratio
+        slots = chunk.groups[COMPRESSED][: len(groups)]
+        assert pool[slots[:earlier]].tolist() == groups[:earlier], "another prefix's groups"
+        for slot, cell in zip(slots[earlier:], groups[earlier:], strict=True):
+            pool[slot] = cell
 
 
 class Job:
@@ -163,20 +174,24 @@ class Job:
 
 
 class Bench:
-    """`window` and `states` add those components; `config` takes other CacheConfig fields.
+    """`window`, `states` and `ratio` add components; `config` takes other CacheConfig fields.
 
     `queued` runs steps as on a GPU.
     """
 
-    def __init__(self, pages, *, window=None, window_pages=None, states=0, config=None, **limits):
+    def __init__(
+        self, pages, *, window=None, window_pages=None, states=0, ratio=0, config=None, **limits
+    ):
         slots = {FULL: pages * PAGE_TOKENS}
         if window:
             slots[WINDOW] = (window_pages or pages) * PAGE_TOKENS
         if states:
             slots[STATE] = states
+        ratios = {COMPRESSED: ratio} if ratio else {}
+        slots |= {name: pages * PAGE_TOKENS // ratio + 8 for name in ratios}
         pools = {name: DigestPool(count) for name, count in slots.items()}
-        config = CacheConfig(slots, window, **{"eviction": "lru"} | (config or {}))
-        self._assemble(DigestModel(window), pools, config, **limits)
+        config = CacheConfig(slots, window, ratios=ratios, **{"eviction": "lru"} | (config or {}))
+        self._assemble(DigestModel(window, ratio), pools, config, **limits)
 
     def _assemble(self, model, pools, config, queued=False, **limits):
         self.model = model

@@ -9,8 +9,9 @@ class ModelBench(Bench):
     """Tiers are sized in tokens. `slots` resizes those of the device's pools that the model has."""
 
     def __init__(self, model, tokens, slots, *, host=0, disk=0, config=None, **limits):
-        sizes = Footprint(0, model.config.slot_bytes("float32", "cpu"), model.config.window)
+        slot_bytes, ratios = model.config.slot_bytes("float32", "cpu"), model.config.ratios
+        sizes = Footprint(0, slot_bytes, model.config.window, ratios=ratios)
         device = {name: slots.get(name, count) for name, count in sizes.slots(tokens).items()}
         tiers = {"host": sizes.slots(host), "disk": sizes.slots(disk)}
-        config = CacheConfig(device, sizes.window, **tiers | (config or {}))
+        config = CacheConfig(device, sizes.window, ratios=ratios, **tiers | (config or {}))
         self._assemble(model, model.new_pools(device), config, **limits)

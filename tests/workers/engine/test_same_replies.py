@@ -28,7 +28,7 @@ class RepliesBench(ModelBench):
         return [reply for prompt in PROMPTS for reply in await self.replies([prompt], reuse)]
 
 
-@pytest.fixture(params=["llama", "gemma3", "granite"])
+@pytest.fixture(params=["llama", "gemma3", "granite", "qwen3_5_moe", "deepseek_v4"])
 def model(request, tmp_path):
     folder = save_chat_model(tmp_path, request.param)
     return load_model(folder, dtype="float32", threads=1, device="cpu")

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from bus.cache import Flow
-from radix_cache import FULL, STATE, WINDOW, Prefix
+from radix_cache import COMPRESSED, FULL, STATE, WINDOW, Prefix
 from tests.workers.engine.bench import (
     COUNTING,
     EVERYTHING,
@@ -26,10 +26,11 @@ MODELS = {
     "window": {"window": 20},
     "state": {"states": 8},
     "window and state": {"window": 5, "states": 12},
+    "window and compressed": {"window": 8, "ratio": 4},
 }
 FLOWS = [*[Flow()] * 3, Flow(user=1), Flow(tenant="b"), Flow("interactive"), Flow("batch")]
 OURS = "workers.", "radix_cache."
-LOWER_TIER = {FULL: 160, WINDOW: 96, STATE: 6}
+LOWER_TIER = {FULL: 160, WINDOW: 96, STATE: 6, COMPRESSED: 24}
 
 
 def random_prompt(rng, earlier):

@@ -11,6 +11,7 @@ from radix_cache import FULL, STATE, WINDOW, Insert, Lease, Match, Prefix
 from workers.engine.cache.allocator import PageAllocator, PageRefs
 from workers.engine.cache.checkpoints import checkpoints
 from workers.engine.cache.config import CacheConfig, window_span
+from workers.engine.cache.group_slots import GroupSlots
 from workers.engine.cache.pages import pages_for
 from workers.engine.cache.reuse_limits import ReuseLimits, Tokens
 from workers.engine.cache.tables import PageTable, StateSlots, StepSetup
@@ -50,7 +51,9 @@ class KVAllocation:
             self._paged[WINDOW] = PageTable(allocator, WINDOW, span)
         self._window = self._paged.get(WINDOW)
         self._state = StateSlots(allocator) if STATE in config.device else None
-        self._tables: dict[str, PageTable | StateSlots] = {**self._paged}
+        self._groups = {name: GroupSlots(allocator, name) for name in config.ratios}
+        self._tables: dict[str, PageTable | GroupSlots | StateSlots] = {**self._paged}
+        self._tables |= self._groups
         if self._state:
             self._tables[STATE] = self._state
 
@@ -89,6 +92,8 @@ class KVAllocation:
         self.attached, self.length, self._scheduled = True, length, length
         if self._state and parent._state and not self._state.share(parent._state, length):
             return False
+        for name, groups in self._groups.items():
+            groups.share(parent._groups[name], length)
         return all(table.share(parent._paged[name], length) for name, table in self._paged.items())
 
     def grow(self, length: int) -> bool:
@@ -134,7 +139,10 @@ class KVAllocation:
             self._writable = pages_for(end) * PAGE_TOKENS
         window = self._window.pages if self._window else None
         state = self._state.write(end, setup) if self._state else None
-        return Chunk(tokens, start, self._paged[FULL].pages, logits, window, state, self._id)
+        chunk = Chunk(tokens, start, self._paged[FULL].pages, logits, window, state, self._id)
+        if self._groups:
+            chunk.groups = {name: g.write(start, end, setup) for name, g in self._groups.items()}
+        return chunk
 
     def advance(self, computed: Tokens) -> None:
         """Stores checkpoints and slides the window. Keeps the pages that the next step reads."""
@@ -157,6 +165,8 @@ class KVAllocation:
         slots = {
             name: table.slots_to_store(lease.length, length) for name, table in self._paged.items()
         }
+        for name, groups in self._groups.items():
+            slots[name] = groups.slots_to_store(lease.length, length)
         if self._state:
             slots[STATE] = self._state.slots_to_store(length, last=last)
         self._allocator.insert(
@@ -166,6 +176,8 @@ class KVAllocation:
             table.follow(
                 tree.slots(lease, name), length, adopt=adopt, in_use=self._scheduled > len(computed)
             )
+        for name, groups in self._groups.items():
+            groups.follow(tree.slots(lease, name))
         if self._state:
             with suppress(LookupError):  # no slot could be spared for a checkpoint
                 self._state.follow(tree.slots(lease, STATE))

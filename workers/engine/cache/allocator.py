@@ -7,7 +7,20 @@ from concurrent.futures import Future
 import numpy as np
 
 from ace_kernels import PAGE_TOKENS
-from radix_cache import Copy, Evict, Freed, Insert, Lease, Match, RadixTree, Slots, Tier, Transfer
+from radix_cache import (
+    FULL,
+    WINDOW,
+    Copy,
+    Evict,
+    Freed,
+    Insert,
+    Lease,
+    Match,
+    RadixTree,
+    Slots,
+    Tier,
+    Transfer,
+)
 from radix_cache.pool import NORMAL, concatenate
 from workers.engine.cache.config import CacheConfig
 from workers.engine.cache.pages import NO_PAGES, PagePool, Pages
@@ -29,7 +42,7 @@ class PageAllocator:
         self.copier = copier
         self.components = {each.name: each for each in config.components()}
         self.page_pools = {
-            name: PagePool(each.capacity, PAGE_TOKENS if each.per_element else 1)
+            name: PagePool(each.capacity, PAGE_TOKENS if name in (FULL, WINDOW) else 1)
             for name, each in self.components.items()
         }
         self._transfers: deque[tuple[Transfer, Future[list[Copy]]]] = deque()

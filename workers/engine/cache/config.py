@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ace_kernels import PAGE_TOKENS
-from radix_cache import FULL, STATE, WINDOW, Component, Full, State, Window
+from radix_cache import FULL, STATE, WINDOW, Component, Compressed, Full, State, Window
 
-SlotCounts = Mapping[str, int]  # by component; a slot is a token's KV, or one checkpoint
+SlotCounts = Mapping[str, int]  # by component; a slot is a token's KV, a group's, or a checkpoint
 
 SLIDE_TOKENS = 128  # a request gives up the pages behind its window this many tokens at a time
 
@@ -30,6 +30,7 @@ class CacheConfig:
     device: SlotCounts
     window: int | None = None
     step_tokens: int = 256  # the longest chunk
+    ratios: Mapping[str, int] = field(default_factory=dict)  # by compressed component
     host: SlotCounts = field(default_factory=dict)
     disk: SlotCounts = field(default_factory=dict)
     folder: Path | None = None  # of the disk tier
@@ -59,4 +60,9 @@ class CacheConfig:
         if STATE in self.device:
             host, disk = lower(STATE)
             components += [State(self.device[STATE], host=host, disk=disk)]
+        for name, ratio in self.ratios.items():
+            host, disk = lower(name)
+            components += [
+                Compressed(self.device[name], name=name, host=host, disk=disk, ratio=ratio)
+            ]
         return components

@@ -174,13 +174,15 @@ class Fetcher:
             log.info("Could not pull a prefix from %s: %s", url, error)
 
     def _spans(self, have: int, length: int) -> dict[str, range]:
-        """The positions to pull, by component. Each begins where a page does."""
+        """The slots to pull, by component, counted along the prefix. Each begins as a page does."""
         spans = {}
-        for name, pool in self._allocator.page_pools.items():
-            start = max(
-                self._allocator.components[name].start(length), have - have % pool.page_slots
+        for name, component in self._allocator.components.items():
+            ratio, page_slots = (
+                component.elements_per_slot,
+                self._allocator.page_pools[name].page_slots,
             )
-            spans[name] = range(start, length)
+            start = max(component.start(length), have - have % page_slots)
+            spans[name] = range(start // ratio, length // ratio)
         return spans
 
     async def _receive(self, prefix: Prefix, url: str, spans: dict[str, range]) -> bool:
@@ -198,8 +200,12 @@ class Fetcher:
                     rows = await self._client.read(url, prefix, name, span[piece], size)
                     write = partial(self._copier.write, name, slots[name][piece], rows)
                     await asyncio.wrap_future(self._copier.submit(write))
-            missing = len(prefix) - reservation.lease.length
-            given = {name: each[-missing:] for name, each in slots.items()}
+            given = {}
+            for name, span in spans.items():
+                leased = (
+                    reservation.lease.length // self._allocator.components[name].elements_per_slot
+                )
+                given[name] = slots[name][max(leased - span.start, 0) :]
             self._allocator.insert(Insert(prefix, given, steady_time(), lease=reservation.lease))
             return True
         finally:

@@ -33,17 +33,24 @@ class Checkpoint:
 
     def matrix(self, name: str, *shape: int) -> Weight:
         """An FP8 matrix stays FP8. A stack of matrices comes as the rows of one."""
+        tensor = self._shaped(name, shape)
+        if self._fp8 and tensor.dtype == torch.float8_e4m3fn and len(shape) > 1:
+            names = [name + suffix for suffix in SCALE_SUFFIXES]
+            scales = self._stored(next((each for each in names if each in self), names[0]))
+            return self._fp8.weight(name, tensor, _floats(f"of {name}'s scales", scales, 1))
+        return _floats(name, tensor, 2).reshape(-1, shape[-1])
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return self._shaped(name, shape).long()
+
+    def _shaped(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._stored(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"The tensor {name} has shape {list(tensor.shape)} where config.json implies "
                 f"{list(shape)}; check that both come from the same model."
             )
-        if self._fp8 and tensor.dtype == torch.float8_e4m3fn and len(shape) > 1:
-            names = [name + suffix for suffix in SCALE_SUFFIXES]
-            scales = self._stored(next((each for each in names if each in self), names[0]))
-            return self._fp8.weight(name, tensor, _floats(f"of {name}'s scales", scales, 1))
-        return _floats(name, tensor, 2).reshape(-1, shape[-1])
+        return tensor
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._files:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import ace_kernels
 from ace_kernels import FULL, STATE, WINDOW, AttentionShape, DType, Shapes, StateShape
 from ace_kernels.quantization import KVDType, Quantization
 from ace_kernels.selection import auto_is_float16
+from ace_kernels.shapes import LatentShape
 from workers.engine.models.errors import ModelError
 from workers.engine.models.fp8 import Fp8Scaling
 from workers.engine.models.rope import Rope
@@ -45,9 +47,18 @@ class ModelConfig:
     gated_attention: bool = False  # Whether a sigmoid gate scales attention's output.
     unrotated_layers: frozenset[int] = frozenset()
 
+    rare_operations: ClassVar[frozenset[str]] = frozenset()  # Those that a back end may lack.
+
     @property
     def window(self) -> int | None:
-        return self.attention(WINDOW).window if WINDOW in self.shapes else None
+        shape = self.shapes.get(WINDOW)
+        return shape.window if isinstance(shape, AttentionShape | LatentShape) else None
+
+    @property
+    def ratios(self) -> dict[str, int]:
+        """By compressed component: the tokens that one slot stands for."""
+        latent = ((n, each) for n, each in self.shapes.items() if isinstance(each, LatentShape))
+        return {name: shape.ratio for name, shape in latent if shape.ratio > 1}
 
     @property
     def state(self) -> StateShape:
@@ -65,7 +76,9 @@ class ModelConfig:
 
     def with_layers(self, layers: tuple[str, ...]) -> "ModelConfig":
         shapes = {
-            name: replace(each, layers=layers.count(name)) for name, each in self.shapes.items()
+            name: replace(each, layers=layers.count(name))
+            for name, each in self.shapes.items()
+            if not isinstance(each, LatentShape)
         }
         return replace(self, layers=layers, shapes=shapes)
 
@@ -110,7 +123,7 @@ class ModelConfig:
         for shape in self.shapes.values():
             if isinstance(shape, StateShape):
                 columns += shape.layers * (shape.projected + shape.inner)
-            else:
+            elif isinstance(shape, AttentionShape):
                 heads = (3 if self.gated_attention else 2) * shape.heads + 2 * shape.kv_heads
                 columns += shape.layers * heads * shape.head_dim
         table = self.vocab_size * (1 if self.tied_embeddings else 2)

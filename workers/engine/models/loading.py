@@ -41,7 +41,8 @@ def load_model(
     if kv_dtype not in get_args(KVDType):
         raise ValueError(f"The KV dtype must be auto or fp8, not {kv_dtype!r}.")
     config = read_checkpoint_config(folder)
-    needs = Needs(config.matrix_format(quantization), kv_dtype, config.attention())
+    matrices = config.matrix_format(quantization)
+    needs = Needs(matrices, kv_dtype, config.attention(), config.rare_operations)
     dtype = config.safe_dtype(dtype, device)
     checkpoint = Checkpoint(Path(folder))
     self_check = partial(error_against_reference, config, quantization, kv_dtype=kv_dtype)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ace_kernels import PAGE_TOKENS, STATE, WINDOW, Backend, Batch, Chunk, KVPool, Pool, Pools
 from ace_kernels.batch import Indices
-from ace_kernels.pools import synchronize
+from ace_kernels.pools import LatentPool, synchronize
 from ace_kernels.quantization import Quantization
-from ace_kernels.shapes import FULL, Shape, StateShape
+from ace_kernels.shapes import FULL, LatentShape, Shape, StateShape
 from ace_kernels.steps import HostSteps, SamplesOnDevice, Steps
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.families import FAMILIES
@@ -38,7 +38,7 @@ class Model:
         # What an FP8 checkpoint left in 16 bits stays so.
         packer = Weights(tensors, backend, "none" if config.fp8 else quantization)
         family = FAMILIES[config.architecture](config, packer)
-        self._step = backend.compile(family.decoder().forward)
+        self._step = backend.compile(family.forward_pass())
 
     def new_pools(self, slots: Mapping[str, int]) -> Pools:
         """Allocates the pools. `slots` gives each component's tokens or state checkpoints."""
@@ -55,7 +55,11 @@ class Model:
         """For a sequence outside any cache: one page table for both pools, and one state slot."""
         window_pages = pages if WINDOW in self.config.shapes else None
         slots = (state, state) if STATE in self.config.shapes else None
-        return Chunk(tokens, start, pages, logits, window_pages, slots)
+        chunk = Chunk(tokens, start, pages, logits, window_pages, slots)
+        if ratios := self.config.ratios:  # A group takes the slot number of its last token.
+            by_token = (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
+            chunk.groups = {name: by_token[ratio - 1 :: ratio] for name, ratio in ratios.items()}
+        return chunk
 
     def forward(self, chunks: Sequence[Chunk], pools: Pools) -> Tensor:
         """Store the chunks' KV and states, and return float32 [wanted logits, vocabulary].
@@ -94,6 +98,8 @@ class Model:
     def _new_pool(self, shape: Shape, slots: int) -> Pool:
         if isinstance(shape, StateShape):
             return self._backend.new_state_pool(shape, slots)
+        if isinstance(shape, LatentShape):
+            return LatentPool(shape, torch.empty(slots, shape.floats, device=self._backend.device))
         if shape.layers == 0:
             return KVPool(shape, torch.empty(slots // PAGE_TOKENS, 0))
         return self._backend.new_pool(shape, slots // PAGE_TOKENS)

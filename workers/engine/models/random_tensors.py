@@ -40,6 +40,10 @@ class RandomTensors:
         scales = self.read(f"{name}_scale", rows * -(-inputs // span)).view(rows, -1) ** 4
         return fp8_weight(to_e4m3(weight * 256), scales / 256, span)
 
+    def integers(self, name: str, *shape: int) -> Tensor:
+        """Each row is an order of the numbers below its length."""
+        return RandomTensors.read(self, name, *shape).argsort(dim=-1)
+
     def read(self, name: str, *shape: int) -> Tensor:
         random = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=random, device=self._device)

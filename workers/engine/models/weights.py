@@ -20,6 +20,8 @@ class Tensors(Protocol):
 
     def matrix(self, name: str, *shape: int) -> Weight: ...
 
+    def integers(self, name: str, *shape: int) -> Tensor: ...
+
 
 class Weights(Generic[Matrix]):
     def __init__(

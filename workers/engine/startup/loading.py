@@ -86,6 +86,7 @@ def _cache_config(
         config.window,
         scheduler_config.max_prefill_tokens,
         CPU_WORKING_BYTES if on_cpu else GPU_WORKING_BYTES,
+        config.ratios,
     )
     tokens = pool_tokens(model, options, available, launch.neighbours, on_cpu=on_cpu)
     host_left = available - model.total_bytes(tokens) if on_cpu else available_host_bytes()
@@ -93,6 +94,7 @@ def _cache_config(
     return CacheConfig(
         device=model.slots(tokens),
         window=config.window,
+        ratios=config.ratios,
         step_tokens=scheduler_config.max_prefill_tokens,
         host=model.slots(options.host_kv_tokens),
         disk=model.slots(options.disk_kv_tokens),

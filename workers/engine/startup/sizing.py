@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ace_kernels import FULL, PAGE_TOKENS, STATE, WINDOW
 from bus.catalog import EngineOptions
@@ -18,6 +18,7 @@ CPU_WORKING_BYTES, GPU_WORKING_BYTES = 256 << 20, 2 << 30  # activations, logits
 MIN_WINDOW_SPANS = 4  # so that a long prompt fits beside its leased window and the pins
 TOKENS_PER_CHECKPOINT = 512
 MIN_CHECKPOINTS = 32
+SPARE_GROUPS = 256  # a running request may end a group of its own with a single token
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Footprint:
     window: int | None = None
     step_tokens: int = 256
     working_bytes: int = CPU_WORKING_BYTES
+    ratios: Mapping[str, int] = field(default_factory=dict)  # by compressed component
 
     def slots(self, tokens: int) -> dict[str, int]:
         """The pools of a tier that holds so many tokens; none, for less than a page."""
@@ -36,11 +38,11 @@ class Footprint:
         slots = {FULL: tokens}
         if self.window:
             least = MIN_WINDOW_SPANS * window_span(self.window, self.step_tokens)
-            share = tokens // 2 if self.slot_bytes[FULL] else tokens
+            share = tokens // 2 if self.slot_bytes[FULL] or self.ratios else tokens
             slots[WINDOW] = min(tokens, _whole_pages(max(share, least)))
         if STATE in self.slot_bytes:
             slots[STATE] = max(MIN_CHECKPOINTS, tokens // TOKENS_PER_CHECKPOINT)
-        return slots
+        return slots | {name: tokens // ratio + SPARE_GROUPS for name, ratio in self.ratios.items()}
 
     def pool_bytes(self, tokens: int) -> int:
         return sum(count * self.slot_bytes[name] for name, count in self.slots(tokens).items())

@@ -7,12 +7,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from radix_cache import FULL, STATE, WINDOW
+from radix_cache import COMPRESSED, FULL, STATE, WINDOW
 from tests.workers.engine.bench import EVERYTHING, KINDS, words
 from workers.engine.cache.peers.messages import PATH
 from workers.engine.errors import RequestError
 
-ROOMY = {FULL: 8192, WINDOW: 8192, STATE: 128}
+ROOMY = {FULL: 8192, WINDOW: 8192, STATE: 128, COMPRESSED: 2048}
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 

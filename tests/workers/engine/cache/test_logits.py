@@ -8,12 +8,13 @@ from radix_cache import STATE
 from tests.workers.engine.bench import EVERYTHING
 from tests.workers.engine.cache.parts import reuse, served, tiers_of
 from tests.workers.engine.model_bench import ModelBench
-from tests.workers.engine.models.tiny import save_chat_model
+from tests.workers.engine.models.tiny import FAMILIES, save_chat_model
 from workers.engine.cache.reuse_limits import ReuseLimits
 from workers.engine.models import load_model
 from workers.engine.startup.identity import weights_digest
 
 PROMPT, OTHER = np.random.default_rng(0).integers(250, size=(2, 203)).tolist()
+LIKE_LLAMA = ("qwen2", "qwen3", "granite3")
 STATIC = reuse(protect=101)
 
 
@@ -45,7 +46,7 @@ class LogitsBench(ModelBench):
         return job.cached, torch.stack(self.model.logits)
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3", "mistral", "granite"])
+@pytest.fixture(scope="module", params=[name for name in FAMILIES if name not in LIKE_LLAMA])
 def model(request, tmp_path_factory):
     folder = save_chat_model(tmp_path_factory.mktemp(request.param), request.param)
     return load_model(folder, dtype="float32", threads=1, device="cpu")

@@ -21,6 +21,11 @@ def save_randomized(model, folder, shard_size="1GB"):
     for name, parameter in model.named_parameters():  # Biases and gains start as constants.
         mean = parameter.mean().item() if "norm" in name else -2.0 * name.endswith("dt_bias")
         torch.nn.init.normal_(parameter, mean, std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            buffer.random_(model.config.n_routed_experts)
+        elif name.endswith("correction_bias"):
+            buffer.normal_(std=0.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
@@ -37,7 +42,7 @@ def our_logits(model, tokens=TOKENS, last=4):
     """Prefill in two chunks, of which the second gives two rows, then decode."""
     pages = np.arange(len(tokens) // PAGE_TOKENS + 1, dtype=np.int32)[::-1]
     pools = model.new_pools(
-        dict.fromkeys(("full", "window"), len(pages) * PAGE_TOKENS) | {"state": 1}
+        dict.fromkeys(model.config.shapes, len(pages) * PAGE_TOKENS) | {"state": 1}
     )
     prompt = len(tokens) - last + 2
     chunks = [model.chunk(tokens[:7], 0, pages, 0), model.chunk(tokens[7:prompt], 7, pages, 2)]

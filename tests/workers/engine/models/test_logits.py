@@ -72,6 +72,13 @@ VARIANTS = {
         "mlp_only_layers": [0],
         "norm_topk_prob": False,
     },
+    "deepseek with yarn, and the published ratios": {
+        "family": "deepseek_v4",
+        "layer_types": None,
+        "compress_rates": None,
+        "compress_ratios": [4, 128, 4],
+        "rope_parameters": YARN,
+    },
     "qwen3.5 with yarn and biases": {
         "family": "qwen3_5",
         "rope_parameters": YARN | {"rope_theta": 5e2, "partial_rotary_factor": 0.5},
@@ -91,7 +98,8 @@ def assert_agrees(folder):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tiny_models(tmp_path, variant):
     model = assert_agrees(save_tiny(tmp_path, **VARIANTS[variant]))
-    assert "fallback" not in model.backend
+    assert ("fallback" in model.backend) == ("deepseek" in variant)
+    assert ("lack attend_compressed" in model.backend) == ("deepseek" in variant)
 
 
 @pytest.mark.parametrize("scaling", [None, LLAMA3, {"type": "linear", "factor": 2}])

@@ -59,6 +59,7 @@ QWEN3_5 = {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 10,
 }
+DEEPSEEK_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 24}
 FAMILIES |= {
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
     "granite3": MULTIPLIERS | {"model_type": "granite"},
@@ -67,6 +68,28 @@ FAMILIES |= {
     "qwen3_moe": QWEN_EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
     "qwen3_5": QWEN3_5 | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": QWEN3_5 | QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+    "deepseek_v4": {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", *DEEPSEEK_RATES],
+        "compress_rates": DEEPSEEK_RATES,
+        "sliding_window": 9,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "qk_rope_head_dim": 4,
+        "q_lora_rank": 12,
+        "o_groups": 2,
+        "o_lora_rank": 10,
+        "index_n_heads": 24,  # With few, many groups would tie at a score of zero.
+        "index_head_dim": 8,
+        "index_topk": 5,
+        "hc_mult": 3,
+        "n_routed_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 70,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.0,
+    },
 }
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -91,6 +114,9 @@ class _Recorded(RandomTensors):
     def read(self, name, *shape):
         return self.tensors.setdefault(name, super().read(name, *shape))
 
+    def integers(self, name, *shape):
+        return self.tensors.setdefault(name, super().integers(name, *shape))
+
 
 def save_chat_model(folder, family="llama", **settings):
     """A token is a byte. Greedy replies are printable ASCII, and never end by themselves."""
@@ -109,7 +135,8 @@ def save_chat_model(folder, family="llama", **settings):
     qkv = ("q_proj.bias", "k_proj.bias", "v_proj.bias")
     recorded = _Recorded(qkv if family == "qwen2" else ("conv1d.bias",))
     Model(read_config(folder), recorded, ReferenceBackend())
-    if (head := recorded.tensors.get("lm_head.weight")) is not None:
+    head = recorded.tensors.get("lm_head.weight", recorded.tensors.get("head.weight"))
+    if head is not None:
         texts = [tokenizer.decode([token]) for token in range(len(head))]
         head *= torch.tensor([" " <= text <= "~" for text in texts])[:, None]
     save_file(recorded.tensors, folder / "model.safetensors")

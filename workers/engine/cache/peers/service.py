@@ -84,8 +84,9 @@ class PeerService:
         if component is None:
             raise RequestError(f"This engine has no {name!r} component.")
         first, count = component.start(match.length), message.stop - message.start
-        if not first <= message.start < message.stop <= match.length:
-            raise RequestError(f"Its {name} slots run from {first} to {match.length}.")
+        end = match.length // component.elements_per_slot
+        if not first <= message.start < message.stop <= end:
+            raise RequestError(f"Its {name} slots run from {first} to {end}.")
         if count > 1 and count * copier.slot_bytes[name] > PIECE_BYTES:
             raise RequestError(f"Ask for one slot, or for at most {PIECE_BYTES:,} bytes at a time.")
         runs = _cut(self._tree.locate(match, name), message.start - first, count)

@@ -1,13 +1,13 @@
 """Llama 2 and 3. Every other family is a subclass that says how it differs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
 from ace_kernels import FULL, WINDOW, AttentionShape
-from ace_kernels.interface import Attention, Matrix, Norm
+from ace_kernels.interface import Attention, Matrix, Norm, Operations
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import unsupported
 from workers.engine.models.experts import ExpertNames, read_experts
@@ -98,6 +98,9 @@ class Llama(Generic[Matrix]):
     def __init__(self, config: ModelConfig, weights: Weights[Matrix]) -> None:
         self.config = config
         self.weights = weights
+
+    def forward_pass(self) -> Callable[[Operations[Any, Matrix]], Any]:
+        return self.decoder().forward
 
     def decoder(self) -> Decoder[Matrix]:
         config, weights = self.config, self.weights
