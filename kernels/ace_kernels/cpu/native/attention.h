@@ -81,12 +81,17 @@ struct Attention {
     }
 
     void add(Range readers, Results results) {
-      for (int q = 0; q < readers.size(); q++) {
-        const int index = readers.first - queries.first + q;
+      const int first = readers.first - queries.first, count = readers.size();
+      alignas(kCacheLine) float gaps[kBundleQueries];
+      for (int q = 0; q < count; q++)
+        gaps[q] = -std::abs(softmaxes[first + q].peak - results.softmaxes[q].peak);
+      for (int q = 0; q < count; q += kLanes)
+        store(gaps + q, power_of_two(load_within(gaps, q, count)));
+      for (int q = 0; q < count; q++) {
+        const int index = first + q;
         Softmax& all = softmaxes[index];
         const Softmax& part = results.softmaxes[q];
-        const float ratio = power_of_two(splat(-std::abs(all.peak - part.peak)))[0];
-        const float ratios[] = {1, ratio};  // Indexed, since a branch here is unpredictable.
+        const float ratios[] = {1, gaps[q]};  // Indexed, since a branch here is unpredictable.
         const float keep = ratios[part.peak > all.peak], take = ratios[part.peak <= all.peak];
         all.peak = std::max(all.peak, part.peak);
         all.total = all.total * keep + part.total * take;

@@ -40,17 +40,20 @@ inline float scale_to_fit(float sum_of_squares, float least) {
   return std::max({std::sqrt(sum_of_squares) / kLargestNorm, least, kSmallestScale});
 }
 
-// The scale that fits a row's elements within `largest` and its L2 norm within kLargestNorm.
-inline float scale_for(const float* row, int width, float largest = kLargestElement) {
-  if (!kFixedPoint) return 1;
+// The size of a row, gathered vector by vector.
+struct Extent {
   Floats squares = {}, peak = {};
-  for (int i = 0; i < width; i += kLanes) {
-    const Floats value = load_within(row, i, width);
+
+  ALWAYS_INLINE void add(Floats value) {
     squares += value * value;
     peak = maximum(peak, maximum(value, -value));
   }
-  return scale_to_fit(sum_of(squares), maximum_of(peak) / largest);
-}
+
+  // The scale that fits the elements within `largest`, and their L2 norm within kLargestNorm.
+  ALWAYS_INLINE float scale(float largest) const {
+    return kFixedPoint ? scale_to_fit(sum_of(squares), maximum_of(peak) / largest) : 1;
+  }
+};
 
 // Sums run in groups of this many terms, and rows are padded with zeros to whole groups.
 constexpr int kGroup = 16;
@@ -72,10 +75,10 @@ ALWAYS_INLINE void store_group(Element* to, const float* from, float factor) {
 #endif
 }
 
-// Converts a row to elements, with `group_stride` from group to group, and returns its scale.
-inline float encode_row(const float* row, int width, Element* to, int group_stride,
-                        float largest = kLargestElement) {
-  const float scale = scale_for(row, width, largest), inverse = 1 / scale;
+// Converts a row to elements of that scale, with `group_stride` from group to group.
+ALWAYS_INLINE void store_row(const float* row, int width, float scale, Element* to,
+                             int group_stride) {
+  const float inverse = 1 / scale;
   const int whole = width / kGroup * kGroup;
   for (int i = 0; i < whole; i += kGroup, to += group_stride) store_group(to, row + i, inverse);
   if (whole < width) {
@@ -83,5 +86,14 @@ inline float encode_row(const float* row, int width, Element* to, int group_stri
     std::copy(row + whole, row + width, padded);
     store_group(to, padded, inverse);
   }
+}
+
+// Converts a row to elements, and returns their scale.
+inline float encode_row(const float* row, int width, Element* to, int group_stride,
+                        float largest = kLargestElement) {
+  Extent extent;
+  for (int i = 0; i < width; i += kLanes) extent.add(load_within(row, i, width));
+  const float scale = extent.scale(largest);
+  store_row(row, width, scale, to, group_stride);
   return scale;
 }

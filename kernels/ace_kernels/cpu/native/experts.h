@@ -20,6 +20,7 @@ class Mixture {
   struct Memory {
     Scratch<float> logits, activated, outputs;
     Scratch<Pair> pairs;
+    Linear::Memory router;  // It keeps the encoded rows, for the experts.
     Scratch<int> sources;  // The row at each place.
   };
 
@@ -36,11 +37,12 @@ class Mixture {
         activated_(memory.activated.reserve(pair_count_ * inner_)),
         outputs_(memory.outputs.reserve(pair_count_ * width_)),
         pairs_(memory.pairs.reserve(pair_count_)),
-        sources_(memory.sources.reserve(pair_count_)) {}
+        sources_(memory.sources.reserve(pair_count_)),
+        router_memory_(memory.router) {}
 
   void run(Threads& threads, Linear::Memory& memory) const {
     Linear router({layer_.router, layer_.norm, Gate::kSilu}, input_, nullptr, logits_, rows_);
-    Linear::run(&router, 1, threads, memory);
+    Linear::run(&router, 1, threads, router_memory_);
     threads.for_each(rows_, [&](int row) { choose(row); });
 
     const std::vector<int> starts = group_pairs();
@@ -49,8 +51,9 @@ class Mixture {
       const int first = starts[expert], count = starts[expert + 1] - first;
       if (count == 0) continue;
       float* activated = activated_ + first * inner_;
-      ups.emplace_back(Projection{layer_.gate_up + expert, layer_.norm, Gate::kSilu}, input_,
-                       nullptr, activated, count, sources_ + first);
+      ups.emplace_back(Projection{layer_.gate_up + expert, {}, Gate::kSilu}, nullptr, nullptr,
+                       activated, count);
+      ups.back().pick_input(router, sources_ + first);
       downs.emplace_back(Projection{layer_.down + expert, {}, Gate::kSilu}, activated, nullptr,
                          outputs_ + first * width_, count);
     }
@@ -109,4 +112,5 @@ class Mixture {
   float *const logits_, *const activated_, *const outputs_;
   Pair* const pairs_;
   int* const sources_;
+  Linear::Memory& router_memory_;
 };

@@ -9,22 +9,23 @@
 #include "winograd.h"
 
 // out = residual + matrix(norm(input)). The residual may be null.
-// With `sources`, row i of the output comes from row sources[i] of the input.
 class Linear {
  public:
   Linear(const Projection& projection, const float* input, const float* residual, float* out,
-         int rows, const int* sources = nullptr)
+         int rows)
       : matrix_(*projection.matrix),
         norm_(projection.norm),
         gate_(projection.gate),
         input_(input),
-        sources_(sources),
         residual_(residual),
         out_(out),
         rows_(rows),
         groups_(padded_inputs(matrix_) / kGroup),
         tile_count_(ceil_div(rows, widens_in_registers() ? kWideningRows : kTileRows)),
         tile_rows_(ceil_div(rows, tile_count_)) {}
+
+  // Takes its input from another multiply that has run: these rows of it, normed and encoded.
+  void pick_input(const Linear& encoder, const int* rows) { encoder_ = &encoder, picked_ = rows; }
 
   struct Memory {
     Scratch<Element> tiles;
@@ -89,8 +90,10 @@ class Linear {
   }
 
   void encode_tile(int tile) const {
-    for (int i = 0; i < rows_in(tile); i++)
-      encode_input(tile * tile_rows_ + i, tile_at(tile) + i * kGroup);
+    for (int i = 0, first = tile * tile_rows_; i < rows_in(tile); i++) {
+      Element* to = tile_at(tile) + i * kGroup;
+      encoder_ ? copy_input(first + i, to) : encode_input(first + i, to);
+    }
     if (uses_winograd()) row_corrections(tile_at(tile), groups_, corrections_ + tile * kTileRows);
   }
 
@@ -98,17 +101,33 @@ class Linear {
     const int width = matrix_.inputs;
     for (int group = ceil_div(width, kGroup); group < groups_; group++)
       std::fill_n(to + group * kTileGroup, kGroup, 0);
-    const float* x = input_ + (sources_ ? sources_[row] : row) * width;
+    const float* x = input_ + row * width;
     if (!norm_.weight) {
       scales_[row] = encode_row(x, width, to, kTileGroup, kLargestFactor);
       return;
     }
     static thread_local Scratch<float> scratch;
     float* weighted = scratch.reserve(round_up(width, kLanes));
-    for (int i = 0; i < width; i += kLanes)
-      store(weighted + i, load_within(x, i, width) * load_within(norm_.weight, i, width));
-    scales_[row] = encode_row(weighted, width, to, kTileGroup, kLargestFactor) *
-                   inverse_rms(x, width, norm_.epsilon);
+    Extent extent;
+    Floats squares = {};
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats value = load_within(x, i, width);
+      const Floats product = value * load_within(norm_.weight, i, width);
+      squares = multiply_add(value, value, squares);
+      extent.add(product);
+      store(weighted + i, product);
+    }
+    const float scale = extent.scale(kLargestFactor);
+    store_row(weighted, width, scale, to, kTileGroup);
+    scales_[row] = scale * inverse_rms(sum_of(squares), width, norm_.epsilon);
+  }
+
+  void copy_input(size_t row, Element* to) const {
+    const int source = picked_[row], tile_rows = encoder_->tile_rows_;
+    const Element* from = encoder_->tile_at(source / tile_rows) + source % tile_rows * kGroup;
+    for (int at = 0, end = groups_ * kTileGroup; at < end; at += kTileGroup)
+      std::memcpy(to + at, from + at, sizeof(Element[kGroup]));
+    scales_[row] = encoder_->scales_[source];
   }
 
   template <class Reader>
@@ -208,12 +227,13 @@ class Linear {
   const Norm norm_;
   const Gate gate_;
   const float* const input_;
-  const int* const sources_;
   const float* const residual_;
   float* const out_;
   const int rows_, groups_, tile_count_;
   const int tile_rows_;  // Tiles are equally tall, so that each has the same time to prefetch.
   int first_tile_ = 0, first_task_ = 0;  // Among those of all the multiplies that run together.
+  const Linear* encoder_ = nullptr;
+  const int* picked_ = nullptr;
   Element* tiles_ = nullptr;
   float* scales_ = nullptr;
   uint32_t* corrections_ = nullptr;

@@ -15,14 +15,14 @@ inline float sum_of_squares(const float* row, int width) {
   return sum_of(squares);
 }
 
-inline float inverse_rms(const float* row, int width, float epsilon) {
-  return 1 / std::sqrt(sum_of_squares(row, width) / width + epsilon);
+inline float inverse_rms(float sum_of_squares, int width, float epsilon) {
+  return 1 / std::sqrt(sum_of_squares / width + epsilon);
 }
 
 // out = norm(row), plus `residual` unless that is null. `out` may be `row`.
 inline void normalize(const float* row, int width, const Norm& norm, const float* residual,
                       float* out) {
-  const float factor = inverse_rms(row, width, norm.epsilon);
+  const float factor = inverse_rms(sum_of_squares(row, width), width, norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
     Floats value = load_within(row, i, width) * factor * load_within(norm.weight, i, width);
     if (residual) value += load_within(residual, i, width);

@@ -60,17 +60,17 @@ typedef float Quad __attribute__((vector_size(16)));
 ALWAYS_INLINE float sum_of(Floats value) {
   Quad quads[kLanes / 4];
   store(quads, value);
+#pragma GCC unroll 4
   for (int i = 1; i < kLanes / 4; i++) quads[0] += quads[i];
   return (quads[0][0] + quads[0][1]) + (quads[0][2] + quads[0][3]);
 }
 
 ALWAYS_INLINE float maximum_of(Floats value) {
-  float lanes[kLanes];
-  store(lanes, value);
+  Quad quads[kLanes / 4];
+  store(quads, value);
 #pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; i++) lanes[i] = std::max(lanes[i], lanes[i + half]);
-  return lanes[0];
+  for (int i = 1; i < kLanes / 4; i++) quads[0] = quads[0] < quads[i] ? quads[i] : quads[0];
+  return std::max(std::max(quads[0][0], quads[0][1]), std::max(quads[0][2], quads[0][3]));
 }
 
 // Adding this rounds a small float to an integer, which is left in the low bits of the sum.
