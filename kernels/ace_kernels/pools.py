@@ -104,6 +104,9 @@ class KVPool(Pool):
     def slots(self) -> int:
         return self.pages * PAGE_TOKENS
 
+    def commit(self, pages: slice) -> None:
+        """Get memory for pages ahead of their first use, if this pool gets it only on demand."""
+
     def copy_page(self, source: int, target: int) -> None:
         """On a GPU the copy is queued, and has been made by the end of the next step."""
         self.storage[target] = self.storage[source]

@@ -1,6 +1,7 @@
 """Zeroed memory that is committed only when written, in huge pages where Linux offers them."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
+MADV_POPULATE_WRITE = 23
 ARENA_BYTES = 256 << 20
 
 
@@ -26,6 +28,13 @@ def reserve(size: int) -> Tensor:
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -memory.data_ptr() % HUGE_PAGE
     return memory[start : start + size]
+
+
+def commit(memory: Tensor) -> None:
+    """Take the page faults of reserved memory now, on Linux 5.14 or later. No byte changes."""
+    skipped = memory.data_ptr() % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(memory.data_ptr() - skipped), memory.nbytes + skipped
+    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), MADV_POPULATE_WRITE)
 
 
 class Arena:

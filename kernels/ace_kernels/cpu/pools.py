@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ace_kernels.batch import PAGE_TOKENS, Indices
 from ace_kernels.cpu import abi
-from ace_kernels.cpu.memory import round_up
+from ace_kernels.cpu.memory import commit, round_up
 from ace_kernels.cpu.weights import PANEL, STRIP
 from ace_kernels.pools import KVPool, StatePool
 
@@ -22,6 +22,9 @@ def page_bytes(head_dim: int, element_bytes: int) -> int:
 @dataclass(frozen=True, eq=False)
 class NativeKVPool(KVPool):
     library: ctypes.CDLL
+
+    def commit(self, pages: slice) -> None:
+        commit(self.storage[pages])
 
     def _gather(self, slots: Tensor) -> Tensor:
         rows = torch.empty(len(slots), self.slot_bytes, dtype=torch.uint8)

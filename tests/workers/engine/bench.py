@@ -59,6 +59,9 @@ class DigestPool:
         self.slots = slots
         self.cells = np.zeros((slots, 2), np.int64)  # a token, and the digest so far
 
+    def commit(self, pages):
+        self.committed = pages
+
     def copy_page(self, source, target):
         pages = self.cells.reshape(-1, PAGE_TOKENS, 2)
         pages[target] = pages[source]

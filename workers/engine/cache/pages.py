@@ -28,6 +28,7 @@ class PagePool:
     def __init__(self, slots: int, page_slots: int) -> None:
         self.size = self.available = slots // page_slots  # free, or evictable
         self.page_slots = page_slots
+        self.touched = 0  # no page from this one on has been used yet
         self.fences = np.zeros(self.size, np.int64)
         self._owned = np.zeros((self.size, page_slots), np.bool_)
         self._ref_counts = np.zeros(self.size, np.int32)
@@ -60,6 +61,7 @@ class PagePool:
     def take(self, count: int) -> Pages:
         """Takes pages off the free list, with one reference each for the caller."""
         pages = np.array([self._free.pop() for _ in range(count)], np.int32)
+        self.touched = max(self.touched, int(pages.max(initial=-1)) + 1)
         self.ref(pages)
         return pages
 

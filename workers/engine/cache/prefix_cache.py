@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from workers.engine.clock import steady_time
 __all__ = ["KVAllocation", "PrefixCache", "Tokens"]
 
 MIN_PREFILL_TOKENS = 32  # the time of a smaller step is mostly that of reading the weights
+AHEAD_PAGES = 256  # while idle, this many unused pages get their memory
 SECONDS_BETWEEN_INDEXES = 30.0  # while idle, so that a crash keeps what was demoted
 
 
@@ -71,6 +73,7 @@ class PrefixCache:
         self._setup = StepSetup()
         self._needs_compress = self._needs_index = False
         self._next_index = 0.0
+        self._committed = 0  # pages
 
     # Admission
 
@@ -231,6 +234,7 @@ class PrefixCache:
             self._needs_compress = False
             self.on_change()
         self._save_index()
+        self._commit_ahead()
 
     async def close(self, seconds: float) -> None:
         """Saves recent prefixes to the disk tier, if there is one, within about `seconds`."""
@@ -297,6 +301,14 @@ class PrefixCache:
         self.journal.record(event)
         self.marks.follow(event)
         self._needs_compress = self._needs_index = True
+
+    def _commit_ahead(self) -> None:
+        """Spares the next prompt the page faults of a pool that has not been filled yet."""
+        pool = self._allocator.page_pools[FULL]
+        first, end = max(self._committed, pool.touched), min(pool.touched + AHEAD_PAGES, pool.size)
+        if first < end - AHEAD_PAGES // 8:
+            self._committed = end
+            self.copier.submit(partial(self._pools[FULL].commit, slice(first, end)))
 
     def _save_index(self) -> None:
         due = self._needs_index and time.monotonic() >= self._next_index
