@@ -30,6 +30,6 @@ class GcController:
         if self._since_full >= (1 if idle else _YOUNG_PER_FULL):
             gc.collect()
             self._since_full = 0
-        if idle and _malloc_trim and time.monotonic() >= self._next_trim:
+        if _malloc_trim and time.monotonic() >= self._next_trim:
             self._next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
             _malloc_trim(0)

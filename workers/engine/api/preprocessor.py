@@ -138,7 +138,9 @@ class Preprocessor:
         stop_tokens = frozenset(request.stop_token_ids or ())
         ends = stop_tokens if request.ignore_eos else stop_tokens | self._vocabulary.end_tokens
         directive = request.directive
-        reuse = ReuseLimits.of(directive, prompt.mark_depths, header=prompt.header_depth)
+        reuse = ReuseLimits.of(
+            directive, prompt.mark_depths, prompt.header_depth, prompt.settled_depth
+        )
         flow = directive.flow._replace(tenant=directive.tenant) if directive else Flow()
         is_chat = isinstance(request, ChatRequest)
         continues = not is_chat or getattr(request, "continue_final_message", None)

@@ -19,7 +19,7 @@ from workers.engine.text.encoder import Encoded, Encoder
 from workers.engine.text.escaping import Escaper
 from workers.engine.text.lru_cache import LruCache
 from workers.engine.text.messages import normalize_messages
-from workers.engine.text.positions import mark_positions
+from workers.engine.text.positions import mark_positions, settled_position
 from workers.engine.text.reasoning import ReasoningStage, ReasoningTags
 from workers.engine.text.template import Message
 from workers.engine.text.vocabulary import Vocabulary
@@ -36,6 +36,7 @@ class Prompt:
     mark_depths: Sequence[int]  # for each mark, how many tokens lie wholly before it
     header_depth: int = sys.maxsize  # where the generation prompt begins
     stage: ReasoningStage = "after"  # whether the reply starts before, in or after reasoning
+    settled_depth: int = 0  # up to here, a further question would change nothing; 0: unknown
 
 
 class PromptBuilder:
@@ -89,12 +90,15 @@ class PromptBuilder:
         marks = directive.marks if directive and namespace else ()
         positions = mark_positions(marks, normalized, text, render) if marks else []
         header = template.header_of(text, variables)
-        *depths, header_depth = _depths(encoded, [*positions, len(text) - len(header)])
+        reasons = namespace and self.reasoning_tags.close in self._template.source
+        settled = settled_position(normalized, text, render) if reasons else 0
+        *depths, header_depth, settled_depth = _depths(
+            encoded, [*positions, len(text) - len(header), settled]
+        )
         begun = normalized[-1]["content"] if variables.get("continue_final_message") else ""
         stage = self.reasoning_tags.stage_after(header + begun)
-        prompt = Prompt(
-            encoded.ids, depths, header_depth, "after" if begun and stage == "before" else stage
-        )
+        stage = "after" if begun and stage == "before" else stage
+        prompt = Prompt(encoded.ids, depths, header_depth, stage, settled_depth)
         if directive and namespace:
             size = encoded.ids.nbytes + 40 * len(depths)
             self._prompts.put(namespace, self._digest(messages, variables, directive), prompt, size)

@@ -77,6 +77,9 @@ class KVAllocation:
         for name, table in self._tables.items():
             table.open(tree.slots(self.lease, name), self.length)
         if not self._config.resumes_anywhere:
+            # The next question resumes from this checkpoint, so a long tool loop must not age it.
+            settled = prefix.head(min(self.reuse.settled, self.length))
+            tree.release(tree.acquire(settled, steady_time(), hit=False), steady_time())
             known, window = tree.known(self.prefix), self._config.window or 0
             own = checkpoints(
                 self.reuse, reused=self.length, known=known, total=self.total, window=window

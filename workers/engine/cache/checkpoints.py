@@ -22,6 +22,7 @@ def checkpoints(
         reuse.protect,  # the static prefix
         reuse.limit,
         min(reuse.header, total - 1),  # the next turn may rewrite all that follows
+        min(reuse.settled, reuse.header, total - 1),  # and so may the next question
         *range(interval, total, interval),
     }
     if known - reused >= PAGE_TOKENS:  # two prompts have now branched here

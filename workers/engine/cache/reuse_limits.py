@@ -25,6 +25,7 @@ class ReuseLimits:
     marks: MarkDepths = ()
     request_id: str = ""
     header: int = sys.maxsize  # where the generation header begins
+    settled: int = 0  # where the template will start to drop thoughts, at the next question
     session: Hold | None = None
     pin: Hold | None = None
     pull_from: str = ""
@@ -33,7 +34,11 @@ class ReuseLimits:
 
     @classmethod
     def of(
-        cls, directive: CacheDirective | None, mark_depths: Sequence[int], header: int = sys.maxsize
+        cls,
+        directive: CacheDirective | None,
+        mark_depths: Sequence[int],
+        header: int = sys.maxsize,
+        settled: int = 0,
     ) -> Self:
         if directive is None or directive.reuse_marks == 0:
             return cls()
@@ -52,6 +57,7 @@ class ReuseLimits:
             marks=tuple(zip(hashes, mark_depths, strict=True))[:reuse_marks],
             request_id=directive.request_id,
             header=header,
+            settled=settled,
             session=directive.session,
             pin=directive.pin,
             pull_from=directive.pull_from,

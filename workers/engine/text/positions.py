@@ -7,6 +7,7 @@ the tags show where the texts went. Where that leaves doubt, a mark is placed ea
 
 import re
 import secrets
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,6 +20,7 @@ from workers.engine.text.template import Message
 _OPEN = f"\ufdd0{secrets.randbelow(10**9)}:"
 _CLOSE = "\ufdd1"
 _TAG = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_NEXT_EXCHANGE = ({"role": "assistant", "content": "!"}, {"role": "user", "content": "?"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,18 @@ def mark_positions(
         return max(0, min(wanted, own.end, ceilings[following]))
 
     return list(accumulate(map(position, marks), max))
+
+
+def settled_position(
+    messages: Sequence[Message], prompt: str, render: Callable[[Sequence[Message]], str]
+) -> int:
+    """How much of `prompt` stays as it is once an answer and a new question follow."""
+    try:
+        later = render([*messages, *_NEXT_EXCHANGE])
+    except RequestError:
+        return 0
+    lengths = range(1, len(prompt) + 1)
+    return bisect_left(lengths, True, key=lambda length: not later.startswith(prompt[:length]))
 
 
 def _find_texts(
