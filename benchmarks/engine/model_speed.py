@@ -8,7 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -79,11 +79,18 @@ def roofline_seconds(
     context = case.cached + case.new * case.steps / 2
     queries = shape.heads * shape.head_dim
     kv = 2 * shape.kv_heads * shape.head_dim * config.hidden_size
-    rest = config.hidden_size * (2 * queries + 3 * config.intermediate_size) + 2 * queries * context
+    inner, read = config.intermediate_size, config
+    if experts := config.experts:  # A step reads only the experts that its rows choose, by chance.
+        inner = experts.chosen * experts.size + experts.shared_size
+        unchosen = (1 - experts.chosen / experts.count) ** (case.streams * case.new)
+        read = replace(
+            config, experts=replace(experts, count=round(experts.count * (1 - unchosen)))
+        )
+    rest = config.hidden_size * (2 * queries + 3 * inner) + 2 * queries * context
     sampled = rest + config.vocab_size * config.hidden_size
     products = case.new * (shape.layers * kv + (shape.layers - 1) * rest) + sampled
     kv_bytes = context * config.slot_bytes(dtype, "cpu")[FULL] * (case.shared or case.streams)
-    weight_bytes = config.weight_bytes(dtype, quantization, "cpu")
+    weight_bytes = read.weight_bytes(dtype, quantization, "cpu")
     return case.steps * limits.roofline_seconds(case.streams * products, weight_bytes + kv_bytes)
 
 
