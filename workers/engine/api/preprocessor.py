@@ -58,8 +58,9 @@ class Preprocessor:
         )
         self._reasoning_markers = vocabulary.added([tags.open, tags.close])
         self._all_markers = self._reasoning_markers | vocabulary.added(call_format.separators)
-        self._start_tag = vocabulary.added([call_format.start_tag])
-        self._can_suppress_calls = bool(self._start_tag) and not call_format.start_tag_optional
+        self._start_tags = vocabulary.added(call_format.start_tags)
+        are_tokens = len(self._start_tags) == len(call_format.start_tags)
+        self._can_suppress_calls = are_tokens and not call_format.start_tag_optional
         # One thread, so that a flood of hard schemas takes one core at most.
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
@@ -187,7 +188,7 @@ class Preprocessor:
                 raise RequestError(message, param=name)
         biases = request.logit_bias or {}
         if allowed is None and getattr(request, "tools", None):  # tool_choice is "none"
-            biases = biases | dict.fromkeys(self._start_tag, -math.inf)
+            biases = biases | dict.fromkeys(self._start_tags, -math.inf)
         chosen = {
             name: value
             for source in (self._vocabulary.defaults, request)

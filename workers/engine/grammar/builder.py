@@ -58,14 +58,18 @@ class GrammarBuilder:
     def _text_or_calls(self) -> str:
         if self._format.start_tag_optional:
             return f"NO_OBJECT | {self._only_calls()}"
-        return "TEXT | preamble calls"
+        preambles = " | ".join(f"preamble_{n}" for n in range(len(self._format.start_tags)))
+        return f"TEXT | ({preambles}) calls"
 
     def _calls(self, allowed: AllowedTools, forced: bool) -> dict[str, str]:
         """Where the model is free not to call, only a strict tool is held to its schema."""
         call_format, marker = self._format, self._marker
         schemas = [tool.parameters if forced or tool.strict else {} for tool in allowed.tools]
         check_size(schemas, "tools")
-        rules, calls = self._text_up_to("preamble", call_format.start_tag), []
+        rules: dict[str, str] = {}
+        calls = []
+        for number, start_tag in enumerate(call_format.start_tags):
+            rules |= self._text_up_to(f"preamble_{number}", start_tag)
         arguments_rule = arguments_term
         if call_format.has_xml_arguments:
             rules, arguments_rule = rules | SHARED_RULES, xml_arguments_rule

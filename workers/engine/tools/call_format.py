@@ -24,11 +24,16 @@ class ToolCallFormat(ABC):
 
     signature: str  # what a template writes for a call of `probe(x=1)`, less white space
     start_tag: str  # stands before the first call
+    other_start_tags: tuple[str, ...] = ()  # that models also write in its place
     start_tag_optional = False  # if true, a reply may begin with a call and no start tag
     separators: tuple[str, ...]  # the other text around and between calls, white space aside
     head = OBJECT_HEAD
     is_object = True  # False: nothing of a call follows its arguments
     has_xml_arguments = False  # False: they are a JSON object
+
+    @property
+    def start_tags(self) -> tuple[str, ...]:
+        return self.start_tag, *self.other_start_tags
 
     @abstractmethod
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:

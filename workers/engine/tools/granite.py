@@ -10,7 +10,8 @@ _OPEN = "<|tool_call|>"
 class Granite(ToolCallFormat):
     signature = _OPEN + '[{"name":"probe"'
     start_tag = _OPEN
-    separators = (_OPEN, "[", ",", "]")
+    other_start_tags = ("<tool_call>",)  # Granite 3.1's habit, whatever its template asks for
+    separators = (_OPEN, *other_start_tags, "</tool_call>", "[", ",", "]")
 
     def call_rule(self, name: str, arguments: str, marker: Marker) -> str:
         return object_rule(name, "arguments", arguments)

@@ -53,24 +53,23 @@ class ToolCallParser:
     def _read_reply(self) -> Parsing[None]:
         if self._format.start_tag_optional:
             yield from self._read_calls(tagged=False)
-        while not self.done and (yield from self._read_content()):
+        while not self.done and (start_tag := (yield from self._read_content())):
             if not (yield from self._read_calls(tagged=True)):
-                start_tag = self._format.start_tag
                 self._content += self._take(self._text.index(start_tag) + len(start_tag))
 
-    def _read_content(self) -> Parsing[bool]:
-        """Reads content up to the next start tag and the space before it. False if none comes."""
-        start_tag = self._format.start_tag
-        while (at := self._text.find(start_tag)) < 0:
+    def _read_content(self) -> Parsing[str]:
+        """Reads content up to the next start tag and the space before it. Returns any such tag."""
+        tags = self._format.start_tags
+        while not (found := [(self._text.index(tag), tag) for tag in tags if tag in self._text]):
             if self._ended:
                 self._content += self._take(len(self._text))
-                return False
-            self._content += self._take(
-                len(self._text[: possible_start(self._text, start_tag)].rstrip())
-            )
+                return ""
+            certain = self._text[: possible_start(self._text, *tags)]
+            self._content += self._take(len(certain.rstrip()))
             yield
+        at, start_tag = min(found)
         self._content += self._take(len(self._text[:at].rstrip()))
-        return True
+        return start_tag
 
     def _read_calls(self, *, tagged: bool) -> Parsing[bool]:
         """Reads a run of calls and separators. False, consuming nothing, if there is none."""

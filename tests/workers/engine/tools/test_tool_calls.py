@@ -62,6 +62,7 @@ WITH_ID = call("f", HARD, more=', "id": "abcdefghi"')
         (LLAMA, ' {"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
         (MISTRAL, f"[TOOL_CALLS] [{WITH_ID}, {G}]", "", BOTH),
         (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
+        (GRANITE, 'So.<tool_call>[{"arguments": {}, "name": "g"}]', "So.", BOTH[1:]),
         (MISTRAL, f"Sure.[TOOL_CALLS][{G}]", "Sure.", BOTH[1:]),
         (BY_NAME, f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{HARD}[TOOL_CALLS]g[ARGS]{{}}", "", BOTH),
     ],
