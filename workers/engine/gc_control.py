@@ -1,4 +1,4 @@
-"""Run Python's cycle collector just after a step is launched, so that no device waits for it."""
+"""Collect cycles and return free memory just after a step is launched, so that no device waits."""
 
 import ctypes
 import gc

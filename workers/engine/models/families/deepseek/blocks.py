@@ -42,7 +42,7 @@ class HyperConnection:
 
     def write(self, streams: Tensor, output: Tensor) -> Tensor:
         _, writing, mixing = self.logits(streams)
-        mixing = mixing.unflatten(1, (streams.shape[1], -1)).softmax(dim=2) + self.epsilon
+        mixing = torch.unflatten(mixing, 1, (streams.shape[1], -1)).softmax(dim=2) + self.epsilon
         for dim in [1, *[2, 1] * (self.rounds - 1)]:
             mixing = mixing / (mixing.sum(dim=dim, keepdim=True) + self.epsilon)
         return 2 * writing.sigmoid()[..., None] * output[:, None] + mixing.mT @ streams
