@@ -38,6 +38,8 @@ def ace_problem(checkpoint: Config, files: Collection[str]) -> str:
     quantization = config.section("quantization_config")
     if architecture not in ARCHITECTURES:
         return f"does not serve the architecture {architecture:.80}"
+    if architecture == "DeepseekV4ForCausalLM":
+        return "serves only small models of DeepSeek V4's shape, when it is named as the runtime"
     if rope not in ROPE_TYPES:
         return f"does not serve the RoPE type {rope:.40}"
     if quantization.values and not _is_fp8(quantization):

@@ -104,7 +104,8 @@ class KVAllocation:
         if length > self._reserved:
             if not all(table.grow(length) for table in self._tables.values()):
                 return False
-            self._reserved = min(table.end for table in self._paged.values())
+            ends = (table.end for kind in (self._paged, self._groups) for table in kind.values())
+            self._reserved = min(ends)
         return True
 
     def branch_at(self, depth: int) -> None:

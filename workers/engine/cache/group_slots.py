@@ -18,6 +18,11 @@ class GroupSlots:
         self._ratio = allocator.components[name].elements_per_slot
         self._slots = NO_PAGES  # by group; chunks keep the array, so it is never edited
 
+    @property
+    def end(self) -> int:
+        """The most tokens that need no further slot."""
+        return (len(self._slots) + 1) * self._ratio - 1
+
     def room_left(self, reused: Slots, length: int, total: int) -> int:
         pool = self.refs.pool
         return pool.available_besides(pool.pages_of(reused)) - (total // self._ratio - len(reused))
