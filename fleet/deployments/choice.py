@@ -38,7 +38,7 @@ def model_problem(runtime: str, facts: ModelFacts, options: Mapping[str, Any]) -
     """Why a runtime cannot serve a model with these options, as a clause after its name."""
     task, window = options.get("task") or facts.task, options.get("max_model_len") or 0
     if facts.is_gguf != (runtime == "llamacpp"):
-        return "is not given GGUF files" if facts.is_gguf else "loads only GGUF files"
+        return "does not take GGUF files" if facts.is_gguf else "loads only GGUF files"
     if runtime == ACE and task in ("embed", "rerank"):
         return "serves no embedding or rerank models"
     if runtime == ACE and facts.ace_problem:
@@ -61,7 +61,7 @@ def choices(
     is_auto = deployment.runtime == AUTO
     for worker in workers:
         devices = sorted(
-            (each for each in worker.device_details if not each.problem),
+            (each for each in worker.device_details if each.total_bytes and not each.problem),
             key=lambda each: -each.usable_bytes,
         )
         whole = [each for each in devices if not each.mig]

@@ -117,7 +117,7 @@ class DeploymentSerializer(Strict):
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         before = self.instance or Deployment()
         if "env" in attrs.get("options", {}):
-            attrs |= _stored_env(attrs["options"].pop("env") or {}, before.encrypted_env)
+            attrs |= self._stored_env(attrs["options"].pop("env") or {}, before.encrypted_env)
         runtime, model, count, options = (
             attrs.get(name, getattr(before, name))
             for name in ("runtime", "model", "replicas", "options")
@@ -139,6 +139,17 @@ class DeploymentSerializer(Strict):
                 in_options if "options" in attrs else {"replicas": problem}
             )
         return attrs
+
+    def _stored_env(self, variables: dict[str, str], encrypted_before: str) -> dict[str, Any]:
+        """The same variables keep their ciphertext, since a new one would restart the engines."""
+        secret = fleet_secret()
+        with suppress(SecretError):
+            stored = secret.decrypt_mapping(encrypted_before)
+            if self.context.get("from_file"):  # `envsubst` leaves an unset variable blank
+                variables = {name: text or stored.get(name, "") for name, text in variables.items()}
+            if variables == stored:
+                return {}
+        return {"encrypted_env": secret.encrypt_mapping(variables), "env_names": sorted(variables)}
 
     def _check_kv_tokens(self, tokens: int | None, stored: int | None) -> None:
         """A size that is stored, or that an export holds, gets only a warning."""
@@ -194,15 +205,6 @@ class DraftSerializer(DeploymentSerializer):
         for name in self.validated_data.keys() - {"name"}:
             setattr(deployment, name, self.validated_data[name])
         return deployment
-
-
-def _stored_env(variables: dict[str, str], encrypted_before: str) -> dict[str, Any]:
-    """The same variables keep their ciphertext, since a new one would restart the engines."""
-    secret = fleet_secret()
-    with suppress(SecretError):
-        if secret.decrypt_mapping(encrypted_before) == variables:
-            return {}
-    return {"encrypted_env": secret.encrypt_mapping(variables), "env_names": sorted(variables)}
 
 
 class RestartSerializer(Strict):

@@ -32,18 +32,16 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 def ace_problem(checkpoint: Config, files: Collection[str]) -> str:
     """Why the engine would refuse a model, or "". It may still refuse a rare setting at start."""
-    architecture = str(next(iter(checkpoint.items("architectures")), "unnamed"))
+    architecture = checkpoint.architecture or "unnamed"
     config = checkpoint.of_language_model()
-    rope = config.section("rope_parameters", "rope_scaling").text("rope_type", "type") or "default"
+    rope = config.section("rope_parameters", "rope_scaling").word("rope_type", "type") or "default"
     quantization = config.section("quantization_config")
     if architecture not in ARCHITECTURES:
-        return f"does not serve the architecture {architecture:.80}"
-    if architecture == "DeepseekV4ForCausalLM":
-        return "serves only small models of DeepSeek V4's shape, when it is named as the runtime"
+        return f"does not serve the architecture {architecture}"
     if rope not in ROPE_TYPES:
-        return f"does not serve the RoPE type {rope:.40}"
+        return f"does not serve the RoPE type {rope}"
     if quantization.values and not _is_fp8(quantization):
-        return f"does not load checkpoints quantized with {quantization.text('quant_method'):.40}"
+        return f"does not load checkpoints quantized with {quantization.word('quant_method')}"
     if "pytorch_model.bin" in files and not any(name.endswith(".safetensors") for name in files):
         return "loads only safetensors"
     return ""

@@ -1,5 +1,6 @@
 """A config.json of any family, in which one setting goes by several names."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -34,6 +35,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+def as_word(value: object) -> str:
+    """A name from a model's file, cut down to what can be shown and stored."""
+    return re.sub(r"[^\w.-]", "", str(value)[:100], flags=re.ASCII)
+
+
 @dataclass(frozen=True)
 class Config:
     """A value of an unexpected type counts as absent: the engine is the judge of a config."""
@@ -50,12 +56,15 @@ class Config:
 
     def count(self, *names: str) -> int:
         """The first of these settings that is a positive whole number, or else 0."""
-        counts = (self.values.get(name) for name in names)
-        return next((n for n in counts if type(n) is int and 0 < n <= _LARGEST_COUNT), 0)
+        numbers = (n for n in map(self.values.get, names) if type(n) in (int, float))
+        return next((int(n) for n in numbers if n and 1 <= n <= _LARGEST_COUNT), 0)
 
     def text(self, *names: str) -> str:
         texts = (self.values.get(name) for name in names)
         return next((text for text in texts if isinstance(text, str)), "")
+
+    def word(self, *names: str) -> str:
+        return as_word(self.text(*names))
 
     def items(self, *names: str) -> list[Any]:
         lists = (self.values.get(name) for name in names)
@@ -64,6 +73,10 @@ class Config:
     def section(self, *names: str) -> Self:
         sections = (self.values.get(name) for name in names)
         return type(self)(next((each for each in sections if isinstance(each, dict)), {}))
+
+    @property
+    def architecture(self) -> str:
+        return as_word(next(iter(self.items("architectures")), ""))
 
     @property
     def hidden(self) -> int:

@@ -10,7 +10,7 @@ from bus.catalog import Task
 from bus.model_facts import ModelFacts, ModelQuery
 from workers.models import gguf
 from workers.models.ace_support import ace_problem
-from workers.models.config import Config
+from workers.models.config import Config, as_word
 from workers.models.files import ModelFiles, UnreadableModel, find_files
 from workers.models.layers import attention_layers, parameters, state_layers
 from workers.models.parsers import choose_parsers
@@ -66,24 +66,26 @@ def _of_checkpoint(files: ModelFiles, template: str) -> ModelFacts:
     whole = Config(files.json("config.json") or _mistral_config(files.json("params.json")))
     config, tokenizer = whole.of_language_model(), Config(files.json("tokenizer_config.json"))
     template = template or _template(files, tokenizer)
-    architecture = str(next(iter(whole.items("architectures")), ""))[:100]
-    task = _task(architecture, files, template)
+    task = _task(whole.architecture, files, template)
     quantization = config.section("quantization_config")
     dtype = config.text("dtype", "torch_dtype")
     # A config that names no dtype is either older than 16-bit checkpoints, or has no weights.
     is_old = not dtype and task != "generate" and not quantization.values
     stored_bytes = 4 if dtype == "float32" or is_old else 2
+    weight_bytes = files.weight_bytes() or _estimated_bytes(config, stored_bytes)
+    if not weight_bytes:
+        raise UnreadableModel(f"{files.model} has no weights, and its config gives no sizes.")
     window = config.count(*_POSITIONS)
     if task in ("embed", "rerank"):
         window = min(filter(None, (window, tokenizer.count("model_max_length"))), default=0)
     return structs.replace(
         _of_config(config, whole.text("model_type"), template, task),
-        architecture=architecture or whole.text("model_type")[:100],
+        architecture=whole.architecture,
         max_model_len=window,
-        weight_bytes=files.weight_bytes() or _estimated_bytes(config, stored_bytes),
+        weight_bytes=weight_bytes,
         has_weights=bool(files.weight_bytes()),
         stored_bytes=stored_bytes,
-        quantized=quantization.text("quant_method")[:40],
+        quantized=quantization.word("quant_method"),
         has_fp8_kv=quantization.section("kv_cache_scheme").count("num_bits") == 8,
         reads_media=bool(whole.section("vision_config", "audio_config").values),
         has_own_code="auto_map" in whole.values,
@@ -102,7 +104,7 @@ def _of_gguf(files: ModelFiles, model: str, template: str) -> ModelFacts:
     template = template or str(header.values.get("tokenizer.chat_template", ""))
     return structs.replace(
         _of_config(config, header.architecture, template, task),
-        architecture=header.architecture[:100],
+        architecture=as_word(header.architecture),
         is_gguf=True,
         max_model_len=config.count(*_POSITIONS),
         weight_bytes=sum(files.sizes[name] for name in shards),

@@ -42,13 +42,14 @@ _BY_TYPE = {
     "deepseek_v32": Parsers("deepseek_v32", "deepseek_v3"),
     "deepseek_v4": Parsers("deepseek_v4", "deepseek_v4"),
     "gemma4": Parsers("gemma4", "gemma4"),
+    "gemma4_unified": Parsers("gemma4", "gemma4"),
     "glm4_moe": Parsers("glm45", "glm45"),
     "glm4_moe_lite": Parsers("glm47", "glm45"),
     "glm4v_moe": Parsers("glm45", "glm45"),
     "glm_moe_dsa": Parsers("glm47", "glm45"),
     "gpt_oss": Parsers("openai"),
     "hy_v3": Parsers("hy_v3", "hy_v3"),
-    "inkling": Parsers("inkling", "inkling"),
+    "inkling_mm_model": Parsers("inkling", "inkling"),
     "kimi_k25": Parsers("kimi_k2", "kimi_k2"),
     "kimi_k3": Parsers("kimi_k3", "kimi_k3"),
     "laguna": Parsers("poolside_v1", "poolside_v1"),
@@ -57,6 +58,7 @@ _BY_TYPE = {
     "muse_glimmer": Parsers("muse_glimmer", "muse_glimmer"),
     "seed_oss": Parsers("seed_oss", "seed_oss"),
     "step3p5": Parsers("step3p5", "step3p5"),
+    "step3p7": Parsers("step3p5", "step3p5"),
 }
 
 # Families whose formats vary. This is the usual one, for a model that comes with no template.
@@ -79,6 +81,8 @@ def choose_parsers(model_type: str, template: str) -> Parsers:
         return _BY_TYPE[family]
     if family == "deepseek_v3":
         return _deepseek(template)
+    if family == "lfm2_moe":
+        return Parsers("lfm2", "qwen3" if "<think>" in template else None)
     if not template:
         return _WITHOUT_TEMPLATE.get(family, Parsers())
     return Parsers(_tool_parser(template), _reasoning_parser(template))

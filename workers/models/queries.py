@@ -5,6 +5,8 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from msgspec import msgpack
+
 from bus.link import BusError, Link
 from bus.model_facts import ModelQuery, ModelReport
 from bus.secret import Secret, SecretError
@@ -14,6 +16,7 @@ from workers.models.files import UnreadableModel
 
 # Threads of their own, so that a slow hub delays nothing else in the worker.
 _READERS = ThreadPoolExecutor(4, "model-reader")
+_READ_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +35,23 @@ async def answer_model_queries(link: Link, worker: str, secret: Secret) -> None:
 
 
 async def read_model(query: ModelQuery, secret: Secret) -> ModelReport:
+    """Never raises: a stranger's files must not end the worker."""
+    try:
+        async with asyncio.timeout(_READ_SECONDS):
+            loop = asyncio.get_running_loop()
+            report = await loop.run_in_executor(_READERS, _report, query, secret)
+        msgpack.encode(report)  # a config may give sizes that no message can hold
+    except TimeoutError:
+        return ModelReport(problem=f"Reading {query.model} took over {_READ_SECONDS} s. Try again.")
+    except Exception:
+        log.exception("Reading the model %r failed.", query.model)
+        return ModelReport(problem=f"{query.model} has a config that makes no sense as a model.")
+    return report
+
+
+def _report(query: ModelQuery, secret: Secret) -> ModelReport:
     try:
         token = secret.decrypt_mapping(query.encrypted_env).get("HF_TOKEN")
-        loop = asyncio.get_running_loop()
-        return ModelReport(await loop.run_in_executor(_READERS, read_facts, query, token))
+        return ModelReport(read_facts(query, token))
     except (UnreadableModel, SecretError) as error:
         return ModelReport(problem=str(error))
-    except Exception:  # a stranger's files must not end the worker
-        log.exception("Reading the model %r failed.", query.model)
-        return ModelReport(problem=f"{query.model} could not be read. See the worker's log.")

@@ -30,6 +30,7 @@ def command(server: ServerArgs) -> Command:
         "--host": server.host,
         "--port": server.port,
         "--enable-cache-report": True,
+        "--enable-metrics": True,  # by which a gateway tells a busy engine from a hung one
         "--is-embedding": server.is_pooled and not generates_scores,
         "--log-level-http": "warning",
         "--no-allow-local-media-files": True,

@@ -51,7 +51,10 @@ def test_env_is_kept_until_it_is_replaced_or_removed(api, console):
     api.patch(path, options={"env": {"HF_TOKEN": TOKEN}})
     document = export()
     assert apply(document, dry_run=False, prune=False).changes == []
+    document["deployments"][0]["options"] = {"env": {"HF_TOKEN": ""}}
+    apply(document, dry_run=False, prune=False)
     assert Deployment.objects.get().encrypted_env == stored
+    del document["deployments"][0]["options"]
     assert api.patch(path, options={"env": None})["env_names"] == []
     assert "needs its environment" in apply(document, dry_run=False, prune=False).warnings[0]
     document["deployments"][0]["options"] = {"env": {"A": "1"}}

@@ -14,6 +14,7 @@ from bus.model_facts import AttentionLayers, ModelQuery
 from tests.workers.models.folders import ENCODER, HERMES, LLAMA_8B, write_adapter, write_model
 from workers.models.facts import _recently_described, read_facts
 from workers.models.files import UnreadableModel
+from workers.models.queries import read_model
 
 
 def facts_of(model, token=None, **query):
@@ -148,7 +149,7 @@ def test_the_task_follows_from_the_files(tmp_path):
         write_model(tmp_path / "encoder", ENCODER, None): "embed",
         write_model(tmp_path / "decoder", LLAMA_8B): "embed",
         write_model(tmp_path / "scorer", scorer, None): "rerank",
-        write_model(tmp_path / "other", {"architectures": ["XForRanking"]}, None): None,
+        write_model(tmp_path / "other", ENCODER | {"architectures": ["XForRanking"]}, None): None,
         write_gguf(tmp_path / "chat.gguf"): "generate",
         write_gguf(tmp_path / "encoder.gguf", "bert", pooling=mean): "embed",
         write_gguf(tmp_path / "scorer.gguf", "bert", "cls.weight", mean): "rerank",
@@ -186,3 +187,12 @@ def test_what_is_not_a_model_is_named_and_never_quoted(tmp_path):
         with pytest.raises(UnreadableModel, match=words) as refusal:
             facts_of(model)
         assert "secret" not in str(refusal.value)
+
+
+async def test_a_config_with_absurd_values_is_a_problem_and_not_a_crash(tmp_path, secret):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "num_experts"), 2**31 - 1)
+    huge = await read_model(ModelQuery(model=write_model(tmp_path, LLAMA_8B | sizes)), secret)
+    assert "makes no sense" in huge.problem
+    odd = LLAMA_8B | {"architectures": ["A\0\ud800<b>"]}
+    report = await read_model(ModelQuery(model=write_model(tmp_path, odd)), secret)
+    assert report.facts.ace_problem == "does not serve the architecture Ab"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workers.engine.models.errors import unsupported
 from workers.engine.models.settings import LARGEST_COUNT, Settings, invalid
+from workers.models.ace_support import ROPE_TYPES
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +58,10 @@ def _rope_settings(settings: Settings) -> Settings:
 
 def _read(rope: Settings, head_dim: int) -> Rope:
     kind = rope.text("rope_type", rope.text("type", "default"))
-    if kind not in _KEPT:
-        # "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.
-        raise unsupported(f"The RoPE type {kind!r}", f"a model with one of: {', '.join(_KEPT)}")
+    if kind not in ROPE_TYPES:
+        raise unsupported(
+            f"The RoPE type {kind!r}", f"a model with one of: {', '.join(ROPE_TYPES)}"
+        )
     theta = rope.number("rope_theta", 10_000)
     if theta <= 1:
         raise invalid(f"rope_theta must be above 1, not {theta}")
