@@ -8,6 +8,8 @@ from bus.catalog import ProgramOptions
 from bus.model_facts import AttentionLayers, ModelFacts
 from bus.runtimes import ACE
 
+LLAMA_CPP_SLOTS = 4  # its default of --parallel
+
 _MAX_TOKENS = 1 << 30
 _Q8_0_BYTES = 34 / 32  # llama.cpp's 8-bit cache has a scale for each 32 values
 
@@ -78,7 +80,7 @@ class CacheSize:
 
     def _llamacpp(self, tokens: int) -> float:
         full, sliding, window = self._token_bytes_by_kind()
-        slots = self.options.max_running or 4
+        slots = self.options.max_running or LLAMA_CPP_SLOTS
         in_window = min(tokens, slots * window + 512)
         return tokens * full + in_window * sliding + slots * self._state_bytes()
 

@@ -49,9 +49,9 @@ def check(
             found += ways
         else:
             refusals.append(_no_devices(deployment, runtime, facts))
-    if found:
-        return _of_choice(deployment, facts, best(found, facts), workers)
     given = deployment.given_options
+    if found:
+        return _of_choice(deployment, facts, best(found, facts, given), workers)
     return Check(
         runtime=named,
         options=model_options(named or "", facts, given.get("task")) | given,
@@ -153,7 +153,7 @@ def _too_large(deployment: Deployment, facts: ModelFacts, choice: Choice) -> Ite
     sizes = ("kv_tokens", "max_model_len", "memory_fraction")
     ways = [f"another `{name}`" for name in sizes if name in deployment.given_options]
     if choice.device.name != CPU and choice.runtime != ACE:
-        ways.append("more `gpus`")
+        ways.append("a worker with more GPUs" if deployment.runtime == AUTO else "more `gpus`")
     if not facts.quantized and options.get("quantization", "none") == "none":
         ways.append("a quantized checkpoint")
     yield f"Try {', '.join(ways)}{' or ' * bool(ways)}a smaller model."

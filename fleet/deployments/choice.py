@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bus.cache_bytes import LLAMA_CPP_SLOTS
 from bus.model_facts import ModelFacts
 from bus.presence import CPU, Device, WorkerHeartbeat
 from bus.runtimes import ACE, AUTO, model_options
@@ -70,14 +71,15 @@ def choices(
             counts = sorted({2**power for power in range(5)} | {len(whole) or 1})
         for count in counts:
             spanned = (devices if count == 1 else whole)[:count]
-            options = (_parallelism(runtime, facts, count, given) if is_auto else {}) | base
+            on_gpus = is_auto and spanned and spanned[0].name != CPU
+            options = (_parallelism(runtime, facts, count, given) if on_gpus else {}) | base
             if len(spanned) < count or not _splits_evenly(runtime, facts, options):
                 continue
             device = spanned[-1]
             sharing = math.ceil(deployment.replicas / len(workers)) if device.name == CPU else 1
             sizing = Sizing(runtime, facts, options, device, max(sharing, 1))
             if is_auto:
-                sizing = _with_window(_with_memory_fraction(sizing))
+                sizing = _with_window(_with_memory_fraction(_with_llama_cpp_cache(sizing)))
             yield Choice(
                 runtime=runtime,
                 options=dict(sizing.given),
@@ -87,15 +89,15 @@ def choices(
             )
 
 
-def best(found: Sequence[Choice], facts: ModelFacts) -> Choice:
-    """The first of these that holds decides between two choices."""
+def best(found: Sequence[Choice], facts: ModelFacts, given: Options) -> Choice:
+    """Among those that fit, the first difference in `rank` decides. Else the nearest miss."""
     wanted = min(CONVERSATION_TOKENS, facts.max_model_len or CONVERSATION_TOKENS)
 
     def rank(choice: Choice) -> tuple[float, ...]:
         estimate, on_cpu = choice.estimate, choice.device.name == CPU
         if not estimate.fits:
             return 1, estimate.least_bytes / max(estimate.room_bytes, 1)
-        is_sized = "kv_tokens" in choice.options or not facts.attention
+        is_sized = "kv_tokens" in given or not facts.attention
         return (
             0,
             on_cpu,
@@ -136,6 +138,19 @@ def _with_memory_fraction(sizing: Sizing) -> Sizing:
         tokens = given.get("kv_tokens") or min(sizing.cache.max_model_len, CONVERSATION_TOKENS)
         percent = min(percent, 100 * sizing.bytes_for(tokens) // device.total_bytes + 2)
     return sizing.with_options(memory_fraction=max(percent, 1) / 100)
+
+
+def _with_llama_cpp_cache(sizing: Sizing) -> Sizing:
+    """Left alone, its slots share one window, and all their requests fail when that is full."""
+    given, cache = sizing.given, sizing.cache
+    is_open = sizing.runtime == "llamacpp" and "kv_tokens" not in given
+    if not is_open or given.get("task") != "generate" or not sizing.facts.attention:
+        return sizing
+    slots = given.get("max_running") or LLAMA_CPP_SLOTS
+    tokens = min(
+        slots * (cache.max_model_len or CONVERSATION_TOKENS), sizing.tokens_in_free_memory()
+    )
+    return sizing.with_options(kv_tokens=tokens)
 
 
 def _with_window(sizing: Sizing) -> Sizing:

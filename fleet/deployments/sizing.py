@@ -17,7 +17,7 @@ CONVERSATION_TOKENS = 32_000
 VLLM_FRACTION = 0.92  # its default share of a GPU
 
 _SGLANG_FRACTION = 0.86  # about what it chooses, from 24 to 80 GB
-_ACE_CPU_TOKENS = 65_536
+_CPU_TOKENS = 65_536
 _FEWEST_TOKENS = 2_048  # a cache that holds fewer does not count as fitting
 _QUANTIZED_BYTES = {"int8": 1.06, "fp8": 1.06, "mxfp4": 0.53}  # for each weight, with its scale
 
@@ -89,14 +89,19 @@ class Sizing:
         pool = self.cache.pool_bytes(tokens) if tokens else 0
         return weights // (self.given.get("gpus") or 1) + self._working_bytes() + pool
 
+    def tokens_in_free_memory(self) -> int:
+        """The ACE engine's rule: most of what a GPU has left, and a modest part of a CPU's."""
+        cache, left = self.cache, self._room() - self.bytes_for(0)
+        fraction = self.given.get("kv_fraction")
+        tokens = cache.tokens_within(left * (fraction or (0.5 if cache.on_cpu else 0.9)))
+        tokens = min(tokens, _CPU_TOKENS) if cache.on_cpu and not fraction else tokens
+        return max(tokens - tokens % 16, _FEWEST_TOKENS)
+
     def _default_tokens(self) -> int:
         cache, fixed = self.cache, self.bytes_for(0)
         left = self._room() - fixed
         if self.runtime == ACE:
-            fraction = self.given.get("kv_fraction")
-            tokens = cache.tokens_within(left * (fraction or (0.5 if cache.on_cpu else 0.9)))
-            tokens = min(tokens, _ACE_CPU_TOKENS) if cache.on_cpu and not fraction else tokens
-            return max(tokens - tokens % 16, _FEWEST_TOKENS)
+            return self.tokens_in_free_memory()
         if self.runtime == "llamacpp":  # the model's window, cut to what fits
             return min(cache.tokens_within(left), cache.max_model_len or CONVERSATION_TOKENS)
         if self.runtime == "sglang":  # its fraction covers only the weights and the cache

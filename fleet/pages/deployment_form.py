@@ -227,7 +227,8 @@ class DeploymentCheck(DeploymentEditor):
                 found = check_now(deployment)
                 shown = shown_options(found.options, deployment.given_options)
                 context = {"check": found, "options": shown}
-                context["chosen"] = {name: value for name, value, is_chosen in shown if is_chosen}
+                window = {"max_model_len": found.max_model_len} if found.max_model_len else {}
+                context["chosen"] = window | {name: text for name, text, auto in shown if auto}
             except BusError:
                 context = {"problems": [NO_REDIS]}
         elif request.POST.get("model", "").strip():

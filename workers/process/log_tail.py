@@ -19,6 +19,8 @@ MAX_LINE_LENGTH = 500
 _SECRET_LENGTH = 6
 _SEARCHED_LINES = 4_000  # for a cause: each of a server's processes prints a traceback after it
 _READ_BYTES = 65_536
+_MAX_NOTE_LINES = 10
+_NOTE_PART = re.compile(rf".{{1,{MAX_LINE_LENGTH}}}(?= --|$)|.{{1,{MAX_LINE_LENGTH}}}", re.DOTALL)
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 log = logging.getLogger(__name__)
@@ -52,10 +54,10 @@ class LogTail:
         return f"It said: {cause}" if cause else "It printed no error; see its log."
 
     def note(self, text: str) -> None:
-        """Adds a timestamped line from the worker itself."""
-        self._add(
-            f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {self._masked(text)}"[:MAX_LINE_LENGTH]
-        )
+        """Adds a timestamped line from the worker itself. A long one goes on before a flag."""
+        line = f"[{datetime.now(UTC):%Y-%m-%d %H:%M:%S} worker] {self._masked(text)}"
+        for part in _NOTE_PART.findall(line)[:_MAX_NOTE_LINES]:
+            self._add(part)
 
     def feed(self, output: bytes) -> None:
         *finished, rest = (self._unfinished + output).split(b"\n")

@@ -19,15 +19,16 @@ function showChosen() {
   }
 }
 
-// The name follows the model until the user types one.
-function suggestName() {
-  const name = byId("name");
-  if (!name || (name.value && name.value !== name.dataset.suggested)) return;
+// The name and the alias follow the model until the user types a name or an alias.
+function suggestNames() {
   const last = byId("model").value.trim().split("/").filter(Boolean).pop() ?? "";
-  name.value = name.dataset.suggested = last.replace(/\.gguf$|:.*/i, "").toLowerCase();
+  for (const input of [byId("name"), byId("model_alias")]) {
+    if (!input || input.value !== (input.dataset.suggested ?? "")) return;
+    input.value = input.dataset.suggested = last.replace(/\.gguf$|:.*/i, "").toLowerCase();
+  }
 }
 
 byId("runtime").addEventListener("change", offerOptions);
-byId("model").addEventListener("input", suggestName);
+byId("model").addEventListener("input", suggestNames);
 byId("check")?.addEventListener("htmx:afterSwap", showChosen);
 offerOptions();

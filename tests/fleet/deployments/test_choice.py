@@ -8,7 +8,14 @@ from bus.presence import Device, WorkerHeartbeat
 from fleet.deployments.check import check
 from fleet.models import Deployment
 from tests.workers.engine.models.tiny import FAMILIES, SIZES
-from tests.workers.models.folders import ENCODER, LLAMA_8B, LLAMA_70B, THINKING, write_model
+from tests.workers.models.folders import (
+    ENCODER,
+    LLAMA_8B,
+    LLAMA_70B,
+    THINKING,
+    write_gguf,
+    write_model,
+)
 from workers.engine.models import read_config
 from workers.engine.startup.sizing import Footprint, pool_tokens
 from workers.models.ace_support import ARCHITECTURES
@@ -74,7 +81,8 @@ def test_what_does_not_fit_is_told_with_the_way_out(checked):
     assert not checked(LLAMA_8B, worker(gpus=1, other_bytes=70 * GIB)).fits
     assert not checked(LLAMA_8B, worker(gib=24), replicas=2).fits
     assert "room for only 2 of its 3" in checked(LLAMA_8B, worker(gpus=2), replicas=3).notes[-1]
-    assert "32 heads among 3 GPUs" in checked(LLAMA_8B, worker(gpus=8), gpus=3).detail
+    uneven = checked(LLAMA_8B, worker(gpus=8), runtime="vllm", gpus=3)
+    assert "32 heads among 3 GPUs" in uneven.detail
 
 
 def test_the_runtime_suits_the_model_the_devices_and_the_options(checked):
@@ -89,6 +97,15 @@ def test_the_runtime_suits_the_model_the_devices_and_the_options(checked):
     assert (refused.fits, refused.runtime) == (False, None)
     assert "ACE does not serve the architecture OtherMoeForCausalLM" in refused.detail
     assert "vLLM needs a worker that was started with --runtime vllm" in refused.detail
+
+
+def test_a_gguf_goes_to_llama_cpp_with_a_window_for_each_slot(tmp_path):
+    model = str(write_gguf(tmp_path / "m.gguf"))
+    reports = {"w": ModelReport(read_facts(ModelQuery(model=model)))}
+    live = [worker(runtimes=["ace", "vllm", "llamacpp"])]
+    found = check(Deployment(model=model, runtime="auto"), live, reports)
+    assert (found.runtime, found.max_model_len) == ("llamacpp", 8192)
+    assert found.options == {"task": "generate", "kv_tokens": 4 * 8192}
 
 
 def test_an_encoder_leaves_most_of_its_gpu_to_others(checked):

@@ -2,6 +2,9 @@
 
 import json
 
+import gguf
+import numpy as np
+
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -48,3 +51,24 @@ def write_adapter(folder, rank):
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank}))
     return str(folder)
+
+
+def write_gguf(path, architecture="llama", tensor="output.weight", pooling=None):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(4)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(256)
+    writer.add_head_count(8)
+    if pooling is None:
+        writer.add_head_count_kv(2)
+    else:
+        writer.add_pooling_type(pooling)
+    writer.add_token_list(["a", "b"])
+    writer.add_token_scores([0.0, 1.0])
+    writer.add_chat_template(HERMES)
+    writer.add_tensor(tensor, np.zeros((4, 8), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

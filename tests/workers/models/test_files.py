@@ -5,13 +5,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
-import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from benchmarks.rig.process import free_port
 from bus.model_facts import AttentionLayers, ModelQuery
-from tests.workers.models.folders import ENCODER, HERMES, LLAMA_8B, write_adapter, write_model
+from tests.workers.models.folders import ENCODER, LLAMA_8B, write_adapter, write_gguf, write_model
 from workers.models.facts import _recently_described, read_facts
 from workers.models.files import UnreadableModel
 from workers.models.queries import read_model
@@ -19,27 +18,6 @@ from workers.models.queries import read_model
 
 def facts_of(model, token=None, **query):
     return read_facts(ModelQuery(model=str(model), **query), token)
-
-
-def write_gguf(path, architecture="llama", tensor="output.weight", pooling=None):
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(4)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(256)
-    writer.add_head_count(8)
-    if pooling is None:
-        writer.add_head_count_kv(2)
-    else:
-        writer.add_pooling_type(pooling)
-    writer.add_token_list(["a", "b"])
-    writer.add_token_scores([0.0, 1.0])
-    writer.add_chat_template(HERMES)
-    writer.add_tensor(tensor, np.zeros((4, 8), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -78,6 +78,7 @@ async def test_a_build_gets_extra_args_and_env_and_its_log_hides_them(rig, tmp_p
         start = await started_with(worker, tmp_path / "nightly", wanted)
         assert start["arguments"][-2:] == ["--seed", "1"]
         assert env.items() <= start["env"].items()
+        assert "--seed 1" in await worker.log()  # the end of a command of over 500 characters
         assert "[HF_TOKEN]" in await worker.log()
         assert env["HF_TOKEN"] not in await worker.log()
     assert starts(tmp_path) == []
