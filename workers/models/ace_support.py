@@ -26,6 +26,9 @@ ARCHITECTURES = {
     "DeepseekV4ForCausalLM": "deepseek:DeepSeekV4",
 }
 
+# The engine runs only small checkpoints of these, so `auto` never gives it one.
+EXPERIMENTAL = ("DeepseekV4ForCausalLM",)
+
 # "dynamic" and "longrope" change with a sequence's length, which would outdate cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -38,6 +41,8 @@ def ace_problem(checkpoint: Config, files: Collection[str]) -> str:
     quantization = config.section("quantization_config")
     if architecture not in ARCHITECTURES:
         return f"does not serve the architecture {architecture}"
+    if architecture in EXPERIMENTAL:
+        return f"runs only small test checkpoints of {architecture}"
     if rope not in ROPE_TYPES:
         return f"does not serve the RoPE type {rope}"
     if quantization.values and not _is_fp8(quantization):

@@ -18,7 +18,7 @@ from tests.workers.models.folders import (
 )
 from workers.engine.models import read_config
 from workers.engine.startup.sizing import Footprint, pool_tokens
-from workers.models.ace_support import ARCHITECTURES
+from workers.models.ace_support import EXPERIMENTAL
 from workers.models.facts import read_facts
 
 GIB = 1 << 30
@@ -121,7 +121,11 @@ def test_the_prediction_follows_the_ace_engines_own_sizing(checked, tmp_path, fa
     config |= {"head_dim": 64} if "head_dim" in config else {}
     write_model(tmp_path, config)
     model = read_config(tmp_path)
-    assert model.architecture in ARCHITECTURES
+    if model.architecture in EXPERIMENTAL:
+        assert not checked(
+            config | {"architectures": [model.architecture]}, worker(runtimes=["ace"])
+        ).fits
+        return
     footprint = Footprint(model.weight_bytes("auto"), model.slot_bytes("auto", "cpu"), model.window)
     expected = pool_tokens(footprint, EngineOptions(kv_fraction=0.5), 8 * GIB, 1, on_cpu=True)
     found = checked(
