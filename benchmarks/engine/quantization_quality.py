@@ -1,4 +1,4 @@
-"""Measure what each weight format costs in quality: perplexity, and KL from float32.
+"""Measure what each format of weights and KV costs in quality: perplexity, and KL from float32.
 
 python -m benchmarks.engine.quantization_quality [--model ID_OR_FOLDER] [--text FILE] [--windows 4]
 
@@ -18,14 +18,20 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from ace_kernels import PAGE_TOKENS
-from ace_kernels.quantization import Quantization
+from ace_kernels.quantization import KVDType, Quantization
 from benchmarks.rig.hub_model import SMALL_MODEL, fetch_model
 from workers.engine.models import Model, load_model
 
 WINDOW_TOKENS = 1024
 SCORED = WINDOW_TOKENS // 2  # Only a window's second half, where each token has some context.
 ROWS_AT_ONCE = 8  # So that float64 logits stay in the CPU's cache.
-FORMATS: dict[str, Quantization] = {"16-bit": "none", "int8": "int8", "mxfp4": "mxfp4"}
+FORMATS: dict[str, tuple[Quantization, KVDType]] = {
+    "16-bit": ("none", "auto"),
+    "int8": ("int8", "auto"),
+    "fp8": ("fp8", "auto"),
+    "mxfp4": ("mxfp4", "auto"),
+    "fp8 KV": ("none", "fp8"),
+}
 
 
 def our_logits(model: Model, window: Tensor) -> Tensor:
@@ -79,8 +85,10 @@ def main() -> None:
 
     print(f"| {options.model} | Perplexity | KL | Same top token |\n| --- | --- | --- | --- |")
     report("float32", expected)
-    for name, kind in FORMATS.items():
-        model = load_model(folder, quantization=kind, threads=options.threads, device="cpu")
+    for name, (weights, kv_dtype) in FORMATS.items():
+        model = load_model(
+            folder, quantization=weights, kv_dtype=kv_dtype, threads=options.threads, device="cpu"
+        )
         report(name, [our_logits(model, window) for window in windows])
 
 

@@ -24,19 +24,19 @@ from ace_kernels.gpu.backend import TritonBackend  # noqa: E402
 from ace_kernels.gpu.draws import launch_sampling  # noqa: E402
 from ace_kernels.gpu.expert_layer import add_experts  # noqa: E402
 from ace_kernels.gpu.trial import candidates  # noqa: E402
-from ace_kernels.gpu.tuning import Tuning  # noqa: E402
+from ace_kernels.gpu.tuning import Prefill, Tuning  # noqa: E402
 from ace_kernels.interface import Experts  # noqa: E402
 from ace_kernels.quantization import Quantization, fp8_weight  # noqa: E402
-from workers.engine.gpu_check.shapes import REAL  # noqa: E402
+from workers.engine.gpu_check.shapes import REAL, SMALL  # noqa: E402
 from workers.engine.models import Model  # noqa: E402
 from workers.engine.models.random_tensors import RandomTensors  # noqa: E402
-from workers.engine.models.self_check import miniature  # noqa: E402
+from workers.engine.models.self_check import error_against_reference, miniature  # noqa: E402
 
 # The most that a block may have. Code for sm_80 must also suit sm_86 and sm_89.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
-FAMILIES = [name for name in REAL if name != "Llama 135M"]
+FAMILIES = [name for name in REAL if not name.startswith(("Llama 135M", "Qwen3 0.6B"))]
 
 
 def tuning_for(capability):
@@ -145,6 +145,22 @@ def test_real_models_launch_every_kernel():
         if isinstance(kernel, triton.JITFunction) and name[0] != "_"
     }
     assert {source.name for source, _ in launches_of(launch_the_usual, 90)} == public
+
+
+@pytest.mark.parametrize(
+    ("weights", "kernels"),
+    [
+        ("fp8", {"attend_shared", "merge_splits", "gather_kv", "attend_gathered", "quantize_rows"}),
+        ("int8", {"multiply", "look_up"}),
+    ],
+)
+def test_the_self_check_reaches_the_optional_kernels(weights, kernels):
+    def self_check(capability):
+        tuning = replace(tuning_for(capability), prefill=Prefill("gathered"))
+        backend = TritonBackend(torch.bfloat16, "cpu", "fp8", tuning)
+        error_against_reference(SMALL["Llama tiny"], weights, backend, "fp8")
+
+    assert {source.name for source, _ in launches_of(self_check, 90)} >= kernels
 
 
 @pytest.mark.timeout(1200)  # With an empty cache, Triton compiles for minutes.

@@ -56,7 +56,7 @@ class Isolated:
 def _start() -> tuple[BaseProcess, Connection]:
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,))
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
     process.start()
     theirs.close()
     return process, ours

@@ -33,7 +33,7 @@ class Workload:
     """Chunks as (start, end). Each has a new length, as in service, where cuDNN plans for each."""
 
     checked: tuple[tuple[int, int], ...] = ((0, MIN_GATHERED_ROWS + 3), (1001, 1001 + 515))
-    timed: tuple[tuple[int, int], ...] = tuple((4000 + 17 * n, 8096 + 17 * n) for n in range(5))
+    timed: tuple[tuple[int, int], ...] = tuple((4000 + 17 * n, 8096 + 9 * n) for n in range(5))
 
 
 @dataclass(frozen=True, slots=True)

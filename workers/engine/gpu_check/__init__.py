@@ -1,1 +1,5 @@
-"""Check and time the GPU path on random weights. It needs torch, triton, numpy and safetensors."""
+"""Check and time the GPU path on random weights, with no network.
+
+It needs torch, Triton, NumPy and safetensors. The parts that serve also need what the engine's
+cache imports: aiohttp, msgspec and sortedcontainers.
+"""

@@ -1,83 +1,48 @@
-"""Attention alone: its error, and its speed against flash attention and memory bandwidth."""
+"""Attention alone: its error, and its speed against the card's limits."""
 
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from ace_kernels.gpu import trial
+from ace_kernels.gpu.attention_case import LAYERS, AttentionCase
+from ace_kernels.gpu.tuning import Prefill, Tuning
+from ace_kernels.quantization import KVDType
+from workers.engine.gpu_check.limits import BYTES_A_SECOND, FLOPS_A_SECOND
+from workers.engine.gpu_check.rig import Rig, Rows, require_agreement
 
-from ace_kernels import FULL, Attention, AttentionShape, Batch, Chunk, KVPool
-from ace_kernels.gpu.metadata import metadata_on
-from ace_kernels.gpu.operations import TritonOperations
-from ace_kernels.reference import ReferenceOperations, relative_error
-from workers.engine.gpu_check.rig import Rig, Rows, milliseconds, page_tables
-
-PREFILL_COLUMNS = ("Model", "Tokens", "Error", "Ours, ms", "Flash, ms", "Share of its speed")
-DECODE_COLUMNS = ("Model", "Streams", "Context", "Error", "GB/s of KV", "GB/s of a copy", "Share")
-
-LAYERS = 8  # Timed together: one layer's KV might stay in the GPU's cache.
-CHECKED_ROWS = 300  # The last of each chunk
+PREFILL_COLUMNS = ("Candidate", "TFLOP/s", "Share of the limit")
+DECODE_COLUMNS = ("KV", "Streams", "Context", "Shared", "Error", "µs", "Share of a copy's speed")
 
 
-def prefill(rig: Rig, name: str) -> Rows:
-    shape = rig.models[name].attention()
-    for tokens in rig.contexts:
-        error, ours = _error_and_seconds(rig, shape, 1, 0, tokens)
-        flash = _flash_seconds(rig, shape, tokens)
-        times = milliseconds(ours), milliseconds(flash), f"{flash / ours:.0%}"
-        yield name, f"{tokens:,}", f"{error:.1e}", *times
-        rig.require_agreement(error)
+def prefill(rig: Rig, candidate: Prefill) -> Rows:
+    """One candidate of the start-up trial."""
+    outcome = trial.measure(rig.setting(rig.timed), candidate, rig.sizes.trial)
+    if outcome.problem:
+        raise ArithmeticError(outcome.problem)
+    rig.figures[str(candidate)] = outcome.teraflops
+    share = outcome.teraflops * 1e12 / rig.figures[FLOPS_A_SECOND]
+    yield str(candidate), f"{outcome.teraflops:,.0f}", f"{share:.0%}"
 
 
-def decode(rig: Rig, name: str) -> Rows:
-    shape = rig.models[name].attention()
-    source = torch.empty(1 << (20 if rig.device == "cpu" else 30), device=rig.device)
-    copy = partial(torch.empty_like(source).copy_, source)
-    bandwidth = 2 * source.nbytes / rig.seconds(copy)
-    token_bytes = 2 * shape.kv_heads * shape.head_dim * getattr(torch, rig.dtype).itemsize
-    for streams, context in ((1, rig.contexts[-1]), (rig.streams, rig.contexts[0])):
-        error, seconds = _error_and_seconds(rig, shape, streams, context - 1, context)
-        ours = streams * context * token_bytes / seconds
-        rates = f"{ours / 1e9:,.0f}", f"{bandwidth / 1e9:,.0f}", f"{ours / bandwidth:.0%}"
-        yield name, str(streams), f"{context:,}", f"{error:.1e}", *rates
-        rig.require_agreement(error)
-
-
-def _error_and_seconds(
-    rig: Rig, shape: AttentionShape, streams: int, start: int, end: int
-) -> tuple[float, float]:
+def decode(rig: Rig, kv_dtype: KVDType) -> Rows:
     """For one layer. A random model's logits would hide an error over so long a context."""
-    layers = [Attention(FULL, n, shape.head_dim**-0.5) for n in range(min(LAYERS, shape.layers))]
-    tables, tokens = page_tables(streams, end), np.zeros(end - start, np.int32)
-    pool = rig.triton().new_pool(replace(shape, layers=len(layers)), tables.size)
-    pool.storage.normal_()
-    checked = min(len(tokens), CHECKED_ROWS)
-    batch = Batch.of([Chunk(tokens, start, pages, checked) for pages in tables])
-    ops = TritonOperations(
-        metadata_on(rig.device, batch, {FULL: pool}), {FULL: pool}, rig.triton().tuning
+    setting, sizes = rig.setting(rig.timed, kv_dtype), rig.sizes
+    shape, tuning = setting.shape, Tuning(fp8_conversions=setting.has_fp8)
+    token_bytes = (
+        2 * shape.kv_heads * shape.head_dim * (1 if kv_dtype == "fp8" else rig.dtype.itemsize)
     )
-    queries = pool.storage.new_empty(len(batch.tokens), shape.heads * shape.head_dim).normal_()
-
-    exact_pool = KVPool(shape, pool.storage[:, :1].float())
-    exact = ReferenceOperations(batch, {FULL: exact_pool}, rig.device)
-    kept, actual = exact.keep_sampled(queries.float(), ops.attend(queries, layers[0]).float())
-    error = relative_error(actual, exact.attend(kept, layers[0]))
-
-    def run() -> None:
-        for layer in layers:
-            ops.attend(queries, layer)
-
-    return error, rig.kernel_seconds(run) / len(layers)
-
-
-def _flash_seconds(rig: Rig, shape: AttentionShape, tokens: int) -> float:
-    dtype = getattr(torch, rig.dtype)
-    q, k, v = (
-        torch.randn(1, heads, tokens, shape.head_dim, dtype=dtype, device=rig.device)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
-    )
-    run = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return rig.kernel_seconds(run)
+    for streams, context, shared, read_once in (
+        (1, sizes.long_context, 0, True),
+        (sizes.streams[1], sizes.context, 0, True),
+        (sizes.sharing_streams, sizes.context + sizes.steps, sizes.context, True),
+        (sizes.sharing_streams, sizes.context + sizes.steps, sizes.context, False),
+    ):
+        tuning = replace(tuning, shared_prefixes=read_once)
+        case = AttentionCase(setting, tuning, context - 1, context, streams, shared)
+        error, seconds = case.error(), rig.kernel_seconds(partial(case.run, LAYERS)) / LAYERS
+        distinct = shared + streams * (context - shared)
+        share = distinct * token_bytes / seconds / rig.figures[BYTES_A_SECOND]
+        sharing = f"{shared:,}" if read_once else f"{shared:,}, read by each"
+        figures = f"{error:.1e}", f"{seconds * 1e6:,.0f}", f"{share:.0%}"
+        yield kv_dtype, str(streams), f"{context:,}", sharing, *figures
+        require_agreement(error, trial.TOLERANCE)

@@ -4,38 +4,38 @@ import torch
 from torch import Tensor
 
 from ace_kernels import STATE
+from ace_kernels.gpu.attention_case import shuffled_tables
+from ace_kernels.gpu.features import tolerance
 from ace_kernels.pools import synchronize
-from ace_kernels.quantization import Quantization
 from ace_kernels.reference import ReferenceBackend, relative_error
-from workers.engine.gpu_check.rig import Rig, Rows, page_tables, pools_for, slots_of
+from workers.engine.gpu_check.rig import Formats, Rig, Rows, pools_for, require_agreement, slots_of
 from workers.engine.models import Model
-from workers.engine.models.self_check import error_against_reference
 
-COLUMNS = ("Model", "Weights", "Self-check", "At full width", "After a load-back")
+COLUMNS = ("Model", "Formats", "Self-check", "At full width", "After a load-back")
 LAYERS = 8  # Enough for each model to have every kind.
 
 
-def rows(rig: Rig, name: str, quantization: Quantization) -> Rows:
+def rows(rig: Rig, name: str, formats: Formats) -> Rows:
     config = rig.models[name].with_layers(rig.models[name].layers[:LAYERS])
-    exact = ReferenceBackend(torch.float32, rig.device)
-    expected, _ = _logits(rig, rig.model(config, quantization, exact))
-    actual, reloaded = _logits(rig, rig.model(config, quantization))
+    exact = ReferenceBackend(torch.float32, rig.device, formats.kv_dtype)
+    expected, _ = _logits(rig, rig.model(config, formats, exact))
+    backend, problems = rig.backend(config, formats)
+    actual, reloaded = _logits(rig, rig.model(config, formats, backend))
     error, same = relative_error(actual, expected), torch.equal(reloaded, actual)
-    self_check = None
-    if rig.device != "cpu":  # The self-check would take the interpreter minutes.
-        self_check = error_against_reference(config, quantization, rig.triton())
-    shown = "not run" if self_check is None else f"{self_check:.1e}"
-    yield name, quantization, shown, f"{error:.1e}", "the same bits" if same else "OTHER BITS"
-    rig.require_agreement(error, self_check or 0)
+    self_check = "not run" if rig.device == "cpu" else "FALLS BACK" if problems else "passed"
+    yield name, str(formats), self_check, f"{error:.1e}", "the same bits" if same else "OTHER BITS"
+    if problems:
+        raise ArithmeticError("; ".join(problems))
+    require_agreement(error, tolerance(rig.setting(config, formats.kv_dtype), backend.tuning))
     if not same:
         raise ArithmeticError(f"a load-back moved logits by {relative_error(reloaded, actual):.1e}")
 
 
 def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
     """The logits of a short prefill and a decode: on a prefix, and on its copy via the host."""
-    cached = rig.contexts[0]
-    end = cached + rig.new_tokens
-    tables = page_tables(2, end + 1)
+    cached = rig.sizes.context
+    end = cached + rig.sizes.new_tokens
+    tables = shuffled_tables(2, end + 1)
     pools = pools_for(model, tables)
 
     def continued(sequence: int) -> Tensor:
@@ -52,6 +52,6 @@ def _logits(rig: Rig, model: Model) -> tuple[Tensor, Tensor]:
     }
     in_place = continued(0)
     for name, pool in pools.items():
-        synchronize(pool.storage.fill_(torch.nan))
+        synchronize(pool.storage.view(torch.uint8).fill_(0xFF))  # NaN in every format.
         pool.write(there[name], saved[name])
     return in_place, continued(1)

@@ -21,9 +21,14 @@ def _model(model_type: str, *sizes: int, **more: Any) -> ModelConfig:
     return describe(Settings(named | dict(zip(SIZES, sizes, strict=True)) | more))
 
 
-REAL = {
-    "Llama 135M": _model("llama", 49_152, 576, 1536, 30, 9, 3, tie_word_embeddings=True),
+REAL = {  # The first is the one that is timed.
     "Llama 8B": _model("llama", 128_256, 4096, 14_336, 32, 32, 8, rope_theta=500_000),
+    "Llama 135M": _model("llama", 49_152, 576, 1536, 30, 9, 3, tie_word_embeddings=True),
+    "Qwen3 0.6B, published in FP8": _model(
+        *("qwen3", 151_936, 1024, 3072, 28, 16, 8),
+        head_dim=128,
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
+    ),
     "Gemma 1B": _model(
         *("gemma3_text", 262_144, 1152, 6912, 26, 4, 1),
         sliding_window=512,

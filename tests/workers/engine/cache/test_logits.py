@@ -46,21 +46,27 @@ class LogitsBench(ModelBench):
         return job.cached, torch.stack(self.model.logits)
 
 
-@pytest.fixture(scope="module", params=[name for name in FAMILIES if name not in LIKE_LLAMA])
+@pytest.fixture(
+    scope="module",
+    params=[*(name for name in FAMILIES if name not in LIKE_LLAMA), "llama fp8", "gemma3 fp8"],
+)
 def model(request, tmp_path_factory):
-    folder = save_chat_model(tmp_path_factory.mktemp(request.param), request.param)
-    return load_model(folder, dtype="float32", threads=1, device="cpu")
+    family, _, kv_dtype = request.param.partition(" ")
+    folder = save_chat_model(tmp_path_factory.mktemp(family), family)
+    return load_model(folder, dtype="float32", kv_dtype=kv_dtype or "auto", threads=1, device="cpu")
 
 
 async def test_cached_and_cold_logits_agree(model, new_bench, tmp_path):
     cold = new_bench(model, kind=LogitsBench)
+    # Another order of additions may round a key to its neighbour in FP8.
+    tolerance = 1e-2 if "fp8" in model.kv_format else 1e-4
     questions = iter(range(250, 256))
 
     async def agrees(bench, head, reuse=EVERYTHING):
         prompt = [*PROMPT[:head], next(questions), 7]
         cached, logits = await bench.logits(prompt, reuse)
         torch.testing.assert_close(
-            logits, (await cold.logits(prompt, ReuseLimits()))[1], atol=1e-4, rtol=0
+            logits, (await cold.logits(prompt, ReuseLimits()))[1], atol=tolerance, rtol=0
         )
         assert cached == head
 

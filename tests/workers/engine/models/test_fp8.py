@@ -1,4 +1,4 @@
-"""Checkpoints published in FP8 load at their own size, and other quantized forms are refused."""
+"""FP8 checkpoints load at their own size, other forms are refused, and KV may be FP8."""
 
 import shutil
 
@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ace_kernels.cpu.weights import Packer
+from bus.catalog import EngineOptions
 from tests.workers.engine.models.peer import our_logits, save_tiny, their_logits
 from tests.workers.engine.models.tiny import edit_config
 from workers.engine.models import ModelError, load_model, read_config
+from workers.engine.startup.sizing import Footprint, pool_tokens
 
 # Wider than a block of 128, and no multiple of one.
 SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_hidden_layers": 1}
@@ -130,3 +132,20 @@ def test_it_is_not_rounded_twice_nor_read_with_the_wrong_scales(tmp_path):
         edit_config(published, quantization_config=config)
         with pytest.raises(ModelError, match=cause):
             load_model(published, threads=1, device="cpu")
+
+
+def test_fp8_kv_doubles_the_pool_and_has_an_identity_of_its_own(tmp_path):
+    folder = save_tiny(tmp_path)
+    plain, fp8 = (
+        load_model(folder, dtype="bfloat16", kv_dtype=kind, threads=1, device="cpu")
+        for kind in ("auto", "fp8")
+    )
+    assert "fp8 KV" in fp8.kv_format != plain.kv_format
+    assert "the native CPU kernels have no fp8 KV" in fp8.backend
+    slots = {kind: fp8.config.slot_bytes("auto", "cuda", kind) for kind in ("auto", "fp8")}
+    assert fp8.new_pools({"full": 32})["full"].slot_bytes == slots["fp8"]["full"]
+    tokens = {
+        kind: pool_tokens(Footprint(0, each), EngineOptions(), 1 << 30, 1, on_cpu=False)
+        for kind, each in slots.items()
+    }
+    assert tokens["fp8"] == pytest.approx(2 * tokens["auto"], abs=16)
