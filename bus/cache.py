@@ -113,8 +113,8 @@ class Load(Struct, frozen=True, kw_only=True, tag=True):
     gateway: str
     endpoints: dict[str, tuple[int, int]]  # requests in flight, and tokens still to prefill
     running: dict[int, int]  # requests in flight, by dev key
-    reserved: dict[int, int] = {}  # tokens that they are expected to use, by `limit_id`
-    spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by `limit_id`
+    reserved: dict[int, int] = {}  # tokens that they are expected to use, by account
+    spent: dict[int, tuple[int, int]]  # requests and tokens since its last Load, by account
     at: float
     sequence: int = 0  # numbers the gateway's entries in the stream, to reveal gaps
     first_tokens: tuple[str, ...] = ()  # the streams that have begun since its last Load, by id

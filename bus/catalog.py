@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from bus.spending import Period, key_account, tenant_account
+from bus.spending import Period, tenant_account
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4", "fp8"]
@@ -47,11 +47,7 @@ class DevKey(Struct, frozen=True, kw_only=True):
     expires_at: float | None = None
 
     @property
-    def account(self) -> str:
-        return key_account(self.id)
-
-    @property
-    def limit_id(self) -> int:
+    def account(self) -> int:
         return self.id
 
 
@@ -69,13 +65,8 @@ class Tenant(Struct, frozen=True, kw_only=True):
     max_concurrent: ClassVar[None] = None
 
     @property
-    def account(self) -> str:
+    def account(self) -> int:
         return tenant_account(self.id)
-
-    @property
-    def limit_id(self) -> int:
-        """What gateways count its requests and tokens under. It is never a key's."""
-        return -self.id
 
 
 class Prices(Struct, frozen=True):

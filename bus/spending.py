@@ -1,7 +1,6 @@
 """What keys and tenants have spent, as gateways and control tell each other, and its periods."""
 
 from datetime import date, timedelta
-from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -15,7 +14,7 @@ _DAY_ZERO = date(1970, 1, 1)
 class DayTotal(NamedTuple):
     """All that one gateway process has charged an account on one day, so far."""
 
-    account: str
+    account: int
     day: int
     gateway: str
     amount: int
@@ -37,17 +36,13 @@ class StoredSpending(Struct, frozen=True):
 
     first_day: int
     # By account, the spending before `first_day`, in the periods that the day before it is in.
-    earlier: dict[Period, dict[str, int]] = {}
+    earlier: dict[Period, dict[int, int]] = {}
     totals: list[DayTotal] = []  # from `first_day` on
 
 
-def key_account(key_id: int) -> str:
-    """An account is what spending is counted under. It is named by id, so it follows a rename."""
-    return f"key:{key_id}"
-
-
-def tenant_account(tenant_id: int) -> str:
-    return f"tenant:{tenant_id}"
+def tenant_account(tenant_id: int) -> int:
+    """Usage is counted under an account. A key's is its id, so a tenant's is negative."""
+    return -tenant_id
 
 
 def day_of(at: float) -> int:
@@ -55,7 +50,6 @@ def day_of(at: float) -> int:
     return int(at // DAY_SECONDS)
 
 
-@lru_cache(maxsize=16)
 def days_of(period: Period, day: int) -> range:
     """The days of the period that `day` is in."""
     if period == "day":

@@ -44,7 +44,7 @@ class Router:
     process: psutil.Process
     client: Transport
     url: str = ""
-    keys: Sequence[str] = ()  # each request takes one of these at random, in place of KEY
+    keys: Sequence[str] = ()  # each request takes one of these at random, in a header after KEY's
 
     def cpu_seconds(self) -> float:
         family = [self.process, *self.process.children(recursive=True)]

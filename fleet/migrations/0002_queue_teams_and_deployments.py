@@ -290,7 +290,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("account", models.CharField(max_length=32)),
+                ("account", models.BigIntegerField()),
                 ("day", models.IntegerField(db_index=True)),
                 ("gateway", models.CharField(max_length=300)),
                 ("amount", models.BigIntegerField()),

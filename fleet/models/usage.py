@@ -43,7 +43,7 @@ class Spending(models.Model):
     It is apart from the request log, so that a short retention does not renew a budget.
     """
 
-    account = models.CharField(max_length=32)  # see `bus.spending.key_account`
+    account = models.BigIntegerField()  # see `bus.spending.tenant_account`
     day = models.IntegerField(db_index=True)
     gateway = models.CharField(max_length=300)
     amount = models.BigIntegerField()  # in the units of `bus.money`

@@ -8,7 +8,7 @@ from typing import get_args
 from django.db.models import Sum
 
 from bus.money import from_nanos
-from bus.spending import DAY_SECONDS, Period, day_of, days_of, key_account, tenant_account
+from bus.spending import DAY_SECONDS, Period, day_of, days_of, tenant_account
 from fleet.models import DevKey, Spending, Tenant
 
 _ACCOUNTS_AT_ONCE = 500
@@ -35,7 +35,7 @@ class BudgetUse:
 def budget_uses(holders: Sequence[DevKey | Tenant], now: float) -> list[BudgetUse]:
     """One for each holder, in order, whether or not it has a budget."""
     days = {period: days_of(period, day_of(now)) for period in get_args(Period)}
-    spent: dict[str, int] = {}
+    spent: dict[int, int] = {}
     for period in days:
         accounts = [_account(each) for each in holders if each.budget_period == period]
         spent |= _spent(accounts, days[period])
@@ -55,8 +55,8 @@ def budget_use(holder: DevKey | Tenant, now: float) -> BudgetUse:
     return budget_uses([holder], now)[0]
 
 
-def _spent(accounts: list[str], days: range) -> dict[str, int]:
-    spent: dict[str, int] = {}
+def _spent(accounts: list[int], days: range) -> dict[int, int]:
+    spent: dict[int, int] = {}
     for first in range(0, len(accounts), _ACCOUNTS_AT_ONCE):
         some = accounts[first : first + _ACCOUNTS_AT_ONCE]
         rows = Spending.objects.filter(account__in=some, day__gte=days.start, day__lt=days.stop)
@@ -64,8 +64,8 @@ def _spent(accounts: list[str], days: range) -> dict[str, int]:
     return spent
 
 
-def _account(holder: DevKey | Tenant) -> str:
-    return key_account(holder.pk) if isinstance(holder, DevKey) else tenant_account(holder.pk)
+def _account(holder: DevKey | Tenant) -> int:
+    return holder.pk if isinstance(holder, DevKey) else tenant_account(holder.pk)
 
 
 def _start(day: int) -> datetime:

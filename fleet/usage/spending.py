@@ -18,7 +18,6 @@ from bus.spending import (
     StoredSpending,
     day_of,
     days_of,
-    key_account,
     tenant_account,
 )
 from bus.topics import STORED_SPENDING
@@ -41,10 +40,10 @@ log = logging.getLogger(__name__)
 
 def add_spending(records: Iterable[RequestRecord]) -> None:
     """Call it in the transaction that first stores the records."""
-    amounts: Counter[tuple[str, int, str]] = Counter()
+    amounts: Counter[tuple[int, int, str]] = Counter()
     for record in records:
         if record.cost:
-            for account in key_account(record.dev_key), tenant_account(record.tenant_id):
+            for account in record.dev_key, tenant_account(record.tenant_id):
                 amounts[account, day_of(record.at.timestamp()), record.gateway] += record.cost
     if amounts:
         with connection.cursor() as cursor:
@@ -70,19 +69,16 @@ def kept_through_restore() -> Iterator[None]:
     )
 
 
-def _amounts() -> dict[tuple[str, int, str], int]:
+def _amounts() -> dict[tuple[int, int, str], int]:
     rows = Spending.objects.values_list("account", "day", "gateway", "amount")
     return {(account, day, gateway): amount for account, day, gateway, amount in rows}
 
 
-def _identities() -> set[tuple[str, object]]:
+def _identities() -> set[tuple[int, object]]:
     """Each account with what tells its holder from one that has the same id in another fleet."""
     keys = DevKey.objects.values_list("id", "created_at")
     tenants = Tenant.objects.values_list("id", "namespace")
-    return {
-        *((key_account(pk), created_at) for pk, created_at in keys),
-        *((tenant_account(pk), namespace) for pk, namespace in tenants),
-    }
+    return {*keys, *((tenant_account(pk), namespace) for pk, namespace in tenants)}
 
 
 def stored_spending(now: float) -> StoredSpending:

@@ -15,17 +15,14 @@ class Admission:
     def __init__(self, in_flight: InFlight, *holders: Holder) -> None:
         self._in_flight = in_flight
         self._holders = [each for each in holders if each.rpm or each.tpm or each.max_concurrent]
+        self.limits_tokens = any(each.tpm for each in self._holders)
         self._admitted = False
         self._reserved: list[tuple[Holder, int]] = []
-
-    @property
-    def limits_tokens(self) -> bool:
-        return any(holder.tpm for holder in self._holders)
 
     async def check(self) -> None:
         """Refuses a request that is past a limit, and counts nothing."""
         for holder in self._holders:
-            if holder.max_concurrent:
+            if holder.max_concurrent and self._in_flight.has_busy_peers:
                 await self._in_flight.wait_for_peer_update(holder, monotonic())
             self._in_flight.check(holder, monotonic())
 
@@ -43,7 +40,8 @@ class Admission:
         """Holds the tokens that the request is expected to use, against `tpm`."""
         for holder in self._holders:
             if holder.tpm:
-                await self._in_flight.wait_for_peer_update(holder, monotonic(), tokens)
+                if self._in_flight.has_busy_peers:
+                    await self._in_flight.wait_for_peer_update(holder, monotonic(), tokens)
                 self._in_flight.reserve(holder, tokens, monotonic())
                 self._reserved.append((holder, tokens))
 
@@ -55,10 +53,4 @@ class Admission:
                 self._in_flight.release(holder, used_tokens, monotonic())
 
     def allowances(self) -> dict[str, Allowance]:
-        """For "requests" and "tokens", the limit of which the least is left, if there is one."""
-        tightest: dict[str, Allowance] = {}
-        for holder in self._holders:
-            for kind, allowance in self._in_flight.allowances(holder, monotonic()):
-                if kind not in tightest or allowance.remaining < tightest[kind].remaining:
-                    tightest[kind] = allowance
-        return tightest
+        return self._in_flight.allowances(self._holders, monotonic()) if self._holders else {}

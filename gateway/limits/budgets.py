@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from bus.link import Link
@@ -31,17 +32,17 @@ class Budgets:
         self._asked = False  # the peers were asked to confirm every charge so far
         self._urgent = False
         self._overdue = 0  # a report that the peers did not answer in time
-        self._last_costs: dict[str, float] = {}  # by account
 
     async def check(self, holders: list[Holder], at: float, *, is_priced: bool) -> None:
         """Refuses, with 429, if one of the holders has spent its budget.
 
         Only near a budget's end does it wait for the other gateways.
         """
-        if is_priced and self._ledger.has_peers and self._is_near_end(holders, at):
+        today = day_of(at)
+        if is_priced and self._ledger.has_peers and self._is_near_end(holders, today):
             await self._hear_from_peers()
-        if not self._allow(holders, at):
-            await self._wait_for_share(holders, at)
+        if not self._allow(holders, today):
+            await self._wait_for_share(holders, today)
 
     async def _hear_from_peers(self) -> None:
         """A client's last request may have ended elsewhere, and is then no longer in flight."""
@@ -57,10 +58,10 @@ class Budgets:
         except TimeoutError:
             self._overdue = wanted
 
-    async def _wait_for_share(self, holders: list[Holder], at: float) -> None:
+    async def _wait_for_share(self, holders: list[Holder], today: int) -> None:
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
-                while not self._allow(holders, at):
+                while not self._allow(holders, today):
                     self._ask_peers()
                     await self._news.wait()
         except TimeoutError:
@@ -70,22 +71,22 @@ class Budgets:
             )
             raise ApiError(429, "budget_unconfirmed", message, retry_after=1) from None
 
-    def charge(self, holder: Holder, cost: int, at: float) -> None:
+    def charge(self, holders: Iterable[Holder], cost: int, at: float) -> None:
         """Spending is counted without a budget too, so that a new one holds at once."""
-        account = holder.account
-        self._ledger.charge(account, day_of(at), cost)
-        self._asked = False
-        if holder.budget is None:
-            return
-        self._last_costs[account] = cost
-        left = self._left(holder, at)
-        if not self._ledger.may_spend(account, left):
-            self._ask_peers()
-        elif self._ledger.unreported(account) > UNREPORTED_SHARE * left:
-            self._report_due.set()
-        elif not self._report_timer:
-            loop = asyncio.get_running_loop()
-            self._report_timer = loop.call_later(UNREPORTED_SECONDS, self._report_due.set)
+        ledger, today, self._asked = self._ledger, day_of(at), False
+        for holder in holders:
+            number, budget = holder.account, holder.budget
+            ledger.charge(number, today, cost)
+            if budget is None:
+                continue
+            account = ledger.account(number, holder.budget_period, today)
+            if not ledger.may_spend(account, budget):
+                self._ask_peers()
+            elif account.unreported > UNREPORTED_SHARE * (budget - account.spent):
+                self._report_due.set()
+            elif not self._report_timer:
+                loop = asyncio.get_running_loop()
+                self._report_timer = loop.call_later(UNREPORTED_SECONDS, self._report_due.set)
 
     async def send_reports(self, link: Link) -> None:
         while True:
@@ -110,31 +111,29 @@ class Budgets:
             self._ledger.read_stored(stored[0])
             self._wake_requests()
 
-    def _is_near_end(self, holders: list[Holder], at: float) -> bool:
+    def _is_near_end(self, holders: list[Holder], today: int) -> bool:
         """While an account's first request runs, any other may be the last that it can pay for."""
         is_near = False
         for holder in holders:
-            left, cost = self._left(holder, at), self._last_costs.get(holder.account)
+            account = self._ledger.account(holder.account, holder.budget_period, today)
+            left = (holder.budget or 0) - account.spent
             if left <= 0:
                 return False
-            if cost is None:
-                self._last_costs[holder.account] = math.inf
+            if account.last_cost is None:
+                account.last_cost = math.inf
             else:
-                is_near |= left < NEAR_END_REQUESTS * cost
+                is_near |= left < NEAR_END_REQUESTS * account.last_cost
         return is_near
 
-    def _allow(self, holders: list[Holder], at: float) -> bool:
+    def _allow(self, holders: list[Holder], today: int) -> bool:
         allowed = True
         for holder in holders:
-            left = self._left(holder, at)
-            if left <= 0:
-                raise _exceeded(holder, at)
-            allowed &= self._ledger.may_spend(holder.account, left)
+            account = self._ledger.account(holder.account, holder.budget_period, today)
+            budget = holder.budget or 0
+            if account.spent >= budget:
+                raise _exceeded(holder, today)
+            allowed &= self._ledger.may_spend(account, budget)
         return allowed
-
-    def _left(self, holder: Holder, at: float) -> int:
-        spent = self._ledger.spent(holder.account, holder.budget_period, day_of(at))
-        return (holder.budget or 0) - spent
 
     def _ask_peers(self) -> None:
         if not self._asked:
@@ -146,10 +145,10 @@ class Budgets:
         self._news = asyncio.Event()
 
 
-def _exceeded(holder: Holder, at: float) -> ApiError:
+def _exceeded(holder: Holder, today: int) -> ApiError:
     """It has no `retry_after`, since some clients would sleep for the rest of the month."""
     period = holder.budget_period
-    renewal = datetime.fromtimestamp(days_of(period, day_of(at)).stop * DAY_SECONDS, UTC)
+    renewal = datetime.fromtimestamp(days_of(period, today).stop * DAY_SECONDS, UTC)
     message = (
         f"{subject(holder)} has spent its budget of {plain(holder.budget or 0)} a {period}. "
         f"It starts anew on {renewal:%Y-%m-%d} at 00:00 UTC, or an admin can raise it."

@@ -17,17 +17,21 @@ NAMES = [name for names in (*_OPENAI.values(), *_ANTHROPIC.values()) for name in
 
 def openai_headers(allowances: dict[str, Allowance]) -> Headers:
     """A reset is a duration."""
-    headers: list[tuple[bytes, bytes]] = []
-    for kind, (limit, remaining, seconds) in allowances.items():
-        values = b"%d" % limit, b"%d" % remaining, b"%ds" % seconds
-        headers += zip(_OPENAI[kind], values, strict=True)
+    headers: Headers = ()
+    for kind, each in allowances.items():
+        headers = (*headers, *_named(_OPENAI[kind], each, b"%ds" % each.reset_seconds))
     return headers
 
 
 def anthropic_headers(allowances: dict[str, Allowance], now: float) -> Headers:
     """A reset is a time, in RFC 3339."""
-    headers: list[tuple[bytes, bytes]] = []
-    for kind, (limit, remaining, seconds) in allowances.items():
-        reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now + seconds)).encode()
-        headers += zip(_ANTHROPIC[kind], (b"%d" % limit, b"%d" % remaining, reset), strict=True)
+    headers: Headers = ()
+    for kind, each in allowances.items():
+        reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now + each.reset_seconds))
+        headers = (*headers, *_named(_ANTHROPIC[kind], each, reset.encode()))
     return headers
+
+
+def _named(names: list[bytes], allowance: Allowance, reset: bytes) -> Headers:
+    limit, remaining = b"%d" % allowance.limit, b"%d" % allowance.remaining
+    return (names[0], limit), (names[1], remaining), (names[2], reset)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
 
 from bus.cache import Load
 from gateway.limits.rate_limits import WINDOW_SECONDS, Allowance, Holder, RateLimiter, over_limit
@@ -28,6 +27,10 @@ class InFlight:
     def busy(self) -> bool:
         return bool(self._endpoints or self._running or self._reserved)
 
+    @property
+    def has_busy_peers(self) -> bool:
+        return bool(self._peers)
+
     def of(self, endpoint: str) -> tuple[int, int]:
         """An endpoint's requests in flight and tokens still to prefill, from every gateway."""
         in_flight, queued = self._endpoints.get(endpoint, _NOTHING)
@@ -44,7 +47,7 @@ class InFlight:
     async def wait_for_peer_update(self, holder: Holder, now: float, tokens: int = 0) -> None:
         """A client's next request may arrive before a peer has reported the end of its last."""
         for _ in range(PEER_UPDATE_POLLS):
-            if not (self._peers and self._blocked_only_by_peers(holder, now, tokens)):
+            if not self._blocked_only_by_peers(holder, now, tokens):
                 return
             await asyncio.sleep(PEER_UPDATE_SECONDS / PEER_UPDATE_POLLS)
 
@@ -52,48 +55,52 @@ class InFlight:
         """Refuses, with 429, a holder that has reached one of its limits."""
         self._rate_limiter.check(holder, now)
         limit = holder.max_concurrent
-        if (
-            limit
-            and self._running.get(holder.limit_id, 0) + self._running_elsewhere(holder) >= limit
-        ):
+        if not limit:
+            return
+        if self._running.get(holder.account, 0) + self._running_elsewhere(holder) >= limit:
             raise over_limit(holder, f"{limit} requests at once", 1)
 
     def admit(self, holder: Holder, now: float) -> None:
         """Counts a request as running. Call `check` first."""
         if holder.max_concurrent is not None:
-            self._running[holder.limit_id] = self._running.get(holder.limit_id, 0) + 1
+            self._running[holder.account] = self._running.get(holder.account, 0) + 1
         if holder.rpm is not None:
-            self._rate_limiter.record(holder.limit_id, 1, 0, now)
+            self._rate_limiter.record(holder.account, 1, 0, now)
 
     def reserve(self, holder: Holder, tokens: int, now: float) -> None:
         """Holds tokens until `unreserve`, or refuses with 429. A lone request always fits."""
-        here = self._reserved.get(holder.limit_id, 0)
+        here = self._reserved.get(holder.account, 0)
         held = here + self._reserved_elsewhere(holder)
         if held and held + tokens > self._rate_limiter.tokens_left(holder, now):
-            raise over_limit(
-                holder,
-                f"{holder.tpm} tokens a minute, and its running requests hold {held} of them",
-                1,
-            )
-        self._reserved[holder.limit_id] = here + tokens
+            limit = f"{holder.tpm} tokens a minute, and its running requests hold {held} of them"
+            raise over_limit(holder, limit, 1)
+        self._reserved[holder.account] = here + tokens
 
     def unreserve(self, holder: Holder, tokens: int) -> None:
-        if left := self._reserved.pop(holder.limit_id) - tokens:
-            self._reserved[holder.limit_id] = left
+        if left := self._reserved.pop(holder.account) - tokens:
+            self._reserved[holder.account] = left
 
     def release(self, holder: Holder, tokens: int, now: float) -> None:
         """Ends an admitted request. `holder` must be as it was at admission."""
-        if holder.max_concurrent is not None and (left := self._running.pop(holder.limit_id) - 1):
-            self._running[holder.limit_id] = left
+        if holder.max_concurrent is not None and (left := self._running.pop(holder.account) - 1):
+            self._running[holder.account] = left
         if holder.tpm is not None:
-            self._rate_limiter.record(holder.limit_id, 0, tokens, now)
+            self._rate_limiter.record(holder.account, 0, tokens, now)
 
-    def allowances(self, holder: Holder, now: float) -> Iterator[tuple[str, Allowance]]:
-        if holder.rpm:
-            yield "requests", self._rate_limiter.requests[holder.limit_id].left(holder.rpm, now)
-        if holder.tpm:
-            held = self._reserved.get(holder.limit_id, 0) + self._reserved_elsewhere(holder)
-            yield "tokens", self._rate_limiter.tokens[holder.limit_id].left(holder.tpm, now, held)
+    def allowances(self, holders: list[Holder], now: float) -> dict[str, Allowance]:
+        """For "requests" and "tokens", the limit of which the least is left, if there is one."""
+        requests, tokens = [], []
+        for holder in holders:
+            account = holder.account
+            if holder.rpm:
+                requests.append(self._rate_limiter.requests[account].allowance(holder.rpm, now))
+            if holder.tpm:
+                held = self._reserved.get(account, 0) + self._reserved_elsewhere(holder)
+                tokens.append(self._rate_limiter.tokens[account].allowance(holder.tpm, now, held))
+        found = {"requests": min(requests)} if requests else {}
+        if tokens:
+            found["tokens"] = min(tokens)
+        return found
 
     def to_load(self) -> Load:
         return Load(
@@ -121,19 +128,23 @@ class InFlight:
         }
 
     def _running_elsewhere(self, holder: Holder) -> int:
-        return sum(load.running.get(holder.limit_id, 0) for load, _ in self._peers.values())
+        running = 0
+        for load, _ in self._peers.values():
+            running += load.running.get(holder.account, 0)
+        return running
 
     def _reserved_elsewhere(self, holder: Holder) -> int:
-        return sum(load.reserved.get(holder.limit_id, 0) for load, _ in self._peers.values())
+        reserved = 0
+        for load, _ in self._peers.values():
+            reserved += load.reserved.get(holder.account, 0)
+        return reserved
 
     def _blocked_only_by_peers(self, holder: Holder, now: float, tokens: int) -> bool:
         if tokens:
-            here, elsewhere = (
-                self._reserved.get(holder.limit_id, 0),
-                self._reserved_elsewhere(holder),
-            )
+            here = self._reserved.get(holder.account, 0)
+            elsewhere = self._reserved_elsewhere(holder)
             room = max(0, self._rate_limiter.tokens_left(holder, now) - tokens)
         else:
-            here, elsewhere = self._running.get(holder.limit_id, 0), self._running_elsewhere(holder)
+            here, elsewhere = self._running.get(holder.account, 0), self._running_elsewhere(holder)
             room = (holder.max_concurrent or 0) - 1
         return here <= room < here + elsewhere

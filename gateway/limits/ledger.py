@@ -17,10 +17,14 @@ PEER_SILENCE_SECONDS = 5.0
 
 
 @dataclass(slots=True)
-class _Account:
+class Account:
     totals: dict[tuple[int, str], int] = field(default_factory=dict)  # by day and gateway
-    days: range = range(0)  # the period that `spent` is the sum of
+    period: Period | None = None
+    days: range = range(0)  # of the period that `spent` is the sum of
     spent: int = 0
+    unreported: int = 0  # our charges since our latest report
+    unconfirmed: int = 0  # those, and the earlier ones that a peer has yet to confirm
+    last_cost: float | None = None
 
 
 @dataclass(slots=True)
@@ -35,12 +39,12 @@ class Ledger:
         self.sequence = 0  # of our latest report
         self.confirmed = 0  # the latest of our reports that every peer has answered
         self._gateway = gateway
-        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._accounts: defaultdict[int, Account] = defaultdict(Account)
         self._stored: StoredSpending | None = None
         self._peers: dict[str, _Peer] = {}
-        self._unreported: defaultdict[str, int] = defaultdict(int)  # our charges, by account
-        self._reported: deque[tuple[int, dict[str, int]]] = deque()  # the same, by sequence
-        self._unconfirmed: dict[str, int] = {}  # the sum of those two
+        self._unreported: set[int] = set()  # this and the next are accounts with such charges
+        self._unconfirmed: set[int] = set()
+        self._reported: deque[tuple[int, dict[int, int]]] = deque()  # charges, by our sequence
         self._whole_from = 0  # until this report is confirmed, each one holds all totals
         self._echoed_at: float | None = None  # None while earlier reports are being replayed
         self._connected_seconds = 0.0
@@ -49,39 +53,43 @@ class Ledger:
     def has_peers(self) -> bool:
         return bool(self._peers)
 
-    def charge(self, name: str, day: int, amount: int) -> None:
-        account, source = self._accounts[name], (day, self._gateway)
+    def charge(self, number: int, day: int, amount: int) -> None:
+        account, source = self._accounts[number], (day, self._gateway)
         account.totals[source] = account.totals.get(source, 0) + amount
         if day in account.days:
             account.spent += amount
-        self._unreported[name] += amount
-        self._unconfirmed[name] = self._unconfirmed.get(name, 0) + amount
+        account.unreported += amount
+        account.unconfirmed += amount
+        account.last_cost = amount
+        self._unreported.add(number)
 
-    def unreported(self, name: str) -> int:
-        return self._unreported.get(name, 0)
+    def account(self, number: int, period: Period, today: int) -> Account:
+        """The account, with its `spent` for the period that `today` is in."""
+        account = self._accounts[number]
+        if account.period != period or today not in account.days:
+            account.period, account.days = period, days_of(period, today)
+            account.spent = self._sum(number, period, account.days)
+        return account
 
-    def spent(self, name: str, period: Period, today: int) -> int:
-        account, days = self._accounts[name], days_of(period, today)
-        if account.days != days:
-            account.days, account.spent = days, self._sum(name, period, days)
-        return account.spent
-
-    def may_spend(self, name: str, left: int) -> bool:
-        """Whether this gateway is within its share of what is left of an account's budget."""
+    def may_spend(self, account: Account, budget: int) -> bool:
+        """Whether this gateway is within its share of what is left of the budget."""
         if self._stored is None or self._connected_seconds < REPORT_SECONDS:
             return False  # control and the peers have yet to tell a new gateway what was spent
-        return self._unconfirmed.get(name, 0) * len(self._peers) < left
+        return account.unconfirmed * len(self._peers) < budget - account.spent
 
     def next_report(self, *, urgent: bool = False, last: bool = False) -> SpendingReport:
         self.sequence += 1
         if self._unreported:
-            self._reported.append((self.sequence, self._unreported))
-            self._unreported = defaultdict(int)
+            charges = {number: self._accounts[number].unreported for number in self._unreported}
+            self._reported.append((self.sequence, charges))
+            self._unconfirmed |= self._unreported
+            while self._unreported:
+                self._accounts[self._unreported.pop()].unreported = 0
         whole = last or self.confirmed < self._whole_from
         totals = [
-            DayTotal(name, day, gateway, amount)
-            for name in (self._accounts if whole else self._unconfirmed)
-            for (day, gateway), amount in self._accounts[name].totals.items()
+            DayTotal(number, day, gateway, amount)
+            for number in (self._accounts if whole else self._unconfirmed)
+            for (day, gateway), amount in self._accounts[number].totals.items()
             if whole or gateway == self._gateway
         ]
         seen = {name: peer.sequence for name, peer in self._peers.items()}
@@ -106,25 +114,22 @@ class Ledger:
 
     def read_stored(self, stored: StoredSpending) -> None:
         before, self._stored = self._stored, stored
-        if before is None or (before.first_day, before.earlier) != (
-            stored.first_day,
-            stored.earlier,
-        ):
+        if not before or before.first_day != stored.first_day or before.earlier != stored.earlier:
             for account in self._accounts.values():
                 kept = (each for each in account.totals.items() if each[0][0] >= stored.first_day)
                 account.totals, account.days = dict(kept), range(0)
         self._merge(stored.totals)
 
-    def _sum(self, name: str, period: Period, days: range) -> int:
-        spent = sum(n for (day, _), n in self._accounts[name].totals.items() if day in days)
+    def _sum(self, number: int, period: Period, days: range) -> int:
+        spent = sum(n for (day, _), n in self._accounts[number].totals.items() if day in days)
         if self._stored and self._stored.first_day - 1 in days:
-            spent += self._stored.earlier.get(period, {}).get(name, 0)
+            spent += self._stored.earlier.get(period, {}).get(number, 0)
         return spent
 
     def _merge(self, totals: list[DayTotal]) -> None:
         first_day = self._stored.first_day if self._stored else 0
-        for name, day, gateway, amount in totals:
-            account = self._accounts[name]
+        for number, day, gateway, amount in totals:
+            account = self._accounts[number]
             more = amount - account.totals.get((day, gateway), 0)
             if more > 0 and day >= first_day:
                 account.totals[day, gateway] = amount
@@ -143,6 +148,8 @@ class Ledger:
         """Forgets the charges in the reports that every peer has read."""
         self.confirmed = min([at_most, *(peer.confirmed for peer in self._peers.values())])
         while self._reported and self._reported[0][0] <= self.confirmed:
-            for name, amount in self._reported.popleft()[1].items():
-                if left := self._unconfirmed.pop(name) - amount:
-                    self._unconfirmed[name] = left
+            for number, amount in self._reported.popleft()[1].items():
+                account = self._accounts[number]
+                account.unconfirmed -= amount
+                if not account.unconfirmed:
+                    self._unconfirmed.discard(number)

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict, deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from bus.catalog import DevKey, Tenant
 from gateway.errors import ApiError
@@ -10,12 +11,14 @@ from gateway.errors import ApiError
 WINDOW_SECONDS = 60
 
 Holder = DevKey | Tenant  # whose limit it is
-Spent = dict[int, tuple[int, int]]  # requests and tokens, by `limit_id`
+Spent = dict[int, tuple[int, int]]  # requests and tokens, by account
 
 
-class Allowance(NamedTuple):
-    limit: int
+class Allowance(Struct, order=True, gc=False):
+    """The tighter of two sorts first."""
+
     remaining: int
+    limit: int
     reset_seconds: int  # until all of the limit is free again
 
 
@@ -41,18 +44,18 @@ class Window:
 
     def wait(self, limit: int, now: float) -> int:
         """The seconds until less than `limit` stands spent."""
-        remaining = self.total(now)
-        if remaining < limit:
+        if self._total < limit or self.total(now) < limit:
             return 0
+        remaining = self._total
         for at, amount in self._spent:
             if (remaining := remaining - amount) < limit:
                 return min(WINDOW_SECONDS, math.ceil(at + WINDOW_SECONDS - now))
         return WINDOW_SECONDS
 
-    def left(self, limit: int, now: float, held: int = 0) -> Allowance:
-        remaining = max(0, limit - self.total(now) - held)
-        reset = math.ceil(self._spent[-1][0] + WINDOW_SECONDS - now) if self._spent else 0
-        return Allowance(limit, remaining, min(reset, WINDOW_SECONDS))
+    def allowance(self, limit: int, now: float, held: int = 0) -> Allowance:
+        remaining = limit - self.total(now) - held
+        age = int(now - self._spent[-1][0]) if self._spent else WINDOW_SECONDS
+        return Allowance(remaining if remaining > 0 else 0, limit, WINDOW_SECONDS - age)
 
     def _expire(self, now: float) -> None:
         while self._spent and self._spent[0][0] + WINDOW_SECONDS <= now:
@@ -67,20 +70,18 @@ class RateLimiter:
 
     def check(self, holder: Holder, now: float) -> None:
         """Refuses, with 429, a holder that has spent its minute's requests or tokens."""
-        if holder.rpm is not None and (
-            wait := self.requests[holder.limit_id].wait(holder.rpm, now)
-        ):
+        if holder.rpm and (wait := self.requests[holder.account].wait(holder.rpm, now)):
             raise over_limit(holder, f"{holder.rpm} requests a minute", wait)
-        if holder.tpm is not None and (wait := self.tokens[holder.limit_id].wait(holder.tpm, now)):
+        if holder.tpm and (wait := self.tokens[holder.account].wait(holder.tpm, now)):
             raise over_limit(holder, f"{holder.tpm} tokens a minute", wait)
 
     def tokens_left(self, holder: Holder, now: float) -> int:
-        return (holder.tpm or 0) - self.tokens[holder.limit_id].total(now)
+        return (holder.tpm or 0) - self.tokens[holder.account].total(now)
 
-    def record(self, key: int, requests: int, tokens: int, now: float) -> None:
-        self._count(key, requests, tokens, now)
-        before = self._unpublished.get(key, (0, 0))
-        self._unpublished[key] = (before[0] + requests, before[1] + tokens)
+    def record(self, account: int, requests: int, tokens: int, now: float) -> None:
+        self._count(account, requests, tokens, now)
+        before = self._unpublished.get(account, (0, 0))
+        self._unpublished[account] = (before[0] + requests, before[1] + tokens)
 
     def take_delta(self) -> Spent:
         """What was spent here since the last call."""
@@ -88,14 +89,14 @@ class RateLimiter:
         return spent
 
     def merge_peer(self, spent: Spent, at: float) -> None:
-        for key, (requests, tokens) in spent.items():
-            self._count(key, requests, tokens, at)
+        for account, (requests, tokens) in spent.items():
+            self._count(account, requests, tokens, at)
 
-    def _count(self, key: int, requests: int, tokens: int, at: float) -> None:
+    def _count(self, account: int, requests: int, tokens: int, at: float) -> None:
         if requests:
-            self.requests[key].add(requests, at)
+            self.requests[account].add(requests, at)
         if tokens:
-            self.tokens[key].add(tokens, at)
+            self.tokens[account].add(tokens, at)
 
 
 def subject(holder: Holder) -> str:

@@ -177,8 +177,7 @@ class Recorder:
             return 0, 0
         cost, saved = _priced(prices, request, result)
         if cost:
-            self._state.budgets.charge(head.key, cost, head.arrived_at)
-            self._state.budgets.charge(head.tenant, cost, head.arrived_at)
+            self._state.budgets.charge((head.key, head.tenant), cost, head.arrived_at)
         return cost, saved
 
     def _end_user(self, head: RequestHead, request: ParsedRequest | None) -> str | None:

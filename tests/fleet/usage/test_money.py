@@ -94,7 +94,7 @@ def test_spending_outlasts_the_request_log_and_ends_with_its_period(api):
     assert RequestRecord.objects.count() == 2
     use = budget_use(key, MARCH_15)
     assert (use.spent, use.share, use.resets_at) == (85, 0.85, datetime(2028, 4, 1, tzinfo=UTC))
-    stored, account = stored_spending(MARCH_15), f"key:{key.pk}"
+    stored, account = stored_spending(MARCH_15), key.pk
     assert [stored.earlier[period][account] // NANOS for period in ("week", "month")] == [16, 80]
     assert sum(each.amount for each in stored.totals if each.account == account) == 5 * NANOS
     prune(MARCH_15 + 70 * DAY_SECONDS)
@@ -118,5 +118,5 @@ def test_control_publishes_spending_again_to_an_emptied_redis(api, server):
     server.start_background()
     for _ in range(2):
         stored = wait_for(lambda: bus(lambda link: link.latest(STORED_SPENDING)))
-        assert DayTotal(f"key:{key.pk}", day_of(now), "g", 7) in stored.totals
+        assert DayTotal(key.pk, day_of(now), "g", 7) in stored.totals
         bus(lambda link: link.redis.delete(STORED_SPENDING.key))

@@ -6,7 +6,7 @@ import pytest
 
 from bus.money import to_nanos
 from bus.presence import QueueStatus
-from bus.spending import day_of, key_account
+from bus.spending import day_of
 from fleet.endpoints.status import Presence
 from fleet.live.thrash import Thrash
 from fleet.models import Spending, WebhookMessage
@@ -94,7 +94,7 @@ def test_load_is_announced_to_the_webhooks_that_ask_for_it(api, watch, chat):
 
 def test_a_budget_is_announced_at_80_and_100_percent(api, watch):
     key = api.create("dev_keys", name="bot", budget=0.3)
-    row = Spending(account=key_account(key["id"]), day=day_of(time.time()), gateway="g")
+    row = Spending(account=key["id"], day=day_of(time.time()), gateway="g")
 
     def spend(amount):
         row.amount = to_nanos(amount)

@@ -84,7 +84,7 @@ async def test_an_embedding_costs_its_input(rig):
 
 async def test_a_budget_counts_earlier_spending_and_can_be_raised(rig):
     await rig.start(gateways=2)
-    await store(rig, DayTotal("key:1", day_of(time.time()), "gone", 2 * NANOS))
+    await store(rig, DayTotal(1, day_of(time.time()), "gone", 2 * NANOS))
     await rig.publish(prices=ONE_A_REQUEST)
     assert await statuses(rig, 1) == [200]
     await rig.publish(keys=(dev_key(budget=5 * NANOS),))

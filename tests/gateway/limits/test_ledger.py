@@ -9,7 +9,7 @@ import pytest
 from bus.spending import DayTotal, StoredSpending, days_of
 from gateway.limits.ledger import PEER_SILENCE_SECONDS, REPORT_SECONDS, Ledger
 
-KEY = "key:1"
+KEY = 1
 
 
 def day(text):
@@ -56,8 +56,7 @@ class Fleet:
 def spend(ledger, budget, requests=1):
     """Sends requests that cost 1 and end at once. Returns how many were admitted."""
     for admitted in range(requests):
-        left = budget - ledger.spent(KEY, "month", TODAY)
-        if left <= 0 or not ledger.may_spend(KEY, left):
+        if not ledger.may_spend(ledger.account(KEY, "month", TODAY), budget):
             return admitted
         ledger.charge(KEY, TODAY, 1)
     return requests
@@ -84,7 +83,7 @@ def test_a_budget_is_spent_whole_and_passed_by_at_most_a_request_on_each_gateway
         spent += spend(ledgers[0], budget, 500)
     fleet.exchange(1)
     assert budget <= spent < budget + gateways
-    assert {ledger.spent(KEY, "day", TODAY) for ledger in ledgers} == {spent}
+    assert {ledger.account(KEY, "day", TODAY).spent for ledger in ledgers} == {spent}
 
 
 def test_without_redis_each_gateway_spends_its_share():
@@ -98,7 +97,7 @@ def test_a_dead_gateways_spending_reaches_a_new_one_and_its_share_is_freed():
     fleet.exchange(2)
     del fleet.unread[dead]
     new = fleet.join()
-    assert new.spent(KEY, "month", TODAY) == 30
+    assert new.account(KEY, "month", TODAY).spent == 30
     del fleet.unread[new]
     fleet.exchange(round(PEER_SILENCE_SECONDS / REPORT_SECONDS) + 1)
     assert spend(living, 100, 100) == 70
@@ -122,7 +121,7 @@ def test_periods_begin_anew_and_stored_spending_counts_once():
     ledger.read_stored(StoredSpending(TODAY - 1, earlier, totals))
 
     def spent(today):
-        return [ledger.spent(KEY, period, today) for period in ("day", "week", "month")]
+        return [ledger.account(KEY, period, today).spent for period in ("day", "week", "month")]
 
     assert spent(TODAY) == [20, 50_020, 54_020]
     assert spent(TODAY + 1) == [0, 50_020, 0]
