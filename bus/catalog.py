@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from bus.spending import Period, tenant_account
+from bus.spending import Period
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "mxfp4", "fp8"]
@@ -46,15 +46,11 @@ class DevKey(Struct, frozen=True, kw_only=True):
     priority: Priority = "normal"
     expires_at: float | None = None
 
-    @property
-    def account(self) -> int:
-        return self.id
-
 
 class Tenant(Struct, frozen=True, kw_only=True):
     """The limits that bind all the keys of a tenant together."""
 
-    id: int
+    id: int  # its `bus.spending.tenant_account`, which is never a key's id
     name: str
     namespace: str  # the source of its salt, which a rename leaves as it is
     models: tuple[str, ...] = ()  # empty: every alias
@@ -63,10 +59,6 @@ class Tenant(Struct, frozen=True, kw_only=True):
     budget: int | None = None
     budget_period: Period = "month"
     max_concurrent: ClassVar[None] = None
-
-    @property
-    def account(self) -> int:
-        return tenant_account(self.id)
 
 
 class Prices(Struct, frozen=True):

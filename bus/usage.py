@@ -41,7 +41,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
     client_request_id: str | None = None
     cost: int | None = None  # in the units of `bus.money`. None: its alias had no price
     saved: int = 0  # how much more it would have cost with nothing cached
-    tenant_id: int = 0  # this and `gateway` say which `bus.spending.DayTotal` it adds to
+    tenant_account: int = 0  # this and `gateway` say which `bus.spending.DayTotal` it adds to
     gateway: str = ""
     count: int = 1  # more, if it also stands for like refusals that have no record
 
@@ -49,7 +49,7 @@ class UsageRecord(Struct, frozen=True, kw_only=True):
 def cleaned(record: UsageRecord) -> UsageRecord:
     """Clamps the values that clients and engines control to what msgpack and SQL accept."""
     fields = {name: _clean(value) for name, value in structs.asdict(record).items()}
-    fields.update(cost=record.cost, saved=record.saved)  # the gateway holds these to MAX_COST
+    fields.update(cost=record.cost, saved=record.saved, tenant_account=record.tenant_account)
     return UsageRecord(**fields)
 
 

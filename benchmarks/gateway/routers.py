@@ -110,7 +110,7 @@ async def ace(
             for number, credential in enumerate([KEY, *credentials], 1)
         ),
         tenants=tuple(
-            Tenant(id=number, name=name, namespace=name, **limits if keys else {})
+            Tenant(id=-number, name=name, namespace=name, **limits if keys else {})
             for number, name in enumerate(names, 1)
         ),
         prices={MODEL: Prices(NANOS, NANOS // 10, 5 * NANOS)} if keys else {},

@@ -13,6 +13,7 @@ from bus import catalog as wire
 from bus.link import BusError
 from bus.money import to_nanos
 from bus.runtimes import AUTO
+from bus.spending import tenant_account
 from bus.topics import CATALOG
 from fleet import models
 from fleet.audit.changes import Change
@@ -113,14 +114,15 @@ def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
 def catalog_tenants() -> tuple[wire.Tenant, ...]:
     stored = models.Tenant.objects.order_by("id")
     allowed = models.AllowedModel.names_by_holder(stored)
-    as_stored = ("id", "name", "namespace", "rpm", "tpm", "budget_period")
+    as_stored = ("name", "namespace", "rpm", "tpm", "budget_period")
     return tuple(
         wire.Tenant(
+            id=tenant_account(row["id"]),
             **{name: row[name] for name in as_stored},
             models=tuple(allowed[row["id"]]),
             budget=_budget(row["budget"]),
         )
-        for row in stored.values(*as_stored, "budget")
+        for row in stored.values("id", *as_stored, "budget")
     )
 
 

@@ -40,7 +40,7 @@ class RequestRecord(models.Model):
     cost = models.BigIntegerField(null=True)  # as in bus.usage.UsageRecord
     saved = models.BigIntegerField(default=0)
 
-    tenant_id = 0  # this and `gateway` are known only on the way to being stored
+    tenant_account = 0  # this and `gateway` are known only on the way to being stored
     gateway = ""
 
     class Meta:

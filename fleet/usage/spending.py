@@ -43,7 +43,7 @@ def add_spending(records: Iterable[RequestRecord]) -> None:
     amounts: Counter[tuple[int, int, str]] = Counter()
     for record in records:
         if record.cost:
-            for account in record.dev_key, tenant_account(record.tenant_id):
+            for account in record.dev_key, record.tenant_account:
                 amounts[account, day_of(record.at.timestamp()), record.gateway] += record.cost
     if amounts:
         with connection.cursor() as cursor:

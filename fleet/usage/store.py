@@ -88,7 +88,7 @@ def _row(record: UsageRecord, verdict: dict[str, object]) -> RequestRecord:
         for name, value in msgspec.structs.asdict(cleaned(record)).items()
     }
     at = record.at if 0 <= record.at < _YEAR_9000 else 0
-    del fields["tenant_id"], fields["gateway"]
+    del fields["tenant_account"], fields["gateway"]
     row = RequestRecord(**fields | verdict | {"at": datetime.fromtimestamp(at, UTC)})
-    row.tenant_id, row.gateway = record.tenant_id, record.gateway
+    row.tenant_account, row.gateway = record.tenant_account, record.gateway
     return row

@@ -4,7 +4,9 @@ import asyncio
 import math
 import time
 import zlib
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from bus.catalog import Role
 from bus.presence import EndpointStatus
@@ -32,7 +34,7 @@ class RunningRequest(Protocol):
     def check_timeouts(self, now: float) -> None: ...
 
 
-class Target(NamedTuple):
+class Target(Struct, frozen=True):
     """What a request asked of an engine."""
 
     model: str

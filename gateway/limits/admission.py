@@ -14,8 +14,12 @@ class Admission:
 
     def __init__(self, in_flight: InFlight, *holders: Holder) -> None:
         self._in_flight = in_flight
-        self._holders = [each for each in holders if each.rpm or each.tpm or each.max_concurrent]
-        self.limits_tokens = any(each.tpm for each in self._holders)
+        self._holders: list[Holder] = []  # those that have a limit
+        self.limits_tokens = False
+        for holder in holders:
+            if holder.rpm or holder.tpm or holder.max_concurrent:
+                self._holders.append(holder)
+                self.limits_tokens |= holder.tpm is not None
         self._admitted = False
         self._reserved: list[tuple[Holder, int]] = []
 

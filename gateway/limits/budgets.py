@@ -39,7 +39,7 @@ class Budgets:
         Only near a budget's end does it wait for the other gateways.
         """
         today = day_of(at)
-        if is_priced and self._ledger.has_peers and self._is_near_end(holders, today):
+        if is_priced and self._ledger.peers and self._is_near_end(holders, today):
             await self._hear_from_peers()
         if not self._allow(holders, today):
             await self._wait_for_share(holders, today)
@@ -73,16 +73,12 @@ class Budgets:
 
     def charge(self, holders: Iterable[Holder], cost: int, at: float) -> None:
         """Spending is counted without a budget too, so that a new one holds at once."""
-        ledger, today, self._asked = self._ledger, day_of(at), False
+        today, self._asked = day_of(at), False
         for holder in holders:
-            number, budget = holder.account, holder.budget
-            ledger.charge(number, today, cost)
-            if budget is None:
+            account = self._ledger.charge(holder.id, today, cost)
+            if holder.budget is None:
                 continue
-            account = ledger.account(number, holder.budget_period, today)
-            if not ledger.may_spend(account, budget):
-                self._ask_peers()
-            elif account.unreported > UNREPORTED_SHARE * (budget - account.spent):
+            if account.unreported > UNREPORTED_SHARE * (holder.budget - account.spent):
                 self._report_due.set()
             elif not self._report_timer:
                 loop = asyncio.get_running_loop()
@@ -115,7 +111,7 @@ class Budgets:
         """While an account's first request runs, any other may be the last that it can pay for."""
         is_near = False
         for holder in holders:
-            account = self._ledger.account(holder.account, holder.budget_period, today)
+            account = self._ledger.account(holder.id, holder.budget_period, today)
             left = (holder.budget or 0) - account.spent
             if left <= 0:
                 return False
@@ -128,7 +124,7 @@ class Budgets:
     def _allow(self, holders: list[Holder], today: int) -> bool:
         allowed = True
         for holder in holders:
-            account = self._ledger.account(holder.account, holder.budget_period, today)
+            account = self._ledger.account(holder.id, holder.budget_period, today)
             budget = holder.budget or 0
             if account.spent >= budget:
                 raise _exceeded(holder, today)

@@ -17,18 +17,18 @@ NAMES = [name for names in (*_OPENAI.values(), *_ANTHROPIC.values()) for name in
 
 def openai_headers(allowances: dict[str, Allowance]) -> Headers:
     """A reset is a duration."""
-    headers: Headers = ()
+    headers: list[tuple[bytes, bytes]] = []
     for kind, each in allowances.items():
-        headers = (*headers, *_named(_OPENAI[kind], each, b"%ds" % each.reset_seconds))
+        headers += _named(_OPENAI[kind], each, b"%ds" % each.reset_seconds)
     return headers
 
 
 def anthropic_headers(allowances: dict[str, Allowance], now: float) -> Headers:
     """A reset is a time, in RFC 3339."""
-    headers: Headers = ()
+    headers: list[tuple[bytes, bytes]] = []
     for kind, each in allowances.items():
         reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now + each.reset_seconds))
-        headers = (*headers, *_named(_ANTHROPIC[kind], each, reset.encode()))
+        headers += _named(_ANTHROPIC[kind], each, reset.encode())
     return headers
 
 

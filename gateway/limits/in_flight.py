@@ -57,45 +57,46 @@ class InFlight:
         limit = holder.max_concurrent
         if not limit:
             return
-        if self._running.get(holder.account, 0) + self._running_elsewhere(holder) >= limit:
+        if self._running.get(holder.id, 0) + self._running_elsewhere(holder) >= limit:
             raise over_limit(holder, f"{limit} requests at once", 1)
 
     def admit(self, holder: Holder, now: float) -> None:
         """Counts a request as running. Call `check` first."""
         if holder.max_concurrent is not None:
-            self._running[holder.account] = self._running.get(holder.account, 0) + 1
+            self._running[holder.id] = self._running.get(holder.id, 0) + 1
         if holder.rpm is not None:
-            self._rate_limiter.record(holder.account, 1, 0, now)
+            self._rate_limiter.record(holder.id, 1, 0, now)
 
     def reserve(self, holder: Holder, tokens: int, now: float) -> None:
         """Holds tokens until `unreserve`, or refuses with 429. A lone request always fits."""
-        here = self._reserved.get(holder.account, 0)
-        held = here + self._reserved_elsewhere(holder)
+        here = self._reserved.get(holder.id, 0)
+        held = here + self._reserved_elsewhere(holder) if self._peers else here
         if held and held + tokens > self._rate_limiter.tokens_left(holder, now):
             limit = f"{holder.tpm} tokens a minute, and its running requests hold {held} of them"
             raise over_limit(holder, limit, 1)
-        self._reserved[holder.account] = here + tokens
+        self._reserved[holder.id] = here + tokens
 
     def unreserve(self, holder: Holder, tokens: int) -> None:
-        if left := self._reserved.pop(holder.account) - tokens:
-            self._reserved[holder.account] = left
+        if left := self._reserved.pop(holder.id) - tokens:
+            self._reserved[holder.id] = left
 
     def release(self, holder: Holder, tokens: int, now: float) -> None:
         """Ends an admitted request. `holder` must be as it was at admission."""
-        if holder.max_concurrent is not None and (left := self._running.pop(holder.account) - 1):
-            self._running[holder.account] = left
+        if holder.max_concurrent is not None and (left := self._running.pop(holder.id) - 1):
+            self._running[holder.id] = left
         if holder.tpm is not None:
-            self._rate_limiter.record(holder.account, 0, tokens, now)
+            self._rate_limiter.record(holder.id, 0, tokens, now)
 
     def allowances(self, holders: list[Holder], now: float) -> dict[str, Allowance]:
         """For "requests" and "tokens", the limit of which the least is left, if there is one."""
         requests, tokens = [], []
         for holder in holders:
-            account = holder.account
+            account = holder.id
             if holder.rpm:
                 requests.append(self._rate_limiter.requests[account].allowance(holder.rpm, now))
             if holder.tpm:
-                held = self._reserved.get(account, 0) + self._reserved_elsewhere(holder)
+                held = self._reserved.get(account, 0)
+                held += self._reserved_elsewhere(holder) if self._peers else 0
                 tokens.append(self._rate_limiter.tokens[account].allowance(holder.tpm, now, held))
         found = {"requests": min(requests)} if requests else {}
         if tokens:
@@ -130,21 +131,21 @@ class InFlight:
     def _running_elsewhere(self, holder: Holder) -> int:
         running = 0
         for load, _ in self._peers.values():
-            running += load.running.get(holder.account, 0)
+            running += load.running.get(holder.id, 0)
         return running
 
     def _reserved_elsewhere(self, holder: Holder) -> int:
         reserved = 0
         for load, _ in self._peers.values():
-            reserved += load.reserved.get(holder.account, 0)
+            reserved += load.reserved.get(holder.id, 0)
         return reserved
 
     def _blocked_only_by_peers(self, holder: Holder, now: float, tokens: int) -> bool:
         if tokens:
-            here = self._reserved.get(holder.account, 0)
+            here = self._reserved.get(holder.id, 0)
             elsewhere = self._reserved_elsewhere(holder)
             room = max(0, self._rate_limiter.tokens_left(holder, now) - tokens)
         else:
-            here, elsewhere = self._running.get(holder.account, 0), self._running_elsewhere(holder)
+            here, elsewhere = self._running.get(holder.id, 0), self._running_elsewhere(holder)
             room = (holder.max_concurrent or 0) - 1
         return here <= room < here + elsewhere

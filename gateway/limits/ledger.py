@@ -41,7 +41,7 @@ class Ledger:
         self._gateway = gateway
         self._accounts: defaultdict[int, Account] = defaultdict(Account)
         self._stored: StoredSpending | None = None
-        self._peers: dict[str, _Peer] = {}
+        self.peers: dict[str, _Peer] = {}
         self._unreported: set[int] = set()  # this and the next are accounts with such charges
         self._unconfirmed: set[int] = set()
         self._reported: deque[tuple[int, dict[int, int]]] = deque()  # charges, by our sequence
@@ -49,11 +49,7 @@ class Ledger:
         self._echoed_at: float | None = None  # None while earlier reports are being replayed
         self._connected_seconds = 0.0
 
-    @property
-    def has_peers(self) -> bool:
-        return bool(self._peers)
-
-    def charge(self, number: int, day: int, amount: int) -> None:
+    def charge(self, number: int, day: int, amount: int) -> Account:
         account, source = self._accounts[number], (day, self._gateway)
         account.totals[source] = account.totals.get(source, 0) + amount
         if day in account.days:
@@ -62,6 +58,7 @@ class Ledger:
         account.unconfirmed += amount
         account.last_cost = amount
         self._unreported.add(number)
+        return account
 
     def account(self, number: int, period: Period, today: int) -> Account:
         """The account, with its `spent` for the period that `today` is in."""
@@ -75,7 +72,7 @@ class Ledger:
         """Whether this gateway is within its share of what is left of the budget."""
         if self._stored is None or self._connected_seconds < REPORT_SECONDS:
             return False  # control and the peers have yet to tell a new gateway what was spent
-        return account.unconfirmed * len(self._peers) < budget - account.spent
+        return account.unconfirmed * len(self.peers) < budget - account.spent
 
     def next_report(self, *, urgent: bool = False, last: bool = False) -> SpendingReport:
         self.sequence += 1
@@ -92,7 +89,7 @@ class Ledger:
             for (day, gateway), amount in self._accounts[number].totals.items()
             if whole or gateway == self._gateway
         ]
-        seen = {name: peer.sequence for name, peer in self._peers.items()}
+        seen = {name: peer.sequence for name, peer in self.peers.items()}
         return SpendingReport(self._gateway, self.sequence, seen, totals, urgent, last)
 
     def read_report(self, report: SpendingReport, now: float) -> bool:
@@ -102,13 +99,13 @@ class Ledger:
             return False
         self._merge(report.totals)
         if report.last or self._echoed_at is None:
-            self._peers.pop(report.gateway, None)
+            self.peers.pop(report.gateway, None)
             return False
-        is_new = report.gateway not in self._peers
+        is_new = report.gateway not in self.peers
         if is_new:
             self._whole_from = self.sequence + 1
         confirmed = report.seen.get(self._gateway, 0)
-        self._peers[report.gateway] = _Peer(self._connected_seconds, report.sequence, confirmed)
+        self.peers[report.gateway] = _Peer(self._connected_seconds, report.sequence, confirmed)
         self._confirm(self.sequence)
         return is_new or report.urgent
 
@@ -141,12 +138,12 @@ class Ledger:
             self._connected_seconds += min(now - self._echoed_at, REPORT_SECONDS)
         self._echoed_at = now
         oldest = self._connected_seconds - PEER_SILENCE_SECONDS
-        self._peers = {name: peer for name, peer in self._peers.items() if peer.heard_at > oldest}
+        self.peers = {name: peer for name, peer in self.peers.items() if peer.heard_at > oldest}
         self._confirm(sequence)
 
     def _confirm(self, at_most: int) -> None:
         """Forgets the charges in the reports that every peer has read."""
-        self.confirmed = min([at_most, *(peer.confirmed for peer in self._peers.values())])
+        self.confirmed = min([at_most, *(peer.confirmed for peer in self.peers.values())])
         while self._reported and self._reported[0][0] <= self.confirmed:
             for number, amount in self._reported.popleft()[1].items():
                 account = self._accounts[number]

@@ -22,24 +22,38 @@ class Allowance(Struct, order=True, gc=False):
     reset_seconds: int  # until all of the limit is free again
 
 
+class _Second(Struct, gc=False):
+    at: float  # of its last addition
+    amount: int
+
+
 class Window:
     """An amount spent over the last minute, kept by the second."""
 
+    __slots__ = ("_expires_at", "_latest_at", "_spent", "_total")
+
     def __init__(self) -> None:
-        self._spent: deque[tuple[float, int]] = deque()
+        self._spent: deque[_Second] = deque()
         self._total = 0
+        self._latest_at = -math.inf
+        self._expires_at = math.inf  # the oldest second is kept at least until then
 
     def add(self, amount: int, at: float) -> None:
-        self._total += amount
-        if self._spent and int(at) <= int(self._spent[-1][0]):
-            last, before = self._spent.pop()
-            at, amount = max(at, last), amount + before
+        if self._spent and at // 1 <= self._latest_at // 1:
+            latest = self._spent[-1]
+            if at > self._latest_at:
+                latest.at = self._latest_at = at
+            latest.amount += amount
         else:
-            self._expire(at)
-        self._spent.append((at, amount))
+            if not self._spent or at >= self._expires_at:
+                self._expires_at = min(self._expire(at), at + WINDOW_SECONDS)
+            self._spent.append(_Second(at, amount))
+            self._latest_at = at
+        self._total += amount
 
     def total(self, now: float) -> int:
-        self._expire(now)
+        if now >= self._expires_at:
+            self._expires_at = self._expire(now)
         return self._total
 
     def wait(self, limit: int, now: float) -> int:
@@ -47,19 +61,21 @@ class Window:
         if self._total < limit or self.total(now) < limit:
             return 0
         remaining = self._total
-        for at, amount in self._spent:
-            if (remaining := remaining - amount) < limit:
-                return min(WINDOW_SECONDS, math.ceil(at + WINDOW_SECONDS - now))
+        for second in self._spent:
+            if (remaining := remaining - second.amount) < limit:
+                return min(WINDOW_SECONDS, math.ceil(second.at + WINDOW_SECONDS - now))
         return WINDOW_SECONDS
 
     def allowance(self, limit: int, now: float, held: int = 0) -> Allowance:
-        remaining = limit - self.total(now) - held
-        age = int(now - self._spent[-1][0]) if self._spent else WINDOW_SECONDS
-        return Allowance(remaining if remaining > 0 else 0, limit, WINDOW_SECONDS - age)
+        total = self._total if now < self._expires_at else self.total(now)
+        reset = WINDOW_SECONDS - int(now - self._latest_at) if total else 0
+        return Allowance(limit - total - held if limit > total + held else 0, limit, reset)
 
-    def _expire(self, now: float) -> None:
-        while self._spent and self._spent[0][0] + WINDOW_SECONDS <= now:
-            self._total -= self._spent.popleft()[1]
+    def _expire(self, now: float) -> float:
+        """Drops what is a minute old, and returns when the oldest of the rest will be."""
+        while self._spent and self._spent[0].at + WINDOW_SECONDS <= now:
+            self._total -= self._spent.popleft().amount
+        return self._spent[0].at + WINDOW_SECONDS if self._spent else math.inf
 
 
 class RateLimiter:
@@ -70,13 +86,13 @@ class RateLimiter:
 
     def check(self, holder: Holder, now: float) -> None:
         """Refuses, with 429, a holder that has spent its minute's requests or tokens."""
-        if holder.rpm and (wait := self.requests[holder.account].wait(holder.rpm, now)):
+        if holder.rpm and (wait := self.requests[holder.id].wait(holder.rpm, now)):
             raise over_limit(holder, f"{holder.rpm} requests a minute", wait)
-        if holder.tpm and (wait := self.tokens[holder.account].wait(holder.tpm, now)):
+        if holder.tpm and (wait := self.tokens[holder.id].wait(holder.tpm, now)):
             raise over_limit(holder, f"{holder.tpm} tokens a minute", wait)
 
     def tokens_left(self, holder: Holder, now: float) -> int:
-        return (holder.tpm or 0) - self.tokens[holder.account].total(now)
+        return (holder.tpm or 0) - self.tokens[holder.id].total(now)
 
     def record(self, account: int, requests: int, tokens: int, now: float) -> None:
         self._count(account, requests, tokens, now)

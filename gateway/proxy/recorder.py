@@ -146,7 +146,7 @@ class Recorder:
             completion_tokens=counts.completion,
             cost=cost,
             saved=saved,
-            tenant_id=head.tenant.id,
+            tenant_account=head.tenant.id,
             gateway=self._state.name,
             queue_ms=wait.seconds * 1000 if wait else 0.0,
             ttft_ms=None if first_byte_seconds is None else first_byte_seconds * 1000,
@@ -229,7 +229,8 @@ def _priced(prices: Prices, request: ParsedRequest, result: AttemptResult) -> tu
         expected = 0 if result.complete else max(0, prompt - result.route.uncached_tokens)
         return cost_of(prices, prompt, expected, output), 0
     cached = counts.cached or 0
-    return cost_of(prices, counts.prompt, cached, output), saving_of(prices, counts.prompt, cached)
+    saved = saving_of(prices, counts.prompt, cached) if cached else 0
+    return cost_of(prices, counts.prompt, cached, output), saved
 
 
 def _billable_tokens(result: AttemptResult, hung_up: bool) -> int:

@@ -10,10 +10,10 @@ import hmac
 import logging
 import os
 from collections.abc import Collection
-from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Struct
 
 from bus.link import BusError, Link
 from bus.secret import Secret
@@ -109,7 +109,7 @@ class Store:
         self._writer = None
 
 
-class TenantStore(NamedTuple):
+class TenantStore(Struct, frozen=True):
     """One tenant's values. A token may have one value of each kind."""
 
     store: Store

@@ -9,7 +9,7 @@ from gateway.errors import ApiError
 from gateway.tracing import Trace, trace_id
 
 _LEFT_OUT: tuple[str, ...] = ("at", "count", "model", "user_agent", "end_user", "error_detail")
-_LEFT_OUT += ("cost", "saved", "tenant_id", "gateway")
+_LEFT_OUT += ("cost", "saved", "tenant_account", "gateway")
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -42,7 +42,7 @@ class TokenCounts(Struct, gc=False):
             self.completion = max(self.completion, self.total - self.prompt)
 
 
-class Reported(NamedTuple):
+class Reported(Struct, frozen=True):
     """A reply, or one event of a stream, read only as far as its counts need."""
 
     fields: dict[str, Raw]

@@ -40,7 +40,7 @@ def test_references_follow_a_rename_and_the_old_name_inherits_nothing(api):
     api.create("routing_rules", **BACKEND, tenant="old")
     api.create("dev_keys", name="k", tenant="old")
     before = published("old")
-    api.patch(f"tenants/{before.id}", name="new", models=["llama"])
+    api.patch(f"tenants/{Tenant.named('old').pk}", name="new", models=["llama"])
     api.patch(f"model_aliases/{api.list('model_aliases')[0]['id']}", name="chat")
     api.create("tenants", name="old")
     assert (catalog().keys[0].tenant, catalog().rules[0].tenant) == ("new", "new")
@@ -50,12 +50,12 @@ def test_references_follow_a_rename_and_the_old_name_inherits_nothing(api):
 
 def test_a_tenant_is_deleted_once_its_keys_are_revoked(api):
     key = api.create("dev_keys", name="bot", tenant="team")["id"]
-    path = f"tenants/{published('team').id}"
+    path = f"tenants/{Tenant.named('team').pk}"
     refusal = api.call("DELETE", path)
     assert (refusal.status, "bot" in str(refusal.body)) == (409, True)
     api.call("DELETE", f"dev_keys/{key}")
     assert api.call("DELETE", path).status == 204
-    assert api.call("DELETE", f"tenants/{published('default').id}").status == 409
+    assert api.call("DELETE", f"tenants/{Tenant.objects.get(name='default').pk}").status == 409
 
 
 def test_pruning_keeps_the_tenants_that_listed_keys_name(api):

@@ -32,7 +32,7 @@ def issue(name="bot", **fields):
 def charge(key, *costs, at=None, copies=1):
     """A gateway delivers a record for each cost, and control stores them."""
     usual = {"api": "chat/completions", "model": "m", "model_alias": "m", "status": 200}
-    payer = {"dev_key": key.pk, "tenant": key.tenant.name, "tenant_id": key.tenant_id}
+    payer = {"dev_key": key.pk, "tenant": key.tenant.name, "tenant_account": -key.tenant_id}
     records = [
         UsageRecord(
             request_id=f"req_{random.getrandbits(96):x}",

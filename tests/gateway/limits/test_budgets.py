@@ -24,7 +24,7 @@ HELLO = {"model": "chat", "messages": [user("Hello")]}
 
 
 def tenant(**limits):
-    return Tenant(id=1, name="default", namespace="default", **limits)
+    return Tenant(id=-1, name="default", namespace="default", **limits)
 
 
 async def store(rig, *totals):
