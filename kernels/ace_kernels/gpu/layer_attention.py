@@ -143,7 +143,9 @@ class LayerAttention:
             end - first >= MIN_GATHERED_ROWS and (end + shift) * token_bytes <= MAX_GATHERED_BYTES
             for first, end, shift, _ in chunks
         )
-        return chunks if suit else []
+        # cuDNN takes no attention over a single token.
+        after_one = any(first + shift == 1 for first, _, shift, _ in chunks)
+        return chunks if suit and not after_one else []
 
     def _attend_gathered(self, queries: Tensor, output: Tensor, cached: int, table: int) -> None:
         shape, chosen, cut = self._shape, self._tuning.prefill, tiling(self._pool, short=False)

@@ -107,7 +107,7 @@ def build_metadata(batch: Batch, pools: Pools, tables: PageTables) -> dict[Hasha
     is_long = runs[False][:, 1] - runs[False][:, 0] > SHORT_ROWS
     arrays[LONG_CHUNKS] = runs[False][is_long]
     if pools[FULL].shape.layers:
-        arrays |= _shared_prefixes(batch, pools[FULL], runs[False][~is_long])
+        arrays |= _shared_prefixes(batch, pools[FULL], tables, runs[False][~is_long])
     if STATE in pools:
         spans = np.hstack([runs[False][:, :2], batch.state_slots()])
         arrays["sequences"], arrays["spans"] = batch.sequences, spans
@@ -123,8 +123,15 @@ def _runs(batch: Batch, tables: PageTables) -> Indices:
     return np.stack([first, bounds[1:], batch.positions[first] - first, starts], axis=1)
 
 
-def _shared_prefixes(batch: Batch, pool: KVPool, short_runs: Indices) -> dict[Hashable, Indices]:
+def _shared_prefixes(
+    batch: Batch, pool: KVPool, tables: PageTables, short_runs: Indices
+) -> dict[Hashable, Indices]:
     """The arrays of `sharing.Sharing`, for all rows and for the sampled ones. They may be empty."""
+    # Most steps share little, so one page of each table first rules out all that it can.
+    short_runs = short_runs[short_runs[:, 0] + short_runs[:, 2] >= sharing.MIN_NODE_TOKENS]
+    pages = tables.entries[short_runs[:, 3] + sharing.MIN_NODE_TOKENS // PAGE_TOKENS - 1, 0]
+    _, which, counts = np.unique(pages, return_inverse=True, return_counts=True)
+    short_runs = short_runs[counts[which] > 1]
     chunks = [batch.chunks[index] for index in batch.sequences[short_runs[:, 0]].tolist()]
     decodes = [
         sharing.Decode.of(chunk.pages, chunk.start, first, end, table)
