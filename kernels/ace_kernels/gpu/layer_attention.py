@@ -23,6 +23,7 @@ from ace_kernels.gpu.metadata import (
     shared_tiling,
     tiles_key,
     tiling,
+    without_fp8_conversions,
 )
 from ace_kernels.gpu.tuning import Tuning
 from ace_kernels.interface import Attention
@@ -76,6 +77,8 @@ class LayerAttention:
         if not len(tiles):
             return
         cut, grid = tiling(pool, short=short), (len(tiles), shape.kv_heads)
+        if not short:
+            cut = self._fitted(cut)
         if not short and self._layer.component == FULL and chosen.kernel == "paged":
             cut = cut._replace(tokens=chosen.tokens or cut.tokens, stages=chosen.stages)
         spans, *prefixes = self._attend_shared(queries) if short else (None, None, None)
@@ -103,7 +106,7 @@ class LayerAttention:
         is_wanted = self._layer.component == FULL and self._tuning.shared_prefixes
         if not is_wanted or not len(metadata[SHARED_TILES]):
             return None, None, None
-        cut = shared_tiling(self._pool)
+        cut = self._fitted(shared_tiling(self._pool))
         members, spans = (
             metadata[name, self._sampled_only] for name in (SHARED_MEMBERS, SHARED_SPANS)
         )
@@ -117,6 +120,10 @@ class LayerAttention:
             **self._reading(cut),
         )
         return spans, partials, lses
+
+    def _fitted(self, cut: Tiling) -> Tiling:
+        shifts = self._pool.is_fp8 and not self._tuning.fp8_conversions
+        return without_fp8_conversions(cut) if shifts else cut
 
     def _sizes(self, cut: Tiling) -> dict[str, int]:
         return {
@@ -165,6 +172,7 @@ class LayerAttention:
                 *(shape.heads, self._q_per_kv, dim, cut.queries, block),
                 num_warps=cut.warps,
                 num_stages=chosen.stages,
+                maxnreg=cut.registers,
             )
             return
         q, target = (x.view(1, rows, shape.heads, dim).transpose(1, 2) for x in (queries, output))

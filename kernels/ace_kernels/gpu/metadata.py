@@ -69,7 +69,12 @@ def tiling(pool: KVPool, *, short: bool) -> Tiling:
         return Tiling(16, tokens, 4, 168)  # Left to choose, ptxas spills to fit in more programs.
     if short:
         return Tiling(16, tokens, 4 if head_bytes <= 256 else 8)  # tl.dot takes no fewer than 16.
-    return Tiling(128 if head_bytes <= 256 else 32, tokens, 8)
+    return Tiling(128, tokens, 8) if head_bytes <= 256 else Tiling(32, tokens, 8, 255)
+
+
+def without_fp8_conversions(cut: Tiling) -> Tiling:
+    """A tall tiling for FP8 pages that are widened with shifts, which takes more registers."""
+    return cut._replace(tokens=max(cut.tokens // 2, 16))
 
 
 def shared_tiling(pool: KVPool) -> Tiling:

@@ -17,7 +17,7 @@ import triton
 from ace_kernels.gpu.attention_case import AttentionCase, Setting
 from ace_kernels.gpu.isolation import CallError, Isolated
 from ace_kernels.gpu.layer_attention import MIN_GATHERED_ROWS
-from ace_kernels.gpu.metadata import tiling
+from ace_kernels.gpu.metadata import tiling, without_fp8_conversions
 from ace_kernels.gpu.tuning import Prefill, Tuning
 from ace_kernels.pools import synchronize
 from ace_kernels.reference import ReferenceBackend
@@ -47,14 +47,19 @@ def candidates(setting: Setting, capability: tuple[int, int]) -> list[Prefill]:
     """The first is what the back end uses without a trial."""
     dim = setting.shape.head_dim
     empty = ReferenceBackend(setting.dtype, "meta", setting.kv_dtype).new_pool(setting.shape, 0)
-    usual = tiling(empty, short=False).tokens
-    found = [Prefill("paged", usual, 3), Prefill("paged", usual, 2)]
-    if setting.dtype.itemsize == 2 and usual >= 32:
-        found.append(Prefill("paged", usual // 2, 4))
+    cut = tiling(empty, short=False)
+    shifts = empty.is_fp8 and capability < (8, 9)
+    usual, half = (without_fp8_conversions(cut) if shifts else cut).tokens, max(cut.tokens // 2, 16)
+    is_hopper = capability >= (9, 0)  # Older cards lack the registers for the larger blocks.
+    found = [Prefill("paged", usual, 3)]
+    if setting.dtype.itemsize == 2:
+        found.append(Prefill("paged", min(usual, half), 4))
+    if is_hopper:
+        found.append(Prefill("paged", usual, 2))
     if setting.dtype.itemsize == 2 and dim in (64, 128, 256):
-        found.append(Prefill("gathered", usual, 3))
-        if capability >= (9, 0) and dim <= 128:  # Its blocks need the shared memory of sm_90.
-            found.append(Prefill("gathered", 2 * usual, 3))
+        found.append(Prefill("gathered", cut.tokens if is_hopper else 16, 3))
+        if is_hopper and dim <= 128:
+            found.append(Prefill("gathered", 2 * cut.tokens, 3))
         found += [Prefill("flash"), Prefill("cudnn")]
     return found
 
