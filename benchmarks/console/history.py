@@ -15,7 +15,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.db.models import Max, Model
 
-from bus.misses import CandidateScore, Diagnosis, Span
+from bus.misses import CandidateScore, Change, Diagnosis, Span
 from fleet import models
 from fleet.catalog.publish import config_transaction
 from fleet.planner.runner import run_waiting_plans
@@ -30,6 +30,7 @@ ALIASES, DESTINATIONS, ENDPOINTS_EACH = 12, 8, 4
 _BATCH = 1000
 _POPULARITY = list(accumulate(1 / rank for rank in range(1, KEYS + 1)))  # Zipf's law
 _CAUSES = {"evicted": "evicted", "rerouted": "rerouted", "time_or_id": "prompt_changed"}
+_CLOCK = Change(kind="time_or_id", message=0, start=0, end=40, repeated_tokens=900)
 _CLIENTS = ("OpenAI/Python 2.8.1", "Anthropic/Python 0.75.0", "curl/8.5.0")
 
 
@@ -107,6 +108,7 @@ def _request(at: float, rng: random.Random) -> models.RequestRecord:
     ttft_ms = rng.lognormvariate(3.3, 0.6) + 0.1 * (prompt - cached)
     spans = [Span("reused", 0, 3, cached), Span("lost" if cause else "new", 4, 4, prompt - cached)]
     chosen = CandidateScore(url=url, standing="chosen")
+    change = _CLOCK if cause == _CLOCK.kind else None
     return models.RequestRecord(
         request_id=f"req-{rng.getrandbits(96):024x}",
         at=datetime.fromtimestamp(at, UTC),
@@ -128,7 +130,7 @@ def _request(at: float, rng: random.Random) -> models.RequestRecord:
         miss_reason=_CAUSES.get(cause),
         miss_cause=cause,
         lost_tokens=prompt - cached if cause else 0,
-        diagnosis=msgspec.to_builtins(Diagnosis(spans=spans, considered=[chosen])),
+        diagnosis=msgspec.to_builtins(Diagnosis(spans=spans, considered=[chosen], change=change)),
     )
 
 

@@ -1,11 +1,13 @@
 """How long each console page takes with 5,000 keys, 500 members and millions of requests.
 
 Pages are found by following links, as an admin and as a member, and fetched over a socket. The
-exit status is 1 if any answer, the first included, takes longer than the limit.
+exit status is 1 if any answer, the first included, fails or takes longer than the limit.
 """
 
 import argparse
+import gc
 import html
+import math
 import os
 import re
 import shutil
@@ -85,8 +87,9 @@ class Browser:
             reply = self._socket.getresponse()
             page = reply.read().decode()
             times.append(1000 * (time.perf_counter() - started))
-            if reply.status != 200 or "Nothing is saved yet" in page:
-                sys.exit(f"{path} answered {reply.status}, or refused its form.")
+        if reply.status >= 400 or "Nothing is saved yet" in page:
+            print(f"{path} answered {reply.status}, or refused its form.", file=sys.stderr)
+            times.append(math.inf)
         with CaptureQueriesContext(connection) as queries:
             self._client.post(path, form()) if form else self._client.get(path)
         label = f"{path} (POST)" if form else path
@@ -142,6 +145,7 @@ def run(arguments: Any) -> int:
     with Server() as server:
         for username in ("admin", "dev-1"):  # the member who has the busiest key
             browser = Browser(username, server.port)
+            gc.freeze()  # as the web process does, once it has loaded
             theirs = [*crawl(browser), *change_keys(browser)]
             print(f"\nAs {username}:")
             report(theirs)

@@ -1,9 +1,9 @@
 """Turns the stored configuration into the catalog, and publishes it after each change."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 from django.db import transaction
@@ -91,23 +91,29 @@ def catalog_keys(keys: Q = EVERY_KEY) -> tuple[wire.DevKey, ...]:
 def _keys(stored: QuerySet[models.DevKey]) -> tuple[wire.DevKey, ...]:
     """Reads plain rows, since building the model objects takes several times as long."""
     allowed = models.AllowedModel.names_by_holder(stored)
-    limits = ("rpm", "tpm", "max_concurrent", "budget_period")
-    as_stored = ("id", "name", "digest", *limits)
-    skills = ("prefix_kv_cache", "radix_cache_attention")
-    priorities = ("priority", "owner__role", "tenant__max_priority")
+    rows = stored.values_list(
+        *("id", "name", "digest", "tenant__name", "prefix_kv_cache", "radix_cache_attention"),
+        *("rpm", "tpm", "max_concurrent", "budget", "budget_period", "expires_at"),
+        *("priority", "owner__role", "tenant__max_priority"),
+        named=True,
+    )
     return tuple(
         wire.DevKey(
-            **{name: row[name] for name in as_stored},
-            tenant=row["tenant__name"],
-            skills=wire.Skills(**{name: row[name] for name in skills}),
-            models=tuple(allowed[row["id"]]),
-            budget=_budget(row["budget"]),
-            priority=effective_priority(*(row[name] for name in priorities)),
-            expires_at=row["expires_at"] and row["expires_at"].timestamp(),
+            id=row.id,
+            name=row.name,
+            digest=row.digest,
+            tenant=row.tenant__name,
+            skills=wire.Skills(row.prefix_kv_cache, row.radix_cache_attention),
+            models=tuple(allowed.get(row.id, ())),
+            rpm=row.rpm,
+            tpm=row.tpm,
+            max_concurrent=row.max_concurrent,
+            budget=_budget(row.budget),
+            budget_period=row.budget_period,
+            priority=effective_priority(row.priority, row.owner__role, row.tenant__max_priority),
+            expires_at=row.expires_at and row.expires_at.timestamp(),
         )
-        for row in stored.values(
-            *as_stored, *skills, *priorities, "tenant__name", "budget", "expires_at"
-        )
+        for row in cast(Iterable[Any], rows)
     )
 
 

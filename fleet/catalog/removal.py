@@ -19,10 +19,10 @@ def remove(target: Model) -> None:
     try:
         _delete(target)
     except ProtectedError as error:
-        users = [str(user) for user in sorted(error.protected_objects, key=lambda user: user.pk)]
+        users = sorted(error.protected_objects, key=lambda user: user.pk)
         more = f" and {len(users) - _USERS_NAMED} more" if len(users) > _USERS_NAMED else ""
         raise InUse(
-            f"“{target}” is used by {', '.join(users[:_USERS_NAMED])}{more}. "
+            f"“{target}” is used by {', '.join(map(str, users[:_USERS_NAMED]))}{more}. "
             "Delete or change what uses it first."
         ) from None
 

@@ -1,6 +1,7 @@
 """Dev keys: who may send requests."""
 
 import secrets
+from functools import cache
 from typing import Any
 
 from django.db import models as db
@@ -11,12 +12,14 @@ from bus.secret import credential_digest
 from fleet.models.tenants import Limited, Tenant
 
 EVERY_KEY = db.Q()
+NO_KEYS = db.Q(pk__in=[])
 
 
 def new_ref() -> str:
     return f"key-{secrets.token_hex(5)}"
 
 
+@cache
 def effective_priority(priority: str, owner_role: str | None, max_priority: str) -> Priority:
     """A key whose owner is not an admin runs at no more than its tenant's highest priority."""
     return lower_priority(priority, priority if owner_role in (None, "admin") else max_priority)
@@ -63,7 +66,7 @@ class DevKey(Limited):
     @classmethod
     def owned_by(cls, user: int | str | None) -> db.Q:
         """A filter for one user's keys. None is a user who is yet to be created, and has none."""
-        return db.Q(owner=user) if user else db.Q(pk__in=[])
+        return db.Q(owner=user) if user else NO_KEYS
 
     @property
     def effective_priority(self) -> str:

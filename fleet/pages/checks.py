@@ -5,8 +5,9 @@ from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from fleet.endpoints.engine_kinds import ENGINES
-from fleet.models import DevKey, ModelAlias
+from fleet.models import ModelAlias
 from fleet.pages.forms import decrypted
+from fleet.pages.listing import key_choices
 from fleet.serializers.checks import ConnectionTestSerializer, PreviewQuerySerializer
 
 _LABELS = {
@@ -35,7 +36,7 @@ def route(request: HttpRequest) -> HttpResponse:
     """Renders the route preview, or its form if there is no query."""
     if not request.GET:
         aliases = ModelAlias.objects.exclude(rules=None).order_by("name")
-        choices = {"keys": DevKey.unrevoked().order_by("name"), "aliases": aliases}
+        choices = {"keys": key_choices(), "aliases": aliases}
         return render(request, "routing/_preview_form.html", choices)
     query = PreviewQuerySerializer(data=request.GET)
     if not query.is_valid():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.contrib import messages
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views import View
@@ -17,19 +17,17 @@ from fleet.access.roles import open_to_members
 from fleet.access.visibility import Visible, visible_to
 from fleet.catalog.publish import (
     NOT_IN_FORCE,
-    build_catalog,
     catalog_keys,
     config_transaction,
     publish,
 )
-from fleet.catalog.routes import routing_table
+from fleet.catalog.routes import keys_that_reach, routing_table
 from fleet.endpoints.engine_kinds import key_caveats
 from fleet.misses.causes import ranked
 from fleet.models import Destination, DevKey
 from fleet.pages.destination_status import statuses
 from fleet.pages.editor import SecretPage, announce
 from fleet.pages.listing import page_of
-from fleet.pages.model_status import keys_that_reach
 from fleet.pages.snippets import key_snippets
 from fleet.pages.usage import usage_context, usage_query
 from fleet.serializers.keys import SkillsSerializer
@@ -86,13 +84,14 @@ def key_rows(keys: Sequence[DevKey]) -> dict[str, Any]:
 @open_to_members
 def index(request: HttpRequest) -> HttpResponse:
     asked = {name: request.GET.get(name, "").replace("\0", "").strip() for name in _FILTERS}
-    page = page_of(request, _matching(visible_to(request.user), **asked).order_by("-id"))
+    page = page_of(request, _matching(visible_to(request.user), **asked))
+    keys = list(DevKey.unrevoked().filter(pk__in=list(page)).order_by("-id"))
     context = {"section": "keys", "page": page, "is_filtered": any(asked.values()), **asked}
-    return render(request, "keys/index.html", context | key_rows(list(page)))
+    return render(request, "keys/index.html", context | key_rows(keys))
 
 
-def _matching(visible: Visible, q: str, model: str, owner: str) -> QuerySet[DevKey]:
-    """The keys that match every word of `q`, and the `model` and `owner` if those are given."""
+def _matching(visible: Visible, q: str, model: str, owner: str) -> list[int]:
+    """The ids, newest first, of the keys that match every word of `q`, and the other filters."""
     keys = visible.keys().filter(owner__username=owner) if owner else visible.keys()
     for word in q.split()[:_SEARCH_WORDS]:
         by_secret = Q(hint__endswith=word[-4:]) if word.startswith("sk-ace-") else Q()
@@ -100,8 +99,8 @@ def _matching(visible: Visible, q: str, model: str, owner: str) -> QuerySet[DevK
         named |= Q(owner__username__icontains=word)
         keys = keys.filter(named | Q(hint__iendswith=f"…{word}") | by_secret)
     if model:
-        keys = keys.filter(pk__in=[key.id for key in keys_that_reach(model, build_catalog())])
-    return keys
+        return [key.id for key in reversed(keys_that_reach(model, Q(pk__in=keys.values("pk"))))]
+    return list(keys.order_by("-id").values_list("pk", flat=True))
 
 
 def _find(request: HttpRequest, pk: int) -> DevKey:

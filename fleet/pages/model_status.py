@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 
 from django.db.models import Prefetch, QuerySet
 
-from bus.catalog import Catalog, DevKey
 from fleet.endpoints.route_preview import shares
 from fleet.endpoints.status import Endpoint
 from fleet.models import Destination, ModelAlias, RoutingRule
 from fleet.pages.destination_status import DestinationStatus, statuses
-from gateway.routing.rules import RoutingTable
 
 _RULES = RoutingRule.objects.select_related("tenant", "dev_key").order_by("priority", "id")
 _LABELS = {  # worst first
@@ -131,17 +129,3 @@ def _route(rules: dict[RoutingRule, DestinationStatus]) -> Route:
         f"key {first.dev_key}" if first.dev_key else audience,
         [Step(rule, status, share_of.get(rule, 0)) for rule, status in rules.items()],
     )
-
-
-def keys_that_reach(alias: str, catalog: Catalog) -> list[DevKey]:
-    """The keys for which some model name leads to this alias's rules."""
-    routing_table = RoutingTable(catalog)
-    return [
-        key
-        for key in catalog.keys
-        if any(
-            rule.model_alias == alias
-            for name in (alias, *key.models)
-            for rule in routing_table.find(key, name)
-        )
-    ]

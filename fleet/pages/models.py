@@ -11,10 +11,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
 from bus.catalog import DevKey
-from fleet.catalog.publish import build_catalog
+from fleet.catalog.routes import keys_that_reach
 from fleet.models import ModelAlias, RequestRecord
 from fleet.pages.listing import page_of
-from fleet.pages.model_status import aliases_with_rules, keys_that_reach, model_statuses
+from fleet.pages.model_status import aliases_with_rules, model_statuses
 from fleet.pages.snippets import curl_snippet
 from fleet.pages.usage import usage_query
 from fleet.usage.reports import Report
@@ -81,11 +81,10 @@ def _keys_context(alias: str, since: datetime) -> dict[str, Any]:
         last=Max("at"),
     )
     by_key = {row.pop("dev_key"): row for row in sums}
-    keys = keys_that_reach(alias, build_catalog())
-    uses = [KeyUse(key, **by_key.get(key.id, {})) for key in keys]
-    uses.sort(key=lambda use: (-use.requests, -use.key.id))
+    keys = keys_that_reach(alias)
+    keys.sort(key=lambda key: (-by_key.get(key.id, {}).get("requests", 0), -key.id))
     return {
-        "key_uses": uses[:_KEYS_SHOWN],
-        "key_count": len(uses),
+        "key_uses": [KeyUse(key, **by_key.get(key.id, {})) for key in keys[:_KEYS_SHOWN]],
+        "key_count": len(keys),
         "requests_counted": _REQUESTS_COUNTED if oldest_counted else None,
     }

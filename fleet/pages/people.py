@@ -7,6 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleet.models import ApiToken, DevKey, Role, Tenant, User
+from fleet.models.keys import NO_KEYS
 from fleet.pages.account import PASSWORD_ADVICE
 from fleet.pages.editor import Editor, SecretPage
 from fleet.pages.forms import Form, Input
@@ -111,6 +112,9 @@ class TokenEditor(Editor):
     def inputs(self, target: ApiToken | None) -> list[Input]:
         name = Input("name", "Name", "What will use it.", placeholder="ci", required=True)
         return [name] if target else [name, _role(_READ_ONLY, Role.READ_ONLY, Role.ADMIN)]
+
+    def keys_touched(self) -> Q:
+        return NO_KEYS
 
     def created(self, target: ApiToken) -> HttpResponse:
         url = self.request.build_absolute_uri("/").rstrip("/")

@@ -1,12 +1,18 @@
 """The playground's page, and the button that sends sample traffic."""
 
+from collections.abc import Iterable
+from html import escape
+
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.utils.safestring import mark_safe
 from kombu.exceptions import OperationalError as BrokerError
 
+from bus.catalog import DevKey
 from bus.link import BusError
 from fleet.catalog.publish import build_catalog
 from fleet.clients.gateway import gateway_url
+from fleet.pages.listing import key_choices
 from fleet.playground import samples
 from fleet.playground.script import SHOP
 from fleet.serializers.playground import SamplesSerializer
@@ -20,11 +26,24 @@ def index(request: HttpRequest) -> HttpResponse:
     its_own = RoutingTable(published).aliases(first_key) if first_key else {}
     context = {
         "section": "playground",
-        "keys": published.keys,
+        "keys": _key_options(published.keys),
         "aliases": sorted(routed, key=lambda alias: alias not in its_own),
         "system_prompt": SHOP,
     }
     return render(request, "playground/index.html", context)
+
+
+def _key_options(keys: Iterable[DevKey]) -> str:
+    """As the tag `options`, with each key's skills for the page to show."""
+    labels, states = key_choices(), {True: "on", False: "off"}
+    markup = (
+        f'<option value="{key.id}" data-skills="'
+        f"Prefix KV Cache {states[key.skills.prefix_kv_cache]}, "
+        f'Radix Cache Attention {states[key.skills.radix_cache_attention]}.">'
+        f"{escape(labels.get(str(key.id), key.name))}</option>"
+        for key in keys
+    )
+    return mark_safe("".join(markup))
 
 
 def sample_traffic(request: HttpRequest) -> HttpResponse:

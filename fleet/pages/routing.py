@@ -11,7 +11,7 @@ from fleet.endpoints.status import Presence, endpoints
 from fleet.models import Destination, DevKey, ModelAlias, RoutingRule, Tenant, UsageSettings
 from fleet.pages.editor import Editor
 from fleet.pages.forms import Input
-from fleet.pages.listing import choices, names, page_of
+from fleet.pages.listing import choices, key_choices, names, page_of
 from fleet.serializers.routing import AliasSerializer, RuleSerializer
 from fleet.serializers.warnings import likely_typo, listed
 from gateway.routing.rules import matches
@@ -90,7 +90,6 @@ class RuleEditor(Editor):
     removal_effect = "Running requests finish."
 
     def inputs(self, target: RoutingRule | None) -> list[Input]:
-        keys = {str(key.pk): f"{key} ({key.hint})" for key in DevKey.unrevoked().order_by("name")}
         return [
             Input(
                 "model_alias",
@@ -132,7 +131,7 @@ class RuleEditor(Editor):
                 "dev_key",
                 "Only for key",
                 kind="select",
-                choices={"": "Every key"} | keys,
+                choices={"": "Every key"} | key_choices(),
             ),
         ]
 

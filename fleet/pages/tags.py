@@ -1,12 +1,14 @@
 """Template tags that every page may use."""
 
 from collections.abc import Mapping
+from html import escape
 
 from django import template
 from django.templatetags.static import static
 from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.http import urlencode
+from django.utils.safestring import mark_safe
 
 from fleet.pages.return_to import back_path
 
@@ -47,6 +49,17 @@ def back_here(context: template.Context) -> str:
 def back_url(context: template.Context) -> str:
     """Where a form's Cancel leads: the page that opened it, or else its section's list."""
     return back_path(context["request"]) or reverse(context["section"])
+
+
+@register.simple_tag
+def options(choices: Mapping[str, str], selected: str = "") -> str:
+    """The options of a select. A template's loop is too slow for thousands of keys."""
+    markup = (
+        f'<option value="{escape(str(value))}"{" selected" if value == selected else ""}>'
+        f"{escape(str(label))}</option>"
+        for value, label in choices.items()
+    )
+    return mark_safe("".join(markup))
 
 
 @register.filter

@@ -77,6 +77,9 @@ class TenantEditor(Editor):
             ),
         ]
 
+    def keys_touched(self) -> Q:
+        return Q(tenant=self.kwargs.get("pk"))
+
     def warnings(self, target: Tenant | None, change: dict[str, Any]) -> list[str]:
         if target is None:
             return likely_typo(Tenant, change["name"])

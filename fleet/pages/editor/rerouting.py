@@ -1,7 +1,7 @@
 """Says how a change would move live traffic, by asking the gateway's routing table twice."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from django.db.models import Q
@@ -61,26 +61,37 @@ class Routes:
     def differences(self, after: "Routes") -> list[str]:
         """A sentence for each model that is served now, and would be served otherwise or not."""
         moves: dict[Move, list[DevKey]] = defaultdict(list)
-        for key, name in self._candidates(after):
+        for alike, name in self._candidates(after):
+            key = alike[0]
             old, new = self._route(key, name), after._route(after._keys[key.id], name)
             if old.shares and old != new:
-                moves[name, old, new].append(key)
+                moves[name, old, new] += alike
         sentences = [_sentence(move, keys) for move, keys in sorted(moves.items())]
         if len(sentences) > _MOST_SENTENCES:
             sentences[_MOST_SENTENCES:] = [f"{len(moves) - _MOST_SENTENCES} more routes change."]
         return sentences
 
-    def _candidates(self, after: "Routes") -> Iterator[tuple[DevKey, str]]:
-        """Each key with the names whose route may differ. What its `models` lose is left out."""
+    def _candidates(self, after: "Routes") -> Iterator[tuple[list[DevKey], str]]:
+        """Keys with the names whose route may differ. What their `models` lose is left out."""
         names = {rule.model_alias for rule, _ in self._rules | after._rules}
         names.update(name for key in self._keys.values() for name in key.models if "*" not in name)
         changed = {rule.model_alias for rule, _ in self._rules ^ after._rules}
         touched = [name for name in names if any(matches(alias, name) for alias in changed)]
+        for alike in self._routed_alike(after):
+            key, later = alike[0], after._keys[alike[0].id]
+            for name in touched if later.tenant == key.tenant else names:
+                if not later.models or any(matches(each, name) for each in later.models):
+                    yield alike, name
+
+    def _routed_alike(self, after: "Routes") -> list[list[DevKey]]:
+        """The keys that remain, in groups that have the same routes before and after."""
+        with_rules = {rule.dev_key for rule, _ in self._rules | after._rules}
+        groups: dict[Hashable, list[DevKey]] = defaultdict(list)
         for key in self._keys.values():
             if later := after._keys.get(key.id):
-                for name in touched if later.tenant == key.tenant else names:
-                    if not later.models or any(matches(each, name) for each in later.models):
-                        yield key, name
+                alone = key.id if key.id in with_rules else None
+                groups[alone, key.tenant, key.models, later.tenant, later.models].append(key)
+        return list(groups.values())
 
     def _route(self, key: DevKey, name: str) -> Route:
         rules = sorted(self._table.find(key, name), key=lambda rule: (rule.priority, rule.id))
@@ -100,5 +111,5 @@ def _sentence(move: Move, keys: list[DevKey]) -> str:
     else:
         outcome = "fail, as only a stopped deployment is left" if new.has_rules else "get 404"
     sentence = f"Requests for “{name}” go to {old} now. They will {outcome}."
-    affected = listed(key.name for key in keys if key != _ANY_KEY)
+    affected = listed(key.name for key in sorted(keys, key=lambda key: key.id) if key != _ANY_KEY)
     return f"{sentence} Keys affected: {affected}." if affected else sentence
