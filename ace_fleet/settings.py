@@ -31,7 +31,8 @@ def _database() -> dict[str, Any]:
         defaults = {
             "transaction_mode": "IMMEDIATE",
             "timeout": 20,
-            "init_command": "PRAGMA journal_mode=WAL",
+            # A deleted or hashed name of an end user must not stay in the file's free pages.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA secure_delete=ON",
         }
     else:
         database["ENGINE"] = database["ENGINE"].replace(_STOCK_POSTGRES, "fleet.db.postgres")

@@ -66,10 +66,12 @@ class Input:
         return _entries(
             part
             for line in text.split("\n")
-            for part in (
-                [line] if line in self.choices or not self.splits else re.split("[,;]", line)
-            )
+            for part in (re.split("[,;]", line) if self._splits(line) else [line])
         )
+
+    def _splits(self, line: str) -> bool:
+        has_query_string = "://" in line and "?" in line
+        return self.splits and not (line in self.choices or has_query_string)
 
     def format(self, value: Any) -> str:
         match self.kind:

@@ -56,7 +56,7 @@ def budget_conditions(now: float) -> Iterator[Condition]:
                 kind, name = "tenant", quoted(holder)
                 if isinstance(holder, DevKey):
                     kind, name = "key", f"{name} of {quoted(holder.tenant)}"
-                amounts = quoted(f"{currency} {use.spent:,.6g} of {use.budget:,.6g}")
+                amounts = quoted(f"{currency} {_amount(use.spent)} of {_amount(use.budget or 0)}")
                 outcome = "Its requests are refused until" if share == 1 else "It renews on"
                 sentence = (
                     f"The {kind} {name} has reached {share:.0%} of its budget for the "
@@ -65,6 +65,10 @@ def budget_conditions(now: float) -> Iterator[Condition]:
                 # A new period or a new budget is a new subject.
                 subject = f"{kind} {holder.pk} {use.since:%F} {use.period} {use.budget}"
                 yield Condition(event, subject, sentence)
+
+
+def _amount(money: float) -> str:
+    return f"{money:,.2f}" if money >= 1 else f"{money:.3g}"
 
 
 def _down_endpoints(known: Iterable[Endpoint]) -> Iterator[Condition]:

@@ -43,8 +43,10 @@ async def identify(address: Address, api_paths: tuple[str, ...], fetch: Fetch) -
 
 async def _other_cloud(address: Address, fetch: Fetch) -> Cloud | None:
     """An unknown server is a provider if it is addressed like one, and has no health check."""
-    has_credentials = address.credential or address.headers or address.query
-    if not (has_credentials or has_base_path(address.url)):
+    has_providers_url = address.query or has_base_path(address.url)
+    if not (has_providers_url or address.credential or address.headers):
         return None
     status, _ = await fetch(GENERIC.health_path)
-    return OTHER_CLOUD if status in NO_SUCH_PAGE else None
+    # A provider's front door may refuse an unknown path with any status. LiteLLM locks its /health.
+    is_missing = status in NO_SUCH_PAGE or (has_providers_url and 300 <= status < 500)
+    return OTHER_CLOUD if is_missing else None

@@ -79,6 +79,7 @@ def addresses(key):
         "/keys/?model=llama",
         "/?by=dev_key",
         "/requests/?client_request_id=c",
+        *(f"/api/v1/{path}?end_user={HIDDEN}" for path in ("requests", "exports/requests.csv")),
     )
 
 

@@ -119,3 +119,10 @@ def test_the_console_adds_a_cloud_behind_a_models_own_engines(api, page):
         "openrouter",
         {"x-title": "Acme: the gateway", "x-team": "hush-header"},
     )
+
+
+def test_a_comma_in_a_query_string_does_not_begin_another_endpoint(console):
+    console.post(
+        "/destinations/new/", {"name": "cloud", "endpoints": f"{URL.partition('&')[0]}&tags=a,b"}
+    )
+    assert sent()[0] == "api-version=2024-10-21&tags=a,b"

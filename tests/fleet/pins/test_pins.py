@@ -181,6 +181,7 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
         MockEngine(model="its-name").in_thread() as own,
         MockEngine().in_thread() as foreign,
         MockEngine(owned_by="a provider").in_thread() as paid,
+        MockEngine(owned_by="system").in_thread() as cloud,
     ):
         rule = {"model_alias": "chat", "destination": "own", "endpoint": own.url}
         api.create("routing_rules", **rule, dev_key=key, upstream_model="its-name")
@@ -188,7 +189,9 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
         api.create("routing_rules", **rule, tenant="other")
         rule |= {"destination": "paid", "endpoint": paid.url}
         api.create("routing_rules", **rule, dev_key=key, priority=1)
-        await_healthy(api, 3)
+        rule |= {"destination": "cloud", "endpoint": cloud.url}
+        api.create("routing_rules", **rule, dev_key=key)
+        await_healthy(api, 4)
         pin = api.create("cache/pins", **PIN)
         assert (pin["status"], pin["guaranteed"]) == ("warm", False)
         assert "no guarantee" in pin["detail"]
@@ -198,6 +201,7 @@ def test_an_outside_engine_is_kept_warm_with_no_guarantee_and_no_usage(
             [],
             [],
         )
+        assert cloud.requests == []
         assert warm_ups(own)[0].body["model"] == "its-name"
         tree = wait_for(lambda: (found := api.trees().get(own.url)) and found["nodes"] and found)
     assert tree["prompt_tokens"] == 0
