@@ -167,8 +167,9 @@ def _with_first_tokens(step: Step, before: Launched | None) -> Chunks:
     if before is None:
         return step.chunks
     if not before.output.done():
-        for sequence in step.follows & before.last_rows.keys():
-            step.chunks[sequence].tokens[0] = sampled_in(before.last_rows[sequence])
+        for sequence, row in before.last_rows.items():
+            if sequence in step.follows:
+                step.chunks[sequence].tokens[0] = sampled_in(row)
         return step.chunks
     earlier = before.output.result()
     chunks = {s: chunk for s, chunk in step.chunks.items() if not _is_void(s, step, earlier)}

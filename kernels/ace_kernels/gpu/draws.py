@@ -23,32 +23,43 @@ def describe_rows(
     draws: Sequence[Draw], input_rows: Indices, resident: ResidentArrays, vocab_size: int
 ) -> Indices:
     """[rows, ROW_FIELDS]. `input_rows` says where among the step's tokens each row's own is."""
-    fields: list[int] = []
-    uniforms: list[float] = []
-    masks = 0
-    for draw in draws:
-        rules, history, length = draw.rules, 0, 0
-        start = resident.find(rules.key)
-        if start is None:
-            start = resident.put(rules.key, _words(rules, vocab_size))
-        if rules.penalised:
-            counts_prompt = rules.params.repetition_penalty != 1
-            length = len(draw.earlier) if counts_prompt else max(draw.outputs - 1, 0)
-            history = resident.put(
-                ("history", rules.key), draw.earlier[len(draw.earlier) - length :]
-            )
-        for depth in range(len(draw.latest)):
-            mask = masks if rules.masked else -1
-            fields += start, history, length, draw.outputs + depth, 0, depth, mask, 0
-            masks += rules.masked
-        uniforms += draw.uniforms
-    rows = np.array(fields, np.int32).reshape(-1, ROW_FIELDS)
-    if not len(rows) == len(uniforms) == len(input_rows) <= MAX_ROWS:
+    lengths = np.array([len(draw.latest) for draw in draws], np.int32)
+    uniforms = [uniform for draw in draws for uniform in draw.uniforms]
+    if not lengths.sum() == len(uniforms) == len(input_rows) <= MAX_ROWS:
         raise ValueError(f"Draws must cover a step's rows of logits, which are {MAX_ROWS} at most.")
+    fields, starts = np.zeros((len(draws), ROW_FIELDS), np.int32), []
+    for index, draw in enumerate(draws):
+        rules = draw.rules
+        start = resident.find(rules.key)
+        starts.append(
+            resident.put(rules.key, _words(rules, vocab_size)) if start is None else start
+        )
+        if rules.masked:
+            fields[index, kernels.MASK.value] = 1
+        if rules.penalised:
+            history = _counted_tokens(draw)
+            fields[index, kernels.HISTORY.value] = resident.put(("history", rules.key), history)
+            fields[index, kernels.HISTORY_LENGTH.value] = len(history)
+    fields[:, kernels.RULES.value] = starts
+    fields[:, kernels.OUTPUTS.value] = [draw.outputs for draw in draws]
+
+    rows = fields.repeat(lengths, axis=0)
+    depths = np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+    masked = rows[:, kernels.MASK.value]
+    rows[:, kernels.MASK.value] = masked.cumsum() * masked - 1
+    rows[:, kernels.OUTPUTS.value] += depths
+    rows[:, kernels.DEPTH.value] = depths
     rows[:, kernels.INPUT_ROW.value] = input_rows
     rounded = np.minimum(uniforms, _BELOW_ONE).astype(np.float32)
     rows[:, kernels.UNIFORM.value] = rounded.view(np.int32)
     return rows
+
+
+def _counted_tokens(draw: Draw) -> Indices:
+    """The earlier tokens that the draw's penalties count."""
+    if draw.rules.params.repetition_penalty != 1:
+        return draw.earlier
+    return draw.earlier[len(draw.earlier) - max(draw.outputs - 1, 0) :]
 
 
 def _words(rules: Rules, vocab_size: int) -> Indices:

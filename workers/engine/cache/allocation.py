@@ -38,6 +38,7 @@ class KVAllocation:
         self.total = total
         self.length = 0  # tokens that needed no computing
         self.attached = self.fetching = self.pulled = False
+        self.has_upkeep = not config.resumes_anywhere  # whether `advance` has anything to do
         self._allocator = allocator
         self._config = config
         self._checkpoints: list[int] = []  # depths of the checkpoints still to store
@@ -152,6 +153,7 @@ class KVAllocation:
         """Stores checkpoints and slides the window. Keeps the pages that the next step reads."""
         for table in self._paged.values():
             table.release_replaced()
+        self.has_upkeep = not self._config.resumes_anywhere
         while self._checkpoints and self._checkpoints[0] <= len(computed):
             self.store(computed[: self._checkpoints.pop(0)], adopt=False)
         window = self._window
@@ -176,10 +178,10 @@ class KVAllocation:
         self._allocator.insert(
             Insert(self.reuse.prefix(computed), slots, steady_time(), lease=lease)
         )
+        in_use = self._scheduled > len(computed)
+        self.has_upkeep |= in_use
         for name, table in self._paged.items():
-            table.follow(
-                tree.slots(lease, name), length, adopt=adopt, in_use=self._scheduled > len(computed)
-            )
+            table.follow(tree.slots(lease, name), length, adopt=adopt, in_use=in_use)
         for name, groups in self._groups.items():
             groups.follow(tree.slots(lease, name))
         if self._state:

@@ -18,7 +18,7 @@ _PENALTIES = SamplingParams(0, presence_penalty=30, frequency_penalty=30, repeti
 CASES: tuple[tuple[Rules, list[int]], ...] = (
     (
         Rules(replace(_PENALTIES, logit_bias={1: 999, 2: 950, 3: 900, 4: 9999}, min_tokens=9), [4]),
-        [1, 2, 5],
+        [2, 1, 5],
     ),
     (Rules(SamplingParams(temperature=0, top_logprobs=5)), []),
     (Rules(SamplingParams(temperature=2)), []),

@@ -140,7 +140,9 @@ class Scheduler:
             sequence.num_computed_tokens = result.num_computed_tokens
         else:
             sequence.resume_at(result.num_computed_tokens)
-        self.running[sequence].advance(sequence.tokens[: result.num_computed_tokens])
+        allocation = self.running[sequence]
+        if allocation.has_upkeep:
+            allocation.advance(sequence.computed_tokens)
 
     def skip(self, sequence: Sequence) -> None:
         """Records that the sequence's chunk was void."""
@@ -172,7 +174,7 @@ class Scheduler:
         if sequence in self._loading or sequence in self._failed:
             self._cache.release(allocation)
         else:
-            self._cache.finish(allocation, sequence.tokens[: sequence.num_computed_tokens])
+            self._cache.finish(allocation, sequence.computed_tokens)
         self._loading.discard(sequence)
         self._failed.discard(sequence)
         self._first_logits.pop(sequence, None)

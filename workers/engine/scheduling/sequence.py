@@ -51,6 +51,10 @@ class Sequence:
         return self._buffer[: self.length]
 
     @property
+    def computed_tokens(self) -> Tokens:
+        return self._buffer[: self.num_computed_tokens]
+
+    @property
     def num_output_tokens(self) -> int:
         return self.length - self.prompt_tokens
 
@@ -84,8 +88,8 @@ class Sequence:
 
     def draw(self, chunk: Chunk) -> Draw:
         last = chunk.end - chunk.logits
-        latest, outputs = chunk.tokens[-chunk.logits :], last + 1 - self.prompt_tokens
-        return self.sampler.draw(self._buffer[:last], latest, outputs)
+        latest = chunk.tokens if last == chunk.start else chunk.tokens[-chunk.logits :]
+        return self.sampler.draw(self._buffer[:last], latest, last + 1 - self.prompt_tokens)
 
     def sample_from(self, logits: Logits) -> SampledToken | None:
         """Samples the next token on the host, from logits that another sequence's step gave."""
@@ -101,7 +105,8 @@ class Sequence:
     def append(self, sampled: SampledToken) -> FinishReason | None:
         self._buffer[self.length] = sampled.token
         self.length += 1
-        self.scheduled_length = max(self.scheduled_length, self.length)
+        if self.scheduled_length < self.length:
+            self.scheduled_length = self.length
         if self.stops_at(sampled):
             return "stop"
         return "length" if self.length == self.max_length else None

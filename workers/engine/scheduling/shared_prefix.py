@@ -25,7 +25,7 @@ def awaits_shared_prefix(
             if earlier.num_computed_tokens < shared:
                 allocation.branch_at(shared)
                 return True
-            cache.store(allocation, earlier.tokens[: earlier.num_computed_tokens])
+            cache.store(allocation, earlier.computed_tokens)
     return False
 
 
