@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(folder):
-    with RunningFleet(folder, "--no-engine") as running:
+    with RunningFleet(folder, "--no-engine", environment={"HF_HUB_OFFLINE": "1"}) as running:
         yield running
 
 
