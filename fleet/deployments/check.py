@@ -9,7 +9,7 @@ from bus.presence import CPU, WorkerHeartbeat
 from bus.runtimes import ACE, AUTO, RUNTIMES, build_title, model_options
 from fleet.deployments.choice import Choice, best, choices, model_problem
 from fleet.deployments.options import non_default, option_problems
-from fleet.deployments.sizing import CONVERSATION_TOKENS
+from fleet.deployments.sizing import CONVERSATION_TOKENS, Sizing
 from fleet.models import Deployment
 
 
@@ -167,6 +167,8 @@ def _model_notes(facts: ModelFacts, choice: Choice) -> Iterator[str]:
         yield "Its config describes no KV cache that can be sized."
     if facts.has_own_code and runtime in ("vllm", "sglang"):
         yield "It comes with code of its own, which runs only with --trust-remote-code."
+    if Sizing(runtime, facts, options, choice.device).widens_weights:
+        yield "On a CPU, an FP8 cache makes the ACE engine slower, and its weights larger."
     if facts.reads_media and runtime == ACE:
         yield "The ACE engine serves only this model's text."
     if options.get("task") != "generate":

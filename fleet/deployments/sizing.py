@@ -83,6 +83,12 @@ class Sizing:
         options = msgspec.convert(self.given, ProgramOptions)
         return CacheSize(self.runtime, self.facts, options, self.device.name == CPU)
 
+    @property
+    def widens_weights(self) -> bool:
+        """ACE's CPU kernels have no FP8 cache, so plain torch runs it, with unpacked weights."""
+        is_ace_on_cpu = self.runtime == ACE and self.device.name == CPU
+        return is_ace_on_cpu and self.given.get("kv_dtype") == "fp8"
+
     def bytes_for(self, tokens: int) -> int:
         """All that a replica takes of each device, with a cache of so many tokens."""
         weights = self._weight_bytes() + self.facts.companion_bytes
@@ -122,6 +128,9 @@ class Sizing:
 
     def _weight_bytes(self) -> int:
         facts = self.facts
+        if self.widens_weights:
+            size = 2 if self.given.get("dtype") in ("bfloat16", "float16") else 4
+            return facts.weight_bytes * size // (1 if facts.quantized else facts.stored_bytes)
         if facts.quantized:
             return facts.weight_bytes
         plain = 4 if self.given.get("dtype") == "float32" else 2

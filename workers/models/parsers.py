@@ -79,7 +79,8 @@ def choose_parsers(model_type: str, template: str) -> Parsers:
             return parsers
     if family in _BY_TYPE:
         return _BY_TYPE[family]
-    if family == "deepseek_v3":
+    # Other makers use this architecture too, and vLLM refuses a parser whose tokens they lack.
+    if family == "deepseek_v3" and (not template or "tool▁calls" in template):
         return _deepseek(template)
     if family == "lfm2_moe":
         return Parsers("lfm2", "qwen3" if "<think>" in template else None)

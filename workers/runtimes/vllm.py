@@ -52,18 +52,15 @@ def command(server: ServerArgs) -> Command:
         **_cache(server),
         **_adapters(server),
     }
-    environment = {"VLLM_API_KEY": server.api_key}
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if server.media_urls != "any":  # the gateway has checked only the first address
         defaults["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"
     if server.on_cpu:
         defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or each replica pins the same cores
-        if "--kv-cache-memory-bytes" in values:
-            environment["VLLM_CPU_KVCACHE_SPACE"] = ""  # which would override that flag
-        elif not options.memory_fraction:
+        if not options.memory_fraction and "--kv-cache-memory-bytes" not in values:
             defaults["VLLM_CPU_KVCACHE_SPACE"] = str(VLLM_CPU_CACHE_GIB)
     arguments = ["serve", server.model, *flags(values)]
-    return Command(arguments, environment, defaults, server.template_files)
+    return Command(arguments, {"VLLM_API_KEY": server.api_key}, defaults, server.template_files)
 
 
 def _task(server: ServerArgs) -> dict[str, object]:

@@ -99,6 +99,11 @@ def test_the_runtime_suits_the_model_the_devices_and_the_options(checked):
     assert "vLLM needs a worker that was started with --runtime vllm" in refused.detail
 
 
+def test_an_fp8_cache_on_a_cpu_counts_the_ace_engines_wider_weights(checked):
+    found = checked(LLAMA_8B, worker(), kv_dtype="fp8")
+    assert (found.runtime, found.weight_bytes) == ("ace", pytest.approx(32.12e9, rel=0.001))
+
+
 def test_a_gguf_goes_to_llama_cpp_with_a_window_for_each_slot(tmp_path):
     model = str(write_gguf(tmp_path / "m.gguf"))
     reports = {"w": ModelReport(read_facts(ModelQuery(model=model)))}
