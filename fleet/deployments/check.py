@@ -102,6 +102,8 @@ def _no_devices(deployment: Deployment, runtime: str, facts: ModelFacts) -> str:
     if gpus > stages and facts.heads % (gpus // stages):
         return f"{title} cannot share the model's {facts.heads} heads among {gpus // stages} GPUs."
     count = max(gpus, stages)
+    if count == 1 and runtime == "vllm" and options.get("host_kv_tokens"):
+        return f"{title} has a host tier only on a GPU. Remove `host_kv_tokens`."
     return (
         f"{title} has no worker with {f'{count} whole GPUs' if count > 1 else 'a usable device'}."
     )

@@ -76,6 +76,8 @@ def choices(
             if len(spanned) < count or not _splits_evenly(runtime, facts, options):
                 continue
             device = spanned[-1]
+            if device.name == CPU and runtime == "vllm" and given.get("host_kv_tokens"):
+                continue
             sharing = math.ceil(deployment.replicas / len(workers)) if device.name == CPU else 1
             sizing = Sizing(runtime, facts, options, device, max(sharing, 1))
             if is_auto:

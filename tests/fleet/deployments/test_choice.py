@@ -81,6 +81,7 @@ def test_what_does_not_fit_is_told_with_the_way_out(checked):
     assert not checked(LLAMA_8B, worker(gpus=1, other_bytes=70 * GIB)).fits
     assert not checked(LLAMA_8B, worker(gib=24), replicas=2).fits
     assert "room for only 2 of its 3" in checked(LLAMA_8B, worker(gpus=2), replicas=3).notes[-1]
+    assert "only on a GPU" in checked(LLAMA_8B, worker(), runtime="vllm", host_kv_tokens=9).detail
     uneven = checked(LLAMA_8B, worker(gpus=8), runtime="vllm", gpus=3)
     assert "32 heads among 3 GPUs" in uneven.detail
 
