@@ -112,6 +112,9 @@ def main(listener: int, with_gateway: bool, deployment: str | None) -> None:
         nonlocal started
         if not (gateway and deployment and (replicas := gateway.state.placed[deployment])):
             return True  # it may have been scaled to none, deleted, or undone by a restore
+        if gateway.state.sleeping.state(deployment) == "wakes":
+            started = True
+            return True  # a load balancer must go on sending the requests that wake it
         healthy = gateway.healthy_endpoints(deployment)
         started = started or healthy >= replicas
         return started and healthy > 0

@@ -160,6 +160,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     role: Role = "both"  # steers the gateway; any engine can do either
     idle_seconds: int | None = None  # without a request, before it sleeps. None: never
     needed_bytes: int = 0  # on each of its devices; 0 while it is not known
+    is_being_sized: bool = False  # control has not yet tried to work out `needed_bytes`
     deployment_uid: str = ""  # tells its deployment from a deleted one of the same name
 
     @property

@@ -90,7 +90,6 @@ class WorkerAgent:
             was_ready = engine.status.state == "ready"
             await engine.stop()
             engine.request_start()
-            self._allocate()
         if was_ready:
             await engine.settled.wait()
         return not was_ready or engine.status.state == "ready"
@@ -125,7 +124,6 @@ class WorkerAgent:
             self._engines[name] = engine
             if not is_first or placement.idle_seconds is None:
                 engine.request_start()
-        self._allocate()
         self._changed.set()
 
     async def _follow_demand(self) -> None:

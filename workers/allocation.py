@@ -26,6 +26,7 @@ class Replica:
     devices: Sequence[str] = ()  # those that it holds, or last held
     device_count: int = 1
     needed_bytes: float = 0  # on each device. 0: unknown. inf: as much as can be freed
+    awaits_size: bool = False  # `needed_bytes` will soon be known
     idle_seconds: float | None = None  # None: it never sleeps
     load_seconds: float = 0.0  # that its last start took
     ready_for: float = 0.0
@@ -74,8 +75,11 @@ def plan(replicas: Sequence[Replica], devices: Sequence[Device]) -> Plan:
         device.name: [r for r in replicas if r.phase != "down" and device.name in r.devices]
         for device in devices
     }
+    size_matters = len(devices) > 1 or len({each.deployment for each in replicas}) > 1
     reserved: set[str] = set()  # for a replica that has waited longer
     for replica in sorted((each for each in replicas if each.is_wanted), key=_precedence):
+        if replica.awaits_size and size_matters:
+            continue
         usable = [each for each in devices if not each.mig or replica.device_count == 1] or devices
         options = [_option(replica, each, holders[each.name]) for each in usable]
         options.sort(key=lambda option: _cost(replica, option, reserved))

@@ -16,16 +16,15 @@ from bus.presence import EngineStatus, HostedEngine
 from bus.runtimes import ACE
 from workers.allocation import Phase, Replica
 from workers.demand import FleetDemand
-from workers.process.children import describe_exit, restart_delay
+from workers.process.backoff import Backoff
+from workers.process.children import describe_exit
 from workers.process.context import CannotStart, RunContext, WorkerContext
 from workers.process.log_tail import LogTail
 from workers.runtimes.ace import run_ace_engine
 from workers.runtimes.external import run_external_engine
 
-_STABLE_SECONDS = 60.0  # a run this long resets the backoff
-_RETRY_FAILED_SECONDS = 60.0  # a wrong model name or a lack of memory needs time to fix
-_RETRY_AWAITED_SECONDS = 5.0  # when a request asks for it; doubled after each failure
 _RECENT_SECONDS = 10.0  # a request this recent also wakes the replicas that nothing waits for
+_SIZING_SECONDS = 20.0  # the longest wait for control to say how much memory it needs
 _LONGEST_DRAIN_SECONDS = 600.0
 _LACK_OF_MEMORY = re.compile(r"memory|failed to allocate|unable to allocate", re.IGNORECASE)
 
@@ -53,8 +52,8 @@ class EngineSupervisor:
             hidden=worker.secret.program_key(placement.deployment),
             echo=placement.runtime == ACE,  # an ACE engine prints only problems
         )
-        self._threads = self._crashes = self._failures = self._window = 0
-        self._load_seconds = 0.0
+        self._threads = self._crashes = self._max_model_len = 0
+        self._created_at, self._load_seconds = time.monotonic(), 0.0
         self._task: asyncio.Task[None] | None = None
         self._must_start = False  # it is new, was restarted or has crashed
         self._is_going_to_sleep = False
@@ -62,7 +61,7 @@ class EngineSupervisor:
         self._needs_all_room = False  # it has failed there for lack of memory
         self._awaited_since: float | None = None
         self._started_at = self._ready_at = self._draining_since = self._down_at = -inf
-        self._retry_at = self._retry_awaited_at = -inf
+        self._backoff = Backoff()
         self._context = worker
         self._make_launch = make_launch
         self._on_change = on_change
@@ -71,19 +70,18 @@ class EngineSupervisor:
         status = self.status
         if self.phase == "draining":
             status = structs.replace(status, state="stopping", detail="Going to sleep.")
+        shows_device = self.phase != "down" or status.state == "failed"
         return HostedEngine(
             name=self.placement.name,
             deployment=self.placement.deployment,
             model=self.placement.model,
-            device=",".join(self.devices)
-            if self.phase != "down" or status.state == "failed"
-            else "",
+            device=",".join(self.devices) if shows_device else "",
             status=status,
             runtime=self.placement.runtime,
             threads=0 if self.cannot_start or self.phase == "down" else self._threads,
             crashes=self._crashes,
             cannot_start=self.cannot_start,
-            may_start=time.monotonic() >= self._retry_awaited_at,
+            may_start=time.monotonic() >= self._backoff.retry_on_request_at,
         )
 
     def runs(self, wanted: Placement | None) -> bool:
@@ -93,6 +91,7 @@ class EngineSupervisor:
             role=wanted.role,
             idle_seconds=wanted.idle_seconds,
             needed_bytes=wanted.needed_bytes,
+            is_being_sized=wanted.is_being_sized,
         )
 
     def as_replica(self, demand: FleetDemand) -> Replica:
@@ -100,10 +99,10 @@ class EngineSupervisor:
         placement, now = self.placement, time.monotonic()
         asked_at = demand.asked_at(placement.deployment)
         is_awaited = self._must_start or demand.is_awaited(placement.name)
-        is_awaited &= self.phase == "down" and now >= self._retry_awaited_at
+        is_awaited &= self.phase == "down" and now >= self._backoff.retry_on_request_at
         self._awaited_since = (self._awaited_since or now) if is_awaited else None
         if placement.idle_seconds is None or self.status.state == "failed":
-            is_wanted = now >= self._retry_at
+            is_wanted = now >= self._backoff.retry_at
         else:
             is_wanted = asked_at > max(self._down_at, now - _RECENT_SECONDS)
         return Replica(
@@ -113,6 +112,7 @@ class EngineSupervisor:
             devices=self.devices,
             device_count=placement.program_options.gpus or 1,
             needed_bytes=inf if self._needs_all_room else placement.needed_bytes,
+            awaits_size=placement.is_being_sized and now < self._created_at + _SIZING_SECONDS,
             idle_seconds=placement.idle_seconds,
             load_seconds=self._load_seconds,
             ready_for=now - self._ready_at,
@@ -125,7 +125,7 @@ class EngineSupervisor:
         """Has it start as soon as there is room, for which models that may sleep make way."""
         self.settled.clear()
         self.phase, self._must_start = "down", True
-        self._retry_at = self._retry_awaited_at = -inf
+        self._backoff = Backoff()
 
     def start(self, devices: Sequence[str], *, beside_sleepers: bool) -> None:
         self.phase, self.devices, self._beside_sleepers = "starting", devices, beside_sleepers
@@ -137,8 +137,8 @@ class EngineSupervisor:
         if self.status.state == "failed" and not self._awaited_since:
             return
         if self._awaited_since or self.placement.idle_seconds is None:
-            detail = f"Waiting for {' and '.join(blocked_by) or 'another model'} to make room."
-            self._report(EngineStatus(detail=detail))
+            detail = f"Waiting for {' and '.join(blocked_by)} to make room."
+            self._report(EngineStatus(detail=detail if blocked_by else "Waiting for a device."))
         else:
             self._report_asleep()
 
@@ -177,7 +177,7 @@ class EngineSupervisor:
 
     def _report_asleep(self) -> None:
         detail = "The next request wakes it."
-        self._report(EngineStatus(state="asleep", detail=detail, max_model_len=self._window))
+        self._report(EngineStatus(state="asleep", detail=detail, max_model_len=self._max_model_len))
 
     async def _run(self) -> None:
         try:
@@ -186,9 +186,12 @@ class EngineSupervisor:
                 self._note_crash(code)
         except (CannotStart, OSError) as error:
             self._note_status(EngineStatus(state="failed", detail=str(error)))
+        except Exception:
+            log.exception("The worker failed to run %s.", self.placement.name)
+            self._note_status(EngineStatus(state="failed", detail="The worker's log says why."))
         finally:
             if self._is_going_to_sleep:
-                self._failures = 0
+                self._backoff = Backoff()
                 self._report_asleep()
             if self._is_going_to_sleep or self.phase != "stopping":
                 self.phase, self._down_at, self._is_going_to_sleep = "down", time.monotonic(), False
@@ -206,8 +209,9 @@ class EngineSupervisor:
     def _note_status(self, status: EngineStatus) -> None:
         now = time.monotonic()
         if status.state == "ready" and self.phase == "starting":
-            self.phase, self._ready_at, self._window = "ready", now, status.max_model_len
-            self.cannot_start, self._load_seconds = False, now - self._started_at
+            self.phase, self.cannot_start = "ready", False
+            self._ready_at, self._load_seconds = now, now - self._started_at
+            self._max_model_len = status.max_model_len
         elif status.state == "failed":
             lacks_memory = _LACK_OF_MEMORY.search(status.detail)
             if lacks_memory and self._beside_sleepers and not self._needs_all_room:
@@ -215,18 +219,14 @@ class EngineSupervisor:
                 self.log_tail.note(f"{status.detail} Trying again once other models sleep.")
                 return
             self.cannot_start = True
-            self._failures += 1
-            pause = _RETRY_AWAITED_SECONDS * 2 ** min(self._failures - 1, 8)
-            self._retry_at = now + _RETRY_FAILED_SECONDS
-            self._retry_awaited_at = min(now + pause, self._retry_at)
+            self._backoff = self._backoff.after_refusal(now)
         self._report(status)
 
     def _note_crash(self, code: int) -> None:
         """An engine that exits unasked is started again, sooner than one that refuses to start."""
         now, was_ready = time.monotonic(), self.phase != "starting"
         self._crashes += 1
-        self._failures = self._failures + 1 if now - self._started_at < _STABLE_SECONDS else 1
-        self._retry_at = self._retry_awaited_at = now + restart_delay(self._failures)
+        self._backoff = self._backoff.after_crash(now, now - self._started_at)
         self.cannot_start, self._must_start = not was_ready, was_ready
         detail = f"Engine {self.placement.name} {describe_exit(code)}."
         log.warning("%s Starting it again.", detail, extra={"engine": self.placement.name})

@@ -195,6 +195,7 @@ def placements(deployment: models.Deployment) -> list[wire.Placement]:
             role=deployment.role(replica),
             idle_seconds=deployment.idle_seconds,
             needed_bytes=deployment.needed_bytes,
+            is_being_sized=not deployment.resolved,
             deployment_uid=deployment.uid,
         )
         for replica, worker in enumerate(deployment.placed_on)

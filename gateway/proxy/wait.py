@@ -28,6 +28,7 @@ class Wait:
     _ticket: Ticket | None = None
     _outcome: asyncio.Future[Route | None] | None = None  # while it waits
     seconds = 0.0
+    _wake_seconds = 0.0  # of `seconds`
 
     def __init__(self, state: GatewayState, router: Router, request: ParsedRequest) -> None:
         self._state = state
@@ -48,13 +49,16 @@ class Wait:
         """Waits if a rule before `route`'s leads to a sleeping model. Returns whether it did."""
         rule = self.wake.rule_to_await(rules, route, self.seconds)
         if rule is None:
+            self._state.counters.overflows += bool(route) and self.wake.has_overflowed
             return False
         self.close()
         began = time.monotonic()
         try:
             await self.wake.wait(rule, self.seconds)
         finally:
-            self.seconds += time.monotonic() - began
+            waited = time.monotonic() - began
+            self.seconds += waited
+            self._wake_seconds += waited
         return True
 
     async def until_admitted(
@@ -123,7 +127,7 @@ class Wait:
         size, key = sum(map(len, request.fields.values())), request.head.key.id
         queues.queued_bytes.take(key, size, queue.retry_after(ticket))
         ticket.has_cache = 2 * route.held_tokens > request.prompt.tokens
-        ticket.excluded = self._excluded()
+        ticket.excluded, ticket.wake_seconds = self._excluded(), self._wake_seconds
         event = structs.replace(
             event, has_cache=ticket.has_cache, excluded=ticket.excluded, waited_seconds=self.seconds
         )

@@ -22,6 +22,7 @@ class Wake:
 
     destination = ""  # the last that it waited for, or found failed
     has_failed = False  # one of them could not start
+    has_overflowed = False  # the last `rule_to_await` passed over one that is waking
     _held: Held | None = None
 
     def __init__(self, state: GatewayState, request: ParsedRequest) -> None:
@@ -38,7 +39,7 @@ class Wake:
         sleeping, request = self._state.sleeping, self._request
         if request.only_endpoint or not sleeping.may_sleep:
             return None
-        last_resort = None
+        last_resort, self.has_overflowed = None, False
         for rule in rules[: rules.index(route.rule)] if route else rules:
             state = sleeping.state(rule.destination)
             if state == "awake":
@@ -50,6 +51,7 @@ class Wake:
                 self.destination, self.has_failed = rule.destination, True
             else:
                 last_resort = last_resort or rule
+                self.has_overflowed |= state == "wakes"
         return None if route else last_resort
 
     async def wait(self, rule: Rule, waited: float) -> None:

@@ -57,13 +57,13 @@ class DestinationQueue(Scheduler):
         return min(MAX_RETRY_AFTER, 1 + int(self.expected_wait(ticket)))
 
     def status(self, name: str, now: float, held: Collection[Held]) -> QueueStatus:
-        """`held` are the requests that wait for the destination to wake."""
-        waiting = [(each.flow.priority, each.arrived_at) for each in self.waiters]
-        waiting += [(each.priority, each.arrived_at) for each in held]
+        """`held` wait for the destination to wake. That wait is no overload, and is not timed."""
+        priorities = [each.flow.priority for each in self.waiters]
+        waits = (now - each.arrived_at - each.wake_seconds for each in self.waiters)
         return QueueStatus(
             destination=name,
-            waiting=dict(Counter(priority for priority, _ in waiting)),
-            longest_wait_seconds=max((now - since for _, since in waiting), default=0.0),
+            waiting=dict(Counter(priorities + [each.priority for each in held])),
+            longest_wait_seconds=max(waits, default=0.0),
         )
 
     def loads(self, now: float) -> dict[str, EndpointLoad]:

@@ -25,6 +25,7 @@ class Ticket(Turn, eq=False, gc=False, kw_only=True):
     gateway: str
     destination: str
     seems_too_long: bool = False  # for its model's window
+    wake_seconds: float = 0.0  # the part of its wait in which its model was waking
 
     @classmethod
     def of(cls, event: RequestEvent, now: float, counts_room: bool) -> Self:

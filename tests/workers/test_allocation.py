@@ -91,3 +91,10 @@ def test_an_idle_model_makes_way_before_a_busy_one():
 def test_a_replica_of_several_gpus_takes_no_mig_slice():
     devices = [gpu(0, mig=True), gpu(1), gpu(2)]
     assert plan([asked("a", 10, device_count=2)], devices).start == {"a": ["cuda:1", "cuda:2"]}
+
+
+def test_a_new_replica_waits_for_its_size_only_where_that_matters():
+    new = asked("a", 0, awaits_size=True)
+    assert plan([new], [gpu()]).start
+    assert not plan([new], [gpu(0), gpu(1)]).start
+    assert not plan([running("b", 10), new], [gpu()]).sleep

@@ -69,7 +69,8 @@ async def test_an_idle_model_sleeps_and_a_request_waits_for_it_with_keep_alives(
     async with rig.open({"model": "a", "messages": [user("Hi")], "stream": True}) as reply:
         assert (await reply.content.readline()).startswith(b":")
         await worker.reach("loading")
-        assert queued(rig) == 1
+        [queue] = rig.state.heartbeat().queues
+        assert (queue.waiting, queue.longest_wait_seconds) == ({"normal": 1}, 0)  # for no alert
         (tmp_path / "hold").unlink()
         assert (await reply.read()).rstrip().endswith(b"[DONE]")
     [record] = await rig.usage(1)
@@ -118,7 +119,7 @@ async def test_requests_that_race_with_falling_asleep_are_served(worker):
 
 
 async def test_a_wake_that_fails_is_an_error_until_the_cause_is_gone(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.supervisor._RETRY_AWAITED_SECONDS", 2.0)
+    monkeypatch.setattr("workers.process.backoff.RETRY_ON_REQUEST_SECONDS", 2.0)
     await asleep(worker)
     (tmp_path / "broken").touch()
     answer = await worker.rig.chat(model="a")
@@ -144,6 +145,7 @@ async def test_a_request_that_overflows_still_wakes_the_model(worker, tmp_path):
     fallback = await worker.rig.add_engine()
     await asleep(worker, fallback=fallback, overflow=0)
     assert (await worker.rig.chat(model="a")).endpoint == fallback.url
+    assert worker.rig.state.counters.overflows == 1
     await eventually(lambda: len(starts(tmp_path)) == 2, 60)
 
 
