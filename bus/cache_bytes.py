@@ -69,8 +69,14 @@ class CacheSize:
             return min(length, window + in_flight) if window else length
 
         kv = sum(padded(each.count) * held(each) * self._layer_bytes(each) for each in attention)
-        # With prefix caching, a request holds its running state and the last checkpoint.
-        return kv + (2 * self._state_bytes() * padded(state.count) / state.count if state else 0)
+        # With prefix caching, a request holds its running state and two checkpoints.
+        return kv + (3 * padded(state.count) * self._vllm_state_page(state.count) if state else 0)
+
+    def _vllm_state_page(self, layers: int) -> float:
+        """One layer's state is padded to whole blocks of one attention layer."""
+        token = max(map(self._layer_bytes, self.facts.attention), default=1)
+        block = token * (128 if self.on_cpu else 16)
+        return ceil(self._state_bytes() / layers / block) * block
 
     def _sglang(self, tokens: int) -> float:
         """By its defaults of `--swa-full-tokens-ratio` and `--mamba-full-memory-ratio`."""

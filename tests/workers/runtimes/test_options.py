@@ -109,7 +109,7 @@ def test_a_hybrids_cache_is_given_to_vllm_in_bytes():
     hybrid = structs.replace(LLAMA_8B, state=state, max_model_len=1000)
     arguments = command("vllm", hybrid, kv_tokens=4000).arguments
     assert "--num-gpu-blocks-override" not in arguments
-    request_bytes = 1000 * 2**17 + 2 * 32 * 1000 * 2
+    request_bytes = 1000 * 2**17 + 3 * 32 * 2**16  # each state fills one block
     assert value_of("--kv-cache-memory-bytes", arguments) == str(4 * request_bytes)
 
 
