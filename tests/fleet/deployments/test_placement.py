@@ -22,7 +22,8 @@ def worker(name, *sizes, other=0, mig=False, state=None):
 
 
 def needing(size, **fields):
-    return Deployment(destination=Destination(name="d"), resolved={"needed_bytes": size}, **fields)
+    resolved = {"fits": True, "runtime": "ace", "needed_bytes": size}
+    return Deployment(destination=Destination(name="d"), resolved=resolved, **fields)
 
 
 def test_a_free_gpu_that_is_too_small_or_held_by_others_is_passed_over():
