@@ -23,7 +23,7 @@ test-clients: .venv/installed-dev
 
 # Against real servers: `make test-engines VLLM=path/to/vllm LLAMA_SERVER=path/to/llama-server`.
 test-engines: .venv/installed-dev
-	@test -n "$(VLLM)$(LLAMA_SERVER)" || { echo "Set VLLM or LLAMA_SERVER to an executable." >&2; exit 1; }
+	@test -n "$(VLLM)$(LLAMA_SERVER)$(SGLANG_SOURCE)" || { echo "Set VLLM, LLAMA_SERVER or SGLANG_SOURCE." >&2; exit 1; }
 	$(BIN)/pytest tests/real_engines $(ARGS)
 
 lint: .venv/installed-dev

@@ -76,6 +76,7 @@ class Destination(Struct, frozen=True, kw_only=True):
     endpoints: tuple[str, ...] = ()
     hosted: bool = False  # its endpoints are the engines of the deployment of the same name
     may_sleep: bool = False  # that deployment has `idle_seconds`
+    task: Task = "generate"  # of a deployment's model. Any other destination is sent every route
     engine: str = "auto"
     encrypted_api_key: str = ""
     encrypted_headers: str = ""  # JSON: values by name

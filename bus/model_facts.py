@@ -42,6 +42,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     has_fp8_kv: bool = False  # the checkpoint asks for an FP8 cache
     has_draft_layers: bool = False  # for multi-token prediction
     reads_media: bool = False
+    has_token_types: bool = False  # a GGUF that tells the two texts of a pair apart by them
     has_own_code: bool = False
     has_template: bool = False
     template_has_tools: bool = False

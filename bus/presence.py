@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from bus.catalog import Priority
+from bus.catalog import Priority, Task
 
 CPU = "cpu"  # the name of the one device of a worker that offers no GPU
 
@@ -136,6 +136,7 @@ class EndpointStatus(Struct, frozen=True, kw_only=True):
     problem: str = ""  # if not healthy: `unreachable`, `unauthorized`, `stalled` or `ejected`
     detail: str = ""  # why it is not healthy, or that it is busy
     engine: str = ""  # as configured or detected
+    task: Task = "generate"
     in_flight: int = 0
     configured_url: str = ""  # the destination's entry; a host name may stand for several `url`s
     draining: bool = False

@@ -45,6 +45,10 @@ def write_gguf(folder: Path, path: Path, gguf_type: str = "F32") -> Path:
         theirs = names.get_name(name, try_suffixes=(".weight",))
         assert theirs, f"llama.cpp has no name for {name}"
         writer.add_tensor(theirs, gguf.quantize(weights, kind), raw_dtype=kind)
+    return finish_file(writer, path)
+
+
+def finish_file(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -54,7 +54,6 @@ def publish() -> bool:
 
 
 def build_catalog(version: str = "") -> wire.Catalog:
-    destinations = models.Destination.objects.select_related("deployment")
     deployments = models.Deployment.objects.select_related("destination")
     return wire.Catalog(
         version=version,
@@ -63,7 +62,7 @@ def build_catalog(version: str = "") -> wire.Catalog:
         aliases=tuple(models.ModelAlias.objects.order_by("id").values_list("name", flat=True)),
         prices={alias.name: _prices(alias) for alias in models.ModelAlias.priced()},
         rules=catalog_rules(),
-        destinations=tuple(map(_destination, destinations.order_by("id"))),
+        destinations=catalog_destinations(),
         draining=tuple(models.Drain.objects.order_by("id").values_list("url", flat=True)),
         placements=tuple(p for each in deployments.order_by("id") for p in placements(each)),
         hash_end_users=models.UsageSettings.current().hash_end_users,
@@ -73,6 +72,11 @@ def build_catalog(version: str = "") -> wire.Catalog:
 
 def token_digests() -> tuple[str, ...]:
     return tuple(models.ApiToken.usable().order_by("id").values_list("digest", flat=True))
+
+
+def catalog_destinations() -> tuple[wire.Destination, ...]:
+    stored = models.Destination.objects.select_related("deployment")
+    return tuple(map(_destination, stored.order_by("id")))
 
 
 def catalog_rules() -> tuple[wire.Rule, ...]:
@@ -162,6 +166,7 @@ def _destination(destination: models.Destination) -> wire.Destination:
         endpoints=tuple(destination.endpoints),
         hosted=destination.hosted,
         may_sleep=destination.hosted and destination.deployment.idle_seconds is not None,
+        task=cast(wire.Task, destination.deployment.task) if destination.hosted else "generate",
         engine=destination.engine,
         encrypted_api_key=destination.encrypted_api_key,
         encrypted_headers=destination.encrypted_headers,

@@ -5,15 +5,16 @@ from collections.abc import Hashable, Iterable
 from django.db.models import Q
 
 from bus.catalog import Catalog, DevKey
-from fleet.catalog.publish import catalog_keys, catalog_rules, catalog_tenants
+from fleet.catalog.publish import catalog_destinations, catalog_keys, catalog_rules, catalog_tenants
 from fleet.models import RoutingRule, Tenant
 from fleet.models.keys import EVERY_KEY
 from gateway.routing.rules import RoutingTable
 
 
 def routing_table() -> RoutingTable:
-    """The stored rules and tenants. The keys, which may be many, are left out."""
-    return RoutingTable(Catalog(rules=catalog_rules(), tenants=catalog_tenants()))
+    """The stored rules, tenants and destinations. The keys, which may be many, are left out."""
+    rules, tenants, destinations = catalog_rules(), catalog_tenants(), catalog_destinations()
+    return RoutingTable(Catalog(rules=rules, tenants=tenants, destinations=destinations))
 
 
 def keys_that_reach(alias: str, keys: Q = EVERY_KEY) -> list[DevKey]:

@@ -173,8 +173,17 @@ def _model_notes(facts: ModelFacts, choice: Choice) -> Iterator[str]:
         yield "On a CPU, an FP8 cache makes the ACE engine slower, and its weights larger."
     if facts.reads_media and runtime == ACE:
         yield "The ACE engine serves only this model's text."
-    if options.get("task") != "generate":
-        return
+    if facts.has_token_types and runtime == "llamacpp" and options.get("task") == "rerank":
+        yield (
+            "llama.cpp ignores the token types by which this model tells a document from the "
+            "query, so it ranks poorly. Deploy the original checkpoint on vLLM."
+        )
+    if options.get("task") == "generate":
+        yield from _chat_notes(facts, choice)
+
+
+def _chat_notes(facts: ModelFacts, choice: Choice) -> Iterator[str]:
+    options, runtime = choice.options, choice.runtime
     if not facts.has_template and not facts.tool_parser:
         yield "It has no chat template, so it serves completions but no chat."
     elif facts.has_template and not facts.template_has_tools:

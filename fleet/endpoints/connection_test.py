@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gateway.dialects import Cloud, Dialect
-from gateway.dialects.dialect import CHAT
+from gateway.dialects.dialect import CHAT, EMBEDDINGS, RERANK
+from gateway.endpoints.canary import BODIES
 from gateway.endpoints.discovery import Address
 from gateway.endpoints.identify import NO_SUCH_PAGE, Identity, identify
 from gateway.upstream import Transport, UpstreamError
@@ -20,6 +21,8 @@ MAX_BYTES = 4 << 20
 
 _PROMPT_WORDS = 300  # a token each, and more than two of vLLM's usual largest blocks
 _CACHING_OFF = re.compile(rb'^vllm:cache_config_info\{.*\benable_prefix_caching="False"', re.M)
+_NO_CACHE = re.compile(rb'^vllm:cache_config_info\{.*\bnum_gpu_blocks="1"', re.M)  # an encoder's
+_ENCODER = "It serves embeddings or rerank, and no chat, so there is no reuse to check."
 _CLOUD_UNTRIED = (
     "No prompt was sent, since that costs money. The first request will show whether the key "
     "may use the model."
@@ -57,7 +60,7 @@ async def examine(address: Address) -> Finding:
         if dialect.pool_path:
             await _read_settings(transport, dialect.pool_path, finding)
         if dialect.reports_reuse_in and not finding.missing_flags:
-            await _try_reuse(transport, f"{found.api_paths[0]}/{CHAT}", dialect, finding)
+            await _try_reuse(transport, found.api_paths[0], dialect, finding)
     except UpstreamError as error:
         if finding.connected:
             finding.advice.append(f"Reuse could not be checked: {error}.")
@@ -98,22 +101,25 @@ async def _read_settings(transport: Transport, path: str, finding: Finding) -> N
     finding.kv_capacity_tokens = pool.capacity_tokens
     windows = (finding.max_model_len, pool.max_input_tokens)
     finding.max_model_len = min(filter(None, windows), default=None)
-    if _CACHING_OFF.search(page):
+    if _CACHING_OFF.search(page) and not _NO_CACHE.search(page):
         finding.reuses_prefix = False
         finding.missing_flags.append("--enable-prefix-caching")
         finding.advice.append("Its prefix cache is off. Start it with --enable-prefix-caching.")
 
 
-async def _try_reuse(transport: Transport, path: str, dialect: Dialect, finding: Finding) -> None:
+async def _try_reuse(transport: Transport, root: str, dialect: Dialect, finding: Finding) -> None:
     """Sends one new prompt twice: some engines leave out a count of zero."""
     words = min(_PROMPT_WORDS, (finding.max_model_len or 2 * _PROMPT_WORDS) // 2)
     message = {"role": "user", "content": secrets.token_hex(4) + " ping" * words}
     request = {"model": finding.models[0], "messages": [message], "max_tokens": 1}
     counts = TokenCounts()
     for _ in range(2):
-        status, body = await _fetch(transport, path, request)
+        status, body = await _fetch(transport, f"{root}/{CHAT}", request)
         if status in (401, 403):  # llama.cpp lists its models to anyone
             finding.connected, finding.detail = False, _REFUSALS[401, 403]
+        elif status != 200 and await _is_encoder(transport, root, finding.models[0]):
+            finding.advice.append(_ENCODER)
+            return
         if status != 200:
             raise UpstreamError(f"it answered a chat request with status {status}")
         counts = reported_in(body).counts()
@@ -126,6 +132,14 @@ async def _try_reuse(transport: Transport, path: str, dialect: Dialect, finding:
         finding.advice.append(f"It reports no cached tokens. Start {dialect.title} with {flag}.")
     else:
         finding.advice.append("It reports no cached tokens, so its hit rate will be unknown.")
+
+
+async def _is_encoder(transport: Transport, root: str, model: str) -> bool:
+    for route in (EMBEDDINGS, RERANK):
+        status, _ = await _fetch(transport, f"{root}/{route}", {"model": model, **BODIES[route]})
+        if status == 200:
+            return True
+    return False
 
 
 async def _fetch(transport: Transport, path: str, request: object = None) -> tuple[int, bytes]:

@@ -138,6 +138,7 @@ class Observer:
         reported = [e for e in engines if e.runtime == ACE or e.status.kv_events_id]
         hosted = {engine.status.url: engine.deployment for engine in reported}
         checks = [check for check in presence.checks() if check.engine != ACE]
+        checks = [check for check in checks if check.task == "generate"]  # an encoder has no cache
         outside = {check.url: check.destination for check in checks if check.url not in hosted}
         now = time.monotonic()
         self._seen_at |= dict.fromkeys(hosted | outside, now)

@@ -86,6 +86,12 @@ class Deployment(models.Model):
         return dict(self.resolved["options"]) if is_chosen else self.given_options
 
     @property
+    def task(self) -> str:
+        """As given, or as found from its model."""
+        found = self.resolved.get("options", {})
+        return str(self.options.get("task") or found.get("task") or "generate")
+
+    @property
     def gpus(self) -> int:
         """How many devices each replica spans."""
         return self.resolved_options.get("gpus") or 1

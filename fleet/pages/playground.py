@@ -21,9 +21,11 @@ from gateway.routing.rules import RoutingTable
 
 def index(request: HttpRequest) -> HttpResponse:
     published = build_catalog()
-    routed = sorted({rule.model_alias for rule in published.rules}, key=lambda a: ("*" in a, a))
+    table = RoutingTable(published)
+    chats = {rule.model_alias for rule in published.rules if table.task_of([rule]) == "generate"}
+    routed = sorted(chats, key=lambda alias: ("*" in alias, alias))
     first_key = published.keys[0] if published.keys else None
-    its_own = RoutingTable(published).aliases(first_key) if first_key else {}
+    its_own = table.aliases(first_key) if first_key else {}
     context = {
         "section": "playground",
         "keys": _key_options(published.keys),

@@ -2,12 +2,23 @@
 
 import json
 import shlex
+from collections.abc import Callable
+from functools import partial
 from textwrap import dedent
 from typing import NamedTuple
+
+from bus.catalog import Task
+from gateway.dialects.dialect import ROUTES
 
 MAX_REPLY_TOKENS = 32_000
 
 _MESSAGES = [{"role": "user", "content": "Hello"}]
+_TEXTS = ["The ferry leaves at nine.", "The museum is closed on Mondays."]
+_BODIES: dict[Task, dict[str, object]] = {
+    "generate": {"messages": _MESSAGES},
+    "embed": {"input": _TEXTS},
+    "rerank": {"query": "When does the boat go?", "documents": _TEXTS},
+}
 _CLAUDE_MODELS = ("OPUS", "SONNET", "HAIKU", "FABLE")
 
 
@@ -27,10 +38,10 @@ class Connection(NamedTuple):
         return min(MAX_REPLY_TOKENS, self.window // 4)
 
 
-def curl(to: Connection) -> str:
-    body = json.dumps({"model": to.model, "messages": _MESSAGES})
+def curl(to: Connection, task: Task = "generate") -> str:
+    body = json.dumps({"model": to.model, **_BODIES[task]})
     return dedent(f"""\
-        curl {shlex.quote(to.base_url + "/chat/completions")} \\
+        curl {shlex.quote(f"{to.base_url}/{ROUTES[task][0]}")} \\
           -H "Authorization: Bearer {to.secret}" \\
           -H "Content-Type: application/json" \\
           -d {shlex.quote(body)}""")
@@ -49,6 +60,21 @@ def openai_client(to: Connection) -> str:
             messages={json.dumps(_MESSAGES)},
         )
         print(reply.choices[0].message.content)""")
+
+
+def openai_embeddings(to: Connection) -> str:
+    return dedent(f"""\
+        from openai import OpenAI
+
+        client = OpenAI(
+            base_url={_quoted(to.base_url)},
+            api_key={_quoted(to.secret)},
+        )
+        reply = client.embeddings.create(
+            model={_quoted(to.model)},
+            input={json.dumps(_TEXTS)},
+        )
+        print(reply.data[0].embedding)""")
 
 
 def anthropic_client(to: Connection) -> str:
@@ -156,6 +182,13 @@ RECIPES = {
     "opencode, in ~/.config/opencode/opencode.json": opencode,
     "Cline, in its settings": cline,
     "Open WebUI, at its first start": open_webui,
+}
+ENCODER_RECIPES: dict[Task, dict[str, Callable[[Connection], str]]] = {
+    "embed": {
+        "Embeddings, with curl": partial(curl, task="embed"),
+        "Embeddings, with the OpenAI client": openai_embeddings,
+    },
+    "rerank": {"Rerank, with curl": partial(curl, task="rerank")},
 }
 
 

@@ -12,7 +12,7 @@ from fleet.catalog.routes import routing_table
 from fleet.endpoints.status import Presence
 from fleet.models import DevKey
 from fleet.pages import recipes
-from fleet.pages.recipes import RECIPES, Connection
+from fleet.pages.recipes import ENCODER_RECIPES, RECIPES, Connection
 from gateway.errors import ApiError
 from gateway.routing.rules import RoutingTable
 
@@ -22,27 +22,38 @@ PLACEHOLDER_MODEL = "YOUR_MODEL"
 
 
 def curl_snippet(request: HttpRequest, alias: str | None = None) -> str:
-    """A request for this alias, or else for the oldest that every key has."""
-    shared = (rule for rule in catalog_rules() if not (rule.dev_key or rule.tenant))
-    alias = alias or next((rule.model_alias for rule in shared), PLACEHOLDER_MODEL)
-    return recipes.curl(Connection(_root(request), "$ACE_KEY", _example(alias), ASSUMED_WINDOW))
+    """A request for this alias, or else for the oldest chat model that every key has."""
+    rules, table = catalog_rules(), routing_table()
+    shared = (rule for rule in rules if not (rule.dev_key or rule.tenant))
+    chats = (rule.model_alias for rule in shared if table.task_of([rule]) == "generate")
+    alias = alias or next(chats, PLACEHOLDER_MODEL)
+    connection = Connection(_root(request), "$ACE_KEY", _example(alias), ASSUMED_WINDOW)
+    return recipes.curl(connection, table.task_of(it for it in rules if it.model_alias == alias))
 
 
 def key_snippets(request: HttpRequest, key: DevKey) -> dict[str, Any]:
     """A template's `snippets` by caption, and the `connection` that they make."""
-    root, secret = _root(request), key.secret or PLACEHOLDER_KEY
-    aliases = _aliases(routing_table(), catalog_key(key))
-    alias, model, window = "", PLACEHOLDER_MODEL, None
-    if aliases:
-        alias = min(aliases, key=lambda name: ("*" in name, min(rule.id for rule in aliases[name])))
-        alias = request.GET["model"] if request.GET.get("model") in aliases else alias
-        model, window = _example(alias), _window(aliases[alias])
+    root, secret, table = _root(request), key.secret or PLACEHOLDER_KEY, routing_table()
+    aliases = _aliases(table, catalog_key(key))
+    by_age = sorted(aliases, key=lambda name: ("*" in name, min(it.id for it in aliases[name])))
+    asked = [name for name in by_age if name == request.GET.get("model")]
+    chosen = {table.task_of(aliases[name]): name for name in (*reversed(by_age), *asked)}
+    chat = chosen.get("generate")
+    window = _window(aliases[chat]) if chat else None
+    model = _example(chat or PLACEHOLDER_MODEL)
     connection = Connection(root, secret, model, window or ASSUMED_WINDOW)
+    snippets = {}
+    if chat or not aliases:
+        snippets = {caption: recipe(connection) for caption, recipe in RECIPES.items()}
+    for task in sorted(chosen.keys() & ENCODER_RECIPES):
+        encoder = connection._replace(model=_example(chosen[task]))
+        snippets |= {caption: recipe(encoder) for caption, recipe in ENCODER_RECIPES[task].items()}
     return {
-        "snippets": {caption: recipe(connection) for caption, recipe in RECIPES.items()},
+        "snippets": snippets,
         "connection": connection,
         "models": list(aliases),
-        "alias": alias,
+        "alias": next(iter(asked), chat),
+        "has_chat_model": bool(chat),
         "window_is_known": window is not None,
     }
 

@@ -50,10 +50,14 @@ class SamplesSerializer(Strict):
             raise serializers.ValidationError({"dev_key": "Create a dev key first."})
         routing_table = RoutingTable(published)
         for key in _best_first(chosen):
-            aliases = (alias.replace("*", "sample") for alias in routing_table.aliases(key))
+            aliases = (
+                alias.replace("*", "sample")
+                for alias, rules in routing_table.aliases(key).items()
+                if routing_table.task_of(rules) == "generate"
+            )
             if model := attrs.get("model") or next(aliases, None):
                 return {"key": key, "model": model}
-        problem = "No alias is routed for this key. Add a backend, or deploy a model."
+        problem = "No chat model is routed for this key. Add a backend, or deploy a model."
         raise serializers.ValidationError({"model": problem})
 
 

@@ -5,12 +5,20 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw
 
-from bus.catalog import Skills
+from bus.catalog import Skills, Task
 
 CHAT = "chat/completions"
 COMPLETIONS = "completions"
 EMBEDDINGS = "embeddings"
 RERANK = "rerank"
+
+# What a model may be sent, its own route first. vLLM also reranks with an embedding model.
+# llama.cpp would answer the other routes with an error 500, or with a vector that means nothing.
+ROUTES: Mapping[Task, tuple[str, ...]] = {
+    "generate": (CHAT, COMPLETIONS, EMBEDDINGS, RERANK),
+    "embed": (EMBEDDINGS, RERANK),
+    "rerank": (RERANK,),
+}
 
 CACHED_TOKENS = "usage.prompt_tokens_details.cached_tokens"  # where OpenAI reports reuse
 

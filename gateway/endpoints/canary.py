@@ -1,6 +1,6 @@
 """Asks an endpoint for one token, to learn whether it still serves."""
 
-from gateway.dialects.dialect import CHAT, COMPLETIONS, EMBEDDINGS, RERANK
+from gateway.dialects.dialect import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, ROUTES
 from gateway.endpoints.endpoint import Endpoint, Target
 from gateway.upstream import UpstreamError, UpstreamTimeout
 from gateway.upstream.errors import REFUSED_KEY, is_engines_fault, refusal
@@ -10,7 +10,7 @@ CANARY_SECONDS = 5.0
 MAX_REPLY_BYTES = 1 << 20
 
 _ONE_TOKEN = {"max_tokens": 1, "stream": True}
-_BODIES: dict[str, dict[str, object]] = {
+BODIES: dict[str, dict[str, object]] = {
     CHAT: {"messages": [{"role": "user", "content": "ping"}], **_ONE_TOKEN},
     COMPLETIONS: {"prompt": "ping", **_ONE_TOKEN},
     EMBEDDINGS: {"input": "ping"},
@@ -42,8 +42,8 @@ async def send_canary(endpoint: Endpoint) -> None:
 
 async def _serves_another(endpoint: Endpoint, failed: Target) -> bool:
     """The failure may be a client's, who sent chat to an encoder or named a broken model."""
-    served = endpoint.last_served
-    for target in [served] if served else [Target(failed.model, route) for route in _BODIES]:
+    served, routes = endpoint.last_served, ROUTES[endpoint.address.task]
+    for target in [served] if served else [Target(failed.model, route) for route in routes]:
         try:
             if target != failed and (await _ask(endpoint, target))[0] == 200:
                 return True
@@ -54,7 +54,7 @@ async def _serves_another(endpoint: Endpoint, failed: Target) -> bool:
 
 async def _ask(endpoint: Endpoint, target: Target) -> tuple[int, bytes]:
     """The status and the body. An error event in a stream gives its own."""
-    request = {"model": target.model, **_BODIES[target.route]}
+    request = {"model": target.model, **BODIES[target.route]}
     path = f"{endpoint.api_paths[0]}/{target.route}"
     status, body = await endpoint.transport.fetch(
         path, request, seconds=CANARY_SECONDS, limit=MAX_REPLY_BYTES

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct, structs
 
-from bus.catalog import Catalog, Destination
+from bus.catalog import Catalog, Destination, Task
 from bus.presence import EngineStatus, HostedEngine, WorkerHeartbeat
 from bus.secret import Secret, SecretError
 from gateway.dialects import DIALECTS, GENERIC, Cloud
@@ -37,6 +37,7 @@ class Address(Struct, frozen=True, kw_only=True):
     capacity_tokens: int | None = None
     boot_id: str = ""  # of a hosted ACE engine
     replica: str = ""  # the name of a hosted engine
+    task: Task = "generate"
 
     def transport(self) -> Transport:
         credential, headers, cloud = self.credential, {}, DIALECTS.get(self.engine)
@@ -64,7 +65,7 @@ def addresses(
     for destination in catalog.destinations:
         for engine in serving if destination.hosted else ():
             if engine.deployment == destination.name:
-                yield _hosted(engine, secret)
+                yield _hosted(engine, destination.task, secret)
         for address in _configured(destination, secret):
             for url in resolved.get(address.url) or (address.url,):
                 yield structs.replace(address, url=url)
@@ -116,7 +117,7 @@ def _serves(engine: HostedEngine) -> bool:
     return status.state == "ready" or (status.state == "stopping" and bool(status.boot_id))
 
 
-def _hosted(engine: HostedEngine, secret: Secret) -> Address:
+def _hosted(engine: HostedEngine, task: Task, secret: Secret) -> Address:
     is_ace = engine.runtime == "ace"
     return Address(
         url=engine.status.url,
@@ -126,6 +127,7 @@ def _hosted(engine: HostedEngine, secret: Secret) -> Address:
         credential=secret.engine_token if is_ace else secret.program_key(engine.deployment),
         boot_id=engine.status.boot_id,
         replica=engine.name,
+        task=task,
     )
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from bus.catalog import Role
 from bus.presence import EndpointStatus
 from gateway.dialects import DIALECTS, GENERIC, Cloud, Dialect
-from gateway.dialects.dialect import CHAT
+from gateway.dialects.dialect import ROUTES
 from gateway.endpoints.discovery import Address
 from gateway.endpoints.health import Health, State
 from gateway.upstream.token_counts import TokenCounts
@@ -75,7 +75,7 @@ class Endpoint:
         # The `running` of the endpoints at this URL that it replaced, as after a rename.
         self.running_before: list[set[RunningRequest]] = []
         self.attempts = 0
-        self.last_sent = Target("", CHAT)
+        self.last_sent = Target("", ROUTES[address.task][0])
         self.last_served: Target | None = None
         self.reports_reuse = False
         self.reply_tokens = 128.0  # a running mean
@@ -169,6 +169,7 @@ class Endpoint:
             problem="" if self.health.up else self.health.state.value,
             detail=self.health.detail,
             engine=self.dialect.name,
+            task=self.address.task,
             in_flight=len(self.running) + sum(map(len, self.running_before)),
             configured_url=self.address.configured_url,
             draining=self.draining,

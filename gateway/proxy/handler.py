@@ -84,6 +84,7 @@ class RequestHandler:
         if budgeted := [each for each in self._holders if each.budget is not None]:
             is_priced = rules[0].model_alias in routing_table.prices
             await self._state.budgets.check(budgeted, self._head.arrived_at, is_priced=is_priced)
+        rules = routing_table.serving(rules, request.api.route, request.model)
         rules = routing_table.allowing(rules, steering_fields(request.fields))
         if request.prompt.media_references:
             request, rules = await with_allowed_media(request, rules, self._state.secret)

@@ -1,12 +1,14 @@
 """The catalog, arranged to look up a credential's key and the rules for a model name."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import product
 from math import inf, log
 
-from bus.catalog import Catalog, Destination, DevKey, Rule, Tenant
+from bus.catalog import Catalog, Destination, DevKey, Rule, Task, Tenant
 from bus.secret import credential_digest
+from gateway.dialects.dialect import ROUTES
 from gateway.errors import ApiError, BadRequest
 
 _MODELS_IN_AN_ERROR = 50
@@ -72,6 +74,21 @@ class RoutingTable:
                     name,
                 )
         return rules
+
+    def serving(self, rules: list[Rule], route: str, model: str) -> list[Rule]:
+        """The rules whose models can answer on this route."""
+        able = [rule for rule in rules if route in ROUTES[self.destination(rule.destination).task]]
+        if not able:
+            task = self.task_of(rules)
+            kind = "an embedding" if task == "embed" else "a rerank"
+            message = f"`{model}` is {kind} model. Call it at /v1/{ROUTES[task][0]}."
+            raise BadRequest(message, "model")
+        return able
+
+    def task_of(self, rules: Iterable[Rule]) -> Task:
+        """What an alias with these rules is for. It generates if any of them can."""
+        tasks = {self.destination(rule.destination).task for rule in rules}
+        return next((task for task in ROUTES if task in tasks), "generate")
 
     def destination(self, name: str) -> Destination:
         return self.destinations.get(name) or Destination(name=name)

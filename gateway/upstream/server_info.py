@@ -94,7 +94,9 @@ def _vllm_pool(metrics: bytes) -> Pool:
     if sizes := _POOL_TOKENS.findall(ranks):
         return Pool(sum(map(int, sizes)))
     size, blocks = _BLOCK_SIZE.search(ranks), _BLOCKS.search(ranks)  # already the ranks' sum
-    return Pool(int(size[1]) * int(blocks[1]) if size and blocks else None)
+    if not (size and blocks) or int(blocks[1]) <= 1:  # an encoder has only vLLM's null block
+        return Pool()
+    return Pool(int(size[1]) * int(blocks[1]))
 
 
 def _sglang_pool(server_info: bytes) -> Pool:

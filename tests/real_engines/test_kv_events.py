@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 from playwright.sync_api import expect
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.browser import signed_in
 from tests.workers.kv_events.following_fleet import (
@@ -25,6 +25,10 @@ def test_the_tree_predicts_each_requests_cached_tokens(
 ):
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
 
+    shallow = tmp_path / "model"  # two of its layers, since only the cache matters here
+    AutoModelForCausalLM.from_pretrained(model_folder, num_hidden_layers=2).save_pretrained(shallow)
+    tokenizer.save_pretrained(shallow)
+
     def tokenize(body):
         if "prompt" in body:
             return tokenizer(body["prompt"])["input_ids"]
@@ -33,7 +37,7 @@ def test_the_tree_predicts_each_requests_cached_tokens(
 
     options = {"task": "generate", "dtype": "float32", "eager": True, "kv_tokens": KV_TOKENS}
     with fleet_of(tmp_path, own_redis, f"--runtime=vllm={vllm_executable}") as fleet:
-        fleet.deploy("chat", model=str(model_folder), runtime="vllm", options=options)
+        fleet.deploy("chat", model=str(shallow), runtime="vllm", options=options)
         traffic = Traffic(fleet, tokenize, BLOCK_TOKENS)
         traffic.await_empty_tree()
         traffic.check(200)

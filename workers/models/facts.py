@@ -106,6 +106,7 @@ def _of_gguf(files: ModelFiles, model: str, template: str) -> ModelFacts:
         _of_config(config, header.architecture, template, task),
         architecture=as_word(header.architecture),
         is_gguf=True,
+        has_token_types=header.values.get("tokenizer.ggml.token_type_count") == 2,
         max_model_len=config.count(*_POSITIONS),
         weight_bytes=sum(files.sizes[name] for name in shards),
         quantized="gguf",

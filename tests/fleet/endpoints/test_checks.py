@@ -103,3 +103,14 @@ def test_a_backend_shows_its_estimate_error_and_keeps_its_key(console, api, secr
     gateway_sees(estimate_error=0.12)
     assert "Estimate off by 12%" in console.get("/settings/fleet/").text
     assert api.list("endpoints")[0]["estimate_error"] == 0.12
+
+
+def test_an_encoder_is_not_told_to_turn_on_a_cache_that_would_crash_it(api):
+    def no_chat(body):
+        return "messages" in body and (404, {"detail": "Not Found"})
+
+    metrics = CACHE_OFF.replace("}", ',num_gpu_blocks="1"}')
+    with MockEngine(respond=no_chat, pages={"/metrics": (200, metrics)}).in_thread() as engine:
+        found = examine(api, engine.url)
+    assert (found["missing_flags"], found["kv_capacity_tokens"]) == ([], None)
+    assert [advice[:30] for advice in found["advice"]] == ["It serves embeddings or rerank"]

@@ -159,4 +159,5 @@ def test_prefixes_that_are_evicted_and_asked_for_again_bring_a_warning(api, page
 
     bus(lambda link: link.publish(MISS_EVIDENCE, [served(number) for number in range(6)]))
     expect(page.locator("#thrash")).to_contain_text("4 requests asked for prefixes")
+    expect(page.locator("#thrash")).to_contain_text("or give the engine more memory")
     assert api.trees()[OUTSIDE]["thrash"]["lost_tokens"] == 4000

@@ -60,3 +60,21 @@ def test_a_snippet_never_names_a_model_that_the_key_lacks(console, api):
     assert model_in(new_key(console, models="claude-*")) == "claude-any"
     assert model_in(new_key(console, models="claude-opus")) == "claude-opus"
     assert model_in(new_key(console, models="claude-opus-*")) == "claude-opus-any"
+
+
+def test_embedding_and_rerank_models_get_snippets_of_their_own_and_no_chat(console, api):
+    for task in ("embed", "rerank"):
+        api.create("deployments", name=task, model="a/b", runtime="vllm", options={"task": task})
+        api.create("routing_rules", model_alias=task, destination=task)
+    snippets = new_key(console)
+    assert set(snippets) == {"Secret", "Embeddings", "Rerank"}
+    assert {"embed"} <= set(compile(snippets["Embeddings"], "snippet", "exec").co_consts)
+    words = shlex.split(snippets["Rerank"])
+    assert words[1].endswith("/v1/rerank")
+    assert set(json.loads(words[-1])) == {"model", "query", "documents"}
+    assert "/v1/embeddings" in console.get("/models/?name=embed", follow=True).text
+
+    console.post("/settings/fleet/", BACKEND)
+    assert model_in(new_key(console)) == "llama"
+    playground = console.get("/playground/").text
+    assert '<datalist id="aliases"><option value="llama"></datalist>' in playground

@@ -118,7 +118,7 @@ class Traffic:
             tenant, body = self._next()
             predicted, most = self._predict(tenant, self.tokenize(body))
             request_id, cached = self.send(tenant, body)
-            assert cached == predicted, f"request {len(self.sent)} of {tenant}"
+            assert cached == predicted, f"request {len(self.sent)}: {cached}, not {predicted}"
             self.checked[request_id] = cached, most
             self.await_reports(request_id)
 
@@ -137,9 +137,12 @@ class Traffic:
         path = "chat/completions" if "messages" in body else "completions"
         with self.fleet.post(path, self.keys[tenant], body) as reply:
             text, request_id = reply.read().decode(), reply.headers["x-request-id"]
-        usage = json.loads(text.split("data:")[-2] if body["stream"] else text)["usage"]
-        self.sent[request_id] = tenant, self.tokenize(body)
-        assert usage["prompt_tokens"] == len(self.sent[request_id][1])
+        chunks = list(map(json.loads, text.split("data:")[1:-1] if body["stream"] else [text]))
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        prompt, usage = self.tokenize(body), chunks[-1]["usage"]
+        assert usage["prompt_tokens"] == len(prompt)
+        reply = [token for choice in choices for token in choice.get("token_ids") or ()]
+        self.sent[request_id] = tenant, prompt + reply[:-1]  # a reply's last token has no KV
         return request_id, (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
     def await_reports(self, *request_ids):
@@ -150,7 +153,8 @@ class Traffic:
 
     def _next(self):
         choose, draw = self.random.choice, self.random.random()
-        body = {"model": "chat", "max_tokens": choose((1, 1, 4)), "stream": choose((False, True))}
+        body = {"model": "chat", "max_tokens": choose((1, 4, 40)), "stream": choose((False, True))}
+        body["return_token_ids"] = True
         if body["stream"]:
             body["stream_options"] = {"include_usage": True}
         if draw < 0.1:
