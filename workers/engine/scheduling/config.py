@@ -19,8 +19,8 @@ class SchedulerConfig:
     max_draft_tokens: int = 7  # per request and step
     rows_per_step: float = 3.0  # what an empty step costs, in rows: the time to read the weights
     max_rows_with_drafts: int = sys.maxsize  # on a GPU, the most that a graph takes
-    # Whether the next step is planned while a prefill runs. On a CPU that would save little of a
-    # long step, and make a new request wait for two of them.
+    # Whether the next step is planned while a prefill runs, or a request may be admitted. On a CPU
+    # that would save little of a long step, and make a new request wait for two of them.
     plans_beside_prefill: bool = False
 
     @classmethod

@@ -102,7 +102,8 @@ class Scheduler:
     def schedule(self, running: Step | None) -> Step | None:
         """Plans the next step. None if it has nothing to compute, or must wait for `running`."""
         self._free_ended(busy=running.chunks if running else ())
-        if running and running.has_prefill and not self._config.plans_beside_prefill:
+        waits_for_prompts = not self._config.plans_beside_prefill
+        if running and waits_for_prompts and (running.has_prefill or self._admission.may_admit()):
             return None
         self._is_ahead = running is not None
         self._start_loaded()
