@@ -191,7 +191,7 @@ class Bench:
         if states:
             slots[STATE] = states
         ratios = {COMPRESSED: ratio} if ratio else {}
-        slots |= dict.fromkeys(ratios, pages * PAGE_TOKENS // ratio + 8)
+        slots |= {name: pages * PAGE_TOKENS // each + 8 for name, each in ratios.items()}
         pools = {name: DigestPool(count) for name, count in slots.items()}
         config = CacheConfig(slots, window, ratios=ratios, **{"eviction": "lru"} | (config or {}))
         self._assemble(DigestModel(window, ratio), pools, config, **limits)
