@@ -18,16 +18,15 @@ from gateway.limits.rate_limits import Holder, subject
 NEAR_END_REQUESTS = 128  # a budget is near its end when it pays for fewer than this many
 ANSWER_SECONDS = 1.0
 CONFIRM_SECONDS = 10.0  # longer than it takes to drop a peer that has died
-# A gateway that is killed takes its unreported charges with it. These two limits keep them small.
-UNREPORTED_SECONDS = 0.05
-UNREPORTED_SHARE = 0.01  # of what is left of a budget
+# A gateway that is killed takes its unreported charges with it. So it reports before the next
+# report is due, once they pass this part of what is left of a budget.
+UNREPORTED_SHARE = 0.01
 
 
 class Budgets:
     def __init__(self, gateway: str) -> None:
         self._ledger = Ledger(gateway)
         self._report_due = asyncio.Event()
-        self._report_timer: asyncio.TimerHandle | None = None
         self._news = asyncio.Event()  # set, and replaced, with each message that is read
         self._asked = False  # the peers were asked to confirm every charge so far
         self._urgent = False
@@ -80,14 +79,11 @@ class Budgets:
                 continue
             if account.unreported > UNREPORTED_SHARE * (holder.budget - account.spent):
                 self._report_due.set()
-            elif not self._report_timer:
-                loop = asyncio.get_running_loop()
-                self._report_timer = loop.call_later(UNREPORTED_SECONDS, self._report_due.set)
 
     async def send_reports(self, link: Link) -> None:
         while True:
             self._report_due.clear()
-            urgent, self._urgent, self._report_timer = self._urgent, False, None
+            urgent, self._urgent = self._urgent, False
             await link.publish(SPENDING, [self._ledger.next_report(urgent=urgent)])
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REPORT_SECONDS):
