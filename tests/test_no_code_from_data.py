@@ -55,7 +55,11 @@ def test_no_package_loads_code_from_data():
     files = [path for package in packages for path in (CHECKOUT / package).rglob("*.py")]
     assert len(files) > 100
     assert all((CHECKOUT / package).is_dir() for package in packages)
-    assert {path: found for path in files if (found := findings(path.read_text()))} == {}
+    found = {path: names for path in files if (names := findings(path.read_text()))}
+    # The GPU trial pickles its own calls, to its own child, over a pipe that has no name.
+    isolation = found.pop(CHECKOUT / "kernels/ace_kernels/gpu/isolation.py")
+    assert {name.partition(".")[0] for name in isolation} == {"multiprocessing"}
+    assert found == {}
 
 
 def test_celery_takes_only_signed_msgpack(secret):
