@@ -36,13 +36,12 @@ def arguments_term(schema: Schema, *, lenient: bool) -> str:
     """`lenient` passes over the keywords that a grammar cannot express."""
     if schema.get("properties") == {} and schema.keys() <= _PLAIN and not schema.get("required"):
         schema = schema | {"additionalProperties": False}
-    return _term(schema | {"type": "object"}, _CALL_LAYOUT | (_LENIENT if lenient else {}))
+    return value_term(schema | {"type": "object"}, lenient=lenient)
 
 
-def value_term(schema: Any, root: Schema, *, lenient: bool) -> str:
-    """For one argument, whose schema may refer to the definitions in `root`."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return _term(schema | definitions, _CALL_LAYOUT | (_LENIENT if lenient else {}))
+def value_term(schema: Schema, *, lenient: bool) -> str:
+    """For JSON within a call: all its arguments, or one."""
+    return _term(schema, _CALL_LAYOUT | (_LENIENT if lenient else {}))
 
 
 def check_size(schemas: Iterable[Schema], param: str) -> None:
@@ -53,23 +52,23 @@ def check_size(schemas: Iterable[Schema], param: str) -> None:
         objects = [each for each in level if isinstance(each, dict)]
         lists = [each for each in level if isinstance(each, list)]
         values += sum(map(len, objects)) + sum(map(len, lists))
-        _refuse_past(values, MAX_VALUES, "values", param)
+        refuse_past(values, MAX_VALUES, "values", param)
         texts = [*level, *(key for each in objects for key in each)]
         characters += sum(len(each) for each in texts if isinstance(each, str))
-        _refuse_past(characters, MAX_CHARACTERS, "characters", param)
+        refuse_past(characters, MAX_CHARACTERS, "characters", param)
         references += sum("$ref" in each for each in objects)
-        _refuse_past(references, MAX_REFERENCES, "uses of $ref", param)
+        refuse_past(references, MAX_REFERENCES, "uses of $ref", param)
         for each in objects:
-            _refuse_past(len(each), MAX_KEYS, "keys in one object", param)
+            refuse_past(len(each), MAX_KEYS, "keys in one object", param)
             if isinstance(pattern := each.get("pattern"), str):
-                _refuse_past(_least_repeats(pattern), MAX_MINIMUM, "repeats in a pattern", param)
+                refuse_past(_least_repeats(pattern), MAX_MINIMUM, "repeats in a pattern", param)
             for name in _MINIMUMS:
                 if isinstance(least := each.get(name), int | float):
-                    _refuse_past(least, MAX_MINIMUM, f"as {name}", param)
+                    refuse_past(least, MAX_MINIMUM, f"as {name}", param)
         level = [value for each in (*map(dict.values, objects), *lists) for value in each]
         if not level:
             return
-    _refuse_past(MAX_DEPTH + 1, MAX_DEPTH, "levels", param)
+    refuse_past(MAX_DEPTH + 1, MAX_DEPTH, "levels", param)
 
 
 def _least_repeats(pattern: str) -> int:
@@ -86,7 +85,7 @@ def _least_repeats(pattern: str) -> int:
     return max(groups)
 
 
-def _refuse_past(count: float, limit: int, what: str, param: str) -> None:
+def refuse_past(count: float, limit: int, what: str, param: str) -> None:
     if count > limit:
         message = f"The JSON schema in '{param}' has over {limit:,} {what}; simplify it."
         raise RequestError(message, param=param, code="schema_too_large")

@@ -7,6 +7,7 @@ import json
 import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -31,6 +32,7 @@ _TYPE_NAMES = {
     type(None): "null",
 }
 _STRING_CONSTRAINTS = {"pattern", "format", "minLength", "maxLength", "enum", "const"}
+_TYPE_KEYWORDS = {"type", "$ref", "anyOf", "oneOf", "allOf", *_STRING_CONSTRAINTS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,8 +127,29 @@ class XmlArguments:
 
 def object_schema(root: dict[str, Any]) -> dict[str, Any]:
     """The schema of a tool's arguments, past any reference at its top."""
-    branches = _branches(root, root)
-    return branches[0] if len(branches) == 1 else root
+    schema = root
+    for _ in range(MAX_BRANCHES):
+        match schema:
+            case {"$ref": str(reference)}:
+                target = referenced(reference, root)
+                schema = target if isinstance(target, dict) else {}
+            case {"anyOf": [dict(only)]} | {"oneOf": [dict(only)]} | {"allOf": [dict(only)]}:
+                schema = only
+            case _:
+                break
+    return schema
+
+
+def referenced(reference: str, root: dict[str, Any]) -> object:
+    """The part of `root` that a `$ref` points to, or None."""
+    document, *steps = unquote(reference).split("/")
+    target: object = root if document == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _possible_value_end(text: str) -> int:
@@ -150,11 +173,15 @@ def _branches(schema: object, root: dict[str, Any]) -> list[dict[str, Any]]:
             return found
         match pending.pop(0):
             case {"$ref": str(reference)}:
-                pending.append(_referenced(reference, root))
+                pending.append(referenced(reference, root))
             case (
-                {"anyOf": [_, *_] as parts} | {"oneOf": [_, *_] as parts} | {"allOf": [_] as parts}
+                {"anyOf": [_, *_] as parts, **shared}
+                | {"oneOf": [_, *_] as parts, **shared}
+                | {"allOf": [_] as parts, **shared}
             ):
-                pending += parts[:MAX_BRANCHES]
+                pending += [_merged(shared, part) for part in parts[:MAX_BRANCHES]]
+            case {"allOf": [*parts], **shared}:
+                pending.append(_merged(shared, *parts[:MAX_BRANCHES]))
             case dict(branch):
                 found.append(branch)
             case _:
@@ -162,11 +189,10 @@ def _branches(schema: object, root: dict[str, Any]) -> list[dict[str, Any]]:
     return [{}]
 
 
-def _referenced(reference: str, root: dict[str, Any]) -> object:
-    target: object = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return target
+def _merged(*parts: object) -> dict[str, Any]:
+    """Of schemas that all apply, the keywords that tell a value's type."""
+    schemas = [part for part in parts if isinstance(part, dict)]
+    return {key: each[key] for each in schemas for key in _TYPE_KEYWORDS if key in each}
 
 
 def _listed_values(branch: dict[str, Any]) -> list[Any]:

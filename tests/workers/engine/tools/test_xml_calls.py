@@ -147,3 +147,39 @@ def test_what_the_grammar_allows_parses_into_valid_arguments(compile_call, vocab
 def test_a_strict_schema_that_elements_cannot_express_is_refused_by_name(compile_call):
     with pytest.raises(RequestError, match="anyOf"):
         compile_call(SCHEMA | {"anyOf": [{"required": ["flag"]}, {"required": ["note"]}]})
+
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+POINT_OR_NULL = {"anyOf": [POINT, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "items": {"$ref": "#"}}, [{"b": []}], [[]]),
+        ({"$ref": "#/properties/a~1z"}, {"x": 1}, {"x": "1"}),
+        ({"items": {"$ref": "#/properties/a~1z/anyOf/0"}, "type": "array"}, [{"x": 1}], [None]),
+        ({"type": "integer", "anyOf": [{"minimum": 5}, {"maximum": -5}]}, 7, 1),
+        ({"allOf": [{"type": "integer"}, {"minimum": 5}]}, 7, 1),
+    ],
+)
+def test_references_and_combinations_keep_their_meaning(
+    compile_call, vocabulary, schema, good, bad
+):
+    root = {"type": "object", "properties": {"a/z": POINT_OR_NULL, "b": schema}}
+    assert accepts(compile_call(root), vocabulary, xml(b=json.dumps(good)))
+    assert not accepts(compile_call(root), vocabulary, xml(b=json.dumps(bad)))
+
+
+def test_a_map_takes_any_parameters(compile_call, vocabulary):
+    schema = {"properties": {}, "additionalProperties": {"type": "string"}}
+    assert accepts(compile_call(schema), vocabulary, xml(a="b"))
+
+
+def test_definitions_are_repeated_only_where_they_are_used_and_within_a_limit(compile_call):
+    definitions = {"$defs": {"long": POINT | {"description": "a" * 100_000}}}
+    numbers = {f"p{n}": {"type": "integer"} for n in range(50)}
+    compile_call(definitions | {"properties": numbers})
+    uses = {name: {"$ref": "#/$defs/long"} for name in numbers}
+    with pytest.raises(RequestError, match="written out"):
+        compile_call(definitions | {"properties": uses})
