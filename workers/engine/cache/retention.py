@@ -128,8 +128,9 @@ def _as_request_error() -> Iterator[None]:
     try:
         yield
     except PinRefused as refusal:
+        units = _UNITS.get(refusal.component, "compressed slots")
         raise RequestError(
-            f"This pin needs {refusal.needed:,} more {_UNITS[refusal.component]}; pins hold "
+            f"This pin needs {refusal.needed:,} more {units}; pins hold "
             f"{refusal.pinned:,} and may hold {refusal.limit:,}. Remove a pin, shorten this one, "
             "or raise kv_tokens or pinned_share.",
             status=409,

@@ -69,6 +69,14 @@ async def test_a_pin_past_the_share_is_refused_with_the_numbers():
     assert bench.cache.retention.pins == {"pin": 70}
 
 
+async def test_a_pin_past_the_share_of_a_compressed_pool_is_refused_too():
+    bench, shared = Bench(pages=64, ratio=4), words(1, 491)
+    for number in range(10):  # Each adds one token, which ends a group.
+        await pin(bench, f"pin {number}", [*shared, number])
+    with pytest.raises(RequestError, match="needs 1 more compressed slots"):
+        await pin(bench, "one more", [*shared, 10])
+
+
 async def test_a_pin_is_known_not_to_fit_before_it_is_computed():
     bench = Bench(pages=16)
     await pin(bench)
