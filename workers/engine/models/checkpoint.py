@@ -15,6 +15,10 @@ from workers.engine.models.errors import ModelError
 from workers.engine.models.fp8 import SCALE_SUFFIXES, read_scaling
 from workers.engine.models.settings import Settings
 
+# What is read from an open file stays resident, so a file is opened anew after this many bytes.
+# Not for each tensor: that parses the header, which lists thousands of them if there are experts.
+BYTES_PER_OPENING = 32 << 20
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -22,8 +26,11 @@ class Checkpoint:
         self._fp8 = read_scaling(Settings.read(folder))
         self._files: dict[str, Path] = {}
         for path in _weight_files(folder):
-            with _opened(path) as file:
-                self._files |= dict.fromkeys(file.keys(), path)
+            with _explained(path):
+                file: Any = safe_open(path, framework="pt")
+            self._files |= dict.fromkeys(file.keys(), path)
+        self._open: dict[Path, Any] = {}
+        self._bytes_read = 0  # from the open files
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -57,9 +64,14 @@ class Checkpoint:
             raise ModelError(
                 f"The weights in {self._folder} lack the tensor {name}; download the model again."
             )
-        # One mapping per tensor: it goes when the tensor does, so the file is never all resident.
-        with _opened(self._files[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
+        path = self._files[name]
+        with _explained(path):
+            if path not in self._open:
+                self._open[path] = safe_open(path, framework="pt")
+            tensor: Tensor = self._open[path].get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read >= BYTES_PER_OPENING:
+            self._open, self._bytes_read = {}, 0
         return tensor
 
 
@@ -89,9 +101,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read ({error}); download the model again.") from error

@@ -65,7 +65,8 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         raise StartupError(f"The chat template in {folder} is broken ({error}); fix it.") from error
 
     ends = {tokenizer.token_to_id(special.get("eos_token", ""))}
-    for config in (generation, _read_json(folder / "config.json")):
+    model = _read_json(folder / "config.json")
+    for config in (generation, model, model.get("text_config") or {}):
         named = config.get("eos_token_id")
         ends.update(named if isinstance(named, list) else [named])
     end_tokens = frozenset(token for token in ends if token is not None)

@@ -1,6 +1,7 @@
 """Reading a model's folder: what it will need, and one clear sentence when it cannot load."""
 
 import codecs
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.workers.engine.models.peer import save_tiny
 from tests.workers.engine.models.tiny import FAMILIES, edit_config, save_chat_model
-from workers.engine.models import ModelError, families, load_model, read_config
+from workers.engine.models import ModelError, checkpoint, families, load_model, read_config
+from workers.engine.text.vocabulary import read_vocabulary
 
 
 @pytest.fixture
@@ -161,3 +163,28 @@ def test_integer_weights(folder):
     path = folder / "model.safetensors"
     save_file({name: tensor.to(torch.int8) for name, tensor in load_file(path).items()}, path)
     assert_refused(folder, "int8")
+
+
+def test_a_file_is_opened_again_by_the_bytes_read_and_not_for_each_tensor(folder, monkeypatch):
+    names = [f"experts.{number}.weight" for number in range(100)]
+    save_file({name: torch.ones(4, 4) for name in names}, folder / "model.safetensors")
+    tensors, opened = checkpoint.Checkpoint(folder), Mock(wraps=checkpoint.safe_open)
+    monkeypatch.setattr(checkpoint, "safe_open", opened)
+    monkeypatch.setattr(checkpoint, "BYTES_PER_OPENING", 25 * 64)
+    read = [tensors.read(name, 4, 4) for name in names]
+    assert opened.call_count == 4
+    assert torch.stack(read).eq(1).all()
+
+
+def test_a_delta_net_with_another_gate_is_refused(tmp_path):
+    folder = save_chat_model(tmp_path, "qwen3_5_moe")
+    edit_config(folder, output_gate_type="swish")
+    read_config(folder)
+    edit_config(folder, output_gate_type="sigmoid")
+    assert_refused(folder, "output_gate_type 'sigmoid'")
+
+
+def test_a_reply_ends_at_the_token_that_a_multimodal_config_names(folder):
+    before = read_vocabulary(folder).end_tokens
+    edit_config(folder, eos_token_id=None, text_config={"eos_token_id": 7})
+    assert read_vocabulary(folder).end_tokens == before | {7}

@@ -10,8 +10,9 @@ from torch import Tensor
 from ace_kernels import FULL, STATE, StateShape
 from ace_kernels.interface import Attention, DeltaNet, Matrix, Norm
 from workers.engine.models.config import ModelConfig
+from workers.engine.models.errors import unsupported
 from workers.engine.models.experts import describe_experts
-from workers.engine.models.families.llama import Llama
+from workers.engine.models.families.llama import ACTIVATIONS, Llama
 from workers.engine.models.layers import Layer, Mixer, ResidualBlock
 from workers.engine.models.rope import Rope, read_partial_rope
 from workers.engine.models.settings import Settings, invalid
@@ -31,6 +32,9 @@ class Qwen35(Llama[Matrix]):
 
     @classmethod
     def describe(cls, architecture: str, settings: Settings) -> ModelConfig:
+        gate = settings.text("output_gate_type", "silu")
+        if ACTIVATIONS.get(gate) != "silu":
+            raise unsupported(f"The output_gate_type {gate!r:.80}", "a model with silu or swish")
         config = super().describe(architecture, settings)
         shapes = dict(config.shapes)
         if STATE in config.layers:
