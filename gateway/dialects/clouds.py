@@ -36,10 +36,13 @@ class Cloud(Dialect):
     def tenant_caveat(self, tenant_mark: str) -> str | None:
         if tenant_mark == "always":
             return "With several tenants, each chat prompt begins with its tenant's mark."
-        return (
+        shared = (
             "Tenants share the provider's cache, so one can find out what another has sent. "
             "To prevent that, set the tenant mark to Always."
         )
+        if tenant_mark == "never":
+            return shared
+        return f"{shared} A server that neither its URL nor Engine names is marked already."
 
     def skills_caveat(self, skills: Skills) -> str | None:
         return f"{self.title} decides what it caches, whatever a key's skills say."

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from gateway.dialects import DIALECTS, Cloud
 from gateway.dialects.dialect import CHAT
 from gateway.prompt.tenant_mark import mark_comes_first
 from gateway.proxy.router import Route
@@ -27,7 +28,9 @@ def isolation_of(
     # An unknown server may ignore the salt. One behind https is taken for a provider, whose
     # prompts are changed only on request.
     is_salted &= dialect.salt_is_certain or route.endpoint.url.startswith("https:")
-    goes_unmarked = is_salted or route.endpoint.is_cloud
+    # A server that only answers like a cloud may be a proxy in front of the operator's engines.
+    is_named_cloud = isinstance(DIALECTS.get(route.endpoint.address.engine), Cloud)
+    goes_unmarked = is_salted or is_named_cloud
     if dialect.takes_directive or setting == "never" or (goes_unmarked and setting == "auto"):
         return _NOT_NEEDED
     if not table.shares_engines(route.rule.destination, request.head.key.tenant):

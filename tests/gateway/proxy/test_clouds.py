@@ -13,6 +13,7 @@ from gateway.endpoints import health
 from tests.gateway.rig import dev_key
 from tests.messages import user
 from tests.mock_cloud import KEY, PROVIDERS, MockCloud, stream_of
+from tests.mock_engine import MockEngine
 from tests.parts import eventually
 
 LOCAL = Rule(id=1, model_alias="chat", destination="pool")
@@ -70,7 +71,7 @@ def status_of_cloud(rig):
 
 @pytest.mark.parametrize("name", PROVIDERS)
 async def test_every_client_api_is_served_with_no_field_or_header_of_ours(rig, add_cloud, name):
-    cloud = await add_cloud(name)
+    cloud = await add_cloud(name, tenant_mark="never")
     assert status_of_cloud(rig).engine == name
     chat = {"model": "chat", "messages": [user("Hello")], "max_tokens": 9, "session_id": "s"}
     chat |= {"cache_salt": "mine", "cache_prompt": True, "chat_template_kwargs": {"a": 1}}
@@ -90,6 +91,25 @@ async def test_every_client_api_is_served_with_no_field_or_header_of_ours(rig, a
     assert len(cloud.posts) - len(sent) == (name == "cloud")  # its path is found once
     counts = {(each.prompt_tokens, each.completion_tokens) for each in await rig.usage(6)}
     assert counts == {(10, 32 if name == "gemini" else 2)}
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp", "openai", "unheard-of"])
+async def test_tenants_stay_apart_behind_a_proxy_that_shows_only_v1(rig, add_cloud, owner):
+    hidden = dict.fromkeys(("/health", "/ready"), (404, ""))
+    async with MockEngine(owned_by=owner, model="big", pages=hidden) as engine:
+        await add_cloud("cloud", url=lambda _: engine.url)
+        await rig.publish(keys=(dev_key(), dev_key("other", 2, "rival")))
+        chat = {"model": "chat", "messages": [user("The same long text. " * 50)]}
+        for key in "key", "key", "other":
+            assert (await rig.post(chat, "chat/completions", key=key)).status == 200
+    sent = [each for each in engine.requests if "long text" in str(each.body)]
+    assert [each.cached_tokens > 0 for each in sent] == [False, True, False]
+
+
+async def test_a_named_cloud_gets_prompts_as_they_are(rig, add_cloud):
+    cloud = await add_cloud("openai-cloud", engine="openai-cloud")
+    await rig.post({"model": "chat", "messages": [user("Hello")]}, "chat/completions")
+    assert cloud.posts[0].body["messages"] == [user("Hello")]
 
 
 async def test_a_cloud_is_neither_polled_nor_sent_a_canary(rig, add_cloud, monkeypatch):
