@@ -1,13 +1,13 @@
 """Asks the gateway's routing table which models a key or a tenant can use."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
+from functools import cache
 
-from django.db.models import Q
+from django.db.models import QuerySet
 
 from bus.catalog import Catalog, DevKey
-from fleet.catalog.publish import catalog_destinations, catalog_keys, catalog_rules, catalog_tenants
-from fleet.models import RoutingRule, Tenant
-from fleet.models.keys import EVERY_KEY
+from fleet import models
+from fleet.catalog.publish import catalog_destinations, catalog_rules, catalog_tenants
 from gateway.routing.rules import RoutingTable
 
 
@@ -17,23 +17,25 @@ def routing_table() -> RoutingTable:
     return RoutingTable(Catalog(rules=rules, tenants=tenants, destinations=destinations))
 
 
-def keys_that_reach(alias: str, keys: Q = EVERY_KEY) -> list[DevKey]:
-    """Those of `keys` for which some model name leads to this alias's rules."""
-    table = routing_table()
-    with_rules = set(RoutingRule.objects.values_list("dev_key", flat=True))
-    reaches: dict[Hashable, bool] = {}  # thousands of keys are routed alike
-    found = []
-    for key in catalog_keys(keys):
-        alike = (key.id if key.id in with_rules else None, key.tenant, key.models)
-        if alike not in reaches:
-            rules = (rule for name in (alias, *key.models) for rule in table.find(key, name))
-            reaches[alike] = any(rule.model_alias == alias for rule in rules)
-        if reaches[alike]:
-            found.append(key)
-    return found
+def keys_that_reach(alias: str, keys: QuerySet[models.DevKey]) -> list[int]:
+    """The ids, newest first, of those keys for which some model name leads to this alias."""
+    table, allowed = routing_table(), models.AllowedModel.names_by_holder(keys)
+    with_rules = set(models.RoutingRule.objects.values_list("dev_key", flat=True))
+
+    @cache  # thousands of keys are routed alike
+    def reaches(key_id: int, tenant: str, names: tuple[str, ...]) -> bool:
+        key = DevKey(id=key_id, name="", digest="", tenant=tenant, models=names)
+        rules = (rule for name in (alias, *names) for rule in table.find(key, name))
+        return any(rule.model_alias == alias for rule in rules)
+
+    return [
+        pk
+        for pk, tenant in keys.order_by("-pk").values_list("pk", "tenant__name")
+        if reaches(pk if pk in with_rules else 0, tenant, tuple(allowed.get(pk, ())))
+    ]
 
 
-def models_of(tenants: Iterable[Tenant]) -> dict[Tenant, list[str]]:
+def models_of(tenants: Iterable[models.Tenant]) -> dict[models.Tenant, list[str]]:
     """The names that a new key of each tenant could ask for."""
     table = routing_table()
     return {

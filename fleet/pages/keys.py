@@ -99,7 +99,7 @@ def _matching(visible: Visible, q: str, model: str, owner: str) -> list[int]:
         named |= Q(owner__username__icontains=word)
         keys = keys.filter(named | Q(hint__iendswith=f"…{word}") | by_secret)
     if model:
-        return [key.id for key in reversed(keys_that_reach(model, Q(pk__in=keys.values("pk"))))]
+        return keys_that_reach(model, keys)
     return list(keys.order_by("-id").values_list("pk", flat=True))
 
 

@@ -10,9 +10,8 @@ from django.db.models import Count, Max, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 
-from bus.catalog import DevKey
 from fleet.catalog.routes import keys_that_reach
-from fleet.models import ModelAlias, RequestRecord
+from fleet.models import DevKey, ModelAlias, RequestRecord
 from fleet.pages.listing import page_of
 from fleet.pages.model_status import aliases_with_rules, model_statuses
 from fleet.pages.snippets import curl_snippet
@@ -38,7 +37,7 @@ class KeyUse:
 
     @property
     def expired(self) -> bool:
-        return self.key.expires_at is not None and self.key.expires_at <= time.time()
+        return self.key.expires_at is not None and self.key.expires_at.timestamp() <= time.time()
 
 
 def index(request: HttpRequest) -> HttpResponse:
@@ -81,10 +80,11 @@ def _keys_context(alias: str, since: datetime) -> dict[str, Any]:
         last=Max("at"),
     )
     by_key = {row.pop("dev_key"): row for row in sums}
-    keys = keys_that_reach(alias)
-    keys.sort(key=lambda key: (-by_key.get(key.id, {}).get("requests", 0), -key.id))
+    ids = keys_that_reach(alias, DevKey.unrevoked())
+    shown = sorted(ids, key=lambda pk: -by_key[pk]["requests"] if pk in by_key else 0)[:_KEYS_SHOWN]
+    keys = DevKey.objects.select_related("tenant").in_bulk(shown)
     return {
-        "key_uses": [KeyUse(key, **by_key.get(key.id, {})) for key in keys[:_KEYS_SHOWN]],
-        "key_count": len(keys),
+        "key_uses": [KeyUse(keys[pk], **by_key.get(pk, {})) for pk in shown],
+        "key_count": len(ids),
         "requests_counted": _REQUESTS_COUNTED if oldest_counted else None,
     }
