@@ -21,7 +21,6 @@ from fleet.serializers.usage import (
     UsageMemberSerializer,
     UsageSerializer,
     UsageSettingsSerializer,
-    require_summed,
 )
 
 
@@ -32,7 +31,6 @@ class UsageView(APIView):
         """Totals and a series, for the fleet or one alias, endpoint, tenant, key or end user."""
         query = validated(ScopeQuery(data=request.query_params))
         report, scope = query.report(visible_to(request.user)), query.scope()
-        require_summed(scope.dimension, report.visible)
         return Response(UsageSerializer(report.history(scope)).data)
 
 

@@ -13,7 +13,7 @@ from fleet.misses.causes import ranked
 from fleet.models import ModelAlias, Tenant
 from fleet.pages import overview
 from fleet.pages.keys import key_rows
-from fleet.pages.usage import usage_context, usage_query
+from fleet.pages.usage import breakdown_context, usage_context, usage_query
 from fleet.usage.budgets import BudgetUse, budget_uses
 from fleet.usage.windows import FLEET
 
@@ -42,6 +42,7 @@ def home(request: HttpRequest) -> HttpResponse:
         "causes": ranked(since=report.since, visible=visible),
         **key_rows(list(keys[:_KEYS_SHOWN])),
         **usage_context(report, FLEET),
+        **breakdown_context(request, report, "dev_key"),
     }
     return render(request, "member/index.html", context)
 

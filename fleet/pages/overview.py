@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.utils import timezone
@@ -13,13 +12,12 @@ from fleet.models import DevKey, RequestRecord, RoutingRule, UsageSettings
 from fleet.pages import forms
 from fleet.pages.editor import FormPage, announce
 from fleet.pages.model_status import ModelStatus, aliases_with_rules, model_statuses
-from fleet.pages.usage import usage_context, usage_query
+from fleet.pages.usage import breakdown_context, usage_context, usage_query
 from fleet.serializers.fields import Strict
 from fleet.serializers.usage import UsageSettingsSerializer
-from fleet.usage.reports import Report, names_of
+from fleet.usage.reports import names_of
 from fleet.usage.windows import DIMENSIONS, FLEET
 
-_MEMBERS_SHOWN = 15
 _MODELS_SHOWN = 6
 _SETTINGS = (
     forms.Input(
@@ -61,7 +59,7 @@ def index(request: HttpRequest) -> HttpResponse:
         name = names_of(scope.dimension, [scope.member])[scope.member]
         context |= {"scope": scope, "scope_kind": DIMENSIONS[scope.dimension], "scope_name": name}
     elif context["totals"].requests:
-        context |= _breakdown(request, report)
+        context |= breakdown_context(request, report, "model_alias")
     elif not RequestRecord.objects.exists():
         context["first_steps"] = {
             "rule": RoutingRule.objects.exists(),
@@ -78,19 +76,6 @@ def _models() -> list[ModelStatus]:
     """The first few models, beginning with those that are not fully serving."""
     found = model_statuses(aliases_with_rules())
     return sorted(found, key=lambda model: model.is_well)[:_MODELS_SHOWN]
-
-
-def _breakdown(request: HttpRequest, report: Report) -> dict[str, Any]:
-    by = request.GET.get("by", "")
-    by = by if by in DIMENSIONS else "model_alias"
-    page = Paginator(report.ranking(by), _MEMBERS_SHOWN).get_page(request.GET.get("page"))
-    return {
-        "dimensions": DIMENSIONS,
-        "by": by,
-        "by_label": DIMENSIONS[by],
-        "page": page,
-        "members": report.members(by, list(page)),
-    }
 
 
 class SettingsPage(FormPage):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.core.exceptions import BadRequest
+from django.core.paginator import Paginator
 from django.http import HttpRequest
 
 from fleet.pages.charts import Chart, Line
@@ -10,6 +11,7 @@ from fleet.serializers.usage import ScopeQuery
 from fleet.usage.reports import Point, Report
 from fleet.usage.windows import DIMENSIONS, WINDOWS, Scope
 
+_MEMBERS_SHOWN = 15
 _REFRESH_SECONDS = {"live": 2, "1h": 5}
 _STEPS = {"live": "10 seconds", "1h": "minute", "24h": "30 minutes", "7d": "6 hours", "30d": "day"}
 
@@ -31,6 +33,19 @@ def usage_context(report: Report, scope: Scope) -> dict[str, Any]:
         "prices": report.settings,
         "totals": history.totals,
         "charts": _charts(history.series, _STEPS[window.name]),
+    }
+
+
+def breakdown_context(request: HttpRequest, report: Report, default: str) -> dict[str, Any]:
+    by = request.GET.get("by", "")
+    by = by if by in DIMENSIONS else default
+    page = Paginator(report.ranking(by), _MEMBERS_SHOWN).get_page(request.GET.get("page"))
+    return {
+        "dimensions": DIMENSIONS,
+        "by": by,
+        "by_label": DIMENSIONS[by],
+        "page": page,
+        "members": report.members(by, list(page)),
     }
 
 

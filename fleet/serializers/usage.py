@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from rest_framework import serializers
-from rest_framework.exceptions import PermissionDenied
 
 from fleet.access.visibility import EVERYTHING, Visible
 from fleet.serializers.fields import Limit, Name, Strict
@@ -23,14 +22,6 @@ class EndUser(Name):
 
     def to_internal_value(self, data: Any) -> str:
         return as_stored(super().to_internal_value(data))
-
-
-def require_summed(dimension: str, visible: Visible) -> None:
-    """The sums of an alias, an endpoint or a tenant hold other people's requests too."""
-    if visible.member and dimension not in (FLEET.dimension, "dev_key"):
-        raise PermissionDenied(
-            "A member's usage is summed only by dev_key. exports/requests.csv has each request."
-        )
 
 
 class WindowQuery(Strict):
@@ -67,7 +58,6 @@ class BreakdownQuery(WindowQuery):
 
     def dimension(self, visible: Visible) -> str:
         by: str = self.validated_data.get("by", "dev_key" if visible.member else "model_alias")
-        require_summed(by, visible)
         return by
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from django.db.models import QuerySet, Sum
@@ -13,6 +14,7 @@ from bus.usage import NO_KEY
 from fleet.access.visibility import EVERYTHING, Visible
 from fleet.models import DevKey, Rollup, UsageSettings
 from fleet.usage.figures import Figures, figures, has_only_whole_replies
+from fleet.usage.log_sums import as_rollups, logged
 from fleet.usage.request_log import url_of
 from fleet.usage.totals import COLUMNS, Totals
 from fleet.usage.windows import END_USER, FLEET, Scope, Window
@@ -72,13 +74,17 @@ class Report:
 
     def ranking(self, dimension: str) -> list[str]:
         """The members that had requests, by prompt tokens, most first."""
-        sums = self._rollups(dimension).filter(requests__gt=0).values("member")
-        ranked = sums.annotate(tokens=Sum("prompt_tokens")).order_by("-tokens", "member")
+        if self._needs_log(dimension):
+            rows = logged(self.visible, dimension, self.since)
+        else:
+            rows = self._rollups(dimension).filter(requests__gt=0)
+        sums = rows.values("member").annotate(tokens=Sum("prompt_tokens", default=0))
+        ranked = sums.order_by("-tokens", "member")
         return [row["member"] for row in ranked]
 
     def members(self, dimension: str, members: Sequence[str]) -> list[Member]:
         totals: dict[str, Totals] = defaultdict(Totals)
-        for row in self._rollups(dimension).filter(member__in=members).values("member", *COLUMNS):
+        for row in self._rows(dimension, members):
             totals[row["member"]].add_row(row)
         labels = _labels(dimension, members)
         return [Member(*labels[each], self.figures(totals[each], dimension)) for each in members]
@@ -88,8 +94,8 @@ class Report:
     ) -> Iterator[tuple[datetime, Member]]:
         """Each member's figures for each time step in which it had requests."""
         labels = _labels(dimension, members)
-        rows = self._rollups(dimension).filter(member__in=members, requests__gt=0)
-        for row in rows.order_by("member", "start").values("member", "start", *COLUMNS):
+        rows = (row for row in self._rows(dimension, members) if row["requests"])
+        for row in sorted(rows, key=itemgetter("member", "start")):
             totals, member = Totals(), row["member"]
             totals.add_row(row)
             found = self.figures(totals, dimension, row["start"])
@@ -100,6 +106,16 @@ class Report:
         fleet = self._fleet.whole if start is None else self._fleet.steps[start]
         whole_replies = has_only_whole_replies(totals)
         return figures(totals, dimension, fleet, self.settings, whole_replies=whole_replies)
+
+    def _needs_log(self, dimension: str) -> bool:
+        return self.visible.member is not None and dimension not in (FLEET.dimension, "dev_key")
+
+    def _rows(self, dimension: str, members: Sequence[str]) -> Iterable[dict[str, Any]]:
+        if self._needs_log(dimension):
+            records = logged(self.visible, dimension, self.since)
+            return as_rollups(records.filter(member__in=members), self._starts)
+        rows = self._rollups(dimension).filter(member__in=members)
+        return rows.values("member", "start", *COLUMNS)
 
     def _rollups(self, dimension: str) -> QuerySet[Any]:
         # A list of starts, unlike a range, lets the index go on to the member.
@@ -114,10 +130,10 @@ class Report:
 
     def _over_time(self, scope: Scope) -> _OverTime:
         whole, steps = Totals(), defaultdict[int, Totals](Totals)
-        rows = self._rollups(scope.dimension).filter(member=scope.member)
+        rows = self._rows(scope.dimension, [scope.member])
         if scope == FLEET and self.visible.member:
-            rows = self._rollups("dev_key")
-        for row in rows.values("start", *COLUMNS):
+            rows = self._rollups("dev_key").values("start", *COLUMNS)
+        for row in rows:
             whole.add_row(row)
             steps[row["start"]].add_row(row)
         return _OverTime(whole, steps)

@@ -13,11 +13,13 @@ from fleet.access import roles
 from fleet.live import consumer
 from fleet.models import DevKey, Tenant
 from fleet.serializers import member_keys
+from fleet.usage.store import store
 from tests.fleet.access.audiences import MEMBERS_TOO
 from tests.fleet.access.test_websocket_auth import cookie, socket
 from tests.fleet.control import BACKEND, catalog
 from tests.fleet.misses.samples import log_request
 from tests.fleet.people import add_user, sign_in
+from tests.fleet.records import served
 
 HIDDEN = "zebra"  # is in every name that Ada may not learn
 THEIR_TOKENS = 777_777
@@ -73,11 +75,12 @@ def addresses(key):
             for query in (f"dev_key={key}", "tenant=research", "model_alias=llama", "status=200"):
                 yield f"{path}?{query}"
     for by in ("dev_key", "tenant", "model_alias", "endpoint", "end_user"):
+        yield f"/?by={by}"
         yield from (f"/api/v1/{path}?by={by}" for path in ("usage/breakdown", "exports/usage.csv"))
     yield from (
         "/keys/?q=e",
         "/keys/?model=llama",
-        "/?by=dev_key",
+        f"/api/v1/usage?end_user={HIDDEN}",
         "/requests/?client_request_id=c",
         *(f"/api/v1/{path}?end_user={HIDDEN}" for path in ("requests", "exports/requests.csv")),
     )
@@ -104,6 +107,31 @@ def test_a_member_has_their_own_usage_also_after_revoking_the_key(ada, keys):
     diagnosis = ada.get(f"/api/v1/requests/{request}").json()["diagnosis"]
     assert (diagnosis["title"], diagnosis["considered"]) == ("Evicted", [])
     assert "Evicted" in ada.get("/").text
+
+
+@pytest.mark.parametrize("by", ["end_user", "model_alias", "tenant", "endpoint"])
+def test_a_members_sums_are_those_of_their_own_requests(api, ada, by):
+    def sums(rows):
+        timed = ("ttft_ms", "estimates")
+        return [(row["member"], row["figures"] | dict.fromkeys(timed)) for row in rows]
+
+    own = call(ada, "post", "dev_keys", name="webui").json()["id"]
+    kinds = [
+        {"end_user": "grace", "cached_tokens": 500, "cost": 10**7, "saved": 3},
+        {"end_user": "grace", "cached_tokens": 499, "ago": 600, "replica": "own-0"},
+        {"end_user": "linus", "cached_tokens": None, "model_alias": "other"},
+        {"end_user": "ken", "status": 429, "count": 3, "prompt_tokens": None, "endpoint": ""},
+        {"cached_tokens": 2000},
+    ]
+    store([served(dev_key=own, **each) for each in kinds])
+    alone = sums(api.list(f"usage/breakdown?by={by}"))
+    store([served(dev_key=own + 1, **each) for each in kinds])
+
+    assert sums(ada.get(f"/api/v1/usage/breakdown?by={by}").json()["results"]) == alone
+    series = ada.get("/api/v1/usage?end_user=grace").json()["series"]
+    assert [each["figures"]["requests"] for each in series if each["figures"]["requests"]] == [1, 1]
+    assert text_of(ada.get("/api/v1/exports/usage.csv?by=end_user")).count("grace,grace") == 2
+    assert "/requests/?end_user=grace" in ada.get("/?by=end_user").text
 
 
 def test_anothers_key_answers_as_one_that_does_not_exist(ada, keys):
