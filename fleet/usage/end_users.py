@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import QuerySet
 
 from bus.end_users import HASH_PATTERN, hashed_end_user
@@ -41,6 +41,8 @@ def hash_stored_names() -> None:
         plain = RequestRecord.objects.filter(pk__gt=last_pk, end_user__isnull=False)
         plain = plain.exclude(end_user__regex=HASH_PATTERN).order_by("pk").only("end_user")
         records, rollups = list(plain[:_ROWS_AT_ONCE]), list(_plain_rollups()[:_ROWS_AT_ONCE])
+        if not (records or rollups or _erase_old_pages()):
+            return
         with transaction.atomic():
             if not UsageSettings.locked().hash_end_users:
                 return
@@ -52,6 +54,15 @@ def hash_stored_names() -> None:
             _hash_rollups(Rollup.objects.filter(pk__in=rollups))
         last_pk = records[-1].pk if records else last_pk
         time.sleep(WRITERS_GAP_SECONDS)
+
+
+def _erase_old_pages() -> bool:
+    """SQLite keeps replaced text in its file and its log until this. False if a reader held on."""
+    if connection.vendor != "sqlite":
+        return True
+    with connection.cursor() as cursor:
+        is_blocked, _, _ = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    return not is_blocked
 
 
 def _plain_rollups() -> QuerySet[Rollup, int]:

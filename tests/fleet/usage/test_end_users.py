@@ -2,8 +2,14 @@
 
 import csv
 import io
+import random
 import time
+from pathlib import Path
 
+import pytest
+from django.db import connection
+
+from fleet.models import UsageSettings
 from fleet.tasks import hash_end_users
 from fleet.usage import rollups
 from fleet.usage.retention import prune
@@ -68,6 +74,23 @@ def test_hashing_replaces_past_names_and_a_filter_by_name_still_works(api):
     for name in "ada@example.com", hashed:
         assert api.get(f"usage?end_user={name}")["totals"]["requests"] == 2
         assert len(api.list(f"requests?end_user={name}")) == 2
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="reads SQLite's files")
+def test_hashing_leaves_no_name_in_the_files(api):
+    def names_in_files():
+        database = Path(connection.settings_dict["NAME"])
+        files = database.parent.glob(f"{database.name}*")
+        return sum(file.read_bytes().count(b"@plain.example") for file in files)
+
+    draw = random.Random(1)
+    for _ in range(10):
+        store([served(end_user=f"{draw.randrange(900)}@plain.example") for _ in range(150)])
+    assert names_in_files() >= 1500
+    api.patch("usage/settings", hash_end_users=True)
+    while not UsageSettings.current().is_all_hashed:
+        hash_end_users()
+    assert names_in_files() == 0
 
 
 def test_a_name_does_not_outlast_the_retention(api):
