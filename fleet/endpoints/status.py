@@ -20,7 +20,7 @@ UNCHECKED = "No gateway has checked it yet."
 NO_REDIS = "Control cannot reach Redis, so its state is not known."
 
 _LABELS = {"unauthorized": "Key refused", "missing_model": "Model missing"}
-_WORST_FIRST = (
+REPLICA_STATES = (  # worst first
     "failed",
     "pending",
     "starting",
@@ -246,7 +246,7 @@ def _waiting(deployment: Deployment, worker: str, presence: Presence) -> str:
 
 def overall_state(replicas: Iterable[Replica]) -> str:
     """A deployment is ready only when all its replicas are, except those that sleep."""
-    return min((replica.state for replica in replicas), key=_WORST_FIRST.index, default="stopped")
+    return min((replica.state for replica in replicas), key=REPLICA_STATES.index, default="stopped")
 
 
 def sleeping_destinations(presence: Presence) -> set[str]:

@@ -33,7 +33,7 @@ class AddCloudPage(AddEnginePage):
                 "endpoint",
                 "Endpoint",
                 "Its base URL. A query string, such as ?api-version=…, is kept.",
-                placeholder="https://api.example.com/v1",
+                placeholder=self.cloud.base_url or "https://api.example.com/v1",
                 required=True,
             ),
             Input("api_key", "API key", "Stored encrypted.", "secret"),

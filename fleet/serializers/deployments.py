@@ -16,7 +16,7 @@ from fleet.clients.bus import fleet_secret
 from fleet.deployments.options import non_default, option_problems
 from fleet.deployments.placement import place
 from fleet.endpoints.drains import delete_stale_drains
-from fleet.endpoints.status import Presence, overall_state, replicas
+from fleet.endpoints.status import REPLICA_STATES, Presence, overall_state, replicas
 from fleet.models import Deployment, Destination
 from fleet.serializers.fields import Choice, Name, Strict
 from fleet.serializers.option_fields import NOT_A_SOURCE, model_name
@@ -94,6 +94,7 @@ class DeploymentSerializer(Strict):
     def get_check(self, deployment: Deployment) -> Any:
         return CheckSerializer(deployment.resolved).data if deployment.resolved else None
 
+    @extend_schema_field({"type": "string", "enum": sorted({*REPLICA_STATES, "stopped"})})
     def get_status(self, deployment: Deployment) -> str:
         return overall_state(replicas(deployment, self.presence))
 

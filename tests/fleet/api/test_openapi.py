@@ -23,6 +23,7 @@ def test_the_schema_describes_every_path_with_no_warning(api, capsys):
     assert shapes["DestinationRequest"]["required"] == ["endpoints", "name"]
     assert "api_key" in shapes["DestinationRequest"]["properties"]
     assert "api_key" not in shapes["Destination"]["properties"]
+    assert '"asleep"' in json.dumps(shapes)
 
 
 def allowing_null(shape):

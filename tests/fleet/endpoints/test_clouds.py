@@ -126,3 +126,7 @@ def test_a_comma_in_a_query_string_does_not_begin_another_endpoint(console):
         "/destinations/new/", {"name": "cloud", "endpoints": f"{URL.partition('&')[0]}&tags=a,b"}
     )
     assert sent()[0] == "api-version=2024-10-21&tags=a,b"
+
+
+def test_the_form_shows_the_shape_of_azures_url(console):
+    assert 'placeholder="https://RESOURCE.openai.azure' in console.get("/models/new/azure/").text
