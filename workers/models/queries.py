@@ -51,7 +51,8 @@ async def read_model(query: ModelQuery, secret: Secret) -> ModelReport:
 
 def _report(query: ModelQuery, secret: Secret) -> ModelReport:
     try:
-        token = secret.decrypt_mapping(query.encrypted_env).get("HF_TOKEN")
-        return ModelReport(read_facts(query, token))
+        # The HTTP client would refuse a token that ends in a space, and quote it in its error.
+        token = secret.decrypt_mapping(query.encrypted_env).get("HF_TOKEN", "").strip()
+        return ModelReport(read_facts(query, token or None))
     except (UnreadableModel, SecretError) as error:
         return ModelReport(problem=str(error))

@@ -174,3 +174,10 @@ async def test_a_config_with_absurd_values_is_a_problem_and_not_a_crash(tmp_path
     odd = LLAMA_8B | {"architectures": ["A\0\ud800<b>"]}
     report = await read_model(ModelQuery(model=write_model(tmp_path, odd)), secret)
     assert report.facts.ace_problem == "does not serve the architecture Ab"
+
+
+async def test_a_token_pasted_with_a_space_works_and_is_never_quoted(hub, tmp_path, secret):
+    write_model(tmp_path / "gated", LLAMA_8B)
+    env = secret.encrypt_mapping({"HF_TOKEN": "hf_allowed "})
+    report = await read_model(ModelQuery(model="org/gated", encrypted_env=env), secret)
+    assert (report.problem, report.facts.task) == ("", "generate")
