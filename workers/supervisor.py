@@ -16,6 +16,7 @@ from bus.presence import EngineStatus, HostedEngine
 from bus.runtimes import ACE
 from workers.allocation import Phase, Replica
 from workers.demand import FleetDemand
+from workers.models.queries import ReplicaModelReader
 from workers.process.backoff import Backoff
 from workers.process.children import describe_exit
 from workers.process.context import CannotStart, RunContext, WorkerContext
@@ -62,6 +63,7 @@ class EngineSupervisor:
         self._awaited_since: float | None = None
         self._started_at = self._ready_at = self._draining_since = self._down_at = -inf
         self._backoff = Backoff()
+        self._model_reader = ReplicaModelReader()
         self._context = worker
         self._make_launch = make_launch
         self._on_change = on_change
@@ -203,7 +205,9 @@ class EngineSupervisor:
         self._report(EngineStatus(detail=f"{self.placement.model} on {launch.device}"))
         env = self._context.permitted_env(self.placement)
         self.log_tail.hide(env)
-        run = RunContext(launch, self._context, self.log_tail, self._note_status, env)
+        run = RunContext(
+            launch, self._context, self.log_tail, self._note_status, env, self._model_reader
+        )
         return await (run_ace_engine if self.placement.runtime == ACE else run_external_engine)(run)
 
     def _note_status(self, status: EngineStatus) -> None:

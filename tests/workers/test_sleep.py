@@ -15,6 +15,7 @@ from tests.parts import eventually
 from tests.workers.fake_nvml import GB, Card
 from tests.workers.fake_program import install, starts
 from tests.workers.hosting import hosting, placement
+from tests.workers.models.folders import LLAMA_8B, write_model
 
 
 def sleeper(name, idle_seconds=1, model="org/model", **fields):
@@ -207,3 +208,12 @@ async def test_a_model_that_runs_out_of_memory_tries_again_alone(one_gpu, tmp_pa
     await deploy(one_gpu, a, b)
     assert (await one_gpu.rig.chat(model="b")).status == 200
     await one_gpu.reach("asleep", "ready")
+
+
+async def test_a_model_that_cannot_be_read_as_it_wakes_keeps_its_parsers(worker, tmp_path):
+    await deploy(worker, sleeper("a", model=write_model(tmp_path / "m", LLAMA_8B)))
+    await worker.reach("asleep")
+    await eventually(lambda: worker.rig.state.sleeping.state("a") == "wakes")
+    (tmp_path / "m" / "config.json").unlink()
+    assert (await worker.rig.post({"model": "a", "messages": [user("Hi")]})).status == 200
+    assert ["hermes" in each["arguments"] for each in starts(tmp_path)] == [True, True]

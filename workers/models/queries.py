@@ -34,6 +34,23 @@ async def answer_model_queries(link: Link, worker: str, secret: Secret) -> None:
                     tasks.create_task(answer(query))
 
 
+class ReplicaModelReader:
+    """Reads one replica's model before each start.
+
+    If that fails, the last reading stands, so that a replica that wakes while the hub is away
+    keeps its task and its parsers.
+    """
+
+    def __init__(self) -> None:
+        self._last = ModelReport()
+
+    async def read(self, query: ModelQuery, secret: Secret) -> ModelReport:
+        report = await read_model(query, secret)
+        if report.facts or not self._last.facts:
+            self._last = report
+        return self._last
+
+
 async def read_model(query: ModelQuery, secret: Secret) -> ModelReport:
     """Never raises: a stranger's files must not end the worker."""
     try:

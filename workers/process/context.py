@@ -11,6 +11,7 @@ from bus.presence import EngineStatus
 from bus.secret import Secret, SecretError
 from workers.machine.devices import Devices
 from workers.machine.kv_folders import has_disk_tier
+from workers.models.queries import ReplicaModelReader
 from workers.process.children import Children
 from workers.process.log_tail import LogTail
 
@@ -57,6 +58,7 @@ class RunContext:
     log_tail: LogTail
     report: Callable[[EngineStatus], None]
     env: Mapping[str, str]  # the deployment's own variables
+    model_reader: ReplicaModelReader
 
 
 class CannotStart(Exception):

@@ -9,7 +9,6 @@ from bus.model_facts import ModelFacts, ModelQuery
 from bus.presence import CPU, EngineStatus
 from bus.runtimes import MODEL_SOURCE, PARSER_NAME, build_name, build_title, model_options
 from workers.machine.ports import bind_preferring
-from workers.models.queries import read_model
 from workers.process.context import CannotStart, RunContext
 from workers.runtimes.command import ServerArgs
 
@@ -76,7 +75,7 @@ async def _read_facts(run: RunContext, model: str, options: ProgramOptions) -> M
     """A model that the worker cannot read is still tried: the program may have its own source."""
     run.report(EngineStatus(state="loading", detail=f"Reading the config of {model}"))
     query = ModelQuery.of(model, options, run.launch.placement.encrypted_env)
-    report = await read_model(query, run.worker.secret)
+    report = await run.model_reader.read(query, run.worker.secret)
     facts = report.facts or ModelFacts()
     if options.host_kv_tokens and not facts.attention:
         cause = report.problem or "The model's config describes no KV cache."
