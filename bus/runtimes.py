@@ -43,6 +43,11 @@ RUNTIMES = {
 }
 
 
+def is_path(model: str) -> bool:
+    """Whether a model is named by its path on a worker, and not by a hub id."""
+    return model.startswith(("/", "~", "."))
+
+
 def build_name(runtime: str, build: str | None) -> str:
     """The name of an executable in a worker's `--runtime`, and in its heartbeat."""
     return f"{runtime}@{build}" if build else runtime

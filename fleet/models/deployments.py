@@ -8,7 +8,7 @@ from django.db import models
 
 from bus.catalog import Role
 from bus.presence import WorkerHeartbeat
-from bus.runtimes import ACE, AUTO, build_name
+from bus.runtimes import ACE, AUTO, build_name, is_path
 from fleet.models.destinations import Destination
 
 
@@ -59,7 +59,7 @@ class Deployment(models.Model):
 
     @property
     def is_on_disk(self) -> bool:
-        return self.model.startswith(("/", "~", "."))
+        return is_path(self.model)
 
     @property
     def given_options(self) -> dict[str, Any]:

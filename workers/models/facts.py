@@ -8,6 +8,7 @@ from msgspec import structs
 
 from bus.catalog import Task
 from bus.model_facts import ModelFacts, ModelQuery
+from bus.runtimes import is_path
 from workers.models import gguf
 from workers.models.ace_support import ace_problem
 from workers.models.config import Config, as_word
@@ -34,7 +35,7 @@ def read_facts(query: ModelQuery, token: str | None = None) -> ModelFacts:
 
 
 def _model(model: str, template: str, token: str | None) -> ModelFacts:
-    if model.startswith(("/", "~", ".")):
+    if is_path(model):
         return _describe(model, template, token)
     return _recently_described(model, template, token, int(time.time() // _HUB_REUSE_SECONDS))
 
@@ -47,9 +48,8 @@ def _recently_described(model: str, template: str, token: str | None, period: in
 def _describe(model: str, template: str, token: str | None) -> ModelFacts:
     files = find_files(model, token)
     ggufs = [name for name in files.sizes if name.lower().endswith(".gguf")]
-    is_path = model.startswith(("/", "~", "."))
-    names_gguf = model.lower().endswith(".gguf") or (":" in model and not is_path)
-    if names_gguf or (ggufs and not is_path and not files.weight_bytes()):
+    names_gguf = model.lower().endswith(".gguf") or (":" in model and not is_path(model))
+    if names_gguf or (ggufs and not is_path(model) and not files.weight_bytes()):
         return _of_gguf(files, model, template)
     if files.sizes.keys() & {"config.json", "params.json"}:
         return _of_checkpoint(files, template)

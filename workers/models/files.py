@@ -21,6 +21,8 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from bus.runtimes import is_path
+
 MAX_FILES = 5_000
 MAX_TEXT_BYTES = 32 << 20  # of a config or a template
 
@@ -69,7 +71,7 @@ class ModelFiles:
 
 def find_files(model: str, token: str | None) -> ModelFiles:
     """`model` is a path, or a hub id that may end in `:quant`. Nothing is written to disk."""
-    if model.startswith(("/", "~", ".")):
+    if is_path(model):
         return _on_disk(model)
     repo = model.partition(":")[0]
     with _explained(repo):
