@@ -12,7 +12,6 @@ from bus.usage import HUNG_UP
 from fleet.access.visibility import Visible
 from fleet.models import RequestRecord
 from fleet.usage.totals import COLUMNS, Totals
-from fleet.usage.windows import NO_END_USER
 
 _REPORTED = Q(cached_tokens__isnull=False, prompt_tokens__gt=0)
 _HIT = Q(prompt_tokens__lte=2 * F("cached_tokens"))
@@ -27,10 +26,6 @@ _SUMS = {
     "cached_tokens": Sum(Least("cached_tokens", "prompt_tokens"), filter=_REPORTED),
     **{name: Sum(name) for name in ("prompt_tokens", "completion_tokens", "cost", "saved")},
 }
-_MEMBERS = {
-    "endpoint": Coalesce(NullIf("replica", Value("")), "endpoint", output_field=TextField()),
-    "end_user": Coalesce("end_user", Value(NO_END_USER), output_field=TextField()),
-}
 
 
 def logged(visible: Visible, dimension: str, since: datetime) -> QuerySet[Any]:
@@ -38,13 +33,15 @@ def logged(visible: Visible, dimension: str, since: datetime) -> QuerySet[Any]:
     records = visible.rows(RequestRecord.objects.filter(at__gte=since))
     for internal in WARM_UP_PREFIX, COMPARISON_PREFIX:
         records = records.exclude(request_id__startswith=internal)
-    return records.annotate(member=_MEMBERS.get(dimension, F(dimension)))
+    names = (NullIf("replica", Value("")), "endpoint") if dimension == "endpoint" else (dimension,)
+    # As an expression, a member is not looked up in its own index, among everyone's requests.
+    return records.annotate(member=Coalesce(*names, Value(""), output_field=TextField()))
 
 
 def as_rollups(records: QuerySet[Any], starts: range) -> Iterator[dict[str, Any]]:
     """Rows like those of `Rollup`, in the order of member and start."""
-    steps = (When(at__gte=datetime.fromtimestamp(at, UTC), then=at) for at in reversed(starts))
-    groups = records.annotate(start=Case(*steps)).values("member", "start")
+    later = (When(at__gte=datetime.fromtimestamp(at, UTC), then=at) for at in starts[:0:-1])
+    groups = records.annotate(start=Case(*later, default=starts[0])).values("member", "start")
     sums = groups.annotate(**{f"sum_{name}": total for name, total in _SUMS.items()})
     empty = dict(zip(COLUMNS, Totals().as_row(), strict=True))
     for row in sums.order_by("member", "start"):

@@ -84,7 +84,7 @@ class Report:
 
     def members(self, dimension: str, members: Sequence[str]) -> list[Member]:
         totals: dict[str, Totals] = defaultdict(Totals)
-        for row in self._rows(dimension, members):
+        for row in self._rows(dimension, members, by_step=False):
             totals[row["member"]].add_row(row)
         labels = _labels(dimension, members)
         return [Member(*labels[each], self.figures(totals[each], dimension)) for each in members]
@@ -110,10 +110,14 @@ class Report:
     def _needs_log(self, dimension: str) -> bool:
         return self.visible.member is not None and dimension not in (FLEET.dimension, "dev_key")
 
-    def _rows(self, dimension: str, members: Sequence[str]) -> Iterable[dict[str, Any]]:
+    def _rows(
+        self, dimension: str, members: Sequence[str], *, by_step: bool = True
+    ) -> Iterable[dict[str, Any]]:
+        """Without `by_step`, a row may cover the whole window, which is quicker from the log."""
         if self._needs_log(dimension):
             records = logged(self.visible, dimension, self.since)
-            return as_rollups(records.filter(member__in=members), self._starts)
+            starts = self._starts if by_step else self._starts[:1]
+            return as_rollups(records.filter(member__in=members), starts)
         rows = self._rollups(dimension).filter(member__in=members)
         return rows.values("member", "start", *COLUMNS)
 
