@@ -63,6 +63,7 @@ def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "replicas": 0,
         },
+        "deployments/check": {"model": "/models/example", "runtime": "auto"},
         "destinations": {"name": name, "endpoints": [own_url]},
         "destinations/test": {"endpoint": own_url},
         "dev_key/skills": {"dev_key": key_id, "skills": {}},

@@ -44,6 +44,7 @@ class Launched:
     has_started: Future[None] = field(default_factory=_running_future)
     output: Future[StepOutput] = field(default_factory=_running_future)
     last_rows: dict[Sequence, int] = field(default_factory=dict)  # of logits, for those who sample
+    has_failed: bool = False  # If so, its output is set before the next step is launched.
 
     def mark_started(self) -> None:
         if not self.has_started.done():
@@ -75,7 +76,7 @@ class ModelRunner:
         launched.mark_started()
         if read is None:
             launched.output.set_result(self._run_one_by_one(launched, before))
-        elif self._steps.queued:
+        elif self._steps.queued and not launched.has_failed:
             self._results_thread.submit(_reporting_errors, launched, _deliver, read)
         else:
             _deliver(launched, read)
@@ -115,6 +116,7 @@ class ModelRunner:
             has_begun |= not isinstance(error, ValueError)
             if len(chunks) > 1 and not (has_begun and any(c.state for c in chunks.values())):
                 return None
+            launched.has_failed = True
             return lambda: dict.fromkeys(chunks)
         return partial(_results, step, chunks, samples, before)
 

@@ -67,8 +67,8 @@ def tiling(pool: KVPool, *, short: bool) -> Tiling:
     tokens = min(max((16 << 10) // head_bytes, 16), 64)
     if short and head_bytes <= 128:
         return Tiling(16, tokens, 4, 168)  # Left to choose, ptxas spills to fit in more programs.
-    if short:
-        return Tiling(16, tokens, 4 if head_bytes <= 256 else 8)  # tl.dot takes no fewer than 16.
+    if short:  # tl.dot takes no fewer than 16 queries.
+        return Tiling(16, tokens, 4, 255) if head_bytes <= 256 else Tiling(16, tokens, 8)
     return Tiling(128, tokens, 8) if head_bytes <= 256 else Tiling(32, tokens, 8, 255)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -19,6 +20,7 @@ from tests.workers.engine.bench import (
     words,
 )
 from tests.workers.engine.report_follower import ReportFollower, unpack
+from workers.engine import runner
 from workers.engine.cache.reuse_limits import ReuseLimits
 
 MODELS = {
@@ -152,3 +154,13 @@ async def test_marks_stay_bounded_when_prompts_differ_only_in_their_marks():
             words(1, 10), reuse=ReuseLimits("a:a", EVERYTHING.limit, marks=((unique, 5),))
         )
     assert sorted(unpack(c)[0] for c in bench.cache.marks.everything()) == list(range(68, 100))
+
+
+async def test_no_chunk_follows_one_that_failed_at_its_launch(monkeypatch):
+    """However late the results thread is."""
+    deliver = runner._deliver
+    monkeypatch.setattr(runner, "_deliver", lambda *given: (time.sleep(0.02), deliver(*given)))
+    bench = Bench(pages=8, max_prefill_tokens=8, queued=True)
+    bench.submit([POISON, *words(1, 30)])
+    await bench.finish()
+    await bench.run(words(2, 30), 3)
