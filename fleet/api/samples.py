@@ -45,7 +45,7 @@ def _form_schema(document: dict[str, Any], ref: str, sample: dict[str, Any]) -> 
 def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
     """By path. `own_url` stands in for an engine's URL, so that no other host is called."""
     name = f"example-{secrets.token_hex(2)}"
-    routed = f"{name}-routed"
+    routed, team = f"{name}-routed", f"{name}-team"
     key_id, tenant, model = _usable_key()
     return {
         "api_tokens": {"name": name, "role": "read_only"},
@@ -67,7 +67,7 @@ def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
         "destinations": {"name": name, "endpoints": [own_url]},
         "destinations/test": {"endpoint": own_url},
         "dev_key/skills": {"dev_key": key_id, "skills": {}},
-        "dev_keys": {"name": name, "tenant": "example", "rpm": 60},
+        "dev_keys": {"name": name, "tenant": team, "rpm": 60},
         "model_aliases": {"name": name},
         "password": {"current_password": "", "new_password": ""},  # only the caller can fill it
         "plans": {"name": name, "cache_sizes": [100_000], "engine_counts": [1]},
@@ -82,7 +82,7 @@ def _post_samples(own_url: str) -> dict[str, dict[str, Any]]:
             "model_alias": routed,
             "destination": routed,
             "endpoint": own_url,
-            "tenant": "example",
+            "tenant": team,
         },
         "tenants": {"name": name, "rpm": 600},
         "users": {"username": name, "role": "read_only", "password": secrets.token_urlsafe()},
