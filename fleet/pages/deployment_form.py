@@ -93,6 +93,7 @@ _GROUPS = {
             "Environment",
             f"NAME=value on each line. They are never shown again. {_ONLY_IF_ALLOWED}",
             "secrets",
+            replaces="encrypted_env",
         ),
     ),
 }
@@ -167,6 +168,9 @@ class DeploymentEditor(Editor):
             Input("model_alias", "Alias", alias, suggestions=names(ModelAlias)),
         ]
         stored = ", ".join(target.env_names) if target else ""
+        clear_env = Input(
+            "clear_env", "Remove the variables", stored, "checkbox", replaces="encrypted_env"
+        )
         return [
             Input("model", "Model", source, "text", "HuggingFaceTB/SmolLM2-360M-Instruct", True),
             *([] if target else naming),
@@ -175,7 +179,7 @@ class DeploymentEditor(Editor):
             REPLICAS,
             _IDLE_SECONDS,
             *_OPTIONS,
-            *([Input("clear_env", "Remove the variables", stored, "checkbox")] if stored else []),
+            *([clear_env] if stored else []),
         ]
 
     def payload(self, target: Deployment | None, form: Form) -> dict[str, object]:

@@ -37,7 +37,13 @@ _OUTSIDE = (
         "Tokens that each endpoint can cache. Left blank, it is learned from traffic.",
         "number",
     ),
-    Input("api_key", "API key", "Sent to the endpoints. Stored encrypted, never shown.", "secret"),
+    Input(
+        "api_key",
+        "API key",
+        "Sent to the endpoints. Stored encrypted, never shown.",
+        "secret",
+        replaces="encrypted_api_key",
+    ),
 )
 HEADERS = Input(
     "headers",
@@ -45,10 +51,21 @@ HEADERS = Input(
     "One a line, sent with every request. Stored encrypted, never shown.",
     "secrets",
     placeholder="OpenAI-Project: proj_abc",
+    replaces="encrypted_headers",
 )
-_FORGET_KEY = Input("forget_key", "Remove the stored key", "A blank field keeps it.", "checkbox")
+_FORGET_KEY = Input(
+    "forget_key",
+    "Remove the stored key",
+    "A blank field keeps it.",
+    "checkbox",
+    replaces="encrypted_api_key",
+)
 _FORGET_HEADERS = Input(
-    "forget_headers", "Remove the stored headers", "A blank field keeps them.", "checkbox"
+    "forget_headers",
+    "Remove the stored headers",
+    "A blank field keeps them.",
+    "checkbox",
+    replaces="encrypted_headers",
 )
 _ANY_DESTINATION = (
     Input(

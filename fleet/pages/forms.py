@@ -44,6 +44,12 @@ class Input:
     suggestions: Iterable[str] = ()
     splits: bool = True  # False: a comma is part of a list's entry
     takes_others: bool = True  # False: `several` has only its checkboxes
+    replaces: str = ""  # the model's field of the secret that it overwrites or removes
+
+    @property
+    def digest_name(self) -> str:
+        """The page carries the stored secret's digest under this name, which no input has."""
+        return f"digest of {self.replaces}"
 
     def read(self, posted: QueryDict) -> str:
         """The posted text, spelt as `format` would spell the same value."""
@@ -118,12 +124,19 @@ class Form:
         inputs: Iterable[Input],
         stored: Mapping[str, Any] | None = None,
         posted: QueryDict | None = None,
+        target: object = None,
     ) -> None:
-        """`stored` is the object as REST shows it, or None for one that is yet to be created."""
+        """`stored` is `target` as REST shows it, or None for an object that is yet to be made."""
         self._inputs = {each.name: each for each in inputs}
         self._is_new = stored is None
         self._stored = {n: each.format((stored or {}).get(n)) for n, each in self._inputs.items()}
-        self._opened_with = self._stored | _opened_with(posted or QueryDict())
+        self._secret_digests = {
+            each.digest_name: _digest(getattr(target, each.replaces, ""))
+            for each in self._inputs.values()
+            if each.replaces
+        }
+        self._opened_with = self._stored | self._secret_digests
+        self._opened_with |= _opened_with(posted or QueryDict())
         typed = {} if posted is None else {n: each.read(posted) for n, each in self._inputs.items()}
         self._edits = {
             name: text
@@ -134,7 +147,7 @@ class Form:
     @property
     def stored_json(self) -> str:
         """For the hidden input `opened_with`."""
-        return json.dumps(self._stored)
+        return json.dumps(self._stored | self._secret_digests)
 
     def payload(self, defaults: object = None) -> dict[str, object]:
         """The body that a script would send. A cleared input takes its value from `defaults`."""
@@ -172,6 +185,11 @@ class Form:
                 f"Conflict: this was changed to {each.describe(stored)} after you opened the page. "
                 f"Yours is {each.describe(text)}. Save again to replace it with yours."
             )
+        if self._secret_digests.get(each.digest_name) != self._opened_with.get(each.digest_name):
+            return (
+                "Conflict: this secret was changed after you opened the page. "
+                "To replace it, make your change again."
+            )
         if each.kind == "select" and text and text not in each.choices and text != stored:
             return f"“{text}” is not in the list, or is no longer. Choose another."
         if each.kind in _SECRET_KINDS and text.startswith(_ENCRYPTED):
@@ -189,6 +207,10 @@ def decrypted(text: str) -> str:
 
 def _encrypted(text: str) -> str:
     return _ENCRYPTED + _form_secret().encrypt(text)
+
+
+def _digest(stored_secret: str) -> str:
+    return _form_secret().derive(f"digest of {stored_secret}").hex()
 
 
 def _form_secret() -> Secret:

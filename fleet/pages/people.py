@@ -74,7 +74,7 @@ class UserEditor(Editor):
         if target == self.request.user or target.issuer:
             return access
         meaning = "Signs them out everywhere. A blank field keeps the password."
-        return [*access, Input("password", "New password", meaning, "secret")]
+        return [*access, Input("password", "New password", meaning, "secret", replaces="password")]
 
     def payload(self, target: User | None, form: Form) -> dict[str, object]:
         return form.payload()  # a cleared list is null, which is the empty list

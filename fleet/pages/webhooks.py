@@ -55,7 +55,14 @@ class WebhookEditor(Editor):
         services = "An incoming webhook of Slack, Mattermost, Discord, Teams or Google Chat."
         events = {event.value: str(event.label) for event in WebhookEvent}
         return [
-            Input("url", "URL", f"{services} {kept}", "secret", required=not target),
+            Input(
+                "url",
+                "URL",
+                f"{services} {kept}",
+                "secret",
+                required=not target,
+                replaces="encrypted_url",
+            ),
             Input("name", "Name", "Left blank, it is the URL's host name.", placeholder="on-call"),
             Input(
                 "events",

@@ -197,6 +197,22 @@ def test_an_old_form_undoes_nothing(page, other_tab, fleet):
     assert (saved["rpm"], saved["tpm"], saved["expires_at"][:4]) == (60, 30, "2999")
 
 
+def test_an_old_form_replaces_no_newer_secret(page, other_tab, fleet, engine):
+    body = {"name": "rotated", "endpoints": [engine.url], "api_key": "first"}
+    pk = fleet.admin("destinations", body)["id"]
+    page.goto(f"/destinations/{pk}/")
+    send(other_tab, "Save", f"/destinations/{pk}/", api_key="second")
+    send(page, "Save", api_key="stale")
+    says(page, "this secret was changed after you opened the page")
+    fleet.admin(f"destinations/{pk}", {"api_key": "third"}, "PATCH")
+    page.get_by_label("Remove the stored key").check()
+    send(page, "Save")
+    says(page, "this secret was changed after you opened the page")
+    assert fleet.admin(f"destinations/{pk}")["has_api_key"]
+    send(page, "Save")
+    assert not fleet.admin(f"destinations/{pk}")["has_api_key"]
+
+
 def test_a_stopped_deployment_stays_stopped_and_starts_as_it_was(page, other_tab, fleet):
     body = {"name": "idle", "model": "org/m", "replicas": 3, "worker": "absent"}
     pk = fleet.admin("deployments", body | {"options": {"dtype": "float32"}})["id"]

@@ -117,7 +117,8 @@ class FormPage(View):
         )
 
     def _form(self, target: Any, typed: QueryDict | None) -> Form:
-        return Form(self.inputs(target), self.serializer(target).data if target else None, typed)
+        stored = self.serializer(target).data if target else None
+        return Form(self.inputs(target), stored, typed, target)
 
     def show_again(
         self, typed: QueryDict, errors: dict[str, Any], warnings: Sequence[str] = ()
