@@ -117,6 +117,8 @@ def test_isas_follow_the_features_that_the_compiler_reports():
     skylake = ("AVX2", "FMA", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL")
     assert names(*skylake, "AVX512VNNI") == ["avx512-vnni", "avx512", "avx2", "portable"]
     assert names(*skylake, "AVX512VNNI", "SSE4A")[:2] == ["avx512-zen", "avx512-vnni"]
+    assert names(*skylake, "AVX512VNNI", "SSE4A", "AVX512VP2INTERSECT")[0] == "avx512-zen5"
+    assert names(*skylake, "AVX512VNNI", "AVX512VP2INTERSECT")[0] == "avx512-vnni"
     assert names(*skylake) == ["avx512", "avx2", "portable"]
     assert names("AVX2") == ["portable"]
     assert names("aarch64") == ["neon", "portable"]

@@ -1,6 +1,19 @@
 """The table of instruction sets that the C++ kernels are compiled for, fastest first."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Prefetch(NamedTuple):
+    """How each stream of weights is fetched. The wrong choice slows decoding by up to a fifth."""
+
+    bytes_ahead: int
+    cache_level: int
+
+
+_NEAR_INTO_L1 = Prefetch(256, 1)
+_FAR_INTO_L1 = Prefetch(1536, 1)
+_FAR_INTO_L2 = Prefetch(3072, 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +26,7 @@ class Isa:
     x86_features: tuple[str, ...] = ()
     other_macros: tuple[str, ...] = ()
     winograd: bool = False  # It pays where adders have ports of their own: native/winograd.h.
+    prefetch: Prefetch = _NEAR_INTO_L1
 
     @property
     def macros(self) -> set[str]:
@@ -27,6 +41,8 @@ class Isa:
             f"-DTILE_ROWS={self.tile_rows}",
             f"-DTILE_VECTORS={self.tile_vectors}",
             f"-DWINOGRAD={int(self.winograd)}",
+            f"-DPREFETCH_BYTES={self.prefetch.bytes_ahead}",
+            f"-DPREFETCH_CACHE={self.prefetch.cache_level}",
             *(f"-m{feature}" for feature in self.x86_features),
         ]
 
@@ -35,11 +51,13 @@ _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI = (*_AVX512, "avx512vnni")
 _AMD = ("__SSE4A__",)  # No other maker's CPUs have it.
+_ZEN5 = (*_AMD, "__AVX512VP2INTERSECT__")
 
 ISAS = (
-    Isa("avx512-zen", "AVX512", 16, 12, 2, _VNNI, _AMD, winograd=True),
-    Isa("avx512-vnni", "AVX512", 16, 12, 2, _VNNI),
-    Isa("avx512", "AVX512", 16, 12, 2, _AVX512),
+    Isa("avx512-zen5", "AVX512", 16, 12, 2, _VNNI, _ZEN5, True, _FAR_INTO_L1),
+    Isa("avx512-zen", "AVX512", 16, 12, 2, _VNNI, _AMD, True, _FAR_INTO_L2),
+    Isa("avx512-vnni", "AVX512", 16, 12, 2, _VNNI, prefetch=_FAR_INTO_L2),
+    Isa("avx512", "AVX512", 16, 12, 2, _AVX512, prefetch=_FAR_INTO_L2),
     Isa("avx2-vnni", "AVX2", 8, 6, 2, (*_AVX2, "avxvnni")),
     Isa("avx2", "AVX2", 8, 6, 2, _AVX2),
     Isa("neon", "NEON", 4, 4, 4, other_macros=("__aarch64__",)),

@@ -11,16 +11,13 @@
 #include <arm_neon.h>
 #endif
 
-// A tile keeps kTileRows x kTileVectors sums in registers. All three come from isa.py.
+// A tile keeps kTileRows x kTileVectors sums in registers. The macros come from isa.py.
 constexpr int kLanes = LANES;
 constexpr int kTileRows = TILE_ROWS;
 constexpr int kTileVectors = TILE_VECTORS;
 
-// How far ahead to fetch each stream of weights. On Zen 3, reaching further slows it down.
-constexpr int kPrefetchBytes = kLanes == 16 ? 3072 : 256;
-
-// Into which cache: 2 is L2, and 3 is L1. Zen 4 reads memory a fifth faster by way of L2.
-constexpr int kPrefetchLocality = kLanes == 16 ? 2 : 3;
+constexpr int kPrefetchBytes = PREFETCH_BYTES;
+constexpr int kPrefetchLocality = 4 - PREFETCH_CACHE;  // As __builtin_prefetch names a cache.
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));

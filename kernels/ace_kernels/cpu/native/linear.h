@@ -179,6 +179,8 @@ class Linear {
     constexpr int kMaxRows = kPlain ? kTileRows : kWideningRows;
     const int first_row = tile * tile_rows_, count = rows_in(tile);
     for (int i = 0; i < count; i++) prefetch_output(panel, first_row + i);
+    prefetch(matrix_.scales + panel * kPanel, 2);
+    prefetch(matrix_.biases + panel * kPanel, 2);
     alignas(kCacheLine) float sums[kTileRows][kPanel];
     if (!uses_winograd())
       multiply_tile<kMaxRows>(tile_at(tile), count, groups_, readers, sums[0], kPanel);
