@@ -62,7 +62,7 @@ class ReferenceOperations:
         return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
     def norm_linear(self, x: Tensor, norm: Norm, matrix: Dense) -> Tensor:
-        return matrix(_norm(x, norm))
+        return matrix(rms_norm(x, norm))
 
     def norm_swiglu(self, x: Tensor, norm: Norm, gate_up: Dense) -> Tensor:
         gate, up = self.norm_linear(x, norm, gate_up).chunk(2, dim=-1)
@@ -76,10 +76,10 @@ class ReferenceOperations:
         return residual + matrix(x)
 
     def add_normed_linear(self, residual: Tensor, x: Tensor, matrix: Dense, norm: Norm) -> Tensor:
-        return residual + _norm(matrix(x), norm)
+        return residual + rms_norm(matrix(x), norm)
 
     def add_experts(self, residual: Tensor, experts: Experts[Dense]) -> Tensor:
-        x = _norm(residual, experts.norm)
+        x = rms_norm(residual, experts.norm)
         shares, chosen = experts.router(x).float().softmax(dim=-1).topk(experts.chosen)
         if experts.renormalized:
             shares /= shares.sum(dim=-1, keepdim=True)
@@ -99,7 +99,7 @@ class ReferenceOperations:
         heads = torch.unflatten(qkv, 1, (-1, pool.shape.head_dim))
         queries, keys, values = heads.tensor_split([pool.shape.heads, -pool.shape.kv_heads], dim=1)
         if attention.head_norms:
-            queries, keys = map(_norm, (queries, keys), attention.head_norms)
+            queries, keys = map(rms_norm, (queries, keys), attention.head_norms)
         if angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         slots = self._tensor(self.batch.slots(attention.component))
@@ -185,7 +185,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def _norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.epsilon).to(x.dtype)
 
 

@@ -9,12 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ace_kernels.interface import CompressedAttention, CompressedOperations, Compressor, Norm
+from ace_kernels.reference import rms_norm
 
 Ops = CompressedOperations[Any]
-
-
-def normed(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +59,7 @@ class AttentionBlock:
     output_up: Tensor
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        latent = normed(x @ self.query_down.T, self.query_norm)
+        latent = rms_norm(x @ self.query_down.T, self.query_norm)
         queries = torch.einsum("tr,hdr->thd", latent, self.query_up)
         queries = functional.rms_norm(queries, queries.shape[-1:], eps=self.query_norm.epsilon)
         for compressor, projection in self.compressors:
@@ -71,7 +68,7 @@ class AttentionBlock:
         if self.index:
             index_queries = torch.einsum("tr,hdr->thd", latent, self.index[0])
             index = torch.cat([index_queries, (x @ self.index[1].T)[..., None]], dim=-1)
-        keys = normed(x @ self.key.T, self.key_norm)
+        keys = rms_norm(x @ self.key.T, self.key_norm)
         groups = ops.attend_compressed(queries, keys, self.layer, index)
         groups = groups.reshape(len(x), len(self.output_down), -1)
         return torch.einsum("tgd,grd->tgr", groups, self.output_down).flatten(1) @ self.output_up.T

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ace_kernels.interface import CompressedAttention, Compressor, Matrix, Operations
+from ace_kernels.reference import rms_norm
 from workers.engine.models.config import ModelConfig
 from workers.engine.models.errors import ModelError
 from workers.engine.models.families.deepseek import blocks
@@ -53,7 +54,7 @@ class DeepSeekV4(Llama[Matrix]):
             ops = cast(blocks.Ops, operations)  # `rare_operations` has asked for these.
             streams = ops.embed(table)[:, None].repeat(1, config.settings.count("hc_mult"), 1)
             for connection, norm, block in steps:
-                output = block(ops, blocks.normed(connection.read(streams), norm))
+                output = block(ops, rms_norm(connection.read(streams), norm))
                 streams = connection.write(streams, output)
             [hidden] = ops.keep_sampled(last.read(streams))
             return ops.norm_linear(hidden, final_norm, head)
