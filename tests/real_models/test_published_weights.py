@@ -1,4 +1,4 @@
-"""Granite's mixture of experts, with its real weights (2.7 GB), through a whole fleet."""
+"""Granite's mixture of experts (2.7 GB) and SmolLM3 (6.2 GB), through a whole fleet."""
 
 import json
 import pydoc_data.topics
@@ -17,6 +17,11 @@ from workers.engine.models import load_model
 
 pytestmark = pytest.mark.timeout(900)
 
+MODELS = {
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+}
+QUESTION = [system("You answer in one sentence."), user("Why is the sea salty?")]
 WEATHER = {
     "name": "get_weather",
     "description": "Get the current weather in a city.",
@@ -28,9 +33,20 @@ WEATHER = {
 }
 
 
+@pytest.fixture(scope="module", params=MODELS)
+def folder(request):
+    return fetch_model(MODELS[request.param])
+
+
 @pytest.fixture(scope="module")
-def folder():
-    return fetch_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+def their_answer(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0]
+    return tokenizer.decode(tokens[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +56,7 @@ def ask(folder, tmp_path_factory):
         client = openai.OpenAI(base_url=f"{fleet.url}/v1", api_key=fleet.key)
         model = client.models.list().data[0].id
         yield lambda messages, **options: client.chat.completions.create(
-            model=model, messages=messages, temperature=0, **options
+            model=model, messages=messages, temperature=0, reasoning_effort="none", **options
         )
 
 
@@ -53,19 +69,10 @@ def test_logits_are_transformers(folder):
     assert (p.exp() * (p - q)).sum(-1).mean() < 1e-4
 
 
-def test_greedy_text_is_transformers_and_turn_two_reuses_turn_one(folder, ask):
-    messages = [system("You answer in one sentence."), user("Why is the sea salty?")]
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt"
-    )
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0]
-    expected = tokenizer.decode(tokens[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-
-    first = ask(messages, max_tokens=24)
-    assert first.choices[0].message.content == expected
-    second = ask([*messages, first.choices[0].message, user("And lakes?")], max_tokens=4)
+def test_greedy_text_is_transformers_and_turn_two_reuses_turn_one(their_answer, ask):
+    first = ask(QUESTION, max_tokens=24)
+    assert first.choices[0].message.content == their_answer
+    second = ask([*QUESTION, first.choices[0].message, user("And lakes?")], max_tokens=4)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
