@@ -9,45 +9,63 @@ from workers.engine.tools.xml_arguments import (
     PARAMETER_END,
     PARAMETER_START,
     ValueType,
+    is_readable_key,
     object_schema,
+    parameter_schema,
     referenced,
 )
 
 _END = json.dumps(f"\n{PARAMETER_END}\n")
 # These keywords are about the object as a whole, which no rule for one element can enforce.
-_WHOLE_OBJECT = {"anyOf", "oneOf", "allOf", "not", "if", "patternProperties", "dependentRequired"}
+_WHOLE_OBJECT = {
+    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const"),
+    *("minProperties", "maxProperties", "patternProperties", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
 _OF_THE_DOCUMENT = {"$defs", "definitions", "$id", "$schema"}
 # Each parameter's rule repeats the definitions that it uses.
 MAX_RULE_CHARACTERS = 2 * MAX_CHARACTERS
 
-SHARED_RULES = {
-    "text_value[lazy]": f"TEXT {_END}",
-    "any_parameter": rf'{json.dumps(PARAMETER_START)} /[^<>\n]{{1,100}}/ ">\n" text_value',
-}
+SHARED_RULES = {"text_value[lazy]": f"TEXT {_END}"}
+_ANY_KEY = rf'{json.dumps(PARAMETER_START)} /[^<>\n]{{1,100}}/ ">\n"'
 
 
 def xml_arguments_rule(schema: Schema, *, lenient: bool) -> str:
-    """The listed parameters in their order, or any at all where the schema lists none."""
+    """The named parameters in their order, or any at all where the schema names none."""
     root, schema = schema, object_schema(schema)
-    if not lenient and (keywords := sorted(_WHOLE_OBJECT & schema.keys())):
-        what = f"A strict tool with '{keywords[0]}' at the top of its schema, for this model,"
-        raise RequestError.unsupported(what, "tools")
     properties, required = schema.get("properties"), schema.get("required")
-    if not (properties and isinstance(properties, dict)):
+    required = [*map(str, required)] if isinstance(required, list) else []
+    named = [*(properties if isinstance(properties, dict) else ()), *required]
+    parts = {key: parameter_schema(schema, key) for key in named}
+    if not lenient:
+        _refuse_unenforceable(schema, parts, required)
+    if not parts:
         # An empty list of properties is how most tools say that they take none.
-        takes_others = schema.get("additionalProperties", properties != {})
-        return '""' if takes_others is False else "any_parameter*"
-    elements, characters = [], 0
-    for key, part in properties.items():
+        others = schema.get("additionalProperties", properties != {})
+        return '""' if others is False else f"({_ANY_KEY} {_value(others, root, lenient)})*"
+    elements, characters = ['""'], 0
+    for key, part in parts.items():
+        if part is False or not is_readable_key(key):
+            continue
         # In pieces, since the lexer would not back out of one long literal that begins as another.
         start = f'{json.dumps(PARAMETER_START)} {json.dumps(f"{key}>")} "\\n"'
-        is_required = isinstance(required, list) and key in required
-        elements.append(f"({start} {_value(part, root, lenient)}){'' if is_required else '?'}")
+        elements.append(f"({start} {_value(part, root, lenient)}){'' if key in required else '?'}")
         characters += len(elements[-1])
         refuse_past(
             characters, MAX_RULE_CHARACTERS, "characters with each $ref written out", "tools"
         )
     return " ".join(elements)
+
+
+def _refuse_unenforceable(schema: Schema, parts: Schema, required: list[str]) -> None:
+    problems = [
+        *(f"'{each}' at the top of its schema" for each in sorted(_WHOLE_OBJECT & schema.keys())),
+        *(f"a parameter named {key!r:.80}" for key in parts if not is_readable_key(key)),
+        *(f"{key!r:.80} both required and forbidden" for key in required if parts[key] is False),
+    ]
+    if problems:
+        what = f"a strict tool with {problems[0]}, in this model's XML calls"
+        raise RequestError.unsupported(what, "tools")
 
 
 def _value(schema: Any, root: Schema, lenient: bool) -> str:

@@ -80,7 +80,6 @@ class XmlArguments:
     def __init__(self, schema: dict[str, Any]) -> None:
         self.done = False
         self._schema = schema
-        self._properties = object_schema(schema).get("properties")
         self._before_key = "{"
         self._value: ValueType | None = None  # None between two parameters
         self._held: list[str] = []  # a value that is not text, until it ends
@@ -98,8 +97,8 @@ class XmlArguments:
 
     def _read_key(self, text: str) -> tuple[str, str]:
         if key := _KEY.match(text):
-            listed = self._properties if isinstance(self._properties, dict) else {}
-            self._value = ValueType.of(listed.get(key[1]), self._schema)
+            own = parameter_schema(object_schema(self._schema), key[1])
+            self._value = ValueType.of(own, self._schema)
             before, self._before_key = self._before_key, ", "
             return f"{before}{_string(key[1])}: " + '"' * self._value.is_text, text[key.end() :]
         bare = text.lstrip()
@@ -138,6 +137,17 @@ def object_schema(root: dict[str, Any]) -> dict[str, Any]:
             case _:
                 break
     return schema
+
+
+def parameter_schema(schema: dict[str, Any], key: str) -> object:
+    listed = schema.get("properties")
+    if isinstance(listed, dict) and key in listed:
+        return listed[key]
+    return schema.get("additionalProperties", True)
+
+
+def is_readable_key(key: str) -> bool:
+    return bool(_KEY.fullmatch(f"{PARAMETER_START}{key}>\n"))
 
 
 def referenced(reference: str, root: dict[str, Any]) -> object:

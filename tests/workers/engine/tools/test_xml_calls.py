@@ -12,6 +12,7 @@ from workers.engine.grammar.builder import GrammarBuilder
 from workers.engine.grammar.compiler import GrammarCompiler
 from workers.engine.tools.allowed_tools import AllowedTools, Tool
 from workers.engine.tools.parser import ToolCallParser
+from workers.engine.tools.xml_arguments import XmlArguments
 
 SCHEMA = {
     "type": "object",
@@ -144,9 +145,27 @@ def test_what_the_grammar_allows_parses_into_valid_arguments(compile_call, vocab
         jsonschema.validate(arguments, schema)
 
 
-def test_a_strict_schema_that_elements_cannot_express_is_refused_by_name(compile_call):
-    with pytest.raises(RequestError, match="anyOf"):
-        compile_call(SCHEMA | {"anyOf": [{"required": ["flag"]}, {"required": ["note"]}]})
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"anyOf": [{"required": ["flag"]}, {"required": ["note"]}]}, "anyOf"),
+        ({"minProperties": 3}, "minProperties"),
+        ({"properties": {"x>y": {}}}, "x>y"),
+        ({"required": ["other"], "additionalProperties": False}, "'other' both required"),
+    ],
+)
+def test_a_strict_schema_that_elements_cannot_express_is_refused_by_name(
+    compile_call, change, named
+):
+    with pytest.raises(RequestError, match=named):
+        compile_call(SCHEMA | change)
+
+
+def test_unlisted_and_forbidden_parameters_follow_the_schema(compile_call, vocabulary):
+    schema = {"properties": {"a": False}, "required": ["b"], "additionalProperties": {"const": 2}}
+    assert accepts(compile_call(schema), vocabulary, xml(b=2))
+    for wrong in (xml(), xml(b=3), xml(a=1, b=2)):
+        assert not accepts(compile_call(schema), vocabulary, wrong)
 
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
@@ -174,6 +193,10 @@ def test_references_and_combinations_keep_their_meaning(
 def test_a_map_takes_any_parameters(compile_call, vocabulary):
     schema = {"properties": {}, "additionalProperties": {"type": "string"}}
     assert accepts(compile_call(schema), vocabulary, xml(a="b"))
+    assert XmlArguments(schema).read("<parameter=a>\n1\n</parameter></function>")[0] == '{"a": "1"}'
+    numbers = {"additionalProperties": {"type": "integer"}}
+    assert accepts(compile_call(numbers), vocabulary, xml(a=1, b=2))
+    assert not accepts(compile_call(numbers), vocabulary, xml(a="b"))
 
 
 def test_definitions_are_repeated_only_where_they_are_used_and_within_a_limit(compile_call):
