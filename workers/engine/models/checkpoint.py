@@ -41,11 +41,18 @@ class Checkpoint:
     def matrix(self, name: str, *shape: int) -> Weight:
         """An FP8 matrix stays FP8. A stack of matrices comes as the rows of one."""
         tensor = self._shaped(name, shape)
-        if self._fp8 and tensor.dtype == torch.float8_e4m3fn and len(shape) > 1:
-            names = [name + suffix for suffix in SCALE_SUFFIXES]
-            scales = self._stored(next((each for each in names if each in self), names[0]))
-            return self._fp8.weight(name, tensor, _floats(f"of {name}'s scales", scales, 1))
-        return _floats(name, tensor, 2).reshape(-1, shape[-1])
+        scales = [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self]
+        if tensor.dtype != torch.float8_e4m3fn or len(shape) == 1:
+            if self._fp8 and scales:
+                raise ModelError(
+                    f"The tensor {name} has scales, but is {tensor.dtype} and not FP8; "
+                    "use the checkpoint as it was published."
+                )
+            return _floats(name, tensor, 2).reshape(-1, shape[-1])
+        if not (self._fp8 and scales):
+            lack = "it has no scales" if self._fp8 else "config.json has no quantization_config"
+            raise ModelError(f"The tensor {name} is FP8, but {lack}; download the model again.")
+        return self._fp8.weight(name, tensor, _floats(scales[0], self._stored(scales[0]), 1))
 
     def integers(self, name: str, *shape: int) -> Tensor:
         return self._shaped(name, shape).long()

@@ -22,6 +22,8 @@ class Fp8Scaling:
 
     def weight(self, name: str, values: Tensor, scales: Tensor) -> Weight:
         """A matrix, or a stack of them as one, from its values and their factors."""
+        if not scales.float().isfinite().all():
+            raise ModelError(f"A scale of {name} is not a finite number; download the model again.")
         *_, rows, inputs = values.shape
         matrices = values.numel() // (rows * inputs)
         for height, span in (*self.blocks, (1, inputs), (rows, inputs)):

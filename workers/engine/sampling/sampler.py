@@ -70,6 +70,7 @@ class Sampler:
         """Makes that row's token the reply's next. None if the row has no token."""
         token, ends = samples.tokens[row], False
         if token < 0:
+            log.error("A request got no token: its logits are not numbers, or none is allowed")
             return None
         if self._constraint:
             try:

@@ -128,9 +128,24 @@ def test_it_is_not_rounded_twice_nor_read_with_the_wrong_scales(tmp_path):
     published, _ = publish(tmp_path, "Qwen", **SIZES)
     with pytest.raises(ModelError, match="already FP8, and int8"):
         load_model(published, quantization="int8", threads=1, device="cpu")
-    for config, cause in ((by_block(64, 64), "scales of .* have shape"), (None, "float8_e4m3fn")):
+    for config, cause in ((by_block(64, 64), "scales of .* have shape"), (None, "has no quantiz")):
         edit_config(published, quantization_config=config)
         with pytest.raises(ModelError, match=cause):
+            load_model(published, threads=1, device="cpu")
+
+
+def test_a_damaged_matrix_is_named(tmp_path):
+    published, _ = publish(tmp_path, "Qwen", **SIZES)
+    file, name = published / "model.safetensors", "model.layers.0.mlp.down_proj.weight"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    scales = tensors.pop(f"{name}_scale_inv")
+    for change, cause in (
+        ({}, "it has no scales"),
+        ({f"{name}_scale_inv": scales * torch.nan}, "not a finite number"),
+        ({f"{name}_scale_inv": scales, name: tensors[name].bfloat16()}, "has scales, but"),
+    ):
+        save_file(tensors | change, file)
+        with pytest.raises(ModelError, match=f"{name} .*{cause}"):
             load_model(published, threads=1, device="cpu")
 
 
