@@ -8,9 +8,10 @@ pytest.importorskip("triton")
 
 from ace_kernels import AttentionShape, Batch, Chunk, StateShape
 from ace_kernels.gpu.graphs import Graphs
-from ace_kernels.gpu.metadata import CHANGES, TilesKey, build_metadata
+from ace_kernels.gpu.metadata import CHANGES, build_metadata
 from ace_kernels.gpu.resident import ResidentArrays
 from ace_kernels.gpu.stream import Stream
+from ace_kernels.gpu.tiles import TilesKey, cut_tiles, most_tiles
 from ace_kernels.reference import ReferenceBackend
 
 PAGES = np.arange(64, dtype=np.int32)
@@ -22,7 +23,7 @@ def arrays_of(lengths, q_per_kv):
         "full": backend.new_pool(AttentionShape(1, q_per_kv, 1, 128), len(PAGES)),
         "state": backend.new_state_pool(StateShape(1, 1, 1, 1, 1, 2), 1),
     }
-    chunks = [Chunk(np.ones(n, int), 100, PAGES, 1, state=(0, 0)) for n in lengths]
+    chunks = [Chunk(np.ones(n, int), 700, PAGES, 1, state=(0, 0)) for n in lengths]
     batch, resident = Batch.of(chunks), ResidentArrays("cpu", 1 << 16)
     arrays = build_metadata(batch, pools, resident.put_tables(batch, pools))
     return arrays | {CHANGES: resident.take_changes()}
@@ -58,7 +59,38 @@ def test_any_mix_of_chunks_fits_and_its_tiles_cover_each_query_once(q_per_kv):
             query
             for name, tiles in replayed(lengths, q_per_kv).items()
             if isinstance(name, TilesKey) and not name.sampled_only
-            for first, end, _, _ in tiles.tolist()
+            for first, end, _, _, split, _ in tiles.tolist()
+            if split == 0
             for query in range(first, min(end, first + name.queries))
         ]
         assert sorted(covered) == list(range(sum(lengths) * q_per_kv))
+
+
+def decode_tiles(contexts, shared=0):
+    """With the heads of Llama 8B."""
+    name = TilesKey(False, True, 4, 16, window=1 << 30, most_splits=64, programs=64)
+    rows = np.arange(len(contexts))
+    runs = np.column_stack([rows, rows + 1, np.array(contexts) - 1 - rows, rows])
+    return name, cut_tiles(runs, np.broadcast_to(shared, len(rows)), name)
+
+
+def splits_by_stream(contexts, shared=0):
+    return np.bincount(decode_tiles(contexts, shared)[1][:, 3]).tolist()
+
+
+def test_only_a_context_with_more_than_its_share_of_the_tokens_is_split():
+    assert splits_by_stream([8000]) == [32]
+    assert splits_by_stream([1000] * 256) == [1] * 256
+    assert splits_by_stream([1000] * 255 + [100_000]) == [1] * 255 + [19]
+    on_a_prefix = [50_000] * 127 + [0]
+    assert splits_by_stream([50_100] * 128, on_a_prefix) == [1] * 127 + [52]
+
+
+def test_splits_stay_within_the_room_that_a_graph_has_for_them():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        streams = int(2 ** random.uniform(0, 8))
+        contexts = random.lognormal(8, random.uniform(0, 2), streams).astype(int) + 1
+        name, tiles = decode_tiles(contexts)
+        assert len(tiles) <= most_tiles(name, streams, streams)
+        assert (tiles[name.most_partials :, 5] == 1).all()

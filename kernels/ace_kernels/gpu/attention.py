@@ -13,23 +13,25 @@ import triton.language as tl
 
 from ace_kernels.gpu import sharing
 from ace_kernels.gpu.e4m3 import _widen
+from ace_kernels.gpu.tiles import FIELDS_OF_A_SPLIT
 
-MIN_SPLIT = tl.constexpr(256)  # Tokens
+SPLIT_FIELDS = tl.constexpr(FIELDS_OF_A_SPLIT)
 SPAN_FIELDS, TILE_FIELDS = tl.constexpr(sharing.SPAN_FIELDS), tl.constexpr(sharing.TILE_FIELDS)
 
 
 @triton.jit
-def _tile(tiles, spans, window, splits, Q_PER_KV: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
-    """A tile's query range, first and last positions, oldest token to read and splits in use."""
-    fields = tiles + 4 * tl.program_id(0)
-    first, shift = tl.load(fields), tl.load(fields + 2)
+def _tile(tiles, BLOCK_QUERIES: tl.constexpr):
+    """The program's fields in `tiles`, its range of queries, its split and the tile's splits."""
+    fields = tiles + tl.program_id(0) * SPLIT_FIELDS
+    first = tl.load(fields)
     end = tl.minimum(tl.load(fields + 1), first + BLOCK_QUERIES)
-    earliest, latest = first // Q_PER_KV + shift, (end - 1) // Q_PER_KV + shift
-    oldest = tl.maximum(earliest - window + 1, 0)
-    if spans is not None:
-        oldest = tl.load(spans + first // Q_PER_KV * SPAN_FIELDS)
-    used = tl.minimum(splits, tl.cdiv(latest + 1 - oldest, MIN_SPLIT))
-    return first, end, earliest, latest, oldest, used
+    return fields, first, end, tl.load(fields + 4), tl.load(fields + 5)
+
+
+@triton.jit
+def _partial(program, lane, KV_HEADS: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """Where a query's result for one split goes."""
+    return (program * KV_HEADS + tl.program_id(1)) * BLOCK_QUERIES + lane
 
 
 @triton.jit
@@ -111,16 +113,15 @@ def _online_softmax(
     return row_max, total, weighted
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit(do_not_specialize=["window"])
 def attend(
     queries,  # [rows, KV_HEADS, Q_PER_KV, DIM]
     output,  # Shaped as `queries`.
-    partials,  # float32 [tiles, KV_HEADS, BLOCK_QUERIES, splits, DIM]
+    partials,  # float32 [programs, KV_HEADS, BLOCK_QUERIES, DIM]
     lses,  # The log-sum-exp of each partial, in base 2. Shaped as `partials`, without DIM.
-    tiles,  # [tiles, 4]: first query; end of its sequence's; position less row; page table.
+    tiles,  # As `cut_tiles` gives them: a row for each program.
     spans,  # As `sharing.Sharing` has them. If it is None, so are the `shared` results.
     window,
-    splits,
     shared_partials,  # float32 [slots, KV_HEADS, Q_PER_KV, DIM]
     shared_lses,
     layer_kv,  # One layer of the pool: [pages, KV_HEADS, PAGE, 2, DIM], `page_stride` apart.
@@ -137,23 +138,25 @@ def attend(
     TABLES: tl.constexpr,
     WINDOWED: tl.constexpr,
 ):
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, end, earliest, latest, oldest, used = _tile(
-        tiles, spans, window, splits, Q_PER_KV, BLOCK_QUERIES
-    )
-    if (first >= end) | (split >= used):
+    fields, first, end, split, splits = _tile(tiles, BLOCK_QUERIES)
+    if first >= end:
         return
+    shift = tl.load(fields + 2)
+    earliest, latest = first // Q_PER_KV + shift, (end - 1) // Q_PER_KV + shift
+    oldest = tl.maximum(earliest - window + 1, 0)
+    if spans is not None:
+        oldest = tl.load(spans + first // Q_PER_KV * SPAN_FIELDS)
     lane = tl.arange(0, BLOCK_QUERIES)
     query = tl.minimum(first + lane, end - 1)  # Spare lanes repeat the last query.
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     offsets = _head(query, KV_HEADS, Q_PER_KV)[:, None] * DIM + dims
     q = _load_queries(queries, offsets, dims < DIM, layer_kv)
-    query_state = q, earliest + query // Q_PER_KV - first // Q_PER_KV, scale, window, oldest, latest
-    table = page_tables + tl.load(tiles + 4 * tile + 3) * TABLES + (1 if WINDOWED else 0)
-    pages = layer_kv + kv_head * PAGE * 2 * DIM, table, page_stride
+    query_state = q, query // Q_PER_KV + shift, scale, window, oldest, latest
+    table = page_tables + tl.load(fields + 3) * TABLES + (1 if WINDOWED else 0)
+    pages = layer_kv + tl.program_id(1) * PAGE * 2 * DIM, table, page_stride
 
     start = oldest // BLOCK_TOKENS * BLOCK_TOKENS
-    length = tl.cdiv(latest + 1 - start, used * BLOCK_TOKENS) * BLOCK_TOKENS
+    length = tl.cdiv(latest + 1 - start, splits * BLOCK_TOKENS) * BLOCK_TOKENS
     start += split * length
     stop = tl.minimum(start + length, latest + 1)
     sums = _empty_sums(BLOCK_QUERIES, BLOCK_DIM)
@@ -175,7 +178,7 @@ def attend(
 
     row_max, total, weighted = sums
     if spans is not None:  # The splits take turns to add the parts of the shared prefix.
-        for shared in range(split, tl.load(spans + first // Q_PER_KV * SPAN_FIELDS + 1), used):
+        for shared in range(split, tl.load(spans + first // Q_PER_KV * SPAN_FIELDS + 1), splits):
             slot = _shared_slot(spans, query, shared, KV_HEADS, Q_PER_KV)
             lse = tl.load(shared_lses + slot)
             result = tl.load(
@@ -189,10 +192,10 @@ def attend(
     total = tl.maximum(total, 1e-30)
     weighted /= total[:, None]
     present = first + lane < end
-    if used == 1:
+    if splits == 1:
         tl.store(output + offsets, weighted, mask=present[:, None] & (dims < DIM))
     else:
-        part = ((tile * KV_HEADS + kv_head) * BLOCK_QUERIES + lane) * splits + split
+        part = _partial(tl.program_id(0), lane, KV_HEADS, BLOCK_QUERIES)
         tl.store(lses + part, row_max + tl.log2(total), mask=present)
         tl.store(
             partials + part[:, None] * DIM + dims, weighted, mask=present[:, None] & (dims < DIM)
@@ -253,15 +256,12 @@ def attend_shared(
         tl.store(partials + slot[:, None] * DIM + dims, weighted / total[:, None], mask=present)
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit
 def merge_splits(
     output,
     partials,
     lses,
     tiles,
-    spans,
-    window,
-    splits,
     KV_HEADS: tl.constexpr,
     Q_PER_KV: tl.constexpr,
     DIM: tl.constexpr,
@@ -269,16 +269,17 @@ def merge_splits(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
 ):
-    """A program takes one query, of a tile that `attend` took in several splits."""
-    tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, end, _, _, _, used = _tile(tiles, spans, window, splits, Q_PER_KV, BLOCK_QUERIES)
-    if (first + lane >= end) | (used == 1):
+    """The programs of a tile's first split take turns at its queries, if it has more splits."""
+    _, first, end, own_split, splits = _tile(tiles, BLOCK_QUERIES)
+    if (own_split > 0) | (splits <= 1):
         return
     split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    part = ((tile * KV_HEADS + kv_head) * BLOCK_QUERIES + lane) * splits + split
-    lse = tl.load(lses + part, mask=split < used, other=float("-inf"))
-    share = tl.exp2(lse - tl.max(lse))
-    present = (split < used)[:, None] & (dims < DIM)[None, :]
-    parts = tl.load(partials + part[:, None] * DIM + dims[None, :], mask=present, other=0.0)
-    merged = tl.sum(parts * share[:, None], 0) / tl.sum(share)
-    tl.store(output + _head(first + lane, KV_HEADS, Q_PER_KV) * DIM + dims, merged, mask=dims < DIM)
+    present = (split < splits)[:, None] & (dims < DIM)[None, :]
+    for lane in range(tl.program_id(2), end - first, tl.num_programs(2)):
+        part = _partial(tl.program_id(0) + split, lane, KV_HEADS, BLOCK_QUERIES)
+        lse = tl.load(lses + part, mask=split < splits, other=float("-inf"))
+        share = tl.exp2(lse - tl.max(lse))
+        parts = tl.load(partials + part[:, None] * DIM + dims[None, :], mask=present, other=0.0)
+        merged = tl.sum(parts * share[:, None], 0) / tl.sum(share)
+        head = _head(first + lane, KV_HEADS, Q_PER_KV)
+        tl.store(output + head * DIM + dims, merged, mask=dims < DIM)

@@ -19,6 +19,9 @@ from ace_kernels.gpu.metadata import (
     SHARED_TILES,
     TABLES,
     Metadata,
+)
+from ace_kernels.gpu.tiles import (
+    MAX_SPLITS,
     Tiling,
     shared_tiling,
     tiles_key,
@@ -30,9 +33,7 @@ from ace_kernels.interface import Attention
 from ace_kernels.pools import KVPool, Pools
 from ace_kernels.shapes import FULL, WINDOW
 
-TARGET_PROGRAMS = 512  # About four for each multiprocessor of a large GPU.
-MAX_SPLITS = 64
-NO_WINDOW = 1 << 30
+MERGING_PROGRAMS = 16  # For the queries of one long tile.
 MIN_GATHERED_ROWS = 256  # Fewer would not repay the copy, or a launch for each chunk.
 MAX_GATHERED_BYTES = 512 << 20
 
@@ -73,31 +74,30 @@ class LayerAttention:
 
     def _attend_tiles(self, queries: Tensor, output: Tensor, *, short: bool) -> None:
         pool, shape, chosen = self._pool, self._shape, self._tuning.prefill
-        tiles = self._metadata[tiles_key(pool, sampled_only=self._sampled_only, short=short)]
+        name = tiles_key(pool, sampled_only=self._sampled_only, short=short)
+        tiles = self._metadata[name]
         if not len(tiles):
             return
-        cut, grid = tiling(pool, short=short), (len(tiles), shape.kv_heads)
+        cut = tiling(pool, short=short)
         if not short:
             cut = self._fitted(cut)
         if not short and self._layer.component == FULL and chosen.kernel == "paged":
             cut = cut._replace(tokens=chosen.tokens or cut.tokens, stages=chosen.stages)
         spans, *prefixes = self._attend_shared(queries) if short else (None, None, None)
-        # Few tiles over a long context would leave most of the GPU idle.
-        useful = cdiv(min(pool.slots, shape.window or NO_WINDOW), paged.MIN_SPLIT.value)
-        splits = min(cdiv(TARGET_PROGRAMS, math.prod(grid)), useful, MAX_SPLITS)
-        parts = math.prod(grid) * cut.queries * splits if splits > 1 else 1
+        splits = min(len(tiles), name.most_partials)
+        parts = max(splits * shape.kv_heads * cut.queries, 1)
         partials = queries.new_empty(parts, shape.head_dim, dtype=torch.float32)
         results = output, partials, partials.new_empty(parts)
-        work = tiles, spans, shape.window or NO_WINDOW, splits
-        paged.attend[*grid, splits](
-            *(queries, *results, *work, *prefixes, *self._pages, self._scale),
+        paged.attend[len(tiles), shape.kv_heads](
+            *(queries, *results, tiles, spans, name.window, *prefixes, *self._pages, self._scale),
             **self._sizes(cut),
             **self._reading(cut),
             WINDOWED=self._layer.component == WINDOW,
         )
-        if splits > 1:
-            paged.merge_splits[*grid, cut.queries](
-                *results, *work, **self._sizes(cut), BLOCK_SPLITS=MAX_SPLITS
+        if splits:
+            lanes = self._q_per_kv if short else MERGING_PROGRAMS
+            paged.merge_splits[splits, shape.kv_heads, lanes](
+                *results, tiles, **self._sizes(cut), BLOCK_SPLITS=MAX_SPLITS, maxnreg=255
             )
 
     def _attend_shared(self, queries: Tensor) -> tuple[Tensor, Tensor, Tensor] | tuple[None, ...]:

@@ -7,15 +7,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from ace_kernels.batch import PAGE_TOKENS, Batch, Indices
 from ace_kernels.gpu import sharing
 from ace_kernels.gpu.stream import Stream
+from ace_kernels.gpu.tiles import (
+    SHORT_ROWS,
+    TilesKey,
+    cut_tiles,
+    most_tiles,
+    shared_tiling,
+    tiles_key,
+)
 from ace_kernels.pools import KVPool, Pools
 from ace_kernels.shapes import FULL, STATE, WINDOW
 
-SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
 TABLES = "tables"  # Page tables, [entries, paged pools]. They stay on the device between steps.
 CHANGES = "changes"  # To what stays on the device. They come last, so their size moves no other.
 DRAWS = "draws"
@@ -35,57 +41,12 @@ class PageTables(NamedTuple):
     starts: Indices  # [chunks] The entry at which each chunk's table starts.
 
 
-class Tiling(NamedTuple):
-    """How attention cuts up its work, so that it fits registers and shared memory."""
-
-    queries: int
-    tokens: int
-    warps: int
-    registers: int | None = None  # The most for a thread. By default, ptxas chooses.
-    stages: int = 3  # The blocks of tokens whose loads are in flight.
-
-
-class TilesKey(NamedTuple):
-    """The name of an array of attention tiles."""
-
-    sampled_only: bool
-    short: bool
-    q_per_kv: int
-    queries: int
-
-
 @dataclass(frozen=True, slots=True)
 class GraphSize:
     """The largest batch that one CUDA graph can take."""
 
     rows: int
     chunks: int  # Also the limit on sampled rows.
-
-
-def tiling(pool: KVPool, *, short: bool) -> Tiling:
-    head_bytes = max(16, next_power_of_2(pool.shape.head_dim)) * max(pool.storage.element_size(), 2)
-    tokens = min(max((16 << 10) // head_bytes, 16), 64)
-    if short and head_bytes <= 128:
-        return Tiling(16, tokens, 4, 168)  # Left to choose, ptxas spills to fit in more programs.
-    if short:  # tl.dot takes no fewer than 16 queries.
-        return Tiling(16, tokens, 4, 255) if head_bytes <= 256 else Tiling(16, tokens, 8)
-    return Tiling(128, tokens, 8) if head_bytes <= 256 else Tiling(32, tokens, 8, 255)
-
-
-def without_fp8_conversions(cut: Tiling) -> Tiling:
-    """A tall tiling for FP8 pages that are widened with shifts, which takes more registers."""
-    return cut._replace(tokens=max(cut.tokens // 2, 16))
-
-
-def shared_tiling(pool: KVPool) -> Tiling:
-    """Half as tall as a prefill's, since only a few streams may share a prefix."""
-    long = tiling(pool, short=False)
-    return long._replace(queries=64, warps=4) if long.queries > 64 else long
-
-
-def tiles_key(pool: KVPool, *, sampled_only: bool, short: bool) -> TilesKey:
-    q_per_kv = pool.shape.heads // pool.shape.kv_heads
-    return TilesKey(sampled_only, short, q_per_kv, tiling(pool, short=short).queries)
 
 
 def paged_components(pools: Pools) -> list[str]:
@@ -100,19 +61,20 @@ def build_metadata(batch: Batch, pools: Pools, tables: PageTables) -> dict[Hasha
         "sampled": batch.sampled,
     }
     runs = {False: _runs(batch, tables), True: _runs(batch.only_sampled(), tables)}
+    is_long = runs[False][:, 1] - runs[False][:, 0] > SHORT_ROWS
+    arrays[LONG_CHUNKS] = runs[False][is_long]
+    if pools[FULL].shape.layers:
+        arrays |= _shared_prefixes(batch, pools[FULL], tables, runs[False][~is_long])
     index, offset = np.divmod(batch.positions, PAGE_TOKENS)
     pages = tables.entries[tables.starts[batch.sequences] + index]
     for column, component in enumerate(paged_components(pools)):
         arrays[component] = pages[:, column] * PAGE_TOKENS + offset
         for kept in (False, True):
+            prefixes = arrays.get((SHARED_SPANS, kept)) if component == FULL else None
+            shared = np.zeros_like(batch.tokens) if prefixes is None else prefixes[:, 0]
             for short in (False, True):
                 name = tiles_key(pools[component], sampled_only=kept, short=short)
-                if name not in arrays:
-                    arrays[name] = _cut(runs[kept], name)
-    is_long = runs[False][:, 1] - runs[False][:, 0] > SHORT_ROWS
-    arrays[LONG_CHUNKS] = runs[False][is_long]
-    if pools[FULL].shape.layers:
-        arrays |= _shared_prefixes(batch, pools[FULL], tables, runs[False][~is_long])
+                arrays[name] = cut_tiles(runs[kept], shared, name)
     if STATE in pools:
         spans = np.hstack([runs[False][:, :2], batch.state_slots()])
         arrays["sequences"], arrays["spans"] = batch.sequences, spans
@@ -157,24 +119,10 @@ def _shared_prefixes(
     }
 
 
-def _cut(runs: Indices, name: TilesKey) -> Indices:
-    """Cut the chunks of `_runs` into tiles. A tile's first two fields count queries, not rows."""
-    runs = runs[(runs[:, 1] - runs[:, 0] <= SHORT_ROWS) == name.short]
-    runs[:, :2] *= name.q_per_kv
-    counts = -((runs[:, 0] - runs[:, 1]) // name.queries)
-    tiles = np.repeat(runs, counts, axis=0)
-    # A chunk's last tile sees the most tokens, so it starts first.
-    tiles[:, 0] += (np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(tiles))) * name.queries
-    return tiles
-
-
 def capacity(name: Hashable, size: GraphSize) -> int:
     """The length of an array, other than the changes, in the largest batch that fits."""
     if isinstance(name, TilesKey):
-        rows = size.chunks if name.sampled_only else size.rows
-        chunks = min(size.chunks, rows if name.short else rows // (SHORT_ROWS + 1))
-        most = chunks + rows * name.q_per_kv // name.queries if chunks else 0
-        return min(most, rows * -(-name.q_per_kv // name.queries))
+        return most_tiles(name, size.chunks if name.sampled_only else size.rows, size.chunks)
     if name in ("long spans", LONG_CHUNKS):
         return min(size.chunks, size.rows // (SHORT_ROWS + 1))
     if name == SHARED_TILES:

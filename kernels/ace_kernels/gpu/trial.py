@@ -17,7 +17,7 @@ import triton
 from ace_kernels.gpu.attention_case import AttentionCase, Setting
 from ace_kernels.gpu.isolation import CallError, Isolated
 from ace_kernels.gpu.layer_attention import MIN_GATHERED_ROWS
-from ace_kernels.gpu.metadata import tiling, without_fp8_conversions
+from ace_kernels.gpu.tiles import tiling, without_fp8_conversions
 from ace_kernels.gpu.tuning import Prefill, Tuning
 from ace_kernels.pools import synchronize
 from ace_kernels.reference import ReferenceBackend

@@ -137,9 +137,14 @@ async def test_a_step_is_one_upload_two_graphs_one_download_and_one_wait(bench, 
 
 @pytest.mark.parametrize("bench", ["llama"], indirect=True)
 async def test_a_long_context_is_not_sent_again(bench, card):
-    bench.submit(words(1, 4000), 400, repetition_penalty=1.1)
-    await bench.counts(card)
-    assert max(card.upload_sizes[-STEPS:]) < 400  # Its page table alone has 1,000 bytes.
+    async def largest_upload(tokens):
+        bench.submit(words(1, tokens), 400, repetition_penalty=1.1)
+        await bench.counts(card)
+        bench.engine.scheduler.end(*bench.engine.scheduler.running)
+        return max(card.upload_sizes[-STEPS:])
+
+    short = await largest_upload(9)
+    assert await largest_upload(4000) < short + 100  # Its page table alone has 1,000 bytes.
 
 
 @pytest.mark.parametrize("bench", ["llama"], indirect=True)
