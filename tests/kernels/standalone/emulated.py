@@ -41,7 +41,8 @@ def assert_right(request, tmp_path_factory):
 
     def check(name, emulate, compiler=None):
         program = build(folder, NAMED[name], "-static", fixed_point=fixed_point, compiler=compiler)
-        assert_agree(emulate(program), expected, 5e-3 if fixed_point else 1e-4)
+        # With Winograd's product on one side only, fixed point differs by about 5e-3.
+        assert_agree(emulate(program), expected, 1e-2 if fixed_point else 1e-4)
 
     return check
 

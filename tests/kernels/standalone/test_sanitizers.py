@@ -1,5 +1,7 @@
 """The kernels stay within their buffers, and read a shared prefix once. See main.cpp."""
 
+from dataclasses import replace
+
 import pytest
 
 from ace_kernels.cpu.compiler import find_compiler
@@ -23,7 +25,8 @@ def fastest(tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_widest_tile_is_clean_and_agrees_with_this_cpus_isa(tmp_path, fastest):
-    assert_agree(sanitized(tmp_path, WIDE, True), fastest, 5e-3)
+    rounding_alike = replace(WIDE, winograd=find_compiler().isas()[0].winograd)
+    assert_agree(sanitized(tmp_path, rounding_alike, True), fastest, 5e-3)
 
 
 def test_float32_is_clean_and_agrees_with_fixed_point(tmp_path, fastest):
