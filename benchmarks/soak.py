@@ -24,7 +24,7 @@ MODEL_WORDS = 8_000  # an engine keeps 32 MB of logits, which bytes alone would 
 FILL_PER_SECOND = 400
 FILL = (  # alias, requests, and the messages and new characters of each
     (EXTERNAL, 3_000, 61, 900),  # the observer's segments and lines
-    (EXTERNAL, 48_000, 3, 900),  # the index, and the observer's prompts
+    (EXTERNAL, 60_000, 3, 900),  # the observer's prompts, and its index of 60,000 nodes
     (ALIAS, 30_000, 1, 40),  # each engine's history for adaptive eviction
     (ALIAS, 3_000, 31, 900),  # its remembered tokens
 )

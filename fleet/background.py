@@ -1,6 +1,7 @@
 """The jobs that run beside the web server. Import it after `django.setup()`."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -18,6 +19,7 @@ from fleet.webhooks.alerts import check_alerts_forever
 Job = Callable[[], Awaitable[None]]
 
 _RESTART_SECONDS = 1.0
+_SECONDS_BETWEEN_COLLECTIONS = 300.0
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +36,21 @@ async def run_background(own_url: str) -> None:
             "observer": lambda: observe(link, tree_mirrors),
             "pin reconciler": lambda: PinReconciler(link, tree_mirrors, gateway_url).run(),
             "alert check": lambda: check_alerts_forever(link, tree_mirrors),
+            "garbage collector": _collect_garbage_forever,
         }
         for name, job in jobs.items():
             tasks.create_task(_keep_running(name, job))
+
+
+async def _collect_garbage_forever() -> None:
+    """Frees the reference cycles that Django's requests leave.
+
+    Python waits until its old objects have grown by a quarter. Beside the observer's many objects,
+    that takes hours on a quiet fleet.
+    """
+    while True:
+        await asyncio.sleep(_SECONDS_BETWEEN_COLLECTIONS)
+        gc.collect()
 
 
 async def _keep_running(name: str, job: Job) -> None:

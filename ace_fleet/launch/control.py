@@ -13,6 +13,12 @@ from ace_fleet.launch.listener import allowed_hosts, local_url
 from ace_fleet.launch.supervisor import Service, run_until_signal, supervised
 from workers.process.children import Children, python_module
 
+# By default, glibc raises these limits to fit the largest buffer that was freed. It then keeps tens
+# of megabytes after each save of the observer's memory, or each snapshot of a tree.
+_RETURN_LARGE_BUFFERS = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(2 << 20),
+}
 _GRACE_SECONDS = 40.0  # the gateway gives its running requests 30
 
 
@@ -56,6 +62,7 @@ async def serving(
         python_module("ace_fleet.asgi", f"--listener={listener.fileno()}", *web_flags),
         _GRACE_SECONDS,
         pass_fds=[listener.fileno()],
+        default_environment=_RETURN_LARGE_BUFFERS,
     )
     async with supervised(children, tasks), supervised(children, web):
         try:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from subprocess import DEVNULL
 from typing import Any
 
@@ -26,6 +27,7 @@ class Service:
     command: Sequence[str]
     grace_seconds: float = 10.0
     pass_fds: Sequence[int] = ()
+    default_environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @asynccontextmanager
@@ -45,6 +47,7 @@ async def _keep_running(children: Children, service: Service) -> None:
             service.command,
             grace_seconds=service.grace_seconds,
             pass_fds=service.pass_fds,
+            env={**service.default_environment, **os.environ},
             stdout=DEVNULL,  # banners only: what matters goes to stderr
         ) as child:
             ending = describe_exit(await child.wait())
