@@ -66,7 +66,9 @@ def test_logits_are_transformers(folder):
     p = their_logits(folder, tokens, last=32).double().log_softmax(-1)
     ours = our_logits(load_model(folder, threads=2, device="cpu"), tokens, last=32)
     q = ours.double().log_softmax(-1)
-    assert (p.exp() * (p - q)).sum(-1).mean() < 1e-4
+    divergences = (p.exp() * (p - q)).sum(-1)
+    assert divergences.median() < 2e-5
+    assert divergences.max() < 1e-2  # Rounding may choose another expert for a token.
 
 
 def test_greedy_text_is_transformers_and_turn_two_reuses_turn_one(their_answer, ask):
