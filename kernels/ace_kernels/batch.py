@@ -125,6 +125,12 @@ class Batch:
         return np.flatnonzero(np.diff(self.sequences, prepend=-1, append=-1)).astype(np.int32)
 
 
+def places_in_runs(lengths: Indices) -> Indices:
+    """For runs of 2 and 3, it is 0, 1, 0, 1, 2."""
+    places: Indices = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return places
+
+
 def _pages(chunk: Chunk) -> int:
     return -(-chunk.end // PAGE_TOKENS)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ace_kernels.batch import Indices
+from ace_kernels.batch import Indices, places_in_runs
 from ace_kernels.gpu import sampling as kernels
 from ace_kernels.gpu.resident import ResidentArrays
 from ace_kernels.sampling import Draw, LogProbabilities, Rules
@@ -44,7 +44,7 @@ def describe_rows(
     fields[:, kernels.OUTPUTS.value] = [draw.outputs for draw in draws]
 
     rows = fields.repeat(lengths, axis=0)
-    depths = np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+    depths = places_in_runs(lengths)
     masked = rows[:, kernels.MASK.value]
     rows[:, kernels.MASK.value] = masked.cumsum() * masked - 1
     rows[:, kernels.OUTPUTS.value] += depths

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from triton import cdiv, next_power_of_2
 
-from ace_kernels.batch import Indices
+from ace_kernels.batch import Indices, places_in_runs
 from ace_kernels.pools import KVPool
 
 SHORT_ROWS = 8  # A chunk this short is a decode, perhaps with drafts. It takes small tiles.
@@ -91,7 +91,7 @@ def cut_tiles(runs: Indices, shared_tokens: Indices, name: TilesKey) -> Indices:
     runs[:, :2] *= name.q_per_kv
     counts = -((runs[:, 0] - runs[:, 1]) // name.queries)
     tiles = runs.repeat(counts, axis=0)
-    tiles[:, 0] += _numbered(counts) * name.queries
+    tiles[:, 0] += places_in_runs(counts) * name.queries
 
     last_rows = (np.minimum(tiles[:, 0] + name.queries, tiles[:, 1]) - 1) // name.q_per_kv
     tokens = np.minimum(last_rows + tiles[:, 2] + 1, name.window) - shared_tokens[last_rows]
@@ -99,7 +99,11 @@ def cut_tiles(runs: Indices, shared_tokens: Indices, name: TilesKey) -> Indices:
     split_tokens = max(cdiv(int(tokens.sum()), name.programs), MIN_SPLIT_TOKENS)
     longest_first = np.argsort(-tokens, kind="stable")
     splits = np.minimum(-(-tokens[longest_first] // split_tokens), name.most_splits)
-    fields = tiles[longest_first].repeat(splits, axis=0), _numbered(splits), splits.repeat(splits)
+    fields = (
+        tiles[longest_first].repeat(splits, axis=0),
+        places_in_runs(splits),
+        splits.repeat(splits),
+    )
     return np.column_stack(fields).astype(np.int32)
 
 
@@ -109,9 +113,3 @@ def most_tiles(name: TilesKey, rows: int, chunks: int) -> int:
     tiles = chunks + rows * name.q_per_kv // name.queries if chunks else 0
     tiles = min(tiles, rows * cdiv(name.q_per_kv, name.queries))
     return int(min(tiles + name.programs, tiles * name.most_splits))
-
-
-def _numbered(counts: Indices) -> Indices:
-    """For counts of 2 and 3, it is 0, 1, 0, 1, 2."""
-    numbers: Indices = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-    return numbers

@@ -80,6 +80,7 @@ class XmlArguments:
     def __init__(self, schema: dict[str, Any]) -> None:
         self.done = False
         self._schema = schema
+        self._object = object_schema(schema)
         self._before_key = "{"
         self._value: ValueType | None = None  # None between two parameters
         self._held: list[str] = []  # a value that is not text, until it ends
@@ -97,8 +98,7 @@ class XmlArguments:
 
     def _read_key(self, text: str) -> tuple[str, str]:
         if key := _KEY.match(text):
-            own = parameter_schema(object_schema(self._schema), key[1])
-            self._value = ValueType.of(own, self._schema)
+            self._value = ValueType.of(parameter_schema(self._object, key[1]), self._schema)
             before, self._before_key = self._before_key, ", "
             return f"{before}{_string(key[1])}: " + '"' * self._value.is_text, text[key.end() :]
         bare = text.lstrip()
